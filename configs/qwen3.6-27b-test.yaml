@@ -1,0 +1,35 @@
+# The reference job in test mode: the same models on the same GPUs, for 100 shipped samples and one epoch.
+run:
+  dir: runs/qwen3.6-27b-test
+  seed: 0
+target:
+  model: Qwen/Qwen3.6-27B
+  layers: [1, 16, 31, 46, 61]  # outputs of these layers, counted from 0
+drafter:
+  init: null
+  layers: 5
+  block_size: 16
+  windows: [2048, 2048, 2048, 2048, null]
+  mask_token_id: 248070  # the published drafter's
+data:
+  files: [sample:instructions, sample:code, sample:tools]
+  max_samples: 100
+  max_tokens: 4096
+  regenerate: false
+server:
+  engine: vllm
+  tensor_parallel: 2
+  port: 8000
+  extra_args: []
+  env: {}
+handoff:
+  dir: null
+  quota: 64GiB
+train:
+  workers: 6
+  epochs: 1
+  passes: 6
+  max_steps: null
+  batch_tokens: 2048  # the samples are short, and this makes some fifty steps of them
+  lr: 6e-4
+  checkpoint_every: 500

@@ -1,0 +1,164 @@
+"""Every config key, with its type and default. docs/config.md says what each one means."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+# A default that depends on the target or the machine. `run.job.resolve` fills in every one.
+AUTO: Any = None
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+_SECRET = re.compile(r"(^|[-_])(token|api[-_]key|access[-_]key|secret|password)(=|$)", re.IGNORECASE)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+    def filled(self, **defaults: Any) -> Self:
+        """A copy in which each named key that is still AUTO takes the given value."""
+        return self.model_copy(update={k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+class RunConfig(Section):
+    dir: Path = AUTO
+    seed: NonNegativeInt = 0
+    device: Literal["cuda", "cpu"] = AUTO
+
+
+class TargetConfig(Section):
+    model: Name
+    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = AUTO
+
+
+class DrafterConfig(Section):
+    init: str | None = None
+    layers: PositiveInt = 5
+    block_size: Annotated[int, Field(ge=2, le=128)] = 16
+    heads: PositiveInt = AUTO
+    kv_heads: PositiveInt = AUTO
+    head_dim: Annotated[int, Field(gt=0, multiple_of=2)] = AUTO
+    ffn_size: PositiveInt = AUTO
+    rope_theta: PositiveFloat = AUTO
+    windows: tuple[PositiveInt | None, ...] = AUTO
+    causal: tuple[bool, ...] = AUTO
+    mask_token_id: NonNegativeInt = AUTO
+    vocab_size: PositiveInt = AUTO
+
+    @field_validator("init")
+    @classmethod
+    def _from_scratch_only(cls, init: str) -> str:
+        raise ValueError("this version trains from scratch only; set it to null")
+
+
+class DataConfig(Section):
+    files: Annotated[tuple[Name, ...], OneOrMany] = ()
+    max_samples: PositiveInt | None = None
+    max_tokens: Annotated[int, Field(ge=8)] = 4096
+    regenerate: bool = False
+    max_new_tokens: Annotated[int, Field(ge=2)] = 2048
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    validation_tokens: PositiveInt = 65536
+    cache_dir: Path = AUTO
+
+
+class ServerConfig(Section):
+    engine: Literal["vllm", "transformers"] = AUTO
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    tensor_parallel: PositiveInt = 1
+    dtype: Literal["bfloat16", "float32"] = AUTO
+    batch_tokens: PositiveInt = 8192
+    startup_seconds: PositiveFloat = 3600
+    extra_args: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+
+    @field_validator("extra_args", "env")
+    @classmethod
+    def _no_secrets(cls, value: Any) -> Any:
+        for word in value:
+            if _SECRET.search(word):
+                raise ValueError(
+                    f"{word.partition('=')[0]} is a secret, and the config is copied into the run's folder; "
+                    "export it in the environment instead, which the server inherits"
+                )
+        return value
+
+
+class HandoffConfig(Section):
+    dir: Path = AUTO
+    quota: ByteSize = AUTO
+    requests: PositiveInt = 32
+    timeout_seconds: PositiveFloat = 600
+
+
+class TrainConfig(Section):
+    workers: PositiveInt = AUTO
+    epochs: PositiveInt = 1
+    passes: PositiveInt = 6
+    max_steps: PositiveInt | None = None
+    batch_tokens: PositiveInt = AUTO
+    window_tokens: PositiveInt = AUTO
+    anchors_per_token: Annotated[float, Field(gt=0, le=1)] = 0.125
+    loss: Literal["ce", "kl"] = "ce"
+    position_weights: Literal["dpace", "decay"] = "dpace"
+    decay_gamma: PositiveFloat = AUTO
+    dpace_alpha: Share = 0.5
+    lr: PositiveFloat = 6e-4
+    warmup_share: Share = 0.04
+    weight_decay: NonNegativeFloat = 0.01
+    clip_norm: PositiveFloat = 1.0
+    step: Literal["tuned", "plain"] = AUTO
+    pack_tokens: PositiveInt = AUTO
+    pack_anchors: PositiveInt = 512
+    validate_every: PositiveInt = 500
+    checkpoint_every: PositiveInt = 500
+    keep_checkpoints: PositiveInt = 2
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    target: TargetConfig
+    drafter: DrafterConfig = DrafterConfig()
+    data: DataConfig = DataConfig()
+    server: ServerConfig = ServerConfig()
+    handoff: HandoffConfig = HandoffConfig()
+    train: TrainConfig = TrainConfig()
+    # What a run noted in its config.yaml. Accepted so that the file can be run again, and never read.
+    recorded: dict[str, Any] = Field(default={}, exclude=True)
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        """A copy with these values, by dotted key. They are not validated."""
+        config = self
+        for dotted, value in values.items():
+            name, key = dotted.split(".")
+            config = config.model_copy(update={name: getattr(config, name).model_copy(update={key: value})})
+        return config
+
+    def flat(self) -> dict[str, Any]:
+        """Values by dotted key, as JSON has them."""
+        sections = self.model_dump(mode="json")
+        return {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}

@@ -1,0 +1,1 @@
+"""From data files to documents, and the order in which they are trained on."""

@@ -1,0 +1,66 @@
+"""Prepared documents on disk: one Arrow file, mapped into memory and shared by all workers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from draftline.data.render import Document
+from draftline.errors import BadInput
+
+FORMAT = 1
+_SCHEMA = pa.schema(
+    {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_()), "seq_len": pa.int32(), "group": pa.uint64()},
+    metadata={"draftline_format": str(FORMAT)},
+)
+
+
+def write_corpus(path: Path, batches: Iterable[list[tuple[Document, int]]]) -> None:
+    """Each document comes with its group: all of a group are on one side of the validation split."""
+    with pa.ipc.new_file(str(path), _SCHEMA) as writer:
+        for batch in filter(None, batches):
+            rows = [
+                (document.input_ids, document.loss_mask, len(document.input_ids), group) for document, group in batch
+            ]
+            writer.write_batch(pa.record_batch([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA))
+
+
+@dataclass(frozen=True)
+class Split:
+    training: np.ndarray  # indices of documents
+    validation: np.ndarray
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "documents.arrow"))).read_all()
+        self.lengths: np.ndarray = self._table["seq_len"].to_numpy().astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Document:
+        ids, mask = (self._table[name][int(index)].values for name in ("input_ids", "loss_mask"))
+        return Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
+
+    def split(self, share: float, max_tokens: int, seed: int) -> Split:
+        """Holds out whole groups: a share of them, within a limit of tokens, and at least one."""
+        names, groups = np.unique(self._table["group"].to_numpy(), return_inverse=True)
+        if len(names) < 2:
+            raise BadInput("Training needs two different conversations at least: one is held out for validation.")
+        order = np.random.default_rng([seed, len(names)]).permutation(len(names))
+        fitting = np.searchsorted(np.bincount(groups, self.lengths)[order].cumsum(), max_tokens, side="right")
+        count = max(1, min(round(share * len(names)), int(fitting), len(names) - 1))
+        held_out = np.isin(groups, order[:count])
+        return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out))
+
+    def commonest_tokens(self, indices: np.ndarray, count: int, vocab_size: int) -> np.ndarray:
+        """The ids that are most often supervised in these documents, ascending. Ties go to low ids."""
+        uses = np.zeros(vocab_size, np.int64)
+        for index in indices:
+            document = self[index]
+            np.add.at(uses, document.input_ids[document.loss_mask], 1)
+        return np.sort(np.argsort(-uses, kind="stable")[:count])

@@ -1,0 +1,1 @@
+"""The drafter: anchors, attention, forward pass, loss, and its stored form."""

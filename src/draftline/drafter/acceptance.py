@@ -1,0 +1,59 @@
+"""The acceptance length of greedy speculative decoding, without running it.
+
+Greedy decoding gives the target's own text whatever is drafted. So drafting from every token of that
+text, and then following the chain of anchors that a server would visit, gives the server's count.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from draftline.drafter.anchors import labelled_slots
+from draftline.drafter.pack import Example, Packer
+from draftline.drafter.step import Step
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums, which add up over documents and workers, and are divided once."""
+
+    tokens: int = 0
+    rounds: int = 0
+    loss: float = 0.0
+    slots: int = 0
+
+    @property
+    def acceptance_length(self) -> float:
+        """Tokens a verification round, the target's own included: 1.0 means no help."""
+        return self.tokens / self.rounds
+
+
+def follow_chain(anchors: np.ndarray, accepted: np.ndarray) -> int:
+    """The rounds that it takes to produce the token after each of a document's anchors."""
+    rounds = reached = 0
+    for anchor, count in zip(anchors.tolist(), accepted.tolist(), strict=True):
+        if anchor >= reached:
+            rounds += 1
+            reached = anchor + count + 1
+    return rounds
+
+
+@torch.no_grad()
+def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Tally:
+    """Each example must have all its anchors."""
+    step.eval()
+    tokens = rounds = slots = 0
+    loss = 0.0
+    for example in examples:
+        accepted = []
+        for pack in packer.packs([example]):
+            scores = step(pack.to(step.head.device))
+            loss += scores.loss.item()
+            accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # padding has no labels
+        tokens += len(example.anchors)
+        rounds += follow_chain(example.anchors, np.array(accepted))
+        slots += int(labelled_slots(example.loss_mask, example.anchors, packer.spec.block_size).sum())
+    step.train()
+    return Tally(tokens, rounds, loss, slots)

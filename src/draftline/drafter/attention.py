@@ -1,0 +1,76 @@
+"""What each slot may see, and attention under that rule: dense, or block-sparse.
+
+Keys are a pack's context rows followed by its slots. A slot sees two runs of them: its own document
+before its anchor, and its own block.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from draftline.drafter.spec import LayerAttention
+
+TILE = 128  # FlexAttention skips or computes a square of this many slots and keys at a time
+
+
+class Sight(NamedTuple):
+    runs: Tensor  # [slots, 4]: start and end of the context run, start and end of the block run
+    tiles: tuple[Tensor, ...]  # the index tensors of a BlockMask, in its order; empty for dense attention
+
+
+def plan_sight(
+    starts: np.ndarray,  # [anchors], the row at which each anchor's document starts
+    anchors: np.ndarray,  # [anchors], rows
+    context_rows: int,
+    block_size: int,
+    layer: LayerAttention,
+    sparse: bool,
+) -> Sight:
+    if layer.window is not None:
+        starts = np.maximum(starts, anchors - layer.window)
+    slots = np.arange(len(anchors) * block_size)
+    block_start = context_rows + slots - slots % block_size
+    block_end = context_rows + slots + 1 if layer.causal else block_start + block_size
+    runs = np.stack([starts.repeat(block_size), anchors.repeat(block_size), block_start, block_end], axis=1)
+    tiles = _plan_tiles(runs, context_rows + len(slots)) if sparse else ()
+    return Sight(torch.from_numpy(runs).int(), tiles)
+
+
+def _plan_tiles(runs: np.ndarray, keys: int) -> tuple[Tensor, ...]:
+    """Sorts tiles into unseen, partly seen and wholly seen, straight from the runs: no mask is built."""
+    edges = np.arange(0, keys, TILE)
+    start, end = runs[:, 0::2, None], runs[:, 1::2, None]  # [slots, 2 runs, 1]
+    by_tile = (-1, TILE, len(edges))
+    touched = (np.maximum(start, edges) < np.minimum(end, edges + TILE)).any(1).reshape(by_tile).any(1)
+    whole = ((start <= edges) & (end >= edges + TILE)).any(1).reshape(by_tile).all(1)
+    partial = touched & ~whole
+    lists = []
+    for grid in (partial, whole, partial.T, whole.T):  # by slot for the forward pass, by key for the backward
+        lists += [grid.sum(1), np.argsort(~grid, axis=1, kind="stable")]
+    return tuple(torch.from_numpy(np.ascontiguousarray(array, dtype=np.int32))[None, None] for array in lists)
+
+
+def attend(
+    query: Tensor,  # [slots, heads, head_dim]
+    key: Tensor,  # [context rows + slots, kv_heads, head_dim]
+    value: Tensor,  # like key
+    sight: Sight,
+) -> Tensor:  # like query
+    runs, slots, keys = sight.runs, query.shape[0], key.shape[0]
+
+    def sees(_batch: Tensor | None, _head: Tensor | None, slot: Tensor, row: Tensor) -> Tensor:
+        in_context = (runs[slot, 0] <= row) & (row < runs[slot, 1])
+        return in_context | ((runs[slot, 2] <= row) & (row < runs[slot, 3]))
+
+    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    if sight.tiles:
+        tiles = BlockMask((slots, keys), *sight.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc, arg-type]
+        output = flex_attention(q, k, v, block_mask=tiles, enable_gqa=True)
+    else:
+        mask = sees(None, None, torch.arange(slots, device=q.device)[:, None], torch.arange(keys, device=q.device))
+        output = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    return output[0].transpose(0, 1)

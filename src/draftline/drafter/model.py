@@ -1,0 +1,102 @@
+"""The DFlash forward pass. Parameters have the names under which vLLM loads them.
+
+Every layer attends from the slots of the blocks to the same context, which is the target's tapped
+states projected to one vector a token, and to the slots themselves.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from draftline.drafter.attention import Sight, attend
+from draftline.drafter.pack import Pack
+from draftline.drafter.spec import DrafterSpec
+
+
+class Drafter(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.fc = _Linear(len(spec.taps) * spec.width, spec.width)
+        self.hidden_norm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.layers = nn.ModuleList(Layer(spec) for _ in spec.layers)
+        self.norm = nn.RMSNorm(spec.width, spec.norm_eps)
+
+    def forward(self, pack: Pack, embedding: Tensor) -> Tensor:
+        """The head's input for each slot that predicts: [anchors * (block_size - 1), width]."""
+        spec = self.spec
+        taps = pack.states[:, : len(spec.taps)].flatten(1).to(embedding.dtype)
+        context = self.hidden_norm(self.fc(taps))  # [rows, width]
+        slots = F.embedding(pack.tokens, embedding)  # [anchors * block_size, width]
+        rotation = _rotation(pack.positions, spec)
+        for layer, sight in zip(self.layers, pack.sights, strict=True):
+            slots = layer(slots, context, rotation, sight)
+        return self.norm(slots.view(-1, spec.block_size, spec.width)[:, 1:].flatten(0, 1))
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.self_attn = Attention(spec)
+        self.post_attention_layernorm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.mlp = FeedForward(spec)
+
+    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, sight: Sight) -> Tensor:
+        slots = slots + self.self_attn(self.input_layernorm(slots), context, rotation, sight)
+        return slots + self.mlp(self.post_attention_layernorm(slots))
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.q_proj = _Linear(spec.width, spec.heads * spec.head_dim)
+        self.k_proj = _Linear(spec.width, spec.kv_heads * spec.head_dim)
+        self.v_proj = _Linear(spec.width, spec.kv_heads * spec.head_dim)
+        self.o_proj = _Linear(spec.heads * spec.head_dim, spec.width)
+        self.q_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
+        self.k_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
+
+    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, sight: Sight) -> Tensor:
+        by_head = (-1, self.head_dim)
+        query = self.q_proj(slots).unflatten(1, by_head)
+        key = torch.cat([self.k_proj(context), self.k_proj(slots)]).unflatten(1, by_head)
+        value = torch.cat([self.v_proj(context), self.v_proj(slots)]).unflatten(1, by_head)
+        query = _rotate(self.q_norm(query), rotation[context.shape[0] :])
+        key = _rotate(self.k_norm(key), rotation)
+        return self.o_proj(attend(query, key, value, sight).flatten(1))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.gate_proj = _Linear(spec.width, spec.ffn_size)
+        self.up_proj = _Linear(spec.width, spec.ffn_size)
+        self.down_proj = _Linear(spec.ffn_size, spec.width)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(slots)) * self.up_proj(slots))
+
+
+class _Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+
+def _rotation(positions: Tensor, spec: DrafterSpec) -> Tensor:
+    """Plain RoPE's cosines, then its sines: [positions, 1, head_dim].
+
+    Not kept in a buffer, which DeepSpeed would round to bf16 with the weights.
+    """
+    exponents = torch.arange(0, spec.head_dim, 2, device=positions.device) / spec.head_dim
+    angles = positions[:, None, None] / spec.rope_theta**exponents
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)

@@ -1,0 +1,54 @@
+"""A drafter's shape: everything about it but its weights."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from draftline.config import Config
+from draftline.target.checkpoint import Target
+
+
+@dataclass(frozen=True)
+class LayerAttention:
+    window: int | None  # how many tokens before the anchor a block sees; None for all
+    causal: bool  # whether a slot is blind to the later slots of its own block
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    width: int
+    ffn_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerAttention, ...]
+    rope_theta: float
+    norm_eps: float
+    block_size: int
+    taps: tuple[int, ...]
+    mask_token_id: int
+    vocab_size: int  # how many of the target's tokens it can propose
+
+    @classmethod
+    def of(cls, config: Config, target: Target) -> Self:
+        """The drafter that a resolved config describes."""
+        drafter = config.drafter
+        return cls(
+            width=target.width,
+            ffn_size=drafter.ffn_size,
+            heads=drafter.heads,
+            kv_heads=drafter.kv_heads,
+            head_dim=drafter.head_dim,
+            layers=tuple(map(LayerAttention, drafter.windows, drafter.causal)),
+            rope_theta=drafter.rope_theta,
+            norm_eps=target.norm_eps,
+            block_size=drafter.block_size,
+            taps=config.target.layers,
+            mask_token_id=drafter.mask_token_id,
+            vocab_size=drafter.vocab_size,
+        )
+
+    @property
+    def parameters(self) -> int:
+        attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads) + 2 * self.head_dim
+        layer = attention + 3 * self.width * self.ffn_size + 2 * self.width
+        return len(self.layers) * layer + len(self.taps) * self.width**2 + 2 * self.width

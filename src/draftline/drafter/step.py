@@ -1,0 +1,71 @@
+"""From a pack to its loss and its accepted tokens: the tuned step, and its plain twin."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from draftline.drafter.head import best_tokens, fused_losses, loss_and_gradient, plain_losses
+from draftline.drafter.loss import Objective
+from draftline.drafter.model import Drafter
+from draftline.drafter.pack import Pack
+from draftline.target.shared import SharedWeights
+
+
+class Scores(NamedTuple):
+    loss: Tensor  # a weighted sum. The caller divides by the labelled slots of the whole optimizer step.
+    accepted: Tensor  # [anchors]: how many leading slots of each block the target would accept
+
+
+class Step(nn.Module):
+    """The tuned step needs CUDA, and packs from a sparse Packer."""
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        shared: SharedWeights,
+        objective: Objective,
+        draft_tokens: Tensor | None = None,  # the ids that it may propose, ascending; None for all
+        tuned: bool = False,
+    ) -> None:
+        super().__init__()
+        self.drafter, self.shared, self.objective = drafter, shared, objective
+        self.draft_tokens = None if draft_tokens is None else draft_tokens.to(shared.head.device)
+        self.head = shared.head if draft_tokens is None else shared.head[self.draft_tokens]
+        self.losses: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = plain_losses
+        if tuned:
+            self.losses = partial(fused_losses, kernel=_compiled(loss_and_gradient))
+            for layer in drafter.layers:
+                layer.forward = _compiled(layer.forward)
+
+    def forward(self, pack: Pack) -> Scores:
+        hidden = self.drafter(pack, self.shared.embedding)
+        final = self.shared.final_norm(pack.states[pack.teacher_rows, -1])
+        labels = best_tokens(final, self.head)[pack.teacher_of]
+        teacher = labels if self.objective.loss == "ce" else final[pack.teacher_of]
+        losses, choices = self.losses(hidden, self.head, teacher)
+        losses = losses.view_as(pack.labelled)
+
+        if self.draft_tokens is not None and not self.training:
+            # A score must be against the target's true choice, which may be outside the draft vocabulary.
+            choices, labels = (self.draft_tokens[choices], best_tokens(final, self.shared.head)[pack.teacher_of])
+        right = (choices == labels).view_as(pack.labelled) & pack.labelled
+        return Scores((losses * self.objective.weights(losses, pack.labelled)).sum(), right.cumprod(1).sum(1))
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled once for packs of every size: the counts of rows and of tiles are symbolic from the start."""
+    # Inductor picks mixed-order reductions by the number of rows, and would recompile as that changes.
+    compiled = torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
+
+    def call(*arguments: Any) -> Any:
+        for tensor in tree_leaves(arguments):
+            is_tile_list = tensor.shape[:2] == (1, 1)
+            for dim in range(2, tensor.ndim) if is_tile_list else [0]:
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return compiled(*arguments)
+
+    return call

@@ -1,0 +1,66 @@
+"""The client side of vLLM's protocol, which both engines speak."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+import httpx
+
+from draftline.errors import BadInput, RunFailed
+
+
+class Client:
+    """Safe to share between threads."""
+
+    def __init__(self, url: str, timeout_seconds: float) -> None:
+        self.url, self.timeout_seconds = url, timeout_seconds
+        # No keep-alive: a server may close an idle connection just as it is reused. And no proxy.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._http = httpx.Client(base_url=url, timeout=timeout_seconds, limits=limits, trust_env=False)
+
+    def is_ready(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=5).is_success
+        except httpx.TransportError:
+            return False
+
+    def check_model(self, name: str) -> None:
+        """Compares the last part of the names, as the server may reach a folder by another path."""
+        served = [model["id"] for model in self._call("GET", "/v1/models")["data"]]
+        if PurePath(name).name not in (PurePath(model).name for model in served):
+            raise BadInput(f"The server at {self.url} serves {', '.join(served)}, and target.model is {name}.")
+
+    def request_states(self, input_ids: Sequence[int]) -> str:
+        """The path to which the server is writing this document's states."""
+        path = _states_path(self._call("POST", "/v1/completions", {"prompt": input_ids, "max_tokens": 1}))
+        if path is None:
+            raise RunFailed(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
+        return path
+
+    def generate(self, prompt: Sequence[int], limit: int) -> tuple[list[int], str | None]:
+        """The greedy continuation, and the path of the states that vLLM writes all the same."""
+        body = {"prompt": prompt, "max_tokens": limit, "temperature": 0, "return_token_ids": True}
+        reply = self._call("POST", "/v1/completions", body, patience=6)
+        return reply["choices"][0]["token_ids"], _states_path(reply)
+
+    def _call(self, method: str, path: str, body: Any = None, patience: int = 1) -> Any:
+        seconds = patience * self.timeout_seconds
+        try:
+            response = self._http.request(method, path, json=body, timeout=seconds)
+        except httpx.TimeoutException as error:
+            raise RunFailed(
+                f"The server at {self.url} gave no answer in {seconds:g} s. "
+                "If it is only slow, raise handoff.timeout_seconds."
+            ) from error
+        except httpx.TransportError as error:
+            raise RunFailed(f"Lost the server at {self.url}: {error}") from error
+        try:
+            return response.raise_for_status().json()
+        except (httpx.HTTPStatusError, ValueError):
+            raise RunFailed(
+                f"The server at {self.url} answered {response.status_code}: {response.text[:500]}"
+            ) from None
+
+
+def _states_path(reply: Any) -> str | None:
+    return (reply.get("kv_transfer_params") or {}).get("hidden_states_path")

@@ -1,0 +1,90 @@
+"""The folder that server and trainer share. Nothing outside it is ever opened, moved or deleted.
+
+The server writes `cmpl-ID.safetensors`. The trainer claims each under a name from its schedule,
+`doc-KEY.safetensors`, so that any worker can find a document with no word from the others.
+"""
+
+import fcntl
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from draftline.errors import RunFailed
+from draftline.run.storage import write_whole
+
+_POLL_SECONDS = 0.005
+_FAILURE = "draftline-failure.txt"
+# `.tmp` is safetensors' name for a file that it has not finished.
+_OURS = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", "doc-*.safetensors", ".tmp??????", _FAILURE)
+
+
+class Volume:
+    def __init__(self, folder: Path, timeout_seconds: float) -> None:
+        self.folder, self.timeout_seconds = folder.resolve(), timeout_seconds
+
+    def claim(self, reply_path: str, key: str) -> None:
+        """Waits until the file that a reply names is whole, and then shows it to the workers."""
+        written = self._await_writer(reply_path)
+        if not written.is_file():
+            raise RunFailed(
+                f"The server named {written}, and did not write it. Is the volume full, "
+                "or is it not the same folder for both services? See the server's log."
+            )
+        written.rename(self._path(key))
+
+    def discard(self, reply_path: str) -> None:
+        self._await_writer(reply_path).unlink(missing_ok=True)
+
+    def wait_for(self, key: str) -> Path:
+        """Needs no time limit: the fetcher has one, and says here when it fails."""
+        while not (path := self._path(key)).exists():
+            with suppress(FileNotFoundError):
+                raise RunFailed((self.folder / _FAILURE).read_text())
+            time.sleep(_POLL_SECONDS)
+        return path
+
+    def announce_failure(self, cause: str) -> None:
+        write_whole(self.folder / _FAILURE, cause)
+
+    def delete(self, key: str) -> None:
+        self._path(key).unlink(missing_ok=True)
+
+    def sweep(self) -> None:
+        """Deletes what a run leaves here, finished or not, and nothing else."""
+        for pattern in _OURS:
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"doc-{key}.safetensors"
+
+    def _await_writer(self, reply_path: str) -> Path:
+        """vLLM replies first and writes later, holding an exclusive lock on FILE.lock until it is done."""
+        named = Path(reply_path)
+        path, lock = self.folder / named.name, self.folder / f"{named.name}.lock"
+        if named.parent.resolve() != self.folder or named.suffix != ".safetensors" or lock.is_symlink():
+            raise self._foreign(reply_path)
+        with suppress(FileNotFoundError), lock.open() as held:
+            deadline = time.monotonic() + self.timeout_seconds
+            while not _try_shared_lock(held.fileno()):
+                if time.monotonic() > deadline:
+                    raise RunFailed(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
+                time.sleep(_POLL_SECONDS)
+            lock.unlink()
+        if path.is_symlink():
+            raise self._foreign(reply_path)
+        return path
+
+    def _foreign(self, reply_path: str) -> RunFailed:
+        return RunFailed(
+            f"The server named {reply_path}, which is not a state file in {self.folder}. "
+            "Give both services the same handoff.dir, mounted at the same path."
+        )
+
+
+def _try_shared_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""A run: its resolved settings, its folder, and its processes."""

@@ -1,0 +1,170 @@
+"""Resolves a config: every default that depends on the target or the machine is chosen here."""
+
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from pydantic import ByteSize
+
+from draftline.config import Config
+from draftline.config.schema import DrafterConfig, HandoffConfig, TrainConfig
+from draftline.errors import BadInput
+from draftline.run import machine
+from draftline.run.folder import RunFolder
+from draftline.target.checkpoint import Target, default_mask_token, read_target
+from draftline.target.taps import default_taps, served_layers
+
+DEFAULT_PORT = 8000
+SAMPLE_PREFIX = "sample:"
+_SAMPLES = Path(__file__).parents[1] / "data" / "sample"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config with nothing left to choose, and the target that it names."""
+
+    config: Config
+    target: Target
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.run.dir)
+
+    @property
+    def served_layers(self) -> tuple[int, ...]:
+        return served_layers(self.config.target.layers, self.target.layers)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """In a state file: the states, and the token's id."""
+        itemsize = 4 if self.config.server.dtype == "float32" else 2
+        return len(self.served_layers) * self.target.width * itemsize + 8
+
+    @property
+    def port(self) -> int:
+        return self.config.server.port or DEFAULT_PORT
+
+    @property
+    def server_url(self) -> str:
+        host = self.config.server.host
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which GPUs each service gets. Both are empty on a CPU."""
+
+    server: tuple[str, ...]
+    trainer: tuple[str, ...]
+
+    @classmethod
+    def of(cls, config: Config, together: bool) -> "Placement":
+        """A service alone gets every GPU. Together, the server gets the first; a lone GPU is shared."""
+        gpus = () if config.run.device == "cpu" else machine.visible_gpus()
+        split = config.server.tensor_parallel
+        return cls(gpus[:split], gpus[split:]) if together and len(gpus) > 1 else cls(gpus, gpus)
+
+
+def data_path(name: str) -> Path:
+    if name.startswith(SAMPLE_PREFIX):
+        return _SAMPLES / f"{name.removeprefix(SAMPLE_PREFIX)}.jsonl"
+    return _absolute(Path(name))
+
+
+def resolve(config: Config, placement: Placement) -> Job:
+    target = read_target(config.target.model)
+    device = config.run.device or ("cuda" if placement.server else "cpu")
+    cuda = device == "cuda"
+    run_dir = _absolute(config.run.dir or Path("runs", Path(target.name).name.lower()))
+    engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
+    in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet
+    cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "draftline")
+    config = config.model_copy(
+        update={
+            "drafter": _resolve_drafter(config.drafter, target),
+            "handoff": _resolve_handoff(config.handoff, run_dir),
+        }
+    ).with_values(
+        {
+            "run.dir": run_dir,
+            "run.device": device,
+            "target.model": target.name,
+            "target.layers": tuple(sorted(config.target.layers or default_taps(target.layers))),
+            "data.files": tuple(f if f.startswith(SAMPLE_PREFIX) else str(data_path(f)) for f in config.data.files),
+            "data.cache_dir": _absolute(cache_dir),
+            "server.engine": engine,
+            "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
+        }
+    )
+    job = Job(config.model_copy(update={"train": _resolve_train(Job(config, target), placement)}), target)
+    _check_against_target(job)
+    return job
+
+
+def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
+    config, train, cuda = job.config, job.config.train, job.config.run.device == "cuda"
+    if checkpoint := job.folder.latest_checkpoint():  # these two fix the order of the data, on any machine
+        train = train.filled(
+            batch_tokens=checkpoint.settings["train.batch_tokens"],
+            window_tokens=checkpoint.settings["train.window_tokens"],
+        )
+    return train.filled(
+        workers=len(placement.trainer) or 1,
+        batch_tokens=32768 if cuda else 1024,
+        # The rest of the quota is for validation and for asking ahead.
+        window_tokens=max(1, config.handoff.quota * 3 // 4 // job.bytes_per_token),
+        decay_gamma=min(7.0, config.drafter.block_size / 2),  # the paper's 4 at block 8, and 7 at 16
+        step="tuned" if cuda else "plain",
+        pack_tokens=8192 if cuda else 512,
+    )
+
+
+def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
+    # FlexAttention has failed on Blackwell for heads wider than 128, so those are cut up.
+    cuts = max(1, target.head_dim // 128)
+    return drafter.filled(
+        heads=target.heads if cuts == 1 else 4 * cuts * target.kv_heads,
+        kv_heads=cuts * target.kv_heads,
+        head_dim=min(128, target.head_dim),
+        ffn_size=target.ffn_size,
+        rope_theta=target.rope_theta,
+        windows=(None,) * drafter.layers,
+        causal=(False,) * drafter.layers,
+        mask_token_id=default_mask_token(target) if drafter.mask_token_id is None else None,
+        vocab_size=target.vocab_size,
+    )
+
+
+def _resolve_handoff(handoff: HandoffConfig, run_dir: Path) -> HandoffConfig:
+    """The default folder follows from the run's, so that `serve` and `train` agree on it."""
+    memory = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
+    folder = _absolute(handoff.dir or memory / f"draftline-{hashlib.sha256(bytes(run_dir)).hexdigest()[:12]}")
+    room = min(machine.capacity(folder), psutil.virtual_memory().total)
+    return handoff.filled(quota=ByteSize(min(64 * 2**30, room // 2))).model_copy(update={"dir": folder})
+
+
+def _check_against_target(job: Job) -> None:
+    config, target = job.config, job.target
+    taps, drafter = config.target.layers, config.drafter
+    if len(set(taps)) < len(taps) or taps[-1] >= target.layers:
+        raise BadInput(f"target.layers is {list(taps)}; name each once, from 0 to {target.layers - 1}.")
+    for key, values in (("windows", drafter.windows), ("causal", drafter.causal)):
+        if len(values) != drafter.layers:
+            raise BadInput(f"drafter.{key} has {len(values)} entries; give one for each of {drafter.layers} layers.")
+    if drafter.heads % drafter.kv_heads:
+        raise BadInput(f"drafter.heads ({drafter.heads}) must be a multiple of kv_heads ({drafter.kv_heads}).")
+    for key, value, most, limit in (
+        ("drafter.mask_token_id", drafter.mask_token_id, target.vocab_size - 1, "vocabulary"),
+        ("drafter.vocab_size", drafter.vocab_size, target.vocab_size, "vocabulary"),
+        ("data.max_tokens", config.data.max_tokens, target.max_positions - 1, "context"),
+    ):
+        if value > most:
+            raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {most}.")
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()

@@ -1,0 +1,56 @@
+"""What this machine offers, found without importing torch."""
+
+import ctypes
+import os
+import platform
+import socket
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import pynvml
+
+
+def installed(package: str) -> str | None:
+    """A package's version, if it is there."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """The GPUs that torch could use here, as CUDA_VISIBLE_DEVICES names them."""
+    if (installed("torch") or "").endswith("+cpu"):
+        return ()
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return ()
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    return tuple(gpu for gpu in chosen.replace(" ", "").split(",") if gpu not in ("", "-1"))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep large blocks. It would map each large tensor anew, and on a CPU the page faults can
+    cost as much as the arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+def capacity(folder: Path) -> int:
+    """The size in bytes of the file system that holds a folder, or that will."""
+    return psutil.disk_usage(str(next(path for path in (folder, *folder.parents) if path.exists()))).total
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -1,0 +1,80 @@
+"""Checks that take no time, made before any model loads."""
+
+import socket
+
+from pydantic import ByteSize
+
+from draftline.config import Config
+from draftline.errors import BadInput
+from draftline.run import machine
+from draftline.run.job import Job, Placement
+
+
+def require(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not machine.installed(package)]:
+        target = "setup-vllm" if extra == "vllm" else "setup"
+        raise BadInput(
+            f"This needs {', '.join(missing)}. Run `make {target}`, or `pip install '.[{extra}]'` in the project."
+        )
+
+
+def check_server_machine(config: Config, placement: Placement) -> None:
+    require("train", "torch", "accelerate", "fastapi", "uvicorn")
+    _check_device(config, placement)
+    if (wanted := config.server.tensor_parallel) > max(1, len(placement.server)):
+        raise BadInput(
+            f"server.tensor_parallel is {wanted}, and this machine has {len(placement.server)} usable GPUs. "
+            "Lower it; with no GPU, `make demo` runs a small job."
+        )
+    if config.server.engine == "vllm":
+        require("vllm", "vllm")
+
+
+def check_trainer_machine(config: Config, placement: Placement) -> None:
+    require("train", "torch", "deepspeed")
+    _check_device(config, placement)
+    if placement.server and (workers := config.train.workers or 1) > len(placement.trainer):
+        raise BadInput(
+            f"train.workers is {workers}, and {len(placement.trainer)} GPUs are left for the trainer. "
+            "Lower train.workers or server.tensor_parallel."
+        )
+
+
+def check_server(job: Job) -> None:
+    server = job.config.server
+    if server.engine == "transformers" and (server.tensor_parallel > 1 or server.extra_args):
+        key = "extra_args" if server.extra_args else "tensor_parallel"
+        raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
+    try:
+        family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+        socket.create_server((server.host, job.port), family=family).close()
+    except OSError as error:
+        raise BadInput(
+            f"The server can't listen on {server.host}:{job.port}: {error.strerror}. Choose another server.port."
+        ) from error
+
+
+def check_trainer(job: Job) -> None:
+    config = job.config
+    if config.train.step == "tuned" and config.run.device == "cpu":
+        raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
+    quota = config.handoff.quota
+    for key, tokens in (
+        ("data.max_tokens", config.data.max_tokens),
+        ("train.window_tokens", config.train.window_tokens),
+    ):
+        if (needed := ByteSize(tokens * job.bytes_per_token)) > quota:
+            raise BadInput(
+                f"handoff.quota is {quota.human_readable()}, and {key} ({tokens}) alone needs "
+                f"{needed.human_readable()} of states. Raise the quota, or lower {key}."
+            )
+    if quota > (room := ByteSize(machine.capacity(config.handoff.dir))):
+        raise BadInput(
+            f"handoff.quota is {quota.human_readable()}, but the file system of {config.handoff.dir} holds "
+            f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
+        )
+
+
+def _check_device(config: Config, placement: Placement) -> None:
+    if config.run.device == "cuda" and not placement.server:
+        raise BadInput("run.device is cuda, and no GPU is usable here: check `nvidia-smi` and torch's build.")

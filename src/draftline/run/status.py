@@ -1,0 +1,65 @@
+"""status.json: where a run stands, as data."""
+
+import fcntl
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from draftline.run.storage import write_whole
+
+
+class State(StrEnum):
+    LOADING = "LOADING"
+    SERVER_READY = "SERVER_READY"
+    TRAINING = "TRAINING"
+    DONE = "DONE"
+    FAILED = "FAILED"
+    STOPPED = "STOPPED"
+
+
+class Status(BaseModel, frozen=True):
+    format: int = 1
+    state: State = State.LOADING
+    activity: str = "starting"
+    step: int = 0
+    steps: int | None = None
+    loss: float | None = None
+    acceptance_length: float | None = None  # on the held-out documents, as of validated_step
+    validated_step: int | None = None
+    error: str | None = None
+    updated: float = 0  # seconds since 1970
+
+
+class StatusFile:
+    """Written by the launcher and by the workers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> Status:
+        return Status.model_validate_json(self.path.read_bytes())
+
+    def reset(self) -> None:
+        self._write(Status())
+
+    def update(self, **changes: Any) -> None:
+        """Does nothing once the run has failed: the first failure is the cause, and the rest follow from it."""
+        self._change(changes, unless={State.FAILED})
+
+    def fail(self, error: str, overrule: bool = False) -> None:
+        """The launcher may overrule a worker, which can't see that the server or a peer died first."""
+        changes = {"state": State.FAILED, "activity": "failed", "error": error}
+        self._change(changes, unless=set() if overrule else {State.FAILED})
+
+    def _change(self, changes: dict[str, Any], unless: set[State]) -> None:
+        with self.path.with_name(".status.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            status = self.read()
+            if status.state not in unless:
+                self._write(status.model_copy(update=changes))
+
+    def _write(self, status: Status) -> None:
+        write_whole(self.path, status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n")

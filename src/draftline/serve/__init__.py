@@ -1,0 +1,28 @@
+"""The hidden-state server: two engines behind vLLM's protocol."""
+
+import os
+
+from draftline.config import Config
+from draftline.run import machine, preflight
+from draftline.run.job import Placement, resolve
+from draftline.run.storage import make_folder
+
+
+def serve(config: Config) -> None:
+    """Serves until interrupted. It needs neither the data nor the run's folder."""
+    placement = Placement.of(config, together=False)
+    preflight.check_server_machine(config, placement)
+    job = resolve(config, placement)
+    preflight.check_server(job)
+    make_folder(job.config.handoff.dir, "handoff.dir")
+    os.environ.update(job.config.server.env)
+    if job.config.server.engine == "vllm":
+        from draftline.serve.vllm_engine import serve_vllm
+
+        serve_vllm(job)
+    else:
+        from draftline.serve.app import serve_transformers
+
+        if job.config.run.device == "cpu":
+            machine.reuse_freed_memory()
+        serve_transformers(job)

@@ -1,0 +1,66 @@
+"""Stock vLLM as the server, in its `extract_hidden_states` mode."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from draftline.errors import RunFailed
+from draftline.run.children import Child
+from draftline.run.job import Job
+from draftline.target.taps import to_state_ids
+
+
+def serve_vllm(job: Job) -> None:
+    child = Child("vLLM", ["vllm.entrypoints.cli.main", "serve", *arguments(job)], environment(job, os.environ))
+    try:
+        child.process.wait()
+        raise RunFailed(f"{child.obituary()} Its own output is above; server.engine=transformers needs no vLLM.")
+    finally:
+        child.stop(grace_seconds=15)
+
+
+def arguments(job: Job) -> list[str]:
+    """For `vllm serve`. server.extra_args come last, and so win."""
+    config, server = job.config, job.config.server
+    speculative = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": to_state_ids(job.served_layers)}},
+    }
+    transfer = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(config.handoff.dir)},
+    }
+    flags = [
+        f"--host={server.host}",
+        f"--port={job.port}",
+        f"--dtype={server.dtype}",
+        f"--tensor-parallel-size={server.tensor_parallel}",
+        # A prompt must be shorter than this. The model's own context would not fit in memory in this mode.
+        f"--max-model-len={config.data.max_tokens + 1}",
+        f"--max-num-batched-tokens={server.batch_tokens}",
+        # A hybrid needs a cache block for each, and in this mode blocks are few and large.
+        f"--max-num-seqs={min(64, server.batch_tokens)}",
+        "--no-enable-prefix-caching",  # a cached prefix would have no states
+        "--generation-config=vllm",  # or the checkpoint's penalties would change regenerated text
+        "--disable-uvicorn-access-log",
+    ]
+    if job.target.multimodal:
+        flags.append("--language-model-only")
+    if config.run.device == "cpu":
+        transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.serve.cpu_connector"}
+        flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
+    elif (dict(os.environ) | server.env).get("NCCL_P2P_DISABLE") == "1":
+        flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable
+    flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
+    return [job.target.name, *flags, *server.extra_args]
+
+
+def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if job.config.run.device == "cpu":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    # vLLM refuses expandable segments beside any connector.
+    kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}
+    return defaults | kept

@@ -1,0 +1,88 @@
+"""Batched greedy decoding for a transformers model.
+
+`generate` copies the whole KV cache on every step, once to grow it and again to repeat it for grouped
+heads, and keeps computing finished rows. On a CPU that costs more than the model does.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+ATTENTION = "draftline_sdpa"
+
+
+@torch.inference_mode()
+def decode(
+    model: Any, prompts: Sequence[Sequence[int]], limits: Sequence[int], stop_tokens: Collection[int]
+) -> list[list[int]]:
+    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+    tokens = pad_sequence(rows, batch_first=True, padding_side="left")
+    real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    positions = (real.cumsum(1) - 1).clamp(min=0)
+    cache = DynamicCache(config=model.config)
+    room = tokens.shape[1] + max(limits)
+    cache.layers = [_RoomyLayer(room) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+
+    outputs: list[list[int]] = [[] for _ in prompts]
+    batch = list(range(len(prompts)))  # the prompt in each row
+    unfinished = set(batch)
+    while unfinished:
+        if len(unfinished) <= 0.8 * len(batch):  # dropping rows copies the cache, so wait for several
+            keep = torch.tensor([row for row, i in enumerate(batch) if i in unfinished], device=model.device)
+            cache.reorder_cache(keep)
+            tokens, real, positions = tokens[keep], real[keep], positions[keep]
+            batch = sorted(unfinished)
+        logits = model(
+            tokens, attention_mask=real, position_ids=positions, past_key_values=cache, logits_to_keep=1
+        ).logits
+        tokens, real, positions = logits.argmax(-1), F.pad(real, (0, 1), value=1), positions[:, -1:] + 1
+        for i, token in zip(batch, tokens[:, 0].tolist(), strict=True):
+            if i in unfinished:
+                outputs[i].append(token)
+                if token in stop_tokens or len(outputs[i]) == limits[i]:
+                    unfinished.remove(i)
+    return outputs
+
+
+class _RoomyLayer(DynamicLayer):
+    """One layer's cache, allocated once and filled in place."""
+
+    def __init__(self, room: int) -> None:
+        super().__init__()
+        self.room = room
+
+    def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self.stores = [new.new_empty(*new.shape[:2], self.room, new.shape[3]) for new in (keys, values)]
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        for store, new in zip(self.stores, (keys, values), strict=True):
+            store[:, :, start:end] = new
+        self.keys, self.values = (store[:, :, :end] for store in self.stores)
+        return self.keys, self.values
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        self.stores = [store[rows] for store in self.stores]
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Stock SDPA, except that a lone token's grouped heads act as several queries of one KV head."""
+    batch, heads, length, head_dim = query.shape
+    if length > 1:
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    grouped = query.reshape(batch, key.shape[1], -1, head_dim)
+    output = F.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
+    return output.reshape(batch, 1, heads, -1), None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])

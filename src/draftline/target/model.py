@@ -1,0 +1,65 @@
+"""The whole target in transformers: its states for given text, and text of its own."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from draftline.errors import BadInput
+from draftline.target.checkpoint import Target
+from draftline.target.decoding import ATTENTION, decode
+
+
+class TargetModel:
+    def __init__(self, target: Target, device: torch.device, dtype: torch.dtype) -> None:
+        self.target, self.device = target, device
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(target.name)
+            self.model, report = AutoModelForCausalLM.from_pretrained(
+                target.name,
+                dtype=dtype,
+                device_map=device,
+                attn_implementation=ATTENTION,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+        except (OSError, ValueError) as error:
+            raise BadInput(f"transformers can't load {target.name}: {error}") from error
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+            raise BadInput(f"The weights of {target.name} lack {len(missing)} tensors, such as {missing[0]}.")
+        self.decoder = self.model.get_decoder()
+        configured = self.model.generation_config.eos_token_id
+        self.stop_tokens = {*(configured if isinstance(configured, list) else [configured])}
+        self.stop_tokens = (self.stop_tokens | {self.tokenizer.eos_token_id}) - {None}
+
+    @torch.inference_mode()
+    def states(self, documents: Sequence[Sequence[int]], layers: Sequence[int]) -> list[Tensor]:
+        """For each document, these layers' outputs as [tokens, layers, width], before any final norm."""
+        # Padding on the right needs no mask, in attention or in a recurrence: no token looks ahead.
+        input_ids = pad_sequence([torch.tensor(ids) for ids in documents], batch_first=True).to(self.device)
+        shape = (*input_ids.shape, len(layers), self.target.width)
+        states = torch.empty(shape, device=self.device, dtype=self.model.dtype)
+
+        def keep(column: int, _layer: Any, _inputs: Any, output: Any) -> None:
+            states[:, :, column] = output[0] if isinstance(output, tuple) else output
+
+        hooks = [self.decoder.layers[n].register_forward_hook(partial(keep, i)) for i, n in enumerate(layers)]
+        try:
+            self.decoder(input_ids=input_ids, use_cache=False)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return [padded[: len(ids)] for padded, ids in zip(states, documents, strict=True)]
+
+    @torch.inference_mode()
+    def next_token(self, last_state: Tensor) -> int:
+        """The greedy choice after a token, from the last layer's output there."""
+        return int(self.model.get_output_embeddings()(self.decoder.norm(last_state)).argmax())
+
+    def generate(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[list[int]]:
+        """Greedy continuations. Each ends with a stop token, or at its limit of new tokens."""
+        return decode(self.model, prompts, limits, self.stop_tokens)

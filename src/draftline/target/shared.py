@@ -1,0 +1,66 @@
+"""The three tensors of the target that a drafter needs: embedding, final norm and head."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.nn import functional as F
+
+from draftline.errors import BadInput
+from draftline.target import files
+from draftline.target.checkpoint import Target
+
+_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+
+
+@dataclass(frozen=True)
+class SharedWeights:
+    """Frozen, and outside any module, so that neither the optimizer nor a checkpoint sees them."""
+
+    embedding: Tensor  # [vocabulary, width]
+    head: Tensor  # [vocabulary, width]
+    norm_gain: Tensor  # [width], fp32, with any 1 + w already added
+    norm_eps: float
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        """Turns the last layer's output into the head's input."""
+        return F.rms_norm(states.float(), self.norm_gain.shape, self.norm_gain, self.norm_eps).to(self.head.dtype)
+
+
+def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> SharedWeights:
+    """Reads only these tensors, and downloads only the shards that hold them."""
+    shards = _shard_of_each_tensor(target.name)
+
+    def read(name: str) -> Tensor:
+        key = next((prefix + name for prefix in _PREFIXES if prefix + name in shards), None)
+        if key is None:
+            raise BadInput(f"The weights of {target.name} have no {name}.")
+        with _open(target.name, shards[key]) as shard:
+            tensor: Tensor = shard.get_tensor(key)
+        if tensor.itemsize < 2 or not tensor.is_floating_point():
+            raise BadInput(f"{key} of {target.name} is quantised. Use a checkpoint that keeps it in 16 bits.")
+        return tensor.to(device)
+
+    embedding = read("embed_tokens.weight").to(dtype)
+    head = embedding if target.tied_head else read("lm_head.weight").to(dtype)
+    gain = read("norm.weight").float() + (1 if target.zero_centred_norm else 0)
+    return SharedWeights(embedding, head, gain, target.norm_eps)
+
+
+def _shard_of_each_tensor(model: str) -> dict[str, str]:
+    if index := files.read_json(model, "model.safetensors.index.json"):
+        return index["weight_map"]
+    with _open(model, "model.safetensors") as shard:
+        return dict.fromkeys(shard.keys(), "model.safetensors")
+
+
+def _open(model: str, name: str) -> safe_open:
+    path: Path | None = files.find(model, name)
+    if path is None:
+        raise BadInput(f"{model} has no {name}. Only safetensors weights are loaded.")
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise BadInput(f"{path} is damaged or incomplete ({error}). Download it again.") from error

@@ -1,0 +1,1 @@
+"""The trainer: a launcher that prepares and supervises, and the workers that learn."""

@@ -1,0 +1,89 @@
+"""What a run shows: its settings, its progress, and how to serve the result."""
+
+import json
+import shlex
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from draftline import __version__
+from draftline.drafter.spec import DrafterSpec
+from draftline.run.job import Job
+from draftline.run.status import Status
+
+_LINE_EVERY_SECONDS = 30
+
+
+class Display:
+    """A live bar on a terminal. In a log, a plain line now and then."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        text = TextColumn("{task.description}", markup=False)
+        columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("starting", total=None)
+        self._began = time.monotonic()
+        self._last_line = -float("inf")
+        self._validated: int | None = None
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._bar.live.stop()
+
+    def banner(self) -> None:
+        config, target = self.job.config, self.job.target
+        kind = "hybrid" if target.hybrid else "dense"
+        parameters = DrafterSpec.of(config, target).parameters
+        self._plain(
+            f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
+            f"({kind}, {target.layers} layers of width {target.width})\n"
+        )
+        sections = config.model_dump(mode="json")
+        sections["handoff"]["quota"] = config.handoff.quota.human_readable()
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="bold")
+        table.add_column(overflow="fold")
+        for name, keys in sections.items():
+            values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}
+            table.add_row(name, "  ".join(f"{key}={value}" for key, value in values.items()))
+        self._console.print(table, "")
+
+    def say(self, text: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+        self._plain(f"[{minutes // 60}:{minutes % 60:02}:{seconds:02}] {text}")
+        self._last_line = time.monotonic()
+
+    def show(self, status: Status) -> None:
+        text = status.activity if status.loss is None else f"{status.activity}, loss {status.loss:.3f}"
+        self._bar.update(self._task, description=text, completed=status.step, total=status.steps)
+        if status.validated_step != self._validated:
+            self._validated = status.validated_step
+            self.say(f"step {status.validated_step}: held-out acceptance length {status.acceptance_length:.2f}")
+        elif self._bar.disable and time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
+            self.say(f"step {status.step}/{status.steps}: {text}" if status.step else text)
+
+    def result(self) -> None:
+        folder = self.job.folder
+        lengths = [line["acceptance_length"] for line in folder.metrics.read() if "acceptance_length" in line]
+        self._plain(
+            f"\nAcceptance length on held-out documents: {folder.status.read().acceptance_length:.2f} "
+            f"(untrained: {lengths[0]:.2f}).\nServe the drafter with:\n\n  {shlex.join(serve_command(self.job))}\n"
+        )
+
+    def _plain(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+
+def serve_command(job: Job) -> list[str]:
+    tokens = job.config.drafter.block_size - 1
+    speculative = {"method": "dflash", "model": str(job.folder.drafter), "num_speculative_tokens": tokens}
+    return ["vllm", "serve", job.target.name, "--speculative-config", json.dumps(speculative)]

@@ -1,0 +1,115 @@
+"""The training loop, as every worker runs it. Worker 0 also fetches, and does the talking."""
+
+import math
+import time
+from dataclasses import astuple, dataclass
+from threading import Event
+
+from draftline.config.schema import TrainConfig
+from draftline.drafter.acceptance import Tally, measure
+from draftline.drafter.store import save_drafter
+from draftline.errors import RunFailed
+from draftline.handoff.client import Client
+from draftline.handoff.fetcher import Fetcher
+from draftline.run.folder import Manifest
+from draftline.run.job import Job
+from draftline.run.status import State
+from draftline.train.checkpoint import save_checkpoint
+from draftline.train.feed import Batch, Feed
+from draftline.train.plan import Plan
+from draftline.train.zero import Learner
+
+
+def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+    """A linear warm-up, then a cosine that would reach zero one step after the last."""
+    warmup = max(1, round(config.warmup_share * steps))
+    if step <= warmup:
+        return config.lr * step / warmup
+    return config.lr * (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
+
+
+@dataclass(frozen=True)
+class Loop:
+    job: Job
+    plan: Plan
+    feed: Feed
+    learner: Learner
+    data_fingerprint: str
+    stop_requested: Event
+
+    def run(self, done: int) -> None:
+        """Takes the steps after `done`, to the end or until any worker is asked to stop."""
+        config, steps = self.job.config.train, self.plan.steps
+        fetcher = self._start_fetching(done) if self._leads else None
+        self._announce(state=State.TRAINING, activity="validating", step=done, steps=steps)
+        if done in (0, steps):
+            self._validate(done, record=done == 0)
+
+        began = time.monotonic()
+        for batch in self.feed.batches(done):
+            step, waited = batch.step, time.monotonic() - began
+            lr = learning_rate(config, step, steps)
+            mine = self.learner.update(batch.packs, batch.slots, lr)
+            loss, accepted, stopping = self.learner.total(*mine, self.stop_requested.is_set())
+            norm = self.learner.gradient_norm
+            if not (math.isfinite(loss) and 0 <= norm < math.inf):
+                raise RunFailed(f"The loss or its gradient is not finite at step {step}. Try a lower train.lr.")
+            if fetcher:
+                fetcher.release(step)
+            self._record(
+                batch, loss, accepted, lr=lr, gradient_norm=norm, seconds=time.monotonic() - began, waited=waited
+            )
+
+            if step == steps or step % config.validate_every == 0:
+                self._validate(step, record=True)
+            if step == steps or step % config.checkpoint_every == 0 or stopping:
+                self._checkpoint(step)
+            if stopping and step < steps:
+                break
+            began = time.monotonic()
+        else:
+            self._announce(activity="saving the drafter")
+            if self._leads:
+                save_drafter(self.job.folder.drafter, self.learner.step, self.job.target)
+            self._announce(state=State.DONE, activity="done")
+        if fetcher:
+            fetcher.close()
+
+    @property
+    def _leads(self) -> bool:
+        return self.feed.rank == 0
+
+    def _start_fetching(self, done: int) -> Fetcher:
+        handoff = self.job.config.handoff
+        client = Client(self.job.server_url, handoff.timeout_seconds)
+        return Fetcher(client, self.feed.volume, self.plan.orders(done), handoff.quota, handoff.requests)
+
+    def _validate(self, step: int, record: bool) -> None:
+        mine = measure(self.learner.step, self.feed.packer, self.feed.validation())
+        tokens, rounds, loss, slots = self.learner.total(*astuple(mine))
+        length = Tally(int(tokens), int(rounds)).acceptance_length
+        self._announce(acceptance_length=length, validated_step=step)
+        if self._leads and record:
+            self.job.folder.metrics.append(step=step, acceptance_length=length, validation_loss=loss / slots)
+
+    def _checkpoint(self, step: int) -> None:
+        self._announce(activity="saving a checkpoint")
+        manifest = Manifest(step=step, data_fingerprint=self.data_fingerprint, settings=self.job.config.flat())
+        save_checkpoint(self.job.folder, self.learner, manifest, self.job.config.train.keep_checkpoints)
+
+    def _record(self, batch: Batch, loss: float, accepted: float, **others: float) -> None:
+        self._announce(activity="training", step=batch.step, loss=loss)
+        if self._leads:
+            self.job.folder.metrics.append(
+                step=batch.step,
+                loss=loss,
+                accepted_per_block=accepted / batch.anchors,
+                target_tokens=self.plan.schedule.target_tokens(batch.step),
+                tokens=batch.tokens,
+                anchors=batch.anchors,
+                **others,
+            )
+
+    def _announce(self, **changes: object) -> None:
+        if self._leads:
+            self.job.folder.status.update(**changes)

@@ -1,0 +1,85 @@
+"""One worker process, as the launcher starts it: `python -m draftline.train.worker BRIEF_JSON`."""
+
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from threading import Event
+
+import torch
+
+from draftline.data.corpus import Corpus
+from draftline.drafter.loss import Objective
+from draftline.drafter.model import Drafter
+from draftline.drafter.pack import Packer
+from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.step import Step
+from draftline.errors import DraftlineError
+from draftline.handoff.volume import Volume
+from draftline.run import machine
+from draftline.target.shared import load_shared
+from draftline.train.checkpoint import load_checkpoint
+from draftline.train.feed import Feed
+from draftline.train.loop import Loop
+from draftline.train.plan import Plan
+from draftline.train.workers import Brief
+from draftline.train.zero import Learner, join_workers
+
+
+def work(brief: Brief) -> None:
+    job, config, train = brief.job, brief.job.config, brief.job.config.train
+    cuda, tuned = config.run.device == "cuda", train.step == "tuned"
+    device = torch.device("cuda", brief.rank) if cuda else torch.device("cpu")
+    if not cuda:
+        machine.reuse_freed_memory()
+    join_workers(device, brief.rank, train.workers, brief.rendezvous)
+
+    plan = Plan(job, Corpus(Path(brief.corpus)))
+    spec = DrafterSpec.of(config, job.target)
+    torch.manual_seed(config.run.seed)
+    with device:
+        drafter = Drafter(spec)
+    draft_tokens = plan.draft_tokens()
+    step = Step(
+        drafter,
+        load_shared(job.target, device, torch.bfloat16 if cuda else torch.float32),
+        Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha),
+        None if draft_tokens is None else torch.from_numpy(draft_tokens),
+        tuned,
+    )
+    learner = Learner(step, train)
+    packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)
+    feed = Feed(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, brief.rank)
+
+    # On a GPU the pack is the largest there can be: kernels are tuned for it, and too little memory shows now.
+    largest = (max(train.pack_tokens, config.data.max_tokens), train.pack_anchors) if cuda else ()
+    learner.warm_up(packer.blank(feed.shape.dtype, *largest))
+    if brief.done:
+        load_checkpoint(job.folder.checkpoint(brief.done), learner, brief.done)
+
+    stop_requested = Event()  # until now there was nothing to save, and SIGTERM simply ended the process
+    signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
+    Loop(job, plan, feed, learner, brief.data_fingerprint, stop_requested).run(brief.done)
+    learner.total(0)  # leave together
+
+
+def main() -> None:
+    brief = Brief.model_validate_json(sys.argv[1])
+    exit_status = 0
+    try:
+        work(brief)
+    except DraftlineError as error:
+        exit_status = error.exit_status
+        brief.job.folder.status.fail(str(error))
+    except Exception as error:
+        exit_status = 1
+        traceback.print_exc()
+        log = brief.job.folder.log(f"worker-{brief.rank}")
+        hint = " Lower train.pack_anchors." if isinstance(error, torch.OutOfMemoryError) else ""
+        brief.job.folder.status.fail(f"Worker {brief.rank} failed: {type(error).__name__}: {error}{hint} See {log}.")
+    os._exit(exit_status)  # tearing down a process group hangs if a peer is gone
+
+
+if __name__ == "__main__":
+    main()
