@@ -45,8 +45,8 @@ def _plan_tiles(runs: np.ndarray, keys: int) -> tuple[Tensor, ...]:
     edges = np.arange(0, keys, TILE)
     start, end = runs[:, 0::2, None], runs[:, 1::2, None]  # [slots, 2 runs, 1]
     by_tile = (-1, TILE, len(edges))
-    touched = (np.maximum(start, edges) < np.minimum(end, edges + TILE)).any(1).reshape(by_tile).any(1)
-    whole = ((start <= edges) & (end >= edges + TILE)).any(1).reshape(by_tile).all(1)
+    overlap = (np.minimum(end, edges + TILE) - np.maximum(start, edges)).max(axis=1).reshape(by_tile)
+    touched, whole = overlap.max(axis=1) > 0, overlap.min(axis=1) == TILE  # [slot tiles, key tiles]
     partial = touched & ~whole
     lists = []
     for grid in (partial, whole, partial.T, whole.T):  # by slot for the forward pass, by key for the backward

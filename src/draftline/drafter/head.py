@@ -70,7 +70,7 @@ class _FusedLosses(torch.autograd.Function):
         return torch.cat(losses), torch.cat(choices)
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor, _choices: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, weights: Tensor, _choices: Tensor) -> tuple[Tensor | None, ...]:
         (gradients,) = ctx.saved_tensors
         return (gradients * weights[:, None]).to(gradients.dtype), None, None, None, None
 

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import targets
+from draftline.run.machine import installed
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("vllm") and not installed("vllm"):
+        pytest.skip("needs vLLM: run `make setup-vllm`")
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return targets.save_dense(tmp_path_factory.mktemp("dense"))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return targets.save_hybrid(tmp_path_factory.mktemp("hybrid"))

@@ -1,0 +1,69 @@
+"""Small drafters and random documents."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from draftline.drafter.anchors import sample_anchors
+from draftline.drafter.model import Drafter
+from draftline.drafter.pack import Example
+from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.target.taps import served_layers
+
+FULL = LayerAttention(window=None, causal=False)
+SLIDING = LayerAttention(window=12, causal=False)
+SLIDING_CAUSAL = LayerAttention(window=12, causal=True)
+
+
+def small_spec(target, **changes):
+    spec = DrafterSpec(
+        width=target.width,
+        ffn_size=192,
+        heads=4,
+        kv_heads=2,
+        head_dim=32,
+        layers=(SLIDING, FULL),
+        rope_theta=5000.0,
+        norm_eps=target.norm_eps,
+        block_size=4,
+        taps=(1, 3),
+        mask_token_id=3,
+        vocab_size=target.vocab_size,
+    )
+    return replace(spec, **changes)
+
+
+def random_drafter(spec):
+    """With weights large enough that attention is sharp, and no norm left at its neutral gain."""
+    torch.manual_seed(0)
+    drafter = Drafter(spec)
+    for weight in drafter.parameters():
+        weight.data.uniform_(0.5, 1.5) if weight.ndim == 1 else weight.data.normal_(std=weight.shape[1] ** -0.5)
+    return drafter
+
+
+def random_examples(target, spec, lengths, per_token=0.3, dtype=torch.float32, seed=0):
+    """Each has an unsupervised prompt, and one unsupervised token at its end as a template leaves it."""
+    rng, examples = np.random.default_rng(seed), []
+    torch.manual_seed(seed)
+    for length in lengths:
+        mask = (np.arange(length) >= length // 3) & (np.arange(length) < length - 1)
+        states = torch.randn(length, len(served_layers(spec.taps, target.layers)), spec.width).to(dtype)
+        anchors = sample_anchors(mask, per_token, (seed, length), 0)
+        examples.append(Example(rng.integers(4, target.vocab_size, length), mask, states, anchors))
+    return examples
+
+
+def loss_and_gradients(step, packs):
+    step.zero_grad()
+    total = 0.0
+    for pack in packs:
+        loss = step(pack.to(step.head.device)).loss
+        loss.backward()
+        total += loss.item()
+    return total, {name: weight.grad.float().clone() for name, weight in step.drafter.named_parameters()}
+
+
+def relative_error(got, expected):
+    return ((got.float() - expected.float()).norm() / expected.float().norm()).item()

@@ -1,0 +1,109 @@
+"""Random-weight targets in the true layouts, with a tokenizer of their own, so that tests need no network."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Qwen3_5Config,
+    Qwen3_5ForCausalLM,
+    Qwen3_5ForConditionalGeneration,
+)
+
+from draftline.run.job import data_path
+
+VOCAB = 512
+END = 2
+
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# Behaves as Qwen3.6's does: it keeps reasoning only after the last user turn, and opens a thought itself.
+THINKING_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') | list %}"
+    "<think>\n{{ m.reasoning_content or '' }}\n</think>\n\n{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
+
+
+@cache
+def _bpe():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>", "<|spare|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator([data_path("sample:instructions").read_text(), "a\n\n" * 500], trainer)
+    return bpe.to_str()
+
+
+def save_tokenizer(folder, template=PLAIN_TEMPLATE):
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_bpe()), eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_dense(folder, tied=False, template=PLAIN_TEMPLATE, **saving):
+    config = LlamaConfig(
+        vocab_size=VOCAB,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=6,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        max_position_embeddings=2048,
+        tie_word_embeddings=tied,
+        bos_token_id=1,
+        eos_token_id=END,
+    )
+    torch.manual_seed(0)
+    return _save(LlamaForCausalLM(config), folder, template, **saving)
+
+
+def save_hybrid(folder, nested=True, device="cpu", **changes):
+    text = {
+        "vocab_size": VOCAB,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "eos_token_id": END,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    } | changes
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+    config = Qwen3_5Config(text_config=text, vision_config=vision | {"out_hidden_size": text["hidden_size"]})
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = Qwen3_5ForConditionalGeneration(config) if nested else Qwen3_5ForCausalLM(config.text_config)
+    return _save(model.to(torch.bfloat16), folder, THINKING_TEMPLATE)
+
+
+def _save(model, folder, template, **saving):
+    # A random final norm, or mixing up w and 1 + w would not show.
+    model.get_decoder().norm.weight.data.uniform_(0.3, 1.3)
+    model.save_pretrained(folder, **saving)
+    save_tokenizer(folder, template)
+    return folder

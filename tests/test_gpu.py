@@ -1,0 +1,116 @@
+"""What only a CUDA device can show. Run with `pytest -m gpu -s`."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import targets
+from commands import draftline, read_metrics, read_status, write_config
+from drafters import FULL, loss_and_gradients, random_drafter, random_examples, relative_error, small_spec
+from draftline.drafter import head
+from draftline.drafter.formats import read_spec
+from draftline.drafter.loss import Objective
+from draftline.drafter.pack import Packer
+from draftline.drafter.spec import LayerAttention
+from draftline.drafter.step import Step
+from draftline.target.checkpoint import read_target
+from draftline.target.shared import load_shared
+
+pytestmark = pytest.mark.gpu
+
+LAYERS = (LayerAttention(300, True), LayerAttention(300, False), FULL)
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return read_target(str(targets.save_hybrid(tmp_path_factory.mktemp("target"), hidden_size=512, vocab_size=8192)))
+
+
+@pytest.fixture(scope="module")
+def spec(target):
+    return small_spec(target, layers=LAYERS, block_size=16, head_dim=128, heads=8, ffn_size=1536)
+
+
+def make_step(target, drafter, dtype, tuned, loss="ce"):
+    shared = load_shared(target, torch.device("cuda"), dtype)
+    return Step(copy.deepcopy(drafter).to("cuda", dtype), shared, Objective(loss), tuned=tuned)
+
+
+def test_packs_of_any_size_need_no_recompiling(target, spec, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 2048 * target.vocab_size)
+    torch.compiler.reset()
+    step = make_step(target, random_drafter(spec), torch.bfloat16, tuned=True)
+    packer = Packer(spec, 8192, 512, sparse=True, pinned=True)
+    loss_and_gradients(step, [packer.blank(torch.bfloat16, 8192, 512)])
+    rng, shapes = np.random.default_rng(0), set()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for seed in range(60):
+            lengths = rng.integers(6, rng.choice([20, 500, 4096]), rng.integers(1, 9))
+            examples = random_examples(target, spec, lengths, rng.choice([0.01, 0.1, 0.5]), torch.bfloat16, seed)
+            packs = [*packer.packs(examples), packer.blank(torch.bfloat16)]
+            shapes |= {(len(pack.states), len(pack.tokens)) for pack in packs}
+            assert math.isfinite(loss_and_gradients(step, packs)[0])
+    assert len(shapes) > 30
+
+
+@pytest.mark.parametrize("loss", ["ce", "kl"])
+def test_the_tuned_step_equals_its_plain_twin_within_bf16_error(target, spec, monkeypatch, loss):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 2048 * target.vocab_size)
+    drafter = random_drafter(spec).to(torch.bfloat16)
+    examples = random_examples(target, spec, [900, 41, 1500, 333], dtype=torch.bfloat16)
+    results = {}
+    for name, dtype in (("exact", torch.float32), ("plain", torch.bfloat16), ("tuned", torch.bfloat16)):
+        tuned = name == "tuned"
+        packs = Packer(spec, 8192, 512, sparse=tuned).packs(examples)
+        results[name] = loss_and_gradients(make_step(target, drafter, dtype, tuned, loss), packs)
+    errors = {
+        name: {key: relative_error(gradient, results["exact"][1][key]) for key, gradient in results[name][1].items()}
+        for name in ("plain", "tuned")
+    }
+    twins = max(relative_error(gradient, results["plain"][1][key]) for key, gradient in results["tuned"][1].items())
+    print({name: result[0] for name, result in results.items()}, {n: max(e.values()) for n, e in errors.items()}, twins)
+    assert results["tuned"][0] == pytest.approx(results["plain"][0], rel=2e-3)
+    assert twins < 0.03
+    # bf16's own error is the plain twin's distance from fp32.
+    assert all(errors["tuned"][key] < 1.5 * error for key, error in errors["plain"].items())
+
+
+@pytest.mark.slow
+def test_a_run_trains_the_full_size_drafter_and_resumes(tmp_path):
+    """Qwen3.6-27B's width and vocabulary, with 8 of its 64 layers. Needs 80 GB on the GPU, and 60 GB of disk."""
+    model = targets.save_hybrid(
+        tmp_path / "target",
+        device="cuda",
+        vocab_size=248_320,
+        hidden_size=5120,
+        intermediate_size=17_408,
+        num_attention_heads=24,
+        num_key_value_heads=4,
+        linear_num_key_heads=16,
+        linear_num_value_heads=48,
+    )
+    torch.cuda.empty_cache()
+    config = write_config(
+        tmp_path,
+        model,
+        run={"device": "cuda"},
+        drafter={"layers": 5, "block_size": 16, "windows": [2048, 2048, 2048, 2048, None]},
+        data={"files": ["sample:instructions", "sample:code", "sample:tools"], "max_samples": None, "max_tokens": 4096},
+        handoff={"dir": None, "quota": "8GiB"},
+        server={"batch_tokens": 4096},
+        train={"passes": 6, "batch_tokens": 8192, "lr": 1e-4, "max_steps": 20, "keep_checkpoints": 1},
+    )
+    print(draftline("run", config).stdout)
+    print(draftline("run", config, "train.max_steps=24").stdout)
+
+    run, steps = tmp_path / "run", read_metrics(tmp_path / "run")
+    print(*steps, sep="\n")
+    assert round(read_spec(str(run / "drafter"), read_target(str(model))).parameters / 1e9, 2) == 1.73
+    assert read_status(run)["state"] == "DONE"
+    assert [line["step"] for line in steps] == list(range(1, 25))
+    before, *_, after = (line["validation_loss"] for line in read_metrics(run, "validation_loss"))
+    assert after < before
+    assert steps[20]["loss"] < steps[0]["loss"]
