@@ -15,11 +15,11 @@ from draftline.run.job import Placement, resolve
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 
 
-def small_config(folder, target, **sections):
+def small_config(folder, model, **sections):
     """A job that takes seconds, and keeps all its files in one folder."""
     values = {
         "run": {"dir": str(folder / "run"), "device": "cpu"},
-        "target": {"model": str(target)},
+        "target": {"model": str(model)},
         "drafter": {"layers": 2, "block_size": 4},
         "data": {"files": ["sample:code"], "max_samples": 12, "max_tokens": 256, "cache_dir": str(folder / "cache")},
         "server": {"engine": "transformers"},
@@ -29,13 +29,13 @@ def small_config(folder, target, **sections):
     return {name: keys | sections.get(name, {}) for name, keys in values.items()}
 
 
-def small_job(folder, target, **sections):
-    return resolve(parse_config(small_config(folder, target, **sections)), Placement((), ()))
+def small_job(folder, model, **sections):
+    return resolve(parse_config(small_config(folder, model, **sections)), Placement((), ()))
 
 
-def write_config(folder, target, **sections):
+def write_config(folder, model, **sections):
     path = folder / "job.yaml"
-    path.write_text(yaml.safe_dump(small_config(folder, target, **sections)))
+    path.write_text(yaml.safe_dump(small_config(folder, model, **sections)))
     return path
 
 

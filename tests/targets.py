@@ -1,5 +1,6 @@
 """Random-weight targets in the true layouts, with a tokenizer of their own, so that tests need no network."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -32,6 +33,35 @@ THINKING_TEMPLATE = (
     "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
 )
+
+_HYBRID = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "eos_token_id": END,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+}
+REFERENCE_WIDTH = {
+    "vocab_size": 248_320,
+    "hidden_size": 5120,
+    "intermediate_size": 17_408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+}
 
 
 @cache
@@ -74,25 +104,7 @@ def save_dense(folder, tied=False, template=PLAIN_TEMPLATE, **saving):
 
 
 def save_hybrid(folder, nested=True, device="cpu", **changes):
-    text = {
-        "vocab_size": VOCAB,
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 8,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 256,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "eos_token_id": END,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 0.25,
-            "mrope_section": [11, 11, 10],
-            "mrope_interleaved": True,
-        },
-    } | changes
+    text = deepcopy(_HYBRID) | changes
     vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
     config = Qwen3_5Config(text_config=text, vision_config=vision | {"out_hidden_size": text["hidden_size"]})
     torch.manual_seed(0)
@@ -106,4 +118,11 @@ def _save(model, folder, template, **saving):
     model.get_decoder().norm.weight.data.uniform_(0.3, 1.3)
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder, template)
+    return folder
+
+
+def save_reference_config(folder):
+    """Qwen3.6-27B's config, with no weights."""
+    text = deepcopy(_HYBRID) | REFERENCE_WIDTH | {"num_hidden_layers": 64}
+    Qwen3_5Config(text_config=text, architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(folder)
     return folder

@@ -81,17 +81,7 @@ def test_the_tuned_step_equals_its_plain_twin_within_bf16_error(target, spec, mo
 @pytest.mark.slow
 def test_a_run_trains_the_full_size_drafter_and_resumes(tmp_path):
     """Qwen3.6-27B's width and vocabulary, with 8 of its 64 layers. Needs 80 GB on the GPU, and 60 GB of disk."""
-    model = targets.save_hybrid(
-        tmp_path / "target",
-        device="cuda",
-        vocab_size=248_320,
-        hidden_size=5120,
-        intermediate_size=17_408,
-        num_attention_heads=24,
-        num_key_value_heads=4,
-        linear_num_key_heads=16,
-        linear_num_value_heads=48,
-    )
+    model = targets.save_hybrid(tmp_path / "target", device="cuda", **targets.REFERENCE_WIDTH)
     torch.cuda.empty_cache()
     config = write_config(
         tmp_path,

@@ -14,6 +14,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -37,6 +38,13 @@ class Section(BaseModel):
         if not isinstance(values, dict):
             return values
         return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _yes_is_not_one(cls, value: Any, field: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation is not bool:
+            raise ValueError(f"should be a number, a name or a list, not {str(value).lower()}")
+        return value
 
     def filled(self, **defaults: Any) -> Self:
         """A copy in which each named key that is still AUTO takes the given value."""
@@ -77,7 +85,7 @@ class DrafterConfig(Section):
 class DataConfig(Section):
     files: Annotated[tuple[Name, ...], OneOrMany] = ()
     max_samples: PositiveInt | None = None
-    max_tokens: Annotated[int, Field(ge=8)] = 4096
+    max_tokens: Annotated[int, Field(ge=8)] = AUTO
     regenerate: bool = False
     max_new_tokens: Annotated[int, Field(ge=2)] = 2048
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05

@@ -62,7 +62,9 @@ class Volume:
         """vLLM replies first and writes later, holding an exclusive lock on FILE.lock until it is done."""
         named = Path(reply_path)
         path, lock = self.folder / named.name, self.folder / f"{named.name}.lock"
-        if named.parent.resolve() != self.folder or named.suffix != ".safetensors" or lock.is_symlink():
+        if "\0" in reply_path or named.suffix != ".safetensors" or named.parent.resolve() != self.folder:
+            raise self._foreign(reply_path)
+        if path.is_symlink() or lock.is_symlink():
             raise self._foreign(reply_path)
         with suppress(FileNotFoundError), lock.open() as held:
             deadline = time.monotonic() + self.timeout_seconds
@@ -71,8 +73,6 @@ class Volume:
                     raise RunFailed(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
                 time.sleep(_POLL_SECONDS)
             lock.unlink()
-        if path.is_symlink():
-            raise self._foreign(reply_path)
         return path
 
     def _foreign(self, reply_path: str) -> RunFailed:

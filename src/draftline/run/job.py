@@ -95,6 +95,7 @@ def resolve(config: Config, placement: Placement) -> Job:
             "target.model": target.name,
             "target.layers": tuple(sorted(config.target.layers or default_taps(target.layers))),
             "data.files": tuple(f if f.startswith(SAMPLE_PREFIX) else str(data_path(f)) for f in config.data.files),
+            "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
             "data.cache_dir": _absolute(cache_dir),
             "server.engine": engine,
             "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),

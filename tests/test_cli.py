@@ -1,0 +1,107 @@
+"""The command line's promises: quick refusals, clean endings, and JSON alone where it is asked for."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from commands import DRAFTLINE, background, draftline, read_status, wait_until, write_config, write_rows
+
+# Runs the command line where importing torch, and so loading any model, is impossible.
+WITHOUT_TORCH = [
+    sys.executable,
+    "-c",
+    "import sys; sys.modules['torch'] = None; from draftline.cli import main; main()",
+]
+
+
+def without_torch(*arguments):
+    return subprocess.run([*WITHOUT_TORCH, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_help_needs_no_torch():
+    done = without_torch("--help")
+    assert done.returncode == 0
+    assert all(command in done.stdout for command in ("run", "serve", "train", "prepare", "inspect", "evaluate"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run absent.yaml", "Can't read the config absent.yaml"),
+        ("run {config} train.epoch=2", "Did you mean train.epochs?"),
+        ("run {config} data.files=[absent.jsonl]", "absent.jsonl: No such file"),
+        ("run {config} target.model=./absent", "./absent is not a folder"),
+        ("run {config} drafter.causal=[true,false]", "vLLM can't serve this drafter.causal"),
+        ("run {config} server.tensor_parallel=2", "this machine has 0 usable GPUs"),
+        ("run {config} server.port={busy}", "Choose another server.port"),
+        ("run {config} run.dir={config}/below", "Choose another run.dir"),
+        ("train {config} data.files=[]", "data.files is empty"),
+        ("serve {config} server.extra_args=[--a]", "is for vLLM"),
+        ("prepare {config} data.files=[sample:absent]", "absent.jsonl: No such file"),
+        ("inspect absent.jsonl --target {target}", "absent.jsonl: No such file"),
+        ("evaluate {target} --target {target} --prompts sample:code", "is not a DFlash drafter"),
+    ],
+)
+def test_bad_input_ends_with_status_2_before_any_model_loads(tmp_path, dense, arguments, message):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        values = {"config": write_config(tmp_path, dense), "target": dense, "busy": busy.getsockname()[1]}
+        done = without_torch(*arguments.format(**values).split())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "run" / "logs").exists()
+
+
+def test_a_folder_that_is_not_a_run_s_is_left_alone(tmp_path, dense):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert (
+        "not a run's folder" in draftline("run", write_config(tmp_path, dense), f"run.dir={tmp_path}", status=2).stderr
+    )
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_inspect_and_prepare_work_without_torch(tmp_path, dense):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "[red]Q\x1b[2J", "response": "A"}] * 7)
+    lines = [
+        json.loads(line) for line in without_torch("inspect", rows, "--target", dense, "--json").stdout.splitlines()
+    ]
+    assert len(lines) == 7
+    assert list(lines[0]) == ["input_ids", "loss_mask"]
+    assert json.dumps(lines[0]["loss_mask"][-3:]) == "[0, 1, 1]"
+    shown = without_torch("inspect", rows, "--target", dense).stdout
+    assert shown.count("[red]Q\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦A<|im_end|>⟧") == 5
+    assert "12 conversations gave 12 documents" in without_torch("prepare", write_config(tmp_path, dense)).stdout
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_prepare_regenerates_through_a_server_of_its_own(tmp_path, dense):
+    config = write_config(tmp_path, dense, data={"regenerate": True, "max_new_tokens": 5})
+    assert "60 of them supervised" in draftline("prepare", config).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victim", "cause"),
+    [("serve", "The server was killed by SIGKILL"), ("draftline.train.worker", "was killed by SIGKILL")],
+)
+def test_a_killed_child_ends_the_run_with_its_cause_and_nothing_is_left(tmp_path, dense, victim, cause):
+    config = write_config(tmp_path, dense, train={"epochs": 500})
+    run, log = tmp_path / "run", tmp_path / "log"
+    with background([*DRAFTLINE, "run", config], log) as launcher:
+        wait_until(lambda: read_status(run).get("step", 0) > 1, launcher, log)
+        assert "Another run is using" in draftline("run", config, status=2).stderr
+        family = launcher.children(recursive=True)
+        next(child for child in family if victim in child.cmdline()).kill()
+        assert launcher.wait(60) == 1
+    status = read_status(run)
+    assert status["state"] == "FAILED"
+    assert cause in status["error"]
+    assert cause in log.read_text()
+    assert not psutil.wait_procs(family, timeout=5)[1]
+    assert not list(Path(tmp_path, "states").iterdir())

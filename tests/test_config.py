@@ -1,0 +1,126 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+import targets
+from commands import small_config, small_job
+from draftline.config import load_config, parse_config
+from draftline.config.load import KEYS
+from draftline.drafter.spec import DrafterSpec
+from draftline.errors import BadInput
+from draftline.run import machine, preflight
+from draftline.run.job import Placement, resolve
+
+ROOT = Path(__file__).parents[1]
+EIGHT_GPUS = tuple("01234567")
+
+
+def load(tmp_path, text, *overrides):
+    (tmp_path / "job.yaml").write_text(text)
+    return load_config(tmp_path / "job.yaml", overrides)
+
+
+def test_overrides_are_yaml_values(tmp_path):
+    overrides = ["data.files=[a.jsonl,b.json]", "train.max_steps=null", "handoff.quota=2GiB", "server.env.A=1"]
+    config = load(tmp_path, "target: {model: m}\ndata:\ntrain: {lr: 6e-4, max_steps: 3}", *overrides)
+    assert config.data.files == ("a.jsonl", "b.json")
+    assert (config.train.lr, config.train.max_steps) == (0.0006, None)
+    assert (config.handoff.quota, config.server.env) == (2 * 2**30, {"A": "1"})
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("", [], "target.model: required"),
+        ("- a", [], "must hold sections"),
+        ("target: {model: m", [], "line 1: not valid YAML"),
+        ("target: {model: m}\ntrain: {}\ntrain: {}", [], "line 3: not valid YAML: `train` is given twice"),
+        ("target: {model: m}", ["train.max_step=3"], "train.max_step: unknown key. Did you mean train.max_steps?"),
+        ("target: {model: m}", ["train.max_step=null"], "Did you mean train.max_steps?"),
+        ("target: {model: m}", ["trian.lr=1"], "trian: unknown key. Did you mean train?"),
+        ("target: {model: m}", ["train.block_size=8"], "Did you mean drafter.block_size?"),
+        ("target: {model: m}", ["lr=1"], "Did you mean train.lr?"),
+        ("target: {model: m}", ["train.lr"], "Write KEY=VALUE"),
+        ("target: {model: m}", ["target.model.name=x"], "`model` is a value"),
+        ("target: {model: m}", ["train.lr=-1"], "train.lr: should be greater than 0"),
+        ("target: {model: m}", ["train.lr=.inf"], "train.lr: should be a finite number"),
+        ("target: {model: m}", ["train.epochs=yes"], "train.epochs: should be a number"),
+        ("target: {model: m}", ["target.layers=3"], "target.layers: should be a list"),
+        ("target: {model: m}", ["server.engine=sglang"], "'vllm' or 'transformers'"),
+        ("target: {model: m}", ["handoff.quota=lots"], "handoff.quota"),
+        ("target: {model: m}", ["drafter.init=some/drafter"], "from scratch only"),
+    ],
+)
+def test_a_bad_config_names_its_cause(tmp_path, text, overrides, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        load(tmp_path, text, *overrides)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["server.env={HF_TOKEN: hush}", "server.extra_args=[--api-key=hush]", "server.extra_args=[--hf-token, hush]"],
+)
+def test_secrets_are_refused_and_not_echoed(tmp_path, override):
+    with pytest.raises(BadInput, match="is a secret") as caught:
+        load(tmp_path, "target: {model: m}", override)
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"target": {"layers": [1, 6]}}, "from 0 to 5"),
+        ({"target": {"layers": [1, 1]}}, "name each once"),
+        ({"drafter": {"windows": [8]}}, "one for each of 2 layers"),
+        ({"drafter": {"heads": 3, "kv_heads": 2}}, "must be a multiple"),
+        ({"drafter": {"mask_token_id": 512}}, "at most 511"),
+        ({"data": {"max_tokens": 2048}}, "context allows at most 2047"),
+        ({"handoff": {"quota": "1KiB"}}, "data.max_tokens (256) alone needs"),
+        ({"handoff": {"quota": "900PiB"}}, "but the file system of"),
+        ({"train": {"step": "tuned"}}, "needs a GPU"),
+    ],
+)
+def test_a_config_that_does_not_suit_the_target_or_machine(tmp_path, dense, sections, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        preflight.check_trainer(small_job(tmp_path, dense, **sections))
+
+
+def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
+    job = resolve(parse_config({"target": {"model": str(dense)}, "run": {"dir": tmp_path}}), Placement((), ()))
+    unset = {key for key, value in job.config.flat().items() if value is None}
+    assert unset == {"drafter.init", "data.max_samples", "server.port", "train.max_steps"}
+    job.folder.write_config(job.config)
+    assert resolve(load_config(job.folder.config), Placement((), ())).config.flat() == job.config.flat()
+
+
+@pytest.mark.parametrize("name", ["qwen3.6-27b", "qwen3.6-27b-test"])
+def test_the_reference_configs_describe_the_published_drafter_on_eight_gpus(tmp_path, monkeypatch, name):
+    targets.save_reference_config(tmp_path)
+    monkeypatch.setattr(machine, "visible_gpus", lambda: EIGHT_GPUS)
+    config = load_config(ROOT / "configs" / f"{name}.yaml", [f"target.model={tmp_path}"])
+    placement = Placement.of(config, together=True)
+    job = resolve(config, placement)
+    spec = DrafterSpec.of(job.config, job.target)
+    assert placement == Placement(server=EIGHT_GPUS[:2], trainer=EIGHT_GPUS[2:])
+    assert (spec.heads, spec.kv_heads, spec.head_dim, spec.rope_theta) == (32, 8, 128, 1e7)
+    assert round(spec.parameters / 1e9, 2) == 1.73
+    assert (job.config.train.step, job.bytes_per_token) == ("tuned", 61_440 + 8)
+
+
+def test_more_workers_than_gpus_are_refused(tmp_path, dense):
+    config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, train={"workers": 7}))
+    with pytest.raises(BadInput, match="6 GPUs are left"):
+        preflight.check_trainer_machine(config, Placement(EIGHT_GPUS[:2], EIGHT_GPUS[2:]))
+
+
+def test_the_manual_has_every_key_and_the_fixed_defaults():
+    rows = dict(re.findall(r"^\| `([a-z_]+\.[a-z_]+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.M))
+    assert list(rows) == list(KEYS)
+    config = parse_config({"target": {"model": "m"}})
+    for key, text in rows.items():
+        section, name = key.split(".")
+        default = getattr(getattr(config, section), name)
+        if default and key != "target.model":
+            assert type(default)(yaml.safe_load(text.strip("`"))) == default, key

@@ -1,0 +1,163 @@
+import json
+import re
+from itertools import groupby
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import targets
+from commands import small_job, write_rows
+from draftline.data.prepare import prepare
+from draftline.data.render import Renderer, join_turns
+from draftline.data.rows import Conversation, check_files, read_conversations
+from draftline.errors import BadInput
+from draftline.run.job import data_path
+
+
+@pytest.fixture(scope="module")
+def plain(dense):
+    return Renderer(str(dense))
+
+
+@pytest.fixture(scope="module")
+def thinking(hybrid):
+    return Renderer(str(hybrid))
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+
+
+def marked(renderer, messages, tools=None):
+    """Each document as text, with its supervised parts in ⟦ ⟧."""
+    texts = []
+    for document in join_turns(renderer.turns(Conversation(tuple(messages), tools, "here"))):
+        runs = groupby(zip(document.input_ids, document.loss_mask, strict=True), key=lambda pair: pair[1])
+        pieces = [(on, renderer.tokenizer.decode([token for token, _ in run])) for on, run in runs]
+        texts.append("".join(f"⟦{piece}⟧" if on else piece for on, piece in pieces))
+    return texts
+
+
+def prepared(tmp_path, target, rows, generate=None, **data):
+    data = {"files": [str(write_rows(tmp_path / "rows.jsonl", rows))], "max_samples": None} | data
+    return prepare(small_job(tmp_path, target, data=data), generate, lambda _: None)
+
+
+texts = st.lists(st.sampled_from(["a", " the", "\n", "é", "<|im_end|>", "<|im_start|>assistant\n"])).map("".join)
+
+
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
+def test_the_mask_is_the_responses_and_their_end_tokens_whatever_they_hold(plain, exchanges):
+    expected = "\n".join(
+        f"<|im_start|>user\n{asked}<|im_end|>\n<|im_start|>assistant\n⟦{answered}<|im_end|>⟧"
+        for asked, answered in exchanges
+    )
+    assert marked(plain, chat(*(text for exchange in exchanges for text in exchange))) == [expected]
+
+
+def test_a_template_that_rewrites_history_gives_each_turn_as_it_was_served(thinking):
+    messages = chat("Q1", "A1", "Q2", "A2")
+    messages[1]["reasoning_content"] = "R1"
+    opening = "<|im_start|>user\nQ1<|im_end|>\n<|im_start|>assistant\n"
+    assert marked(thinking, messages) == [
+        opening + "<think>\n⟦R1\n</think>\n\nA1<|im_end|>⟧",
+        opening
+        + "A1<|im_end|>\n<|im_start|>user\nQ2<|im_end|>\n<|im_start|>assistant\n<think>\n⟦\n</think>\n\nA2<|im_end|>⟧",
+    ]
+
+
+def test_tool_calls_are_supervised_and_their_results_are_not(thinking, plain):
+    conversation = next(read_conversations([data_path("sample:tools")]))
+    supervised = "".join(
+        re.findall("⟦.*?⟧", "".join(marked(thinking, conversation.messages, conversation.tools)), re.S)
+    )
+    assert "<call>" in supervised
+    assert next(m["content"] for m in conversation.messages if m["role"] == "tool") not in supervised
+    with pytest.raises(BadInput, match="would lose its `tools`"):
+        plain.turns(conversation)
+
+
+def test_every_form_gives_the_same_conversation(tmp_path):
+    rows = [{"messages": chat("Q", "A")}, {"prompt": "Q", "response": "A"}, {"question": "Q", "answer": "A"}]
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(map(json.dumps, rows)).encode())
+    conversations = list(read_conversations([path]))
+    assert [list(conversation.messages) for conversation in conversations] == [chat("Q", "A")] * 3
+    assert conversations[2].origin == f"{path}, line 5"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n", "has no rows"),
+        (b'{"prompt": ', "line 1: not JSON"),
+        (b"[1]", "one JSON object"),
+        (b'{"prompt": "\xff"}', "not valid UTF-8"),
+        (rb'{"prompt": "\ud800"}', "not valid UTF-8"),
+        (b'{"text": "a", "id": 1}', "unknown columns ['id', 'text']"),
+        (b'{"prompt": 5}', "must be text"),
+        (b'{"messages": []}', "must be a list of turns"),
+        (b'{"messages": [{"from": "human"}]}', "needs a `role`"),
+        (b'{"messages": [{"role": "assistant", "content": "a"}]}', "speaks first"),
+        (b'{"prompt": "a", "tools": "[{}]"}', "`tools` must be a list"),
+    ],
+)
+def test_a_bad_file_names_its_cause(tmp_path, content, message):
+    (tmp_path / "rows.jsonl").write_bytes(content)
+    with pytest.raises(BadInput, match=re.escape(message)):
+        check_files([tmp_path / "rows.jsonl"])
+
+
+def test_max_samples_is_a_seeded_sample_of_all_the_files():
+    files = [data_path(f"sample:{name}") for name in ("instructions", "code", "tools")]
+    first, again, other = ([c.origin for c in read_conversations(files, 100, seed)] for seed in (0, 0, 1))
+    assert first == again != other
+    assert len(set(first)) == 100
+    assert {origin.partition(",")[0] for origin in first} == set(map(str, files))
+
+
+def test_what_is_cut_or_left_out_is_reported(tmp_path, dense):
+    rows = [
+        {"prompt": "a", "response": "b c"},
+        {"prompt": "a", "response": "b " * 99},
+        {"prompt": "a " * 99, "response": "b"},
+    ]
+    corpus, report = prepared(tmp_path, dense, rows, max_tokens=32)
+    assert (report.conversations, report.documents, report.truncated) == (3, 2, 1)
+    assert report.left_out == [f"{tmp_path / 'rows.jsonl'}, line 3"]
+    assert corpus.lengths[1] == 32
+    assert corpus[0].input_ids[-1] == targets.END
+    with pytest.raises(BadInput, match="No row is usable"):
+        prepared(tmp_path, dense, rows[2:], max_tokens=32)
+    with pytest.raises(BadInput, match="line 1: there is no response"):
+        prepared(tmp_path, dense, [{"prompt": "a"}])
+
+
+def test_regenerated_responses_are_the_target_s_tokens_and_are_cached(tmp_path, dense):
+    calls = []
+
+    def generate(prompts, limits):
+        calls.append(limits)
+        return [[len(prompt), 7, targets.END] for prompt in prompts]
+
+    rows = [{"prompt": "a b c d e f g"}, {"prompt": "a", "response": "not used"}]
+    for _ in range(2):
+        corpus, _ = prepared(tmp_path, dense, rows, generate, regenerate=True, max_new_tokens=9)
+    assert calls == [[9, 9]]
+    assert corpus.lengths[0] > corpus.lengths[1]
+    for document in (corpus[0], corpus[1]):
+        assert document.input_ids[document.loss_mask].tolist() == [len(document.input_ids) - 3, 7, targets.END]
+    prepared(tmp_path, dense, rows[:1], generate, regenerate=True, max_new_tokens=9)
+    assert len(calls) == 2
+
+
+def test_validation_takes_whole_conversations(tmp_path, hybrid):
+    """Each conversation is two documents here, and stands in the file twice."""
+    rows = [{"messages": chat(f"Q{i}", "A1", "more", "A2")} for i in range(20)] * 2
+    corpus, _ = prepared(tmp_path, hybrid, rows)
+    split = corpus.split(share=0.25, max_tokens=10**6, seed=0)
+    training, validation = ({index // 2 % 20 for index in side} for side in (split.training, split.validation))
+    assert (len(corpus), len(validation), len(training)) == (80, 5, 15)
+    assert not training & validation
+    assert len(corpus.split(share=0.25, max_tokens=1, seed=0).validation) == 4

@@ -1,0 +1,88 @@
+import json
+from itertools import product
+
+import pytest
+import torch
+
+from drafters import FULL, SLIDING, SLIDING_CAUSAL, random_drafter, small_spec
+from draftline.drafter.formats import format_for, read_spec, to_config
+from draftline.drafter.loss import Objective
+from draftline.drafter.spec import LayerAttention
+from draftline.drafter.step import Step
+from draftline.drafter.store import load_drafter, save_drafter
+from draftline.errors import BadInput
+from draftline.target.checkpoint import read_target
+from draftline.target.shared import load_shared
+
+FULL_CAUSAL = LayerAttention(window=None, causal=True)
+SERVABLE = {
+    (FULL, FULL): "speculators",
+    (SLIDING, FULL): "speculators",
+    (FULL, SLIDING): "speculators",
+    (SLIDING, SLIDING): "speculators",
+    (SLIDING_CAUSAL, SLIDING_CAUSAL): "speculators",
+    (SLIDING_CAUSAL, FULL): "z-lab",
+    (FULL, SLIDING_CAUSAL): "z-lab",
+    (SLIDING_CAUSAL, FULL_CAUSAL): "z-lab",
+    (FULL_CAUSAL, SLIDING_CAUSAL): "z-lab",
+    (FULL_CAUSAL, FULL_CAUSAL): "z-lab",
+}
+
+
+@pytest.fixture(scope="module")
+def target(dense):
+    return read_target(str(dense))
+
+
+def save_config(folder, spec, target):
+    (folder / "config.json").write_text(json.dumps(to_config(spec, target, "float32")))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "layers", [*product([FULL, FULL_CAUSAL, SLIDING, SLIDING_CAUSAL], repeat=2), (SLIDING, LayerAttention(99, False))]
+)
+def test_attention_is_stored_exactly_or_refused(tmp_path, target, layers):
+    spec = small_spec(target, layers=layers)
+    if layers in SERVABLE:
+        assert format_for(spec, target) == SERVABLE[layers]
+        assert read_spec(save_config(tmp_path, spec, target), target) == spec
+    else:
+        with pytest.raises(BadInput, match="vLLM"):
+            format_for(spec, target)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", SERVABLE)
+def test_vllm_reads_the_attention_that_was_trained(tmp_path, monkeypatch, target, layers):
+    from vllm.model_executor.models import qwen3_dflash
+    from vllm.transformers_utils.config import get_config
+
+    monkeypatch.setattr(
+        qwen3_dflash, "get_current_vllm_config", lambda: type("OnCuda", (), {"use_v2_model_runner": True})
+    )
+    config = get_config(save_config(tmp_path, small_spec(target, layers=layers), target), trust_remote_code=False)
+    assert tuple(LayerAttention(*qwen3_dflash._resolve_layer_attention(config, i)) for i in range(2)) == layers
+    assert config.dflash_config["target_layer_ids"] == [1, 3]
+
+
+def test_saving_and_loading_keeps_every_weight_and_the_vocabulary(tmp_path, target):
+    spec, tokens = small_spec(target, vocab_size=3), torch.tensor([2, 9, 400])
+    step = Step(random_drafter(spec), load_shared(target, torch.device("cpu"), torch.float32), Objective(), tokens)
+    for _ in range(2):
+        save_drafter(tmp_path / "drafter", step, target)
+    loaded, loaded_tokens = load_drafter(str(tmp_path / "drafter"), read_spec(str(tmp_path / "drafter"), target))
+    torch.testing.assert_close(
+        (loaded.state_dict(), loaded_tokens), (step.drafter.state_dict(), tokens), rtol=0, atol=0
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
+
+
+def test_a_drafter_for_another_target_is_refused(tmp_path, target):
+    with pytest.raises(BadInput, match="is not a DFlash drafter"):
+        read_spec(target.name, target)
+    with pytest.raises(BadInput, match="is for a target of width 64"):
+        read_spec(save_config(tmp_path, small_spec(target, width=64), target), target)
+    with pytest.raises(BadInput, match="is a drafter"):
+        read_target(str(tmp_path))

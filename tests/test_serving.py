@@ -1,0 +1,78 @@
+"""The whole point: `draftline run` makes a drafter, and the line that it prints has real vLLM serve it."""
+
+import json
+import os
+import re
+import shlex
+import sys
+
+import httpx
+import pytest
+import torch
+
+from commands import background, draftline, read_metrics, wait_until, write_config, write_rows
+from draftline.data.render import Renderer
+from draftline.data.rows import read_conversations
+from draftline.handoff.client import Client
+from draftline.run.job import data_path
+from draftline.run.machine import free_port
+from draftline.target.checkpoint import read_target
+from draftline.target.model import TargetModel
+
+pytestmark = [pytest.mark.slow, pytest.mark.vllm]
+
+NEW_TOKENS = 96
+ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def serve_and_count(tmp_path, printed, dtype, prompts):
+    """vLLM's text for each prompt, and the acceptance length by its own counters."""
+    port, log = free_port(), tmp_path / "vllm.log"
+    _, *arguments = shlex.split(re.search(r"vllm serve .*", printed)[0])
+    arguments += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}", "--max-model-len=512", "--enforce-eager"]
+    arguments += ["--kv-cache-memory-bytes=1G", "--language-model-only"]
+    client = Client(f"http://127.0.0.1:{port}", 60)
+    with background([sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], log, os.environ | ENV) as vllm:
+        wait_until(client.is_ready, vllm, log)
+        texts = [client.generate(prompt, NEW_TOKENS)[0] for prompt in prompts]
+        metrics = httpx.get(f"{client.url}/metrics").text
+    accepted, rounds = (
+        float(re.search(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics, re.M)[1])
+        for name in ("accepted_tokens", "drafts")
+    )
+    return texts, 1 + accepted / rounds
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "drafter", "dtype"),
+    [("dense", "vllm", {"vocab_size": 300}, "float32"), ("hybrid", "transformers", {}, "bfloat16")],
+    ids=["dense", "hybrid"],
+)
+def test_vllm_serves_the_drafter_as_evaluate_predicts(request, tmp_path, model, engine, drafter, dtype):
+    target = request.getfixturevalue(model)
+    config = write_config(
+        tmp_path,
+        target,
+        drafter=drafter,
+        data={"max_samples": 48, "regenerate": True, "max_new_tokens": NEW_TOKENS},
+        server={"engine": engine},
+        train={"passes": 12, "anchors_per_token": 0.25, "lr": 3e-3},
+    )
+    printed = draftline("run", config).stdout
+    untrained, trained = (line["acceptance_length"] for line in read_metrics(tmp_path / "run", "acceptance_length"))
+    assert f"{trained:.2f} (untrained: {untrained:.2f})" in printed
+
+    conversations = list(read_conversations([data_path("sample:code")], 12))
+    file = write_rows(tmp_path / "prompts.jsonl", [{"prompt": c.messages[0]["content"]} for c in conversations])
+    options = ["--target", target, "--prompts", file, "--max-new-tokens", NEW_TOKENS, "--json"]
+    evaluated = json.loads(draftline("evaluate", tmp_path / "run" / "drafter", *options).stdout)["acceptance_length"]
+    prompts = [Renderer(str(target)).prompts(conversation)[0] for conversation in conversations]
+    texts, served = serve_and_count(tmp_path, printed, dtype, prompts)
+    print(f"{untrained=:.3f} {trained=:.3f} {evaluated=:.3f} {served=:.3f}")
+
+    assert untrained < 1.05
+    assert evaluated > 1.3
+    assert served == pytest.approx(evaluated, rel=0.05)
+    if dtype == "float32":
+        alone = TargetModel(read_target(str(target)), torch.device("cpu"), torch.float32)
+        assert texts == alone.generate(prompts, [NEW_TOKENS] * len(prompts))
