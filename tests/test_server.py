@@ -25,7 +25,7 @@ from draftline.target.shared import load_shared
 
 MAX_TOKENS = 256
 CHUNK = 96  # vLLM's prefill takes this many tokens at a time
-KV_MEMORY = {"dense": "12M", "hybrid": "100M"}
+KV_MEMORY = {"dense": "12M", "hybrid": "24M"}  # a hybrid would need 130M if each token took a cache block
 
 
 class Served:
@@ -106,7 +106,7 @@ def test_generated_text_is_the_target_s_own(served):
 
 
 def test_bad_requests_are_refused_and_the_server_lives_on(served):
-    for ids in ([5] * (MAX_TOKENS + 1), [5, 10**6]):
+    for ids in ([5] * 2 * MAX_TOKENS, [5, 10**6]):
         with pytest.raises(RunFailed, match="answered 400"):
             served.client.request_states(ids)
     assert httpx.post(f"{served.job.server_url}/v1/completions", json={"prompt": []}).is_client_error

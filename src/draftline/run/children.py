@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_ERROR = re.compile(r"(^|[\])] )[\w.]+Error: ")  # a traceback's last line, after any prefix of the logger's
 
 
 class Child:
@@ -49,16 +51,19 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
-    def obituary(self, lines: int = 15) -> str:
+    def obituary(self, lines: int = 8) -> str:
         """How it ended, and its last words."""
         status = self.process.returncode
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
         if self.log is None:
             return f"{self.name} {how}."
         with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - 65536))
-            tail = file.read().decode(errors="replace").splitlines()[-lines:]
-        return "\n  ".join([f"{self.name} {how}. The end of {self.log}:", *tail])
+            file.seek(max(0, self.log.stat().st_size - 2**20))
+            output = file.read().decode(errors="replace").splitlines()
+        # vLLM's processes fail one after another, and only the first says why.
+        first_error = [line for line in output[:-lines] if _ERROR.search(line)][:1]
+        shown = [*first_error, "...", *output[-lines:]] if first_error else output[-lines:]
+        return "\n  ".join([f"{self.name} {how}. From {self.log}:", *shown])
 
 
 def interrupt_on_sigterm() -> None:

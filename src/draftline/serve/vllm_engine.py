@@ -37,8 +37,7 @@ def arguments(job: Job) -> list[str]:
         f"--port={job.port}",
         f"--dtype={server.dtype}",
         f"--tensor-parallel-size={server.tensor_parallel}",
-        # A prompt must be shorter than this. The model's own context would not fit in memory in this mode.
-        f"--max-model-len={config.data.max_tokens + 1}",
+        f"--max-model-len={_max_model_len(job)}",
         f"--max-num-batched-tokens={server.batch_tokens}",
         # A hybrid needs a cache block for each, and in this mode blocks are few and large.
         f"--max-num-seqs={min(64, server.batch_tokens)}",
@@ -55,6 +54,16 @@ def arguments(job: Job) -> list[str]:
         flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable
     flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
     return [job.target.name, *flags, *server.extra_args]
+
+
+def _max_model_len(job: Job) -> int:
+    """Above the longest document, which vLLM would otherwise refuse, and far below the model's own context,
+    which doesn't fit in memory in this mode.
+
+    It must also be round. For a hybrid, the number of tokens whose states share a cache block is a divisor
+    of it: at 4,097 that is one, and each token takes a whole block.
+    """
+    return min(job.target.max_positions, (job.config.data.max_tokens // 64 + 1) * 64)
 
 
 def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:

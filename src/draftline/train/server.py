@@ -38,7 +38,7 @@ class Server:
         if self._child:
             with suppress(TimeoutExpired):
                 self._child.process.wait(wait_seconds)
-                raise RunFailed(self._child.obituary(lines=30))
+                raise RunFailed(self._child.obituary())
 
     def wait_until_ready(self, tick: Callable[[], None]) -> None:
         self.start()
