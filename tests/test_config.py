@@ -109,6 +109,13 @@ def test_the_reference_configs_describe_the_published_drafter_on_eight_gpus(tmp_
     assert (job.config.train.step, job.bytes_per_token) == ("tuned", 61_440 + 8)
 
 
+def test_vllm_leaves_room_on_a_lone_gpu(tmp_path, monkeypatch, dense):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: ("3",))
+    config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server={"engine": "vllm"}))
+    together, alone = (resolve(config, Placement.of(config, flag)).config for flag in (True, False))
+    assert (together.server.extra_args, alone.server.extra_args) == (("--gpu-memory-utilization=0.4",), ())
+
+
 def test_more_workers_than_gpus_are_refused(tmp_path, dense):
     config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, train={"workers": 7}))
     with pytest.raises(BadInput, match="6 GPUs are left"):

@@ -100,7 +100,8 @@ def test_tiles_are_those_of_the_dense_mask(target, lengths, block_size, layer):
     spec = small_spec(target, layers=(layer,), block_size=block_size, width=2)
     pack = Packer(spec, 10_000, 10_000, sparse=True).pack(random_examples(target, spec, lengths, per_token=0.1))
     (runs, tiles), keys = pack.sights[0], torch.arange(len(pack.positions))
-    seen = ((runs[:, :1] <= keys) & (keys < runs[:, 1:2])) | ((runs[:, 2:3] <= keys) & (keys < runs[:, 3:]))
+    a, b, c, d = (bounds[:, None] for bounds in runs)
+    seen = ((a <= keys) & (keys < b)) | ((c <= keys) & (keys < d))
     share = seen.view(-1, TILE, len(keys) // TILE, TILE).float().mean((1, 3))
     partial, whole = (share > 0) & (share < 1), share == 1
     for grid, counts, indices in zip((partial, whole, partial.T, whole.T), tiles[::2], tiles[1::2], strict=True):

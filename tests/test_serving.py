@@ -31,6 +31,7 @@ def serve_and_count(tmp_path, printed, dtype, prompts):
     _, *arguments = shlex.split(re.search(r"vllm serve .*", printed)[0])
     arguments += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}", "--max-model-len=512", "--enforce-eager"]
     arguments += ["--kv-cache-memory-bytes=1G", "--language-model-only"]
+    arguments += ["--no-enable-prefix-caching"]  # for a hybrid, that needs Triton
     client = Client(f"http://127.0.0.1:{port}", 60)
     with background([sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], log, os.environ | ENV) as vllm:
         wait_until(client.is_ready, vllm, log)

@@ -18,7 +18,7 @@ TILE = 128  # FlexAttention skips or computes a square of this many slots and ke
 
 
 class Sight(NamedTuple):
-    runs: Tensor  # [slots, 4]: start and end of the context run, start and end of the block run
+    runs: tuple[Tensor, ...]  # four of [slots]: where the context run starts and ends, and where the block run does
     tiles: tuple[Tensor, ...]  # the index tensors of a BlockMask, in its order; empty for dense attention
 
 
@@ -35,9 +35,9 @@ def plan_sight(
     slots = np.arange(len(anchors) * block_size)
     block_start = context_rows + slots - slots % block_size
     block_end = context_rows + slots + 1 if layer.causal else block_start + block_size
-    runs = np.stack([starts.repeat(block_size), anchors.repeat(block_size), block_start, block_end], axis=1)
-    tiles = _plan_tiles(runs, context_rows + len(slots)) if sparse else ()
-    return Sight(torch.from_numpy(runs).int(), tiles)
+    runs = np.stack([starts.repeat(block_size), anchors.repeat(block_size), block_start, block_end])
+    tiles = _plan_tiles(runs.T, context_rows + len(slots)) if sparse else ()
+    return Sight(tuple(torch.tensor(bounds, dtype=torch.int32) for bounds in runs), tiles)
 
 
 def _plan_tiles(runs: np.ndarray, keys: int) -> tuple[Tensor, ...]:
@@ -60,13 +60,14 @@ def attend(
     value: Tensor,  # like key
     sight: Sight,
 ) -> Tensor:  # like query
-    runs, slots, keys = sight.runs, query.shape[0], key.shape[0]
+    context_start, context_end, block_start, block_end = sight.runs
+    slots, keys = query.shape[0], key.shape[0]
 
     def sees(_batch: Tensor | None, _head: Tensor | None, slot: Tensor, row: Tensor) -> Tensor:
-        in_context = (runs[slot, 0] <= row) & (row < runs[slot, 1])
-        return in_context | ((runs[slot, 2] <= row) & (row < runs[slot, 3]))
+        in_context = (context_start[slot] <= row) & (row < context_end[slot])
+        return in_context | ((block_start[slot] <= row) & (row < block_end[slot]))
 
-    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    q, k, v = (x.transpose(0, 1)[None].contiguous() for x in (query, key, value))
     if sight.tiles:
         tiles = BlockMask((slots, keys), *sight.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc, arg-type]
         output = flex_attention(q, k, v, block_mask=tiles, enable_gqa=True)

@@ -60,13 +60,16 @@ class Placement:
 
     server: tuple[str, ...]
     trainer: tuple[str, ...]
+    shared: bool = False
 
     @classmethod
     def of(cls, config: Config, together: bool) -> "Placement":
         """A service alone gets every GPU. Together, the server gets the first; a lone GPU is shared."""
         gpus = () if config.run.device == "cpu" else machine.visible_gpus()
         split = config.server.tensor_parallel
-        return cls(gpus[:split], gpus[split:]) if together and len(gpus) > 1 else cls(gpus, gpus)
+        if together and len(gpus) > 1:
+            return cls(gpus[:split], gpus[split:])
+        return cls(gpus, gpus, shared=together and bool(gpus))
 
 
 def data_path(name: str) -> Path:
@@ -82,6 +85,9 @@ def resolve(config: Config, placement: Placement) -> Job:
     run_dir = _absolute(config.run.dir or Path("runs", Path(target.name).name.lower()))
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
     in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet
+    extra_args = config.server.extra_args
+    if engine == "vllm" and placement.shared and not any(arg.startswith("--gpu-memory") for arg in extra_args):
+        extra_args += ("--gpu-memory-utilization=0.4",)  # by default it leaves the trainer nothing
     cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "draftline")
     config = config.model_copy(
         update={
@@ -98,6 +104,7 @@ def resolve(config: Config, placement: Placement) -> Job:
             "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
             "data.cache_dir": _absolute(cache_dir),
             "server.engine": engine,
+            "server.extra_args": extra_args,
             "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
         }
     )
