@@ -4,9 +4,11 @@ run:
   device: cpu
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-drafter:
-  layers: 1
+  layers: [1, 14, 27]
+drafter:  # small in every direction: on a CPU, more steps do more good than more weights
+  layers: 2
   block_size: 4
+  ffn_size: 512
   vocab_size: 2048
 data:
   files: [sample:instructions, sample:code]
@@ -16,4 +18,12 @@ data:
 server:
   engine: transformers
 train:
-  lr: 2e-3
+  passes: 12
+  anchors_per_token: 0.25
+  batch_tokens: 800
+  pack_tokens: 256
+  pack_anchors: 64
+  loss: kl
+  position_weights: decay
+  lr: 8e-4
+  weight_decay: 0.1

@@ -107,6 +107,7 @@ class Loop:
                 target_tokens=self.plan.schedule.target_tokens(batch.step),
                 tokens=batch.tokens,
                 anchors=batch.anchors,
+                gpu_bytes=self.learner.peak_gpu_bytes,
                 **others,
             )
 

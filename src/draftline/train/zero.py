@@ -67,6 +67,11 @@ class Learner:
         """Of the last update, before clipping. Negative or not finite if a gradient was not finite."""
         return float(self._engine.get_global_grad_norm())
 
+    @property
+    def peak_gpu_bytes(self) -> int:
+        """The most that torch has held so far; 0 on a CPU."""
+        return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else 0
+
     def total(self, *values: Tensor | float) -> list[float]:
         """Each value summed over the workers. Nobody returns before everybody has called."""
         sums = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values])
