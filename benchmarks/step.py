@@ -44,6 +44,8 @@ TARGET = Target(
     tied_head=False,
     hybrid=True,
     multimodal=True,
+    attention_layers=16,
+    linear_heads=(16, 48),
 )
 SPEC = DrafterSpec(
     width=TARGET.width,

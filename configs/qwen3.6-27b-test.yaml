@@ -18,7 +18,7 @@ data:
   regenerate: false
 server:
   engine: vllm
-  tensor_parallel: 2
+  tensor_parallel: 2  # SERVER_GPUS in .env overrides this
   port: 8000
   extra_args: []
   env: {}
@@ -26,7 +26,7 @@ handoff:
   dir: null
   quota: 64GiB
 train:
-  workers: 6
+  workers: null  # one for each of the trainer's GPUs: six on the reference node
   epochs: 1
   passes: 6
   max_steps: null

@@ -10,7 +10,8 @@ import psutil
 import yaml
 
 from draftline.config import parse_config
-from draftline.run.job import Placement, resolve
+from draftline.run.job import resolve
+from draftline.run.placement import Placement
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 

@@ -14,7 +14,7 @@ from transformers import (
     Qwen3_5ForConditionalGeneration,
 )
 
-from draftline.run.job import data_path
+from draftline.run.node import data_path
 
 VOCAB = 512
 END = 2

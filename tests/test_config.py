@@ -10,8 +10,9 @@ from draftline.config import load_config, parse_config
 from draftline.config.load import KEYS
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
-from draftline.run import machine, preflight
-from draftline.run.job import Placement, resolve
+from draftline.run import machine, node, preflight
+from draftline.run.job import resolve
+from draftline.run.placement import Placement
 
 ROOT = Path(__file__).parents[1]
 EIGHT_GPUS = tuple("01234567")
@@ -50,6 +51,7 @@ def test_overrides_are_yaml_values(tmp_path):
         ("target: {model: m}", ["target.layers=3"], "target.layers: should be a list"),
         ("target: {model: m}", ["server.engine=sglang"], "'vllm' or 'transformers'"),
         ("target: {model: m}", ["handoff.quota=lots"], "handoff.quota"),
+        ("target: {model: m}", ["train.gpus=[1,1]"], "train.gpus: should name some GPUs, each once"),
         ("target: {model: m}", ["drafter.init=some/drafter"], "from scratch only"),
     ],
 )
@@ -90,7 +92,7 @@ def test_a_config_that_does_not_suit_the_target_or_machine(tmp_path, dense, sect
 def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
     job = resolve(parse_config({"target": {"model": str(dense)}, "run": {"dir": tmp_path}}), Placement((), ()))
     unset = {key for key, value in job.config.flat().items() if value is None}
-    assert unset == {"drafter.init", "data.max_samples", "server.port", "train.max_steps"}
+    assert unset == {"drafter.init", "data.max_samples", "server.port", "server.gpus", "train.gpus", "train.max_steps"}
     job.folder.write_config(job.config)
     assert resolve(load_config(job.folder.config), Placement((), ())).config.flat() == job.config.flat()
 
@@ -116,7 +118,28 @@ def test_vllm_leaves_room_on_a_lone_gpu(tmp_path, monkeypatch, dense):
     assert (together.server.extra_args, alone.server.extra_args) == (("--gpu-memory-utilization=0.4",), ())
 
 
-def test_more_workers_than_gpus_are_refused(tmp_path, dense):
+def test_the_node_s_settings_stand_between_the_config_and_the_command_line(tmp_path, monkeypatch, dense):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: EIGHT_GPUS)
+    variables = {"SERVER_GPUS": "7", "TRAINER_GPUS": "1, 2,3", "RUNS_DIR": tmp_path / "r", "DATA_DIR": tmp_path / "d"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"DRAFTLINE_{name}", str(value))
+    small = [f"target.model={dense}", "drafter.mask_token_id=3", "data.max_tokens=64", "target.layers=[1]"]
+
+    def sizes(*overrides):
+        config = node.load(ROOT / "configs/qwen3.6-27b.yaml", [*small, *overrides])
+        config = resolve(config, placement := Placement.of(config, together=True)).config
+        assert placement == Placement(("7",), ("1", "2", "3"))
+        assert (config.run.dir, config.data.files) == (tmp_path / "r/qwen3.6-27b", (f"{tmp_path}/d/train.jsonl",))
+        return config.server.tensor_parallel, config.train.workers
+
+    assert (sizes(), sizes("train.workers=2")) == ((1, 3), (1, 2))
+    monkeypatch.setenv("DRAFTLINE_SERVER_GPUS", "0-1")
+    with pytest.raises(BadInput, match="SERVER_GPUS is `0-1`"):
+        sizes()
+
+
+def test_more_workers_than_gpus_are_refused(tmp_path, monkeypatch, dense):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: EIGHT_GPUS)
     config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, train={"workers": 7}))
     with pytest.raises(BadInput, match="6 GPUs are left"):
         preflight.check_trainer_machine(config, Placement(EIGHT_GPUS[:2], EIGHT_GPUS[2:]))

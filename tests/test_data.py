@@ -12,7 +12,7 @@ from draftline.data.prepare import prepare
 from draftline.data.render import Renderer, join_turns
 from draftline.data.rows import Conversation, check_files, read_conversations
 from draftline.errors import BadInput
-from draftline.run.job import data_path
+from draftline.run.node import data_path
 
 
 @pytest.fixture(scope="module")

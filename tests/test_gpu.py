@@ -2,14 +2,22 @@
 
 import copy
 import math
+import os
+import shutil
+import time
+from contextlib import suppress
 
 import numpy as np
+import psutil
+import pynvml
 import pytest
 import torch
 
 import targets
-from commands import draftline, read_metrics, read_status, write_config
+from commands import DRAFTLINE, background, draftline, read_metrics, read_status, write_config
 from drafters import FULL, loss_and_gradients, random_drafter, random_examples, relative_error, small_spec
+from draftline.config import load_config
+from draftline.doctor.memory import trainer_bytes
 from draftline.drafter import head
 from draftline.drafter.formats import read_spec
 from draftline.drafter.loss import Objective
@@ -18,6 +26,7 @@ from draftline.drafter.spec import LayerAttention
 from draftline.drafter.step import Step
 from draftline.target.checkpoint import read_target
 from draftline.target.shared import load_shared
+from draftline.train.admission import admit
 
 pytestmark = pytest.mark.gpu
 
@@ -78,29 +87,70 @@ def test_the_tuned_step_equals_its_plain_twin_within_bf16_error(target, spec, mo
     assert all(errors["tuned"][key] < 1.5 * error for key, error in errors["plain"].items())
 
 
-@pytest.mark.slow
-def test_a_run_trains_the_full_size_drafter_and_resumes(tmp_path):
-    """Qwen3.6-27B's width and vocabulary, with 8 of its 64 layers. Needs 80 GB on the GPU, and 60 GB of disk."""
-    model = targets.save_hybrid(tmp_path / "target", device="cuda", **targets.REFERENCE_WIDTH)
+def test_the_doctor_sees_this_gpu_and_who_holds_it(tmp_path, dense):
+    config = write_config(tmp_path, dense, run={"device": "cuda"})
+    held = torch.ones(2**31, dtype=torch.uint8, device="cuda")
+    refused = draftline("doctor", config, status=2)
+    print(refused.stdout, refused.stderr)
+    assert f"by process {os.getpid()} (" in refused.stderr
+    del held
+    report = draftline("doctor", config, "run.skip_checks=gpus").stdout
+    assert "gave the right sum" in report
+    assert "ok   driver" in report
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Qwen3.6-27B's width and vocabulary, with 8 of its 64 layers."""
+    folder = targets.save_hybrid(tmp_path_factory.mktemp("wide"), device="cuda", **targets.REFERENCE_WIDTH)
     torch.cuda.empty_cache()
+    return folder
+
+
+def run_and_hold_the_doctor_to_the_peak(tmp_path, model, drafter, train):
     config = write_config(
         tmp_path,
         model,
-        run={"device": "cuda"},
-        drafter={"layers": 5, "block_size": 16, "windows": [2048, 2048, 2048, 2048, None]},
+        run={"device": "cuda", "skip_checks": ["gpus"]},  # this process holds the GPU too
+        drafter={"block_size": 16} | drafter,
         data={"files": ["sample:instructions", "sample:code", "sample:tools"], "max_samples": None, "max_tokens": 4096},
         handoff={"dir": None, "quota": "8GiB"},
         server={"batch_tokens": 4096},
-        train={"passes": 6, "batch_tokens": 8192, "lr": 1e-4, "max_steps": 20, "keep_checkpoints": 1},
+        train={"passes": 6, "batch_tokens": 8192, "lr": 1e-4, "max_steps": 20, "keep_checkpoints": 1} | train,
     )
-    print(draftline("run", config).stdout)
+    estimate, peak = trainer_bytes(admit(load_config(config), "own")[0]), 0
+    pynvml.nvmlInit()
+    with background([*DRAFTLINE, "run", config], tmp_path / "log") as run:
+        while run.poll() is None:
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0)):
+                with suppress(psutil.Error):
+                    if "draftline.train.worker" in psutil.Process(process.pid).cmdline():
+                        peak = max(peak, process.usedGpuMemory)
+            time.sleep(0.05)
+    print((tmp_path / "log").read_text(), f"estimate {estimate / 2**30:.1f} GiB, peak {peak / 2**30:.1f} GiB")
+    assert run.returncode == 0
+    return config, estimate / peak
+
+
+@pytest.mark.slow
+def test_a_run_trains_the_full_size_drafter_and_resumes(tmp_path, wide):
+    """Needs 80 GB on the GPU, and 60 GB of disk."""
+    drafter = {"layers": 5, "windows": [2048, 2048, 2048, 2048, None]}
+    config, ratio = run_and_hold_the_doctor_to_the_peak(tmp_path, wide, drafter, {})
     print(draftline("run", config, "train.max_steps=24").stdout)
 
     run, steps = tmp_path / "run", read_metrics(tmp_path / "run")
-    print(*steps, sep="\n")
-    assert round(read_spec(str(run / "drafter"), read_target(str(model))).parameters / 1e9, 2) == 1.73
+    shutil.rmtree(run / "checkpoints")
+    assert round(read_spec(str(run / "drafter"), read_target(str(wide))).parameters / 1e9, 2) == 1.73
     assert read_status(run)["state"] == "DONE"
     assert [line["step"] for line in steps] == list(range(1, 25))
     before, *_, after = (line["validation_loss"] for line in read_metrics(run, "validation_loss"))
     assert after < before
     assert steps[20]["loss"] < steps[0]["loss"]
+    assert 0.85 < ratio < 1.15
+
+
+@pytest.mark.slow
+def test_the_memory_model_holds_for_another_shape(tmp_path, wide):
+    train = {"pack_anchors": 1024, "anchors_per_token": 0.25}
+    assert 0.85 < run_and_hold_the_doctor_to_the_peak(tmp_path, wide, {"layers": 2}, train)[1] < 1.15

@@ -1,8 +1,12 @@
 """Both engines, started by `draftline serve`, against transformers' own hidden states."""
 
+import json
+import os
 import re
+import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -14,14 +18,19 @@ from transformers import AutoModelForCausalLM
 import targets
 from commands import DRAFTLINE, background, small_job, wait_until
 from drafters import relative_error
+from draftline.config import load_config
+from draftline.doctor.memory import kv_bytes
 from draftline.errors import BadInput, RunFailed
 from draftline.handoff.client import Client
 from draftline.handoff.states import StateShape, read_states
 from draftline.handoff.volume import Volume
+from draftline.run.job import resolve
 from draftline.run.machine import free_port
+from draftline.run.placement import Placement
 from draftline.serve import vllm_engine
 from draftline.serve.transformers_engine import Request, take_batch
 from draftline.target.shared import load_shared
+from engine import must
 
 MAX_TOKENS = 256
 CHUNK = 96  # vLLM's prefill takes this many tokens at a time
@@ -77,6 +86,7 @@ def test_states_match_transformers(served):
     if job.config.server.engine == "vllm":
         capacity = re.search(r"KV cache size: ([\d,]+) tokens", served.log.read_text())[1]
         assert sum(lengths) > 2 * int(capacity.replace(",", "")), "the cache's blocks must be used again"
+        print("KVKV", capacity, kv_bytes(job) / MAX_TOKENS, job.config.server.extra_args)
     with ThreadPoolExecutor(12) as pool:
         results = list(pool.map(served.states, range(len(documents)), documents))
 
@@ -138,3 +148,37 @@ def test_on_cuda_vllm_is_stock_and_gets_no_expandable_segments(tmp_path, hybrid)
     assert "--disable-custom-all-reduce" in arguments
     environment = vllm_engine.environment(job, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "A": "b"})
     assert ("PYTORCH_CUDA_ALLOC_CONF" in environment, environment["A"]) == (False, "b")
+
+
+VLLM_S_READING = """
+import json, sys
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser, serve = FlexibleArgumentParser(), ServeSubcommand()
+serve.subparser_init(parser.add_subparsers(dest="subparser"))
+arguments = parser.parse_args(sys.argv[1:])
+arguments.model = arguments.model_tag
+serve.validate(arguments)
+config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+print(json.dumps([
+    config.speculative_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids,
+    config.parallel_config.tensor_parallel_size,
+    config.model_config.max_model_len,
+    config.cache_config.enable_prefix_caching,
+    bool(config.scheduler_config.disable_hybrid_kv_cache_manager),
+    config.kv_transfer_config.kv_connector,
+]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_the_reference_job_s_arguments_pass_vllm_s_own_parser_and_checks(tmp_path):
+    model = targets.save_reference_config(tmp_path)
+    config = load_config(Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml", [f"target.model={model}"])
+    job = resolve(config, Placement(("0", "1"), tuple("234567")))
+    command = [sys.executable, "-c", VLLM_S_READING, "serve", *vllm_engine.arguments(job)]
+    reading = json.loads(must(*command, env=vllm_engine.environment(job, os.environ)).splitlines()[-1])
+    assert reading == [[2, 17, 32, 47, 62, 64], 2, 4160, False, False, "ExampleHiddenStatesConnector"]

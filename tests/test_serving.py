@@ -14,8 +14,8 @@ from commands import background, draftline, read_metrics, wait_until, write_conf
 from draftline.data.render import Renderer
 from draftline.data.rows import read_conversations
 from draftline.handoff.client import Client
-from draftline.run.job import data_path
 from draftline.run.machine import free_port
+from draftline.run.node import data_path
 from draftline.target.checkpoint import read_target
 from draftline.target.model import TargetModel
 

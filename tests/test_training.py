@@ -16,8 +16,9 @@ from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.handoff.client import Client
-from draftline.run.job import Placement, resolve
+from draftline.run.job import resolve
 from draftline.run.machine import free_port
+from draftline.run.placement import Placement
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 from draftline.train.loop import learning_rate

@@ -1,10 +1,11 @@
 """The command line. Each command imports what it needs when it runs, so that help and errors are quick."""
 
+import errno
 import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +13,11 @@ from typing import Annotated
 import typer
 
 from draftline import __version__
-from draftline.config import load_config
 from draftline.errors import DraftlineError, RunFailed
+from draftline.run import node
 from draftline.run.children import interrupt_on_sigterm
+from draftline.run.diagnosis import explain
+from draftline.run.folder import RunFolder
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -23,7 +26,11 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="YAML values, such as train.lr=1e-3.")
 ]
 TargetOption = Annotated[str, typer.Option("--target", metavar="MODEL", help="A Hub name or a folder.")]
+RunDir = Annotated[Path | None, typer.Argument(help="A run's folder. Default: the live or the last one in runs/.")]
+Paired = Annotated[bool, typer.Option("--paired", help="As the stack runs it: it ends when the other service does.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+_RESUMES = "The same command resumes from the last checkpoint."
 
 
 def _print_version(asked: bool) -> None:
@@ -40,30 +47,102 @@ def options(
 
 
 @app.command()
-def run(config: ConfigFile, overrides: Overrides = None) -> None:
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    detached: Annotated[bool, typer.Option("--detach", help="Return once it has started.")] = False,
+) -> None:
     """Run the server and the trainer as local processes, to the end."""
+    from draftline.control.detach import detach
+    from draftline.control.guardian import guard
+    from draftline.doctor.command import doctor
+    from draftline.train.admission import admit
     from draftline.train.launch import launch
 
-    with _stoppable("The same command resumes from the last checkpoint."):
-        launch(load_config(config, overrides or ()), with_server=True)
+    with _stoppable(_RESUMES):
+        job, placement = admit(node.load(config, overrides), "own")
+        doctor(job, placement, verbose=job.config.run.device == "cuda")
+        if detached:
+            detach(job.folder)
+        guard(job.folder)
+        launch(job, placement, "own")
 
 
 @app.command()
-def serve(config: ConfigFile, overrides: Overrides = None) -> None:
+def stop(run_dir: RunDir = None) -> None:
+    """Stop a run with a checkpoint, and wait until it has ended."""
+    from draftline.control.stop import stop
+
+    stop(RunFolder.find(run_dir))
+
+
+@app.command()
+def status(run_dir: RunDir = None, as_json: JsonOption = False) -> None:
+    """Say where a run stands, or why it failed."""
+    from draftline.monitor.status import show_status
+
+    show_status(RunFolder.find(run_dir), as_json)
+
+
+@app.command()
+def logs(
+    run_dir: RunDir = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="To the end, and exit as the run does.")] = False,
+) -> None:
+    """Print what a run has said since its last start."""
+    from draftline.monitor.status import show_logs
+
+    show_logs(RunFolder.find(run_dir), follow)
+
+
+@app.command()
+def doctor(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Check that this machine can run the job, without loading a model."""
+    from draftline.doctor.command import doctor
+    from draftline.train.admission import admit
+
+    doctor(*admit(node.load(config, overrides), "own"), verbose=True)
+
+
+@app.command()
+def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
     """Serve the target's hidden states, until stopped."""
+    from draftline.control.stop import tidy
+    from draftline.run.job import volume_dir
     from draftline.serve import serve
+    from draftline.serve.paired import serve_paired
 
     with suppress(KeyboardInterrupt):
-        serve(load_config(config, overrides or ()))
+        if not paired:
+            serve(node.load(config, overrides))
+        elif folder := serve_paired(volume_dir(node.load(config, overrides))):
+            tidy(folder)
 
 
 @app.command()
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
+def train(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
     """Train against a server that `draftline serve` runs on the same config."""
-    from draftline.train.launch import launch
+    from draftline.control.guardian import guard
+    from draftline.run.beacon import Beacon
+    from draftline.run.job import volume_dir
 
-    with _stoppable("The same command resumes from the last checkpoint."):
-        launch(load_config(config, overrides or ()), with_server=False)
+    loaded = node.load(config, overrides)
+    with _stoppable(_RESUMES):
+        guard(RunFolder(node.run_dir(loaded)))
+        with Beacon(volume_dir(loaded), "trainer").lit() if paired else nullcontext():
+            from draftline.train.admission import Serving, admit
+            from draftline.train.launch import launch
+
+            serving: Serving = "paired" if paired else "foreign"
+            launch(*admit(loaded, serving), serving)
+
+
+@app.command(hidden=True)
+def needs(config: ConfigFile, overrides: Overrides = None) -> None:
+    """What a config needs of the host, for the Makefile."""
+    from draftline.control.needs import print_needs
+
+    print_needs(node.load(config, overrides))
 
 
 @app.command()
@@ -72,7 +151,7 @@ def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     from draftline.train.launch import prepare_only
 
     with _stoppable("Nothing was cached."):
-        prepare_only(load_config(config, overrides or ()))
+        prepare_only(node.load(config, overrides))
 
 
 @app.command()
@@ -85,9 +164,8 @@ def inspect(
 ) -> None:
     """Show a data file as the trainer sees it, with the supervised tokens marked."""
     from draftline.data.inspect import inspect
-    from draftline.run.job import data_path
 
-    inspect(data_path(str(file)), target, max_tokens, limit or (None if as_json else 5), as_json)
+    inspect(node.data_path(str(file)), target, max_tokens, limit or (None if as_json else 5), as_json)
 
 
 @app.command()
@@ -101,10 +179,9 @@ def evaluate(
 ) -> None:
     """Measure a drafter's acceptance length under greedy decoding."""
     from draftline.evaluate.command import evaluate
-    from draftline.run.job import data_path
 
     with redirect_stdout(sys.stderr):
-        result = evaluate(drafter, target, data_path(str(prompts)), max_new_tokens, max_samples)
+        result = evaluate(drafter, target, node.data_path(str(prompts)), max_new_tokens, max_samples)
     summary = (
         f"Acceptance length {result.acceptance_length:.3f}: {result.tokens:,} tokens in "
         f"{result.rounds:,} verification rounds, over {result.prompts:,} prompts."
@@ -127,5 +204,14 @@ def main() -> None:
     try:
         app(prog_name="draftline")
     except DraftlineError as error:
-        print(f"draftline: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        _leave(str(error), error.exit_status)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _leave(str(error), 1)
+
+
+def _leave(message: str, exit_status: int) -> None:
+    with suppress(OSError):  # the terminal may have closed
+        print(f"draftline: {explain(message)}", file=sys.stderr)
+    sys.exit(exit_status)

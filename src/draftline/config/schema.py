@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -25,6 +26,18 @@ AUTO: Any = None
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Check = Literal[
+    "gpus", "driver", "vllm", "heads", "access", "gpu_memory", "ram", "shared_memory", "disk", "port", "all_reduce"
+]
+
+
+def _each_once(gpus: tuple[int, ...]) -> tuple[int, ...]:
+    if not gpus or len(set(gpus)) < len(gpus):
+        raise ValueError(f"should name some GPUs, each once; got {list(gpus)}")
+    return gpus
+
+
+Gpus = Annotated[tuple[NonNegativeInt, ...], OneOrMany, AfterValidator(_each_once)]
 
 _SECRET = re.compile(r"(^|[-_])(token|api[-_]key|access[-_]key|secret|password)(=|$)", re.IGNORECASE)
 
@@ -55,6 +68,7 @@ class RunConfig(Section):
     dir: Path = AUTO
     seed: NonNegativeInt = 0
     device: Literal["cuda", "cpu"] = AUTO
+    skip_checks: Annotated[tuple[Check, ...], OneOrMany] = ()
 
 
 class TargetConfig(Section):
@@ -97,12 +111,18 @@ class ServerConfig(Section):
     engine: Literal["vllm", "transformers"] = AUTO
     host: Name = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    tensor_parallel: PositiveInt = 1
+    gpus: Gpus | None = None
+    tensor_parallel: PositiveInt = AUTO
     dtype: Literal["bfloat16", "float32"] = AUTO
     batch_tokens: PositiveInt = 8192
     startup_seconds: PositiveFloat = 3600
     extra_args: tuple[str, ...] = ()
     env: dict[str, str] = {}
+
+    @property
+    def size(self) -> int:
+        """How many GPUs it takes."""
+        return self.tensor_parallel or len(self.gpus or ()) or 1
 
     @field_validator("extra_args", "env")
     @classmethod
@@ -124,6 +144,7 @@ class HandoffConfig(Section):
 
 
 class TrainConfig(Section):
+    gpus: Gpus | None = None
     workers: PositiveInt = AUTO
     epochs: PositiveInt = 1
     passes: PositiveInt = 6

@@ -15,7 +15,8 @@ from draftline.data.corpus import Corpus, write_corpus
 from draftline.data.render import Document, Renderer, Turn, join_turns
 from draftline.data.rows import Conversation, read_conversations
 from draftline.errors import BadInput
-from draftline.run.job import Job, data_path
+from draftline.run.job import Job
+from draftline.run.node import data_path
 from draftline.run.storage import make_folder, publish
 
 # Has the target continue each prompt, by at most so many tokens.

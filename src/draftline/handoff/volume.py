@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from draftline.errors import RunFailed
-from draftline.run.storage import write_whole
+from draftline.run.storage import try_lock, write_whole
 
 _POLL_SECONDS = 0.005
 _FAILURE = "draftline-failure.txt"
 # `.tmp` is safetensors' name for a file that it has not finished.
-_OURS = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", "doc-*.safetensors", ".tmp??????", _FAILURE)
+_OURS = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", "doc-*.safetensors", ".tmp??????", f"*{_FAILURE}*")
 
 
 class Volume:
@@ -39,21 +39,27 @@ class Volume:
         """Needs no time limit: the fetcher has one, and says here when it fails."""
         while not (path := self._path(key)).exists():
             with suppress(FileNotFoundError):
-                raise RunFailed((self.folder / _FAILURE).read_text())
+                raise RunFailed((self.folder / _FAILURE).read_text() or f"No space left on device: {self.folder}")
             time.sleep(_POLL_SECONDS)
         return path
 
     def announce_failure(self, cause: str) -> None:
-        write_whole(self.folder / _FAILURE, cause)
+        try:
+            write_whole(self.folder / _FAILURE, cause)
+        except OSError:
+            (self.folder / _FAILURE).touch()  # a full volume still takes an empty file
 
     def delete(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
 
-    def sweep(self) -> None:
+    def sweep(self, and_remove: bool = False) -> None:
         """Deletes what a run leaves here, finished or not, and nothing else."""
         for pattern in _OURS:
             for path in self.folder.glob(pattern):
                 path.unlink(missing_ok=True)
+        if and_remove and self.folder.name.startswith("draftline-"):  # a default folder, not the user's
+            with suppress(OSError):  # only if it is empty
+                self.folder.rmdir()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"doc-{key}.safetensors"
@@ -68,7 +74,7 @@ class Volume:
             raise self._foreign(reply_path)
         with suppress(FileNotFoundError), lock.open() as held:
             deadline = time.monotonic() + self.timeout_seconds
-            while not _try_shared_lock(held.fileno()):
+            while not try_lock(held.fileno(), fcntl.LOCK_SH):
                 if time.monotonic() > deadline:
                     raise RunFailed(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
                 time.sleep(_POLL_SECONDS)
@@ -80,11 +86,3 @@ class Volume:
             f"The server named {reply_path}, which is not a state file in {self.folder}. "
             "Give both services the same handoff.dir, mounted at the same path."
         )
-
-
-def _try_shared_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -2,17 +2,18 @@
 
 import ctypes
 import os
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
+from types import FrameType
 
-_PR_SET_PDEATHSIG = 1
-_ERROR = re.compile(r"(^|[\])] )[\w.]+Error: ")  # a traceback's last line, after any prefix of the logger's
+from draftline.run.logs import last_words
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
 
 
 class Child:
@@ -20,7 +21,6 @@ class Child:
 
     def __init__(self, name: str, module: Sequence[str], env: Mapping[str, str], log: Path | None = None) -> None:
         self.name, self.log = name, log
-        tie = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if sys.platform == "linux" else None
         with ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             self.process = subprocess.Popen(
@@ -30,7 +30,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=tie,
+                preexec_fn=stop_with_parent,
             )
 
     @property
@@ -51,22 +51,39 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
-    def obituary(self, lines: int = 8) -> str:
-        """How it ended, and its last words."""
+    @property
+    def ending(self) -> str:
         status = self.process.returncode
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        if self.log is None:
-            return f"{self.name} {how}."
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - 2**20))
-            output = file.read().decode(errors="replace").splitlines()
-        # vLLM's processes fail one after another, and only the first says why.
-        first_error = [line for line in output[:-lines] if _ERROR.search(line)][:1]
-        shown = [*first_error, "...", *output[-lines:]] if first_error else output[-lines:]
-        return "\n  ".join([f"{self.name} {how}. From {self.log}:", *shown])
+        return f"{self.name} {how}."
+
+    def obituary(self) -> str:
+        """How it ended, and its last words."""
+        return self.ending + (last_words(self.log) if self.log else "")
+
+
+def stop_with_parent() -> None:
+    """Has the kernel send SIGTERM to this process when its parent ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def adopt_orphans() -> None:
+    """Descendants that lose their parent become this process's children, so that it can still find them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def interrupt_on_sigterm() -> None:
-    """Lets SIGTERM unwind the stack as Ctrl-C does, so that children are stopped on the way out."""
+    """Lets SIGTERM unwind the stack as Ctrl-C does, so that children are stopped on the way out.
+
+    Only Ctrl-C interrupts a second time. Supervisors repeat SIGTERM, and that must not cut a checkpoint short.
+    """
+    interrupted = False
+
+    def interrupt(number: int, _frame: FrameType | None) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT or not interrupted:
+            interrupted = True
+            raise KeyboardInterrupt
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, interrupt)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError
@@ -10,13 +10,17 @@ from pydantic import BaseModel, Field, ValidationError
 from draftline import __version__
 from draftline.config import Config
 from draftline.errors import BadInput
-from draftline.run import machine
+from draftline.run import machine, node
 from draftline.run.metrics import MetricsFile
-from draftline.run.status import StatusFile
-from draftline.run.storage import write_whole
+from draftline.run.status import State, Status, StatusFile
+from draftline.run.storage import is_locked, write_whole
 
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
+KILLED = (
+    "The trainer was killed outright. If no one did that, the kernel did, for want of RAM: see `dmesg`. "
+    "Starting again resumes from the last checkpoint."
+)
 
 
 class Manifest(BaseModel, frozen=True):
@@ -31,6 +35,40 @@ class Manifest(BaseModel, frozen=True):
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def find(cls, named: Path | None) -> Self:
+        """The run that was named. Or else the live one under runs/, or the last to have started there."""
+        if named:
+            if not (folder := cls(node.place(named).resolve())).status.path.is_file():
+                raise BadInput(f"No run has started in {folder.path}: it has no status.json.")
+            return folder
+        runs = node.place("runs").resolve()
+        found = [cls(path.parent) for depth in ("*", "*/*") for path in runs.glob(f"{depth}/status.json")]
+        if len(live := [folder for folder in found if folder.is_live]) > 1:
+            raise BadInput(f"Several runs are live. Name one: {', '.join(str(folder.path) for folder in live)}.")
+        if not found:
+            raise BadInput(f"No run has started in {runs}. Name a run's folder.")
+        return max(live or found, key=lambda folder: folder.status.path.stat().st_mtime)
+
+    @property
+    def is_live(self) -> bool:
+        return is_locked(self.path)
+
+    def observe(self) -> Status:
+        """status.json, corrected for a run that was killed before it could say so."""
+        live = self.is_live
+        try:
+            status = self.status.read()
+        except ValidationError as error:
+            raise BadInput(f"{self.status.path} is damaged, or is not draftline's.") from error
+        if live or status.state.is_final:
+            return status
+        return status.model_copy(update={"state": State.FAILED, "error": KILLED, "exit_status": 1})
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / ".stop"
 
     @property
     def config(self) -> Path:
@@ -74,11 +112,11 @@ class RunFolder:
         ours = [path for path in (self.config, self.drafter, self.metrics.path) if path.exists()]
         if ours and not self.status.path.exists() and not self.checkpoints():
             raise BadInput(f"{self.path} is not a run's folder, and {ours[0].name} would be lost. Change run.dir.")
-        self.status.reset()
-        logs = self.log("server").parent
+        logs = self.log("run").parent
         logs.mkdir(exist_ok=True)
-        for log in (*logs.glob("server.log"), *logs.glob("worker-*.log")):
-            log.unlink()
+        for stale in (self.stop_request, self.log("run"), self.log("server"), *logs.glob("worker-*.log")):
+            stale.unlink(missing_ok=True)
+        self.status.reset()
 
     def write_config(self, config: Config, data_fingerprint: str | None = None) -> None:
         packages = ("torch", "transformers", "deepspeed", "vllm")

@@ -6,20 +6,20 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from pydantic import ByteSize
 
 from draftline.config import Config
 from draftline.config.schema import DrafterConfig, HandoffConfig, TrainConfig
 from draftline.errors import BadInput
-from draftline.run import machine
+from draftline.run import machine, node
 from draftline.run.folder import RunFolder
+from draftline.run.node import SAMPLE_PREFIX, data_path
+from draftline.run.placement import Placement
 from draftline.target.checkpoint import Target, default_mask_token, read_target
 from draftline.target.taps import default_taps, served_layers
 
 DEFAULT_PORT = 8000
-SAMPLE_PREFIX = "sample:"
-_SAMPLES = Path(__file__).parents[1] / "data" / "sample"
+LARGEST_DEFAULT_QUOTA = 64 * 2**30
 
 
 @dataclass(frozen=True)
@@ -54,56 +54,39 @@ class Job:
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Which GPUs each service gets. Both are empty on a CPU."""
-
-    server: tuple[str, ...]
-    trainer: tuple[str, ...]
-    shared: bool = False
-
-    @classmethod
-    def of(cls, config: Config, together: bool) -> "Placement":
-        """A service alone gets every GPU. Together, the server gets the first; a lone GPU is shared."""
-        gpus = () if config.run.device == "cpu" else machine.visible_gpus()
-        split = config.server.tensor_parallel
-        if together and len(gpus) > 1:
-            return cls(gpus[:split], gpus[split:])
-        return cls(gpus, gpus, shared=together and bool(gpus))
-
-
-def data_path(name: str) -> Path:
-    if name.startswith(SAMPLE_PREFIX):
-        return _SAMPLES / f"{name.removeprefix(SAMPLE_PREFIX)}.jsonl"
-    return _absolute(Path(name))
+def volume_dir(config: Config) -> Path:
+    """The default follows from the run's folder, so that `serve` and `train` agree on it."""
+    memory = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
+    own = memory / f"draftline-{hashlib.sha256(bytes(node.run_dir(config))).hexdigest()[:12]}"
+    return node.place(config.handoff.dir or node.volume() or own).resolve()
 
 
 def resolve(config: Config, placement: Placement) -> Job:
-    target = read_target(config.target.model)
+    target = read_target(node.model_name(config))
     device = config.run.device or ("cuda" if placement.server else "cpu")
     cuda = device == "cuda"
-    run_dir = _absolute(config.run.dir or Path("runs", Path(target.name).name.lower()))
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
     in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet
     extra_args = config.server.extra_args
     if engine == "vllm" and placement.shared and not any(arg.startswith("--gpu-memory") for arg in extra_args):
         extra_args += ("--gpu-memory-utilization=0.4",)  # by default it leaves the trainer nothing
-    cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "draftline")
+    cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftline")
     config = config.model_copy(
         update={
             "drafter": _resolve_drafter(config.drafter, target),
-            "handoff": _resolve_handoff(config.handoff, run_dir),
+            "handoff": _resolve_handoff(config.handoff, volume_dir(config)),
         }
     ).with_values(
         {
-            "run.dir": run_dir,
+            "run.dir": node.run_dir(config),
             "run.device": device,
             "target.model": target.name,
             "target.layers": tuple(sorted(config.target.layers or default_taps(target.layers))),
             "data.files": tuple(f if f.startswith(SAMPLE_PREFIX) else str(data_path(f)) for f in config.data.files),
             "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
-            "data.cache_dir": _absolute(cache_dir),
+            "data.cache_dir": node.place(cache_dir).resolve(),
             "server.engine": engine,
+            "server.tensor_parallel": config.server.size if cuda else config.server.tensor_parallel or 1,
             "server.extra_args": extra_args,
             "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
         }
@@ -147,12 +130,9 @@ def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
     )
 
 
-def _resolve_handoff(handoff: HandoffConfig, run_dir: Path) -> HandoffConfig:
-    """The default folder follows from the run's, so that `serve` and `train` agree on it."""
-    memory = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
-    folder = _absolute(handoff.dir or memory / f"draftline-{hashlib.sha256(bytes(run_dir)).hexdigest()[:12]}")
-    room = min(machine.capacity(folder), psutil.virtual_memory().total)
-    return handoff.filled(quota=ByteSize(min(64 * 2**30, room // 2))).model_copy(update={"dir": folder})
+def _resolve_handoff(handoff: HandoffConfig, folder: Path) -> HandoffConfig:
+    room = min(machine.capacity(folder), machine.ram())
+    return handoff.filled(quota=ByteSize(min(LARGEST_DEFAULT_QUOTA, room // 2))).model_copy(update={"dir": folder})
 
 
 def _check_against_target(job: Job) -> None:
@@ -172,7 +152,3 @@ def _check_against_target(job: Job) -> None:
     ):
         if value > most:
             raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {most}.")
-
-
-def _absolute(path: Path) -> Path:
-    return path.expanduser().resolve()

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import socket
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -29,8 +30,9 @@ def visible_gpus() -> tuple[str, ...]:
         pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return ()
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    return tuple(gpu for gpu in chosen.replace(" ", "").split(",") if gpu not in ("", "-1"))
+    present = list(map(str, range(count)))
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).replace(" ", "").split(",")
+    return tuple(gpu for gpu in chosen if gpu in present or gpu.startswith(("GPU-", "MIG-")))
 
 
 def cores() -> int:
@@ -46,9 +48,22 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 2**30)
 
 
+def ram() -> int:
+    """In bytes: the machine's, or this container's limit if that is less."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
 def capacity(folder: Path) -> int:
     """The size in bytes of the file system that holds a folder, or that will."""
-    return psutil.disk_usage(str(next(path for path in (folder, *folder.parents) if path.exists()))).total
+    return psutil.disk_usage(str(nearest_existing(folder))).total
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
 def free_port() -> int:

@@ -7,7 +7,8 @@ from pydantic import ByteSize
 from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.run import machine
-from draftline.run.job import Job, Placement
+from draftline.run.job import Job
+from draftline.run.placement import Placement
 
 
 def require(extra: str, *packages: str) -> None:
@@ -20,19 +21,21 @@ def require(extra: str, *packages: str) -> None:
 
 def check_server_machine(config: Config, placement: Placement) -> None:
     require("train", "torch", "accelerate", "fastapi", "uvicorn")
-    _check_device(config, placement)
-    if (wanted := config.server.tensor_parallel) > max(1, len(placement.server)):
+    _check_device(config, placement.server, "server.gpus", "SERVER_GPUS")
+    if (wanted := config.server.tensor_parallel or 1) > max(1, len(placement.server)):
         raise BadInput(
-            f"server.tensor_parallel is {wanted}, and this machine has {len(placement.server)} usable GPUs. "
+            f"server.tensor_parallel is {wanted}, and the server has {len(placement.server)} usable GPUs. "
             "Lower it; with no GPU, `make demo` runs a small job."
         )
+    if config.server.gpus and len(placement.server) > config.server.size:
+        raise BadInput(f"server.gpus lists more than server.tensor_parallel ({wanted}) uses. Set that to null.")
     if config.server.engine == "vllm":
         require("vllm", "vllm")
 
 
 def check_trainer_machine(config: Config, placement: Placement) -> None:
     require("train", "torch", "deepspeed")
-    _check_device(config, placement)
+    _check_device(config, placement.trainer or placement.server, "train.gpus", "TRAINER_GPUS")
     if placement.server and (workers := config.train.workers or 1) > len(placement.trainer):
         raise BadInput(
             f"train.workers is {workers}, and {len(placement.trainer)} GPUs are left for the trainer. "
@@ -45,6 +48,11 @@ def check_server(job: Job) -> None:
     if server.engine == "transformers" and (server.tensor_parallel > 1 or server.extra_args):
         key = "extra_args" if server.extra_args else "tensor_parallel"
         raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
+    check_port(job)
+
+
+def check_port(job: Job) -> None:
+    server = job.config.server
     try:
         family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
         socket.create_server((server.host, job.port), family=family).close()
@@ -75,6 +83,15 @@ def check_trainer(job: Job) -> None:
         )
 
 
-def _check_device(config: Config, placement: Placement) -> None:
-    if config.run.device == "cuda" and not placement.server:
-        raise BadInput("run.device is cuda, and no GPU is usable here: check `nvidia-smi` and torch's build.")
+def _check_device(config: Config, gpus: tuple[str, ...], key: str, variable: str) -> None:
+    wants_cuda = config.run.device == "cuda" or (not config.run.device and (config.server.gpus or config.train.gpus))
+    if wants_cuda and not machine.visible_gpus():
+        raise BadInput(
+            "This job needs a GPU, and none is usable here: check `nvidia-smi` and torch's build. "
+            "With no GPU, `make demo` runs a small job."
+        )
+    if absent := [gpu for gpu in gpus if gpu not in machine.visible_gpus()]:
+        raise BadInput(
+            f"{key} names GPU {','.join(absent)}, and this machine offers {','.join(machine.visible_gpus())}. "
+            f"Correct it, or {variable} in .env."
+        )

@@ -1,6 +1,7 @@
 """status.json: where a run stands, as data."""
 
 import fcntl
+import os
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +11,9 @@ from pydantic import BaseModel
 
 from draftline.run.storage import write_whole
 
+SAVING = "saving a checkpoint"
+STOP_GRACE_SECONDS = 600  # for that
+
 
 class State(StrEnum):
     LOADING = "LOADING"
@@ -18,6 +22,10 @@ class State(StrEnum):
     DONE = "DONE"
     FAILED = "FAILED"
     STOPPED = "STOPPED"
+
+    @property
+    def is_final(self) -> bool:
+        return self in (State.DONE, State.FAILED, State.STOPPED)
 
 
 class Status(BaseModel, frozen=True):
@@ -30,7 +38,10 @@ class Status(BaseModel, frozen=True):
     acceptance_length: float | None = None  # on the held-out documents, as of validated_step
     validated_step: int | None = None
     error: str | None = None
-    updated: float = 0  # seconds since 1970
+    exit_status: int | None = None  # of a run that failed
+    pid: int | None = None  # the launcher's, as its own container numbers them
+    started: float = 0  # seconds since 1970
+    updated: float = 0
 
 
 class StatusFile:
@@ -43,15 +54,15 @@ class StatusFile:
         return Status.model_validate_json(self.path.read_bytes())
 
     def reset(self) -> None:
-        self._write(Status())
+        self._write(Status(pid=os.getpid(), started=time.time()))
 
     def update(self, **changes: Any) -> None:
         """Does nothing once the run has failed: the first failure is the cause, and the rest follow from it."""
         self._change(changes, unless={State.FAILED})
 
-    def fail(self, error: str, overrule: bool = False) -> None:
+    def fail(self, error: str, exit_status: int = 1, overrule: bool = False) -> None:
         """The launcher may overrule a worker, which can't see that the server or a peer died first."""
-        changes = {"state": State.FAILED, "activity": "failed", "error": error}
+        changes = {"state": State.FAILED, "activity": "failed", "error": error, "exit_status": exit_status}
         self._change(changes, unless=set() if overrule else {State.FAILED})
 
     def _change(self, changes: dict[str, Any], unless: set[State]) -> None:

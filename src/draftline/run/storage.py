@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,8 @@ def make_folder(folder: Path, key: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"Can't make {folder}: {error.strerror}. Choose another {key}.") from error
+    if not os.access(folder, os.W_OK):
+        raise BadInput(f"User {os.getuid()} can't write in {folder}. Change its owner, or choose another {key}.")
 
 
 @contextmanager
@@ -44,10 +47,30 @@ def owning(folder: Path, key: str) -> Iterator[None]:
     make_folder(folder, key)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.") from None
+        deadline = time.monotonic() + 0.5  # whoever asks `is_locked` holds the lock for a moment
+        while not try_lock(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
+            time.sleep(0.01)
         yield
     finally:
         os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    try:
+        return not try_lock(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -4,8 +4,12 @@ import os
 
 from draftline.config import Config
 from draftline.run import machine, preflight
-from draftline.run.job import Placement, resolve
+from draftline.run.job import resolve
+from draftline.run.placement import Placement, environment
 from draftline.run.storage import make_folder
+
+# Its output is read in logs, where bars and colours are noise.
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "NO_COLOR": "1"}
 
 
 def serve(config: Config) -> None:
@@ -15,7 +19,7 @@ def serve(config: Config) -> None:
     job = resolve(config, placement)
     preflight.check_server(job)
     make_folder(job.config.handoff.dir, "handoff.dir")
-    os.environ.update(job.config.server.env)
+    os.environ.update(_QUIET | dict(os.environ) | environment(placement.server) | job.config.server.env)
     if job.config.server.engine == "vllm":
         from draftline.serve.vllm_engine import serve_vllm
 

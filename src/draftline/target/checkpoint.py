@@ -27,6 +27,8 @@ class Target:
     tied_head: bool
     hybrid: bool
     multimodal: bool
+    attention_layers: int  # those that keep keys and values
+    linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
 
 
 def read_target(model: str) -> Target:
@@ -37,6 +39,7 @@ def read_target(model: str) -> Target:
     if "speculators_config" in outer or "dflash_config" in outer:
         raise BadInput(f"{name} is a drafter. The target is the large model that it drafts for.")
     text = outer.get("text_config") or outer
+    kinds = text.get("layer_types") or ()
     try:
         width, heads = text["hidden_size"], text["num_attention_heads"]
         return Target(
@@ -54,8 +57,11 @@ def read_target(model: str) -> Target:
             norm_eps=text["rms_norm_eps"],
             zero_centred_norm=text["model_type"].removesuffix("_text") in _ZERO_CENTRED_NORM,
             tied_head=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-            hybrid="linear_attention" in (text.get("layer_types") or ()) or "linear_key_head_dim" in text,
+            hybrid="linear_attention" in kinds or "linear_key_head_dim" in text,
             multimodal="vision_config" in outer,
+            attention_layers=sum(kind != "linear_attention" for kind in kinds)
+            or text["num_hidden_layers"] // text.get("full_attention_interval", 1),
+            linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
         )
     except KeyError as error:
         raise BadInput(

@@ -3,12 +3,13 @@
 import json
 import shlex
 import time
+from contextlib import suppress
+from textwrap import TextWrapper
 from types import TracebackType
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
 
 from draftline import __version__
 from draftline.drafter.spec import DrafterSpec
@@ -18,12 +19,18 @@ from draftline.run.status import Status
 _LINE_EVERY_SECONDS = 30
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone must not cut the last checkpoint short."""
+        self.quiet = True
+
+
 class Display:
-    """A live bar on a terminal. In a log, a plain line now and then."""
+    """A live bar on a terminal, and a plain line now and then elsewhere. logs/run.log gets the plain lines."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = _Console(markup=False, highlight=False, emoji=False)
         text = TextColumn("{task.description}", markup=False)
         columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
@@ -37,7 +44,8 @@ class Display:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._bar.live.stop()
+        with suppress(OSError):
+            self._bar.live.stop()
 
     def banner(self) -> None:
         config, target = self.job.config, self.job.target
@@ -49,17 +57,20 @@ class Display:
         )
         sections = config.model_dump(mode="json")
         sections["handoff"]["quota"] = config.handoff.quota.human_readable()
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="bold")
-        table.add_column(overflow="fold")
         for name, keys in sections.items():
             values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}
-            table.add_row(name, "  ".join(f"{key}={value}" for key, value in values.items()))
-        self._console.print(table, "")
+            text = "  ".join(f"{key}={value}" for key, value in values.items())
+            wrapper = TextWrapper(100, f"{name:9}", " " * 9, break_long_words=False, break_on_hyphens=False)
+            self._plain(wrapper.fill(text))
+        self._plain("")
 
     def say(self, text: str) -> None:
-        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
-        self._plain(f"[{minutes // 60}:{minutes % 60:02}:{seconds:02}] {text}")
+        self._plain(self._stamped(text))
+
+    def record(self, text: str) -> None:
+        """Writes to the log alone."""
+        with suppress(OSError), self.job.folder.log("run").open("a", encoding="utf-8") as log:
+            log.write(text + "\n")
         self._last_line = time.monotonic()
 
     def show(self, status: Status) -> None:
@@ -68,8 +79,9 @@ class Display:
         if status.validated_step != self._validated:
             self._validated = status.validated_step
             self.say(f"step {status.validated_step}: held-out acceptance length {status.acceptance_length:.2f}")
-        elif self._bar.disable and time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
-            self.say(f"step {status.step}/{status.steps}: {text}" if status.step else text)
+        elif time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
+            line = self._stamped(f"step {status.step}/{status.steps}: {text}" if status.step else text)
+            (self._plain if self._bar.disable else self.record)(line)
 
     def result(self) -> None:
         folder = self.job.folder
@@ -79,8 +91,14 @@ class Display:
             f"(untrained: {lengths[0]:.2f}).\nServe the drafter with:\n\n  {shlex.join(serve_command(self.job))}\n"
         )
 
+    def _stamped(self, text: str) -> str:
+        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+        return f"[{minutes // 60}:{minutes % 60:02}:{seconds:02}] {text}"
+
     def _plain(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self.record(text)
+        with suppress(OSError):  # the terminal may have closed
+            self._console.print(text, soft_wrap=True)
 
 
 def serve_command(job: Job) -> list[str]:

@@ -1,6 +1,9 @@
-"""A run from start to end: the checks, the folders, the data, the server and the workers."""
+"""A run from start to end: the folders, the data, the server and the workers."""
 
+import os
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,40 +13,32 @@ from draftline.config import Config
 from draftline.data.corpus import Corpus
 from draftline.data.prepare import Report, prepare
 from draftline.data.rows import check_files
-from draftline.drafter.formats import format_for
-from draftline.drafter.spec import DrafterSpec
-from draftline.errors import RunFailed
+from draftline.errors import DraftlineError, RunFailed
 from draftline.handoff.volume import Volume
 from draftline.run import machine, preflight
-from draftline.run.job import Job, Placement, data_path, resolve
+from draftline.run.diagnosis import explain
+from draftline.run.folder import RunFolder
+from draftline.run.job import Job, resolve
+from draftline.run.node import data_path
+from draftline.run.placement import Placement
 from draftline.run.status import State
 from draftline.run.storage import owning
 from draftline.train import resume
+from draftline.train.admission import Serving
 from draftline.train.display import Display
 from draftline.train.plan import Plan
-from draftline.train.server import Server
+from draftline.train.server import OwnServer, PairedServer, Server
 from draftline.train.workers import Brief, run_workers
 
 
-def launch(config: Config, with_server: bool) -> None:
-    """`draftline run`, or with no server of its own, `draftline train`."""
-    placement = Placement.of(config, together=with_server)
-    check_files([data_path(name) for name in config.data.files])
-    if with_server:
-        preflight.check_server_machine(config, placement)
-        config = config.with_values({"server.port": config.server.port or machine.free_port()})
-    preflight.check_trainer_machine(config, placement)
-    job = resolve(config, placement)
-    preflight.check_trainer(job)
-    format_for(DrafterSpec.of(job.config, job.target), job.target)
-    if checkpoint := job.folder.latest_checkpoint():
-        resume.check_settings(job, checkpoint)
-
-    with _launcher(job, placement.server if with_server else None) as launcher:
+def launch(job: Job, placement: Placement, serving: Serving) -> None:
+    """Runs a job that `admit` has passed."""
+    servers = {"own": OwnServer(job, placement.server), "paired": PairedServer(job), "foreign": Server(job)}
+    with _launcher(job, servers[serving]) as launcher:
         launcher.display.banner()
         launcher.server.start()  # it loads while the data is prepared
         launcher.train(placement.trainer)
-    launcher.display.result()
+        launcher.display.result()
 
 
 def prepare_only(config: Config) -> None:
@@ -55,7 +50,7 @@ def prepare_only(config: Config) -> None:
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         own = {"run.dir": Path(scratch), "handoff.dir": Path(scratch, "states"), "server.port": machine.free_port()}
         job = resolve(config.with_values(own), placement)
-        with _launcher(job, placement.server if config.data.regenerate else None) as launcher:
+        with _launcher(job, OwnServer(job, placement.server) if config.data.regenerate else Server(job)) as launcher:
             corpus, _ = launcher.prepare()
             launcher.display.say(f"Prepared in {corpus.folder}")
 
@@ -115,19 +110,20 @@ class _Launcher:
 
 
 @contextmanager
-def _launcher(job: Job, server_gpus: tuple[str, ...] | None) -> Iterator[_Launcher]:
+def _launcher(job: Job, server: Server) -> Iterator[_Launcher]:
     """However it ends, our server is stopped, the volume is empty, and status.json says what happened."""
-    folder, handoff = job.folder, job.config.handoff
-    volume, server = Volume(handoff.dir, handoff.timeout_seconds), Server(job, server_gpus)
+    folder, handoff, own = job.folder, job.config.handoff, isinstance(server, OwnServer)
+    volume = Volume(handoff.dir, handoff.timeout_seconds)
     with owning(folder.path, "run.dir"), owning(handoff.dir, "handoff.dir"), Display(job) as display:
-        if server_gpus is not None:
+        if own:
             preflight.check_server(job)
         folder.start()
         folder.write_config(job.config)
         volume.sweep()
         try:
             try:
-                yield _Launcher(job, server, display)
+                with _heeding_stop_requests(folder):
+                    yield _Launcher(job, server, display)
             except RunFailed:
                 server.check_alive(wait_seconds=2)  # if it is dying, that is the cause
                 raise
@@ -135,11 +131,30 @@ def _launcher(job: Job, server_gpus: tuple[str, ...] | None) -> Iterator[_Launch
             folder.status.update(state=State.STOPPED, activity="stopped")
             raise
         except Exception as error:
-            folder.status.fail(str(error) or repr(error), overrule=True)
+            cause = explain(str(error) or repr(error))
+            exit_status = error.exit_status if isinstance(error, DraftlineError) else 1
+            display.record(f"draftline: {cause}")
+            with suppress(OSError):  # the disk may be full
+                folder.status.fail(cause, exit_status, overrule=True)
             raise
         finally:
             server.stop()
-            volume.sweep()
-            if server_gpus is not None and handoff.dir.name.startswith("draftline-"):
-                with suppress(OSError):  # only if it is empty
-                    handoff.dir.rmdir()
+            volume.sweep(and_remove=own)
+
+
+@contextmanager
+def _heeding_stop_requests(folder: RunFolder) -> Iterator[None]:
+    """Turns the file that `draftline stop` makes into a SIGTERM."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.2):
+            if folder.stop_request.exists():
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    threading.Thread(target=watch, name="stop requests", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

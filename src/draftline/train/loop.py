@@ -13,7 +13,7 @@ from draftline.handoff.client import Client
 from draftline.handoff.fetcher import Fetcher
 from draftline.run.folder import Manifest
 from draftline.run.job import Job
-from draftline.run.status import State
+from draftline.run.status import SAVING, State
 from draftline.train.checkpoint import save_checkpoint
 from draftline.train.feed import Batch, Feed
 from draftline.train.plan import Plan
@@ -93,7 +93,7 @@ class Loop:
             self.job.folder.metrics.append(step=step, acceptance_length=length, validation_loss=loss / slots)
 
     def _checkpoint(self, step: int) -> None:
-        self._announce(activity="saving a checkpoint")
+        self._announce(activity=SAVING)
         manifest = Manifest(step=step, data_fingerprint=self.data_fingerprint, settings=self.job.config.flat())
         save_checkpoint(self.job.folder, self.learner, manifest, self.job.config.train.keep_checkpoints)
 

@@ -7,8 +7,8 @@ from draftline.run.job import Job
 # Keys, by their start, that shape neither the drafter nor what it is shown. The data is judged by its
 # fingerprint instead, so that its files may move.
 _HARMLESS = (
-    *("run.dir", "run.device", "server.", "handoff.", "data.files", "data.cache_dir"),
-    *("train.workers", "train.max_steps", "train.step", "train.pack_", "train.validate_every"),
+    *("run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "data.files", "data.cache_dir"),
+    *("train.gpus", "train.workers", "train.max_steps", "train.step", "train.pack_", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
 )
 

@@ -1,4 +1,4 @@
-"""The server as the launcher sees it: one that it starts itself, or one that someone else runs."""
+"""The server as the launcher sees it: another's, its own child, or the stack's other container."""
 
 import os
 import time
@@ -10,35 +10,30 @@ from subprocess import TimeoutExpired
 from draftline.errors import RunFailed
 from draftline.handoff.client import Client
 from draftline.handoff.volume import Volume
+from draftline.run import placement
+from draftline.run.beacon import PATIENCE_SECONDS, Beacon
 from draftline.run.children import Child
 from draftline.run.job import Job
+from draftline.run.logs import last_words
 
 _GENERATIONS_IN_FLIGHT = 256
 
 
 class Server:
-    def __init__(self, job: Job, gpus: tuple[str, ...] | None) -> None:
-        """`gpus` are those to start it on, or None if it is not ours to start."""
-        self.job, self._gpus = job, gpus
+    """One that someone else starts and stops."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
         self._client = Client(job.server_url, job.config.handoff.timeout_seconds)
-        self._child: Child | None = None
 
     def start(self) -> None:
-        """Runs `draftline serve` on the config in the run's folder, unless it is running or not ours."""
-        if self._child is None and self._gpus is not None:
-            folder = self.job.folder
-            env = dict(os.environ) | {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
-            self._child = Child("The server", ["draftline", "serve", str(folder.config)], env, folder.log("server"))
+        """Does nothing a second time."""
 
     def stop(self) -> None:
-        if self._child:
-            self._child.stop(grace_seconds=20)
+        pass
 
     def check_alive(self, wait_seconds: float = 0) -> None:
-        if self._child:
-            with suppress(TimeoutExpired):
-                self._child.process.wait(wait_seconds)
-                raise RunFailed(self._child.obituary())
+        """Raises with its last words if it has ended, or does within that time."""
 
     def wait_until_ready(self, tick: Callable[[], None]) -> None:
         self.start()
@@ -79,3 +74,54 @@ class Server:
             return [reply.result() for reply in replies]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+class OwnServer(Server):
+    """`draftline serve` as a child, on the config in the run's folder."""
+
+    def __init__(self, job: Job, gpus: tuple[str, ...]) -> None:
+        super().__init__(job)
+        self._gpus = gpus
+        self._child: Child | None = None
+
+    def start(self) -> None:
+        if self._child is None:
+            folder = self.job.folder
+            # That config is resolved, and .env must not override it a second time.
+            env = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTLINE_")}
+            env |= placement.environment(self._gpus)
+            self._child = Child("The server", ["draftline", "serve", str(folder.config)], env, folder.log("server"))
+
+    def stop(self) -> None:
+        if self._child:
+            self._child.stop(grace_seconds=20)
+
+    def check_alive(self, wait_seconds: float = 0) -> None:
+        if self._child:
+            with suppress(TimeoutExpired):
+                self._child.process.wait(wait_seconds)
+                raise RunFailed(self._child.obituary())
+
+
+class PairedServer(Server):
+    """`draftline serve --paired`. It starts when our beacon names the run's folder, and stops when that goes out."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._beacon = Beacon(job.config.handoff.dir, "server")
+        self._started = False
+
+    def start(self) -> None:
+        if not self._started:
+            if not self._beacon.appears():
+                raise RunFailed(f"The server's container was not seen in {PATIENCE_SECONDS} s. See its log.")
+            Beacon(self.job.config.handoff.dir, "trainer").say(str(self.job.folder.path))
+            self._started = True
+
+    def check_alive(self, wait_seconds: float = 0) -> None:
+        deadline = time.monotonic() + wait_seconds
+        while self._started and self._beacon.is_lit and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if self._started and not self._beacon.is_lit:
+            ending = self._beacon.said() or "The server's container was killed or stopped."
+            raise RunFailed(ending + last_words(self.job.folder.log("server")))

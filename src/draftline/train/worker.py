@@ -71,13 +71,13 @@ def main() -> None:
         work(brief)
     except DraftlineError as error:
         exit_status = error.exit_status
+        print(error, file=sys.stderr)  # a full disk may refuse the status
         brief.job.folder.status.fail(str(error))
     except Exception as error:
         exit_status = 1
         traceback.print_exc()
         log = brief.job.folder.log(f"worker-{brief.rank}")
-        hint = " Lower train.pack_anchors." if isinstance(error, torch.OutOfMemoryError) else ""
-        brief.job.folder.status.fail(f"Worker {brief.rank} failed: {type(error).__name__}: {error}{hint} See {log}.")
+        brief.job.folder.status.fail(f"Worker {brief.rank} failed: {type(error).__name__}: {error} See {log}.")
     os._exit(exit_status)  # tearing down a process group hangs if a peer is gone
 
 

@@ -12,11 +12,10 @@ from collections.abc import Callable
 from pydantic import BaseModel
 
 from draftline.errors import BadInput, RunFailed
-from draftline.run import machine
+from draftline.run import machine, placement
 from draftline.run.children import Child
 from draftline.run.job import Job
-
-_STOP_GRACE_SECONDS = 600
+from draftline.run.status import STOP_GRACE_SECONDS
 
 
 class Brief(BaseModel, frozen=True):
@@ -49,7 +48,7 @@ def run_workers(brief: Brief, gpus: tuple[str, ...], tick: Callable[[], None], s
             say("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
             for worker in workers:
                 worker.ask_to_stop()
-            deadline = time.monotonic() + _STOP_GRACE_SECONDS
+            deadline = time.monotonic() + STOP_GRACE_SECONDS
             while time.monotonic() < deadline and {w.exit_status for w in workers} in ({None}, {None, 0}):
                 time.sleep(0.2)
             raise
@@ -80,6 +79,5 @@ def _environment(job: Job, rank: int, gpus: tuple[str, ...]) -> dict[str, str]:
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(config.train.workers),
         "DS_ACCELERATOR": config.run.device,
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
     }
-    return defaults | dict(os.environ) | fixed
+    return defaults | dict(os.environ) | fixed | placement.environment(gpus)

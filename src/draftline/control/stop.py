@@ -1,0 +1,43 @@
+"""`draftline stop`, and what is left to do for a run that was killed."""
+
+import time
+from contextlib import suppress
+
+from draftline.config import load_config
+from draftline.errors import BadInput, RunFailed
+from draftline.handoff.volume import Volume
+from draftline.run.folder import KILLED, RunFolder
+from draftline.run.status import STOP_GRACE_SECONDS
+from draftline.run.storage import owning
+
+
+def stop(folder: RunFolder) -> None:
+    """Asks through a file, not a signal: that reaches a container too, and can't hit another process."""
+    if not folder.is_live:
+        tidy(folder)
+        print(f"No run is live in {folder.path}.")
+        return
+    print(f"Stopping {folder.path}. A run that is training saves a checkpoint first.", flush=True)
+    deadline = time.monotonic() + STOP_GRACE_SECONDS + 60
+    while folder.is_live:
+        if time.monotonic() > deadline:
+            raise RunFailed(f"The run in {folder.path} does not answer. Its process id is {folder.status.read().pid}.")
+        folder.stop_request.touch()
+        time.sleep(0.2)
+    folder.stop_request.unlink(missing_ok=True)
+    status = folder.observe()
+    print(f"{status.state} at step {status.step:,}.")
+
+
+def tidy(folder: RunFolder) -> None:
+    """If the run was killed, says so in its folder and frees the volume. Leaves a live or ended run alone."""
+    if not folder.status.path.exists():
+        return
+    with suppress(BadInput), owning(folder.path, "run.dir"):
+        if folder.status.read().state.is_final:
+            return
+        folder.status.fail(KILLED)
+        handoff = load_config(folder.config).handoff
+        if handoff.dir.is_dir():
+            with owning(handoff.dir, "handoff.dir"):
+                Volume(handoff.dir, handoff.timeout_seconds).sweep(and_remove=True)

@@ -1,0 +1,22 @@
+"""What a check says."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    fix: str = ""  # empty if all is well
+    fatal: bool = True  # whether a finding with a fix stops the start, or only warns
+
+    @property
+    def verdict(self) -> str:
+        return "ok" if not self.fix else "FAIL" if self.fatal else "warn"
+
+
+def judge(is_well: bool, text: str, fix: str, fatal: bool = True) -> Finding:
+    return Finding(text, "" if is_well else fix, fatal)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"

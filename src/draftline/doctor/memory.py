@@ -1,0 +1,68 @@
+"""Modelled GPU memory of both services. docs/performance.md holds the model against measurements."""
+
+import re
+from collections.abc import Iterator
+
+from draftline.doctor.finding import Finding, gib, judge
+from draftline.doctor.gpus import read_gpu
+from draftline.drafter.spec import DrafterSpec
+from draftline.run.job import Job
+from draftline.run.placement import Placement
+from draftline.target.weights import read_weights
+
+_CONTEXT = 1.25 * 2**30  # CUDA's, with NCCL's and cuBLAS's buffers
+_VLLM_SHARE = 0.92  # its default --gpu-memory-utilization
+
+
+def trainer_bytes(job: Job) -> int:
+    """The peak on each worker's GPU."""
+    config, target, train = job.config, job.target, job.config.train
+    spec = DrafterSpec.of(config, target)
+    # bf16 weights and gradients, whole; fp32 masters, gradients and two moments, sharded.
+    weights = spec.parameters * (2 + 2 + 16 / train.workers)
+    shared = 2 * target.width * target.vocab_size * (1 if target.tied_head else 2)
+    slots, rows = train.pack_anchors * spec.block_size, max(train.pack_tokens, config.data.max_tokens)
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    kept_by_a_layer = 2 * (slots * (3 * spec.ffn_size + 6 * spec.width + 3 * queries) + rows * 4 * keys)
+    logits = slots * spec.vocab_size
+    head = 4 * min(logits, 2**29) if train.step == "tuned" else 14 * logits
+    return int(_CONTEXT + weights + shared + len(spec.layers) * kept_by_a_layer + 2 * rows * job.bytes_per_token + head)
+
+
+def kv_bytes(job: Job) -> int:
+    """vLLM's cache for one document of data.max_tokens, on each GPU.
+
+    The states live in that cache too. There a block spans a page of every attention layer, a document's states
+    fill one page of each block that they take, and up to half of that page is padding.
+    """
+    target, server = job.target, job.config.server
+    keys_and_values = 4 * target.head_dim * max(1, target.kv_heads // server.tensor_parallel)
+    return job.config.data.max_tokens * target.attention_layers * (keys_and_values + 2 * job.bytes_per_token)
+
+
+def check_gpu_memory(job: Job, placement: Placement) -> Iterator[Finding]:
+    if job.config.run.device == "cpu":
+        return
+    server, vllm = job.config.server, job.config.server.engine == "vllm"
+    weights = read_weights(job.target.name).size * (2 if server.dtype == "float32" else 1) / server.tensor_parallel
+    kv = kv_bytes(job) if vllm else 0
+    needed = _CONTEXT + weights + kv + server.batch_tokens * job.target.width * (64 if vllm else 256)
+    room = min(read_gpu(gpu).total for gpu in placement.server) * (_vllm_share(server.extra_args) if vllm else 1)
+    cache = f", {gib(kv)} of KV cache for data.max_tokens" if vllm else ""
+    yield judge(
+        needed <= room,
+        f"The server needs about {gib(needed)} of {gib(room)} on each GPU: {gib(weights)} of weights{cache}.",
+        "Give the server more GPUs, or lower data.max_tokens or server.batch_tokens.",
+    )
+    taken = (room if vllm else needed) if placement.shared else 0
+    room = max(0, min(read_gpu(gpu).total for gpu in placement.trainer) - taken)
+    yield judge(
+        trainer_bytes(job) <= room,
+        f"The trainer needs about {gib(trainer_bytes(job))} of {gib(room)} on each GPU.",
+        "Lower train.pack_anchors, which leaves the update as it is, or give the trainer more GPUs.",
+    )
+
+
+def _vllm_share(extra_args: tuple[str, ...]) -> float:
+    given = re.findall(r"--gpu[-_]memory[-_]utilization[= ](\d*\.?\d+)", " ".join(extra_args))
+    return float(given[-1]) if given else _VLLM_SHARE

@@ -1,0 +1,70 @@
+"""What the environment says about this node. The Makefile and Compose set these variables from .env.
+
+They stand between the config and the command line: .env overrides the one, and is overridden by the other.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftline.config import Config, load_config
+from draftline.errors import BadInput
+
+SAMPLE_PREFIX = "sample:"
+_SAMPLES = Path(__file__).parents[1] / "data" / "sample"
+_MOVED = {"runs": "DRAFTLINE_RUNS_DIR", "data": "DRAFTLINE_DATA_DIR"}
+
+
+def load(path: Path, overrides: Sequence[str] | None) -> Config:
+    """A config as this node runs it."""
+    return load_config(path, [*_gpu_overrides(), *(overrides or ())])
+
+
+def gpu_list(service: str) -> tuple[int, ...] | None:
+    """The GPUs that .env gives to SERVER or to TRAINER."""
+    text = os.environ.get(f"DRAFTLINE_{service}_GPUS", "").strip()
+    try:
+        return tuple(map(int, text.split(","))) if text else None
+    except ValueError:
+        raise BadInput(f"{service}_GPUS is `{text}`. List GPUs by nvidia-smi's numbers, such as 0,1.") from None
+
+
+def volume() -> Path | None:
+    """Where the stack's shared volume is mounted, in its containers."""
+    return Path(folder) if (folder := os.environ.get("DRAFTLINE_VOLUME")) else None
+
+
+def place(path: str | Path) -> Path:
+    """An absolute path, with its links not yet followed. `runs/` and `data/` are where .env puts them."""
+    path = Path(path)
+    first, *rest = path.parts or (".",)
+    if first in _MOVED and (folder := os.environ.get(_MOVED[first])):
+        return Path(folder, *rest)
+    if first == "~" and (home := os.environ.get("DRAFTLINE_HOST_HOME")):  # a container's own home is another
+        return Path(home, *rest)
+    return path.expanduser().absolute()
+
+
+def data_path(name: str) -> Path:
+    if name.startswith(SAMPLE_PREFIX):
+        return _SAMPLES / f"{name.removeprefix(SAMPLE_PREFIX)}.jsonl"
+    return place(name).resolve()
+
+
+def model_name(config: Config) -> str:
+    """target.model, as a path if it can only be one or is one here."""
+    model = config.target.model
+    return str(place(model)) if model.startswith(("/", ".", "~")) or place(model).is_dir() else model
+
+
+def run_dir(config: Config) -> Path:
+    return place(config.run.dir or Path("runs", place(config.target.model).name.lower())).resolve()
+
+
+def _gpu_overrides() -> list[str]:
+    """Each service's size then follows from its list, whatever the config says."""
+    overrides = []
+    for service, section, size in (("SERVER", "server", "tensor_parallel"), ("TRAINER", "train", "workers")):
+        if gpus := gpu_list(service):
+            overrides += [f"{section}.gpus={list(gpus)}", f"{section}.{size}=null"]
+    return overrides

@@ -1,0 +1,48 @@
+"""`draftline serve --paired`: the stack's server, which lives exactly as long as the stack's trainer.
+
+The trainer checks and resolves the job, and names the run's folder. The server then runs on the config in
+that folder, as it would under `draftline run`, so the two can't disagree and a refused job loads nothing.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from draftline.errors import RunFailed
+from draftline.run.beacon import PATIENCE_SECONDS, Beacon
+from draftline.run.children import Child
+from draftline.run.folder import RunFolder
+from draftline.run.logs import Follower
+
+
+def serve_paired(volume: Path) -> RunFolder | None:
+    """Returns when the trainer has ended, with its folder if it got as far as naming one."""
+    own, trainer = Beacon(volume, "server"), Beacon(volume, "trainer")
+    with own.lit():
+        if not trainer.appears():
+            raise RunFailed(f"No trainer was seen in {PATIENCE_SECONDS} s, so the server ends. See the trainer's log.")
+        while not (named := trainer.said()):
+            if not trainer.is_lit:
+                return None
+            time.sleep(0.1)
+        folder = RunFolder(Path(named))
+        command = ["draftline", "serve", str(folder.config), "server.gpus=null"]  # here they are numbered from 0
+        child = Child("The server", command, os.environ, folder.log("server"))
+        follower = Follower(folder.log("server"))
+        try:
+            while trainer.is_lit and child.exit_status is None:
+                _echo(follower)
+                time.sleep(0.2)
+            if child.exit_status is not None:
+                own.say(child.ending)
+                raise RunFailed(child.ending)
+        finally:
+            child.stop(grace_seconds=20)
+            _echo(follower)
+    print("The trainer has ended, and so does the server.")
+    return folder
+
+
+def _echo(follower: Follower) -> None:
+    for line in follower.new_lines():
+        print(line, flush=True)

@@ -1,0 +1,31 @@
+"""From a config to a job that is fit to start, in seconds and before any model loads."""
+
+from typing import Literal
+
+from draftline.config import Config
+from draftline.data.rows import check_files
+from draftline.drafter.formats import format_for
+from draftline.drafter.spec import DrafterSpec
+from draftline.run import machine, preflight
+from draftline.run.job import Job, resolve
+from draftline.run.node import data_path
+from draftline.run.placement import Placement
+from draftline.train import resume
+
+# Whose the server is: `draftline run` has its own, the stack has a paired one, and `draftline train` another's.
+Serving = Literal["own", "paired", "foreign"]
+
+
+def admit(config: Config, serving: Serving) -> tuple[Job, Placement]:
+    placement = Placement.in_container(config) if serving == "paired" else Placement.of(config, serving == "own")
+    check_files([data_path(name) for name in config.data.files])
+    if serving == "own":
+        preflight.check_server_machine(config, placement)
+        config = config.with_values({"server.port": config.server.port or machine.free_port()})
+    preflight.check_trainer_machine(config, placement)
+    job = resolve(config, placement)
+    preflight.check_trainer(job)
+    format_for(DrafterSpec.of(job.config, job.target), job.target)
+    if checkpoint := job.folder.latest_checkpoint():
+        resume.check_settings(job, checkpoint)
+    return job, placement

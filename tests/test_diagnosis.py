@@ -1,0 +1,44 @@
+import pytest
+
+from draftline.run.diagnosis import KNOWN, explain, recognise
+from draftline.run.logs import Follower, last_words
+
+SIGNS = [
+    ("ValueError: Hybrid KV cache manager is disabled but failed to convert the KV cache specs", "hybrid"),
+    ("OSError: You are trying to access a gated repo.", "HF_TOKEN"),
+    ("SafetensorError: I/O error: No space left on device (os error 28)", "Free space"),
+    ("ValueError: Free memory on device cuda:0 (9.1/95.0 GiB) on startup is less than desired GPU memory", "names it"),
+    ("ValueError: (14.20 GiB KV cache is needed, which is larger than the available", "Lower data.max_tokens"),
+    ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "train.pack_anchors"),
+    ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate", "out of RAM"),
+    ("[rank1]:[E ProcessGroupNCCL.cpp:684] [Rank 1] Watchdog caught collective operation timeout", "NCCL_P2P_DISABLE"),
+    ("Worker 2 was killed by SIGKILL.", "dmesg"),
+    ("BrokenPipeError: [Errno 32] Broken pipe", "first error in the log"),
+]
+
+
+@pytest.mark.parametrize(("sign", "advice"), SIGNS)
+def test_a_failure_is_translated_though_buried_under_those_that_it_caused(tmp_path, sign, advice):
+    log = tmp_path / "server.log"
+    noise = ["INFO loading"] * 50
+    lines = [*noise, "ImportError: harmless", f"\x1b[1m(Worker pid=7)\x1b[0m {sign}", *noise, "BrokenPipeError: 32"]
+    log.write_text("\n".join(lines) + "\n")
+    said, _, evidence = explain("The server ended with status 1." + last_words(log)).partition("\n\n")
+    assert advice in said
+    assert f"(Worker pid=7) {sign}" in evidence
+
+
+def test_every_known_failure_has_a_sign_and_the_unknown_is_left_as_it_is():
+    assert [recognise(sign)[0] for sign, _ in SIGNS] == list(KNOWN)
+    for text in ("KeyError: 'a'", "INFO If you run out of memory, lower gpu_memory_utilization", "NCCL version 2.29"):
+        assert explain(text) == text
+
+
+def test_a_log_is_followed_in_whole_plain_lines(tmp_path):
+    log = tmp_path / "log"
+    follower = Follower(log)
+    assert follower.new_lines() == []
+    log.write_bytes(b"10%\r100%\n\nhal")
+    assert follower.new_lines() == ["100%", ""]
+    log.write_bytes(b"10%\r100%\n\nhalf \xff\n")
+    assert follower.new_lines() == ["half \ufffd"]

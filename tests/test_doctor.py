@@ -1,0 +1,153 @@
+"""The doctor, on the reference job. The GPUs are a stand-in for NVML; test_gpu.py has the real one."""
+
+import json
+import os
+import re
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import huggingface_hub
+import psutil
+import pynvml
+import pytest
+
+import targets
+from commands import draftline, write_config
+from draftline.config import load_config
+from draftline.doctor import gpus, host, memory
+from draftline.doctor.all_reduce import Probe
+from draftline.doctor.command import doctor
+from draftline.errors import BadInput
+from draftline.run import machine
+from draftline.run.children import Child
+from draftline.target import files, weights
+from draftline.train.admission import admit
+
+GIB = 2**30
+CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b-test.yaml"
+
+
+@pytest.fixture
+def node(monkeypatch):
+    """The reference node, whose facts a test may change."""
+    facts = SimpleNamespace(gpus=8, gpu=96 * GIB, used={}, cuda=13000, vllm="0.32.0", ram=512 * GIB, free={})
+
+    def memory_info(index, version):
+        return SimpleNamespace(used=(used := facts.used.get(index, 0)), free=facts.gpu - used)
+
+    nvml = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: facts.gpus,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetName": lambda _: "RTX PRO 6000",
+        "nvmlDeviceGetMemoryInfo": memory_info,
+        "nvmlDeviceGetComputeRunningProcesses": lambda i: [SimpleNamespace(pid=os.getpid())] * (i in facts.used),
+        "nvmlSystemGetDriverVersion": lambda: "570.1",
+        "nvmlSystemGetCudaDriverVersion": lambda: facts.cuda,
+    }
+    for name, function in nvml.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpus, "torch_cuda_major", lambda: 13)
+    monkeypatch.setattr(machine, "installed", lambda name: facts.vllm if name == "vllm" else "1")
+    monkeypatch.setattr(machine, "ram", lambda: facts.ram)
+    monkeypatch.setattr(machine, "capacity", lambda _: 256 * GIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=facts.ram))
+    monkeypatch.setattr(host, "_in_memory", lambda folder: folder.name.startswith("draftline-"))
+    monkeypatch.setattr(host, "_free", lambda folder: facts.free.get(folder.name.partition("-")[0], 256 * GIB))
+    return facts
+
+
+@pytest.fixture
+def admitted(tmp_path, node):
+    model = targets.save_reference_config(tmp_path / "model")
+    with (model / "model.safetensors").open("w") as sparse:
+        sparse.truncate(52 * GIB)
+    fixed = [f"target.model={model}", f"run.dir={tmp_path}/run", "server.port=null", "run.skip_checks=all_reduce"]
+    return lambda *overrides: admit(load_config(CONFIG, [*fixed, *overrides]), "own")
+
+
+def test_the_reference_job_suits_the_reference_node(admitted, capsys):
+    doctor(*admitted(), verbose=True)
+    report = capsys.readouterr().out
+    assert "0,1 for the server and 2,3,4,5,6,7 for the trainer, all free" in report
+    assert len(re.findall(r"^ok ", report, re.M)) == 12
+    assert "warn all_reduce     Not checked." in report
+
+
+@pytest.mark.parametrize(
+    ("facts", "overrides", "finding", "fix"),
+    [
+        ({"gpus": 4}, ["train.gpus=[2,3,4,5]"], "names GPU 4,5, and this machine offers 0,1,2,3", "TRAINER_GPUS"),
+        ({"gpus": 0}, ["train.gpus=[2]"], "none is usable here", "make demo"),
+        ({}, ["server.gpus=[0,1]", "train.gpus=[1,2]"], "both have GPU 1", "its own"),
+        ({}, ["server.gpus=[0,1,2]"], "lists more than server.tensor_parallel", "null"),
+        ({"used": {3: 40 * GIB}}, [], rf"GPU 3 has 40.0 GiB in use, by process {os.getpid()} \(py", "End that"),
+        ({"cuda": 12080}, [], "runs CUDA 12, and torch is built for CUDA 13", "driver 580"),
+        ({"vllm": "0.20.1"}, [], "refuses a hybrid", "make build"),
+        ({"vllm": "0.30.0+cu130"}, [], "leaks cache blocks", "make build"),
+        ({}, ["server.tensor_parallel=3"], "do not split over 3", "GPUs: 1, 2, 4, 8."),
+        ({"gpu": 32 * GIB}, [], "server needs about .* 26.0 GiB of weights", "more GPUs"),
+        ({}, ["data.max_tokens=32000"], "GiB of KV cache for data.max_tokens", "lower data.max_tokens"),
+        ({}, ["train.pack_anchors=8192"], "trainer needs about", "Lower train.pack_anchors"),
+        ({"ram": 64 * GIB}, [], "64.0 GiB of it for states", "Lower handoff.quota"),
+        ({"free": {"draftline": GIB}}, [], "for a quota of 64.0 GiB", "on a fast disk"),
+        ({"free": {"shm": 2**26}}, [], "NCCL needs", "--shm-size"),
+        ({"free": {"run": 50 * GIB}}, [], "61.2 GiB is needed for checkpoints", "RUNS_DIR"),
+    ],
+)
+def test_each_fault_is_found_with_its_fix(node, admitted, facts, overrides, finding, fix):
+    vars(node).update(facts)
+    with pytest.raises(BadInput, match=finding) as caught:
+        doctor(*admitted(*overrides), verbose=False)
+    assert fix in str(caught.value)
+
+
+def test_a_small_holder_only_warns_and_a_check_can_be_passed_over(node, admitted, capsys):
+    node.used, node.cuda = {0: GIB // 4}, 12080
+    doctor(*admitted("run.skip_checks=[driver,all_reduce]"), verbose=False)
+    assert "warn gpus           GPU 0 has 0.2 GiB in use" in capsys.readouterr().out
+
+
+def test_the_kv_model_covers_what_vllm_s_planner_gives_the_reference_job(admitted):
+    assert 15 <= memory.kv_bytes(admitted("data.max_tokens=8192")[0]) / GIB < 16  # the planner gives 13 to 15
+
+
+def test_gated_and_missing_weights(tmp_path, monkeypatch):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "part-1.safetensors"}}))
+    assert "lacks part-1.safetensors" in weights.read_weights(str(tmp_path)).refusal
+
+    def refuse(url, **_):
+        response = httpx.Response(403, request=httpx.Request("HEAD", url))
+        raise huggingface_hub.errors.GatedRepoError("no", response=response)
+
+    monkeypatch.setattr(files, "read_json", lambda *_: {})
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+    assert "HF_TOKEN" in weights.read_weights("some/gated-model").remedy
+
+
+def test_the_command_on_this_machine(tmp_path, dense):
+    config = write_config(tmp_path, dense)
+    assert re.findall(r"^ok +(\w+)", draftline("doctor", config).stdout, re.M)[:2] == ["access", "ram"]
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        refused = draftline("doctor", config, f"server.port={busy.getsockname()[1]}", status=2)
+    assert "FAIL port" in refused.stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "device", "text"), [(2, "cpu", "right sum"), (3, "cpu", "hung"), (2, "no", "failed")])
+def test_a_real_all_reduce_passes_hangs_or_fails(tmp_path, size, device, text):
+    """Two ranks run. Told that they are three, they wait for ever."""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    commands = [["draftline.doctor.rank", str(tmp_path), device, str(rank), str(size)] for rank in range(2)]
+    probe = Probe("the group", tmp_path, [Child("", c, env, tmp_path / f"{i}.log") for i, c in enumerate(commands)])
+    try:
+        finding = probe.finding(seconds=2 if text == "hung" else 60)
+    finally:
+        probe.stop()
+    assert text in finding.text
+    assert ("NCCL_P2P_DISABLE=1" in finding.fix) == (text != "right sum")

@@ -1,0 +1,117 @@
+"""However a run is ended, its processes end too, its states go, and nothing else is touched."""
+
+import json
+import signal
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from commands import DRAFTLINE, background, draftline, read_status, wait_until, write_config
+from draftline.errors import RunFailed
+from draftline.run import beacon
+from draftline.run.beacon import Beacon
+from draftline.serve.paired import serve_paired
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victim", "number", "state", "cause"),
+    [
+        ("run", signal.SIGINT, "STOPPED", "Stopped before the end"),
+        ("run", signal.SIGTERM, "STOPPED", "Stopped before the end"),
+        ("run", signal.SIGKILL, "STOPPED", "Stopped before the end"),
+        ("launcher", signal.SIGKILL, "FAILED", "The trainer was killed outright"),
+        ("serve", signal.SIGKILL, "FAILED", "The server was killed by SIGKILL"),
+        ("draftline.train.worker", signal.SIGKILL, "FAILED", "Worker 0 was killed by SIGKILL"),
+    ],
+    ids=lambda value: getattr(value, "name", str(value).partition(" ")[0]),
+)
+def test_after_a_signal_nothing_is_left(tmp_path, dense, victim, number, state, cause):
+    config = write_config(tmp_path, dense, train={"epochs": 500})
+    run, log = tmp_path / "run", tmp_path / "log"
+    with (
+        background([sys.executable, "-c", "import time; time.sleep(600)"], tmp_path / "other") as bystander,
+        background([*DRAFTLINE, "run", config], log) as command,
+    ):
+        wait_until(lambda: read_status(run).get("step", 0) > 1, command, log)
+        family = command.children(recursive=True)
+        by_role = {"run": command, "launcher": command.children()[0]}
+        (by_role.get(victim) or next(child for child in family if victim in child.cmdline())).send_signal(number)
+        assert command.wait(60) == (-number if (victim, number) == ("run", signal.SIGKILL) else 1)
+        wait_until(lambda: not alive(family), bystander, log, seconds=30)
+        assert bystander.poll() is None
+    status = read_status(run)
+    assert status["state"] == state
+    assert cause in log.read_text()
+    if state == "STOPPED":
+        assert (run / f"checkpoints/step-{status['step']:08d}/manifest.json").exists()
+    else:
+        assert cause in status["error"]
+    assert not list((tmp_path / "states").iterdir())
+
+
+@pytest.mark.slow
+def test_a_detached_run_is_refused_in_the_open_and_stops_when_asked(tmp_path, dense):
+    config, run = write_config(tmp_path, dense, train={"epochs": 500}), tmp_path / "run"
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "not a run's folder" in draftline("run", config, f"run.dir={tmp_path}", "--detach", status=2).stderr
+
+    assert "draftline stop" in draftline("run", config, "--detach").stdout
+    try:
+        assert "Another run is using" in draftline("run", config, "--detach", status=2).stderr
+        with background([*DRAFTLINE, "logs", "--follow", run], tmp_path / "log") as follower:
+            wait_until(lambda: read_status(run)["step"], follower, tmp_path / "log")
+            assert json.loads(draftline("status", run, "--json").stdout)["state"] == "TRAINING"
+            assert "STOPPED at step" in draftline("stop", run).stdout
+            assert follower.wait(10) == 1
+    finally:
+        assert "No run is live" in draftline("stop", run).stdout
+    assert "Stopping after this step" in (tmp_path / "log").read_text()
+    assert len(list(run.glob("checkpoints/step-*"))) == 1
+
+
+def test_a_run_that_died_with_its_guardian_is_not_shown_as_live_and_stop_frees_its_volume(tmp_path, dense):
+    run, states = tmp_path / "run", tmp_path / "states"
+    for folder in (run, states):
+        folder.mkdir()
+    write_config(tmp_path, dense).rename(run / "config.yaml")
+    (run / "status.json").write_text('{"state": "TRAINING", "step": 7, "steps": 9}')
+    for name in ("doc-3.safetensors", "notes.txt"):
+        (states / name).touch()
+    assert "FAILED, step 7 of 9\nThe trainer was killed" in draftline("status", run).stdout
+    assert "was killed" in draftline("logs", "--follow", run, status=1).stderr
+    draftline("stop", run)
+    assert read_status(run)["state"] == "FAILED"
+    assert [path.name for path in states.iterdir()] == ["notes.txt"]
+
+
+def test_a_paired_server_ends_if_its_trainer_never_comes_and_heeds_no_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(beacon, "PATIENCE_SECONDS", 0.3)
+    with Beacon(tmp_path, "trainer").lit():
+        Beacon(tmp_path, "trainer").say("an earlier run's folder")
+    with pytest.raises(RunFailed, match="No trainer was seen"):
+        serve_paired(tmp_path)
+
+
+def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_path):
+    results = []
+    server = threading.Thread(target=lambda: results.append(serve_paired(tmp_path)))
+    with Beacon(tmp_path, "trainer").lit():
+        server.start()
+        assert Beacon(tmp_path, "server").appears()
+        server.join(1)
+        assert server.is_alive()
+    server.join(10)
+    assert results == [None]
