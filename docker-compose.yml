@@ -1,0 +1,94 @@
+# The hidden-state server and the trainer. `make test-run` and `make train` add the checks and the tidying, and
+# mount whatever else the config names. The settings are in .env; docs/running.md explains them.
+name: draftline
+
+x-gpus:
+  server: &server-gpus ${SERVER_GPUS:-0,1}
+  trainer: &trainer-gpus ${TRAINER_GPUS:-2,3,4,5,6,7}
+
+# Folders keep the paths that they have on the host, so that every path in a log or a drafter is true there.
+x-paths:
+  runs: &runs ${DRAFTLINE_RUNS_DIR:-${PWD:-/project}/runs}
+  data: &data ${DRAFTLINE_DATA_DIR:-${PWD:-/project}/data}
+
+x-environment: &environment
+  HF_TOKEN: ${HF_TOKEN:-}
+  HF_HUB_OFFLINE: ${HF_HUB_OFFLINE:-0}
+  NCCL_P2P_DISABLE:
+  RUN_AS:
+  DRAFTLINE_RUNS_DIR: *runs
+  DRAFTLINE_DATA_DIR: *data
+  DRAFTLINE_HOST_HOME: ${HOME:-}
+  DRAFTLINE_VOLUME: /states
+
+x-service: &service
+  image: ${COMPOSE_PROJECT_NAME}:cuda
+  pull_policy: never
+  user: ${RUN_AS:-0:0}  # docker/entrypoint.sh leaves root at once
+  working_dir: ${PWD:-/project}
+  init: true
+  shm_size: 16gb
+  ulimits: {memlock: -1, stack: 67108864}  # NCCL pins memory, and wants a deep stack
+  logging:
+    driver: json-file
+    options: {max-size: 50m, max-file: "4"}
+  volumes:
+    - {type: volume, source: states, target: /states}
+    - {type: bind, source: "${RUNS_DIR:-./runs}", target: *runs, bind: {create_host_path: true}}
+    - {type: bind, source: "${DATA_DIR:-./data}", target: *data, read_only: true, bind: {create_host_path: true}}
+    - type: bind
+      source: ${MODEL_CACHE:-~/.cache/huggingface}
+      target: /cache/huggingface
+      bind: {create_host_path: true}
+    - type: bind
+      source: ${WORK_CACHE:-~/.cache/draftline-stack}
+      target: /cache/home
+      bind: {create_host_path: true}
+    - type: bind
+      source: ${CONFIG:-configs/qwen3.6-27b.yaml}
+      target: /etc/draftline/job.yaml
+      read_only: true
+      bind: {create_host_path: false}
+
+services:
+  # It publishes no port, and ends by itself when the trainer ends or doesn't come.
+  server:
+    <<: *service
+    build:
+      context: .
+      args: [BASE]
+    command: serve /etc/draftline/job.yaml --paired ${SET:-}
+    hostname: server
+    environment: *environment
+    stop_grace_period: 1m
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as web; web.urlopen('http://server:8000/health', timeout=5)"]
+      interval: 30s
+      start_period: 1h  # a first download and compile of 27B weights
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, device_ids: [*server-gpus], capabilities: [gpu]}
+
+  trainer:
+    <<: *service
+    command: train /etc/draftline/job.yaml --paired ${SET:-} server.host=server server.port=8000
+    # The trainer waits for the server's health itself, and prepares its data meanwhile.
+    # This only makes Compose stop it first, while the server can still feed its last step.
+    depends_on: [server]
+    environment:
+      <<: *environment
+      DRAFTLINE_SERVER_GPUS: *server-gpus
+      DRAFTLINE_TRAINER_GPUS: *trainer-gpus
+    stop_grace_period: 11m  # for the checkpoint
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, device_ids: [*trainer-gpus], capabilities: [gpu]}
+
+volumes:
+  # In memory, which is freed when the last container that mounts it ends. `make` sizes it from handoff.quota.
+  states:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=${VOLUME_SIZE:-66g},mode=1777"}

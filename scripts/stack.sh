@@ -1,0 +1,119 @@
+#!/usr/bin/env bash
+# What the Makefile's run targets do on the host, which may have no Python. All that needs to understand a
+# config or a run is in the package; this only puts the steps in order.
+#
+# A mode, stack/docker.sh or stack/local.sh, gives the steps: check_host, build, ask_needs, is_live, take_down,
+# doctor, start, follow, show_logs and show_status.
+set -euo pipefail
+cd -P "$(dirname "$0")/.."
+
+readonly STATE=.draftline  # the mode, device and folder of the last start, so that later commands find it
+
+say() { printf 'draftline: %s\n' "$*" >&2; }
+refuse() {
+    say "$@"
+    exit 2
+}
+
+begin() {
+    mkdir -p "$STATE"
+    exec 9>"$STATE/lock"
+    flock -n 9 || refuse "Another start is under way in this folder."
+    if (use_last_start && is_live); then
+        [[ ${FORCE:-} == 1 ]] || refuse "A run is live. \`make logs\` follows it and \`make down\` stops it." \
+            "FORCE=1 stops it, with a checkpoint, and then starts this one."
+    else
+        clear_last_start
+    fi
+    build
+    read_needs  # a bad config ends here, and so never costs a live run
+    clear_last_start
+    take_down
+    doctor
+    record=$(printf '%s\n' "$mode" "$device" "$run_dir" "$$ $(date +%s)")
+    printf '%s\n' "$record" >"$STATE/last"
+    start 9>&-
+    exec 9>&-
+}
+
+# Takes our own start down, and not one that has replaced it meanwhile.
+end() {
+    exec 9>"$STATE/lock"
+    flock 9
+    [[ $(cat "$STATE/last" 2>/dev/null) != "$record" ]] || take_down
+}
+
+read_needs() {
+    needs=$(ask_needs)
+    run_dir=$(sed -n 's/^run //p' <<<"$needs")
+}
+
+use_last_start() {
+    run_dir=
+    [[ ! -f $STATE/last ]] || { read -r mode && read -r device && IFS= read -r run_dir; } <"$STATE/last"
+    use_mode
+}
+
+clear_last_start() {
+    (use_last_start && take_down)
+    rm -f "$STATE/last"
+}
+
+use_mode() {
+    # shellcheck source=scripts/stack/docker.sh
+    if [[ $mode == docker ]]; then source scripts/stack/docker.sh; else source scripts/stack/local.sh; fi
+}
+
+command=$1
+if [[ -n ${HOST:-} || $command == deploy ]]; then
+    # shellcheck source=scripts/stack/remote.sh
+    source scripts/stack/remote.sh
+    if [[ $command == deploy ]]; then deploy; else run_remotely "$command"; fi
+    exit
+fi
+# shellcheck source=scripts/stack/settings.sh
+source scripts/stack/settings.sh
+use_mode
+
+case $command in
+build)
+    build
+    ;;
+doctor)
+    check_host
+    build
+    read_needs
+    doctor
+    ;;
+test-run)
+    check_host
+    # A new folder each time: it starts clean, deletes nothing, and can't be a real run's.
+    overrides=(data.max_samples=100 train.epochs=1 "${overrides[@]}" "run.dir=runs/test/$(date +%Y%m%d-%H%M%S)")
+    begin
+    trap end EXIT
+    trap 'exit 1' INT TERM HUP
+    follow
+    ;;
+train)
+    check_host
+    begin
+    say "Started. It goes on if you press Ctrl-C or close the terminal; \`make down\` stops it."
+    trap 'say "The run goes on. \`make logs\` follows it again."; exit 130' INT
+    status=0
+    follow || status=$?
+    is_live || end
+    exit "$status"
+    ;;
+down)
+    mkdir -p "$STATE"
+    exec 9>"$STATE/lock"
+    flock -n 9 || { say "Waiting for a start or a stop that is under way." && flock 9; }
+    use_last_start
+    take_down
+    ;;
+logs | status)
+    use_last_start
+    [[ -n $run_dir ]] || is_live || refuse "No run has been started from this folder, or the last start was refused."
+    "show_$command"
+    ;;
+esac

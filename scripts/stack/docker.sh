@@ -1,0 +1,146 @@
+# shellcheck shell=bash disable=SC2154
+# The steps of stack.sh, in containers.
+
+project=${COMPOSE_PROJECT_NAME:-draftline}
+image=$project:$device
+RUN_AS=$(id -u):$(id -g)
+# In rootless Docker, a container's root is the calling user.
+[[ $(docker info --format '{{.SecurityOptions}}' 2>/dev/null) != *rootless* ]] || RUN_AS=0:0
+export RUN_AS
+
+compose() {
+    local files=(docker-compose.yml "${more_files[@]}") quoted=("${overrides[@]//\'/\'\\\'\'}")
+    [[ $device == cuda ]] || files+=(docker/compose.cpu.yml)
+    [[ ! -f docker-compose.override.yml ]] || files+=(docker-compose.override.yml)
+    SET=$(printf "'%s' " "${quoted[@]}") docker compose "${files[@]/#/--file=}" --ansi never "$@"
+}
+more_files=()
+
+containers() { docker ps --quiet --filter "label=com.docker.compose.project=$project" "$@"; }
+trainers() { containers --filter label=com.docker.compose.service=trainer --filter label=com.docker.compose.oneoff=False "$@"; }
+
+check_docker() {
+    local instead="With no Docker, \`make $command DOCKER=0\` does the same job with local processes." version
+    command -v docker >/dev/null || refuse "Docker is not installed. $instead"
+    docker info &>/dev/null || refuse "Docker's engine is not running, or you may not use it: see \`docker info\`. $instead"
+    version=$(docker compose version --short 2>/dev/null) || refuse "Docker's compose plugin is missing. $instead"
+    printf '%s\n' 2.24.4 "${version#v}" | sort -VC || refuse "Compose $version is too old: 2.24.4 is needed. $instead"
+}
+
+check_host() {
+    need_gpu
+    check_docker
+    [[ $device == cpu ]] || command -v nvidia-container-runtime-hook nvidia-ctk >/dev/null ||
+        [[ $(docker info --format '{{.Runtimes}}') == *nvidia* ]] ||
+        refuse "Docker can't reach the GPUs: install the NVIDIA Container Toolkit. Or use \`make $command DOCKER=0\`."
+}
+
+build() {
+    local flags log=$STATE/build.log
+    check_docker
+    read -ra flags <<<"${BUILD_FLAGS:-}"
+    [[ $device == cuda ]] || BASE=${BASE:-ubuntu:24.04}
+    flags+=(--tag "$image" --build-arg "DEVICE=$device" ${BASE:+--build-arg "BASE=$BASE"} --build-arg PIP_EXTRA_INDEX_URL)
+    mkdir -p "$STATE"
+    say "Building $image: minutes the first time, and seconds after that. The output is in $log."
+    DOCKER_BUILDKIT=1 docker build --progress plain "${flags[@]}" . &>"$log" || {
+        tail -n 25 "$log" >&2
+        say "The image could not be built."
+        exit 1
+    }
+}
+
+ask_needs() {
+    docker run --rm --network none --user "$RUN_AS" --workdir "$PWD" --volume "$CONFIG:$CONFIG:ro" \
+        --env DRAFTLINE_RUNS_DIR --env DRAFTLINE_DATA_DIR --env DRAFTLINE_SERVER_GPUS --env DRAFTLINE_TRAINER_GPUS \
+        --env "DRAFTLINE_HOST_HOME=$HOME" --env DRAFTLINE_VOLUME=/states "$image" needs "$CONFIG" "${overrides[@]}"
+}
+
+# One entry of a Compose file's `volumes`, unless the path is mounted already.
+bind() {
+    local source=$1 target=$2 read_only=$3 folder
+    for folder in "$RUNS_DIR" "$([[ $read_only == false ]] || echo "$DATA_DIR")"; do
+        [[ -z $folder || $target/ != "$folder"/* ]] || return 0
+    done
+    source=${source//\'/\'\'} target=${target//\'/\'\'}
+    printf "  - {type: bind, source: '%s', target: '%s', read_only: %s}\n" \
+        "${source//\$/\$\$}" "${target//\$/\$\$}" "$read_only"
+}
+
+# A path is mounted under its own name, and so is what it links to: a Hub snapshot is a folder of links.
+binds() {
+    local kind path real read_only link
+    while IFS= read -r path; do
+        kind=${path%% *} path=${path#* }
+        [[ $kind == write || ($kind == read && -e $path) ]] || continue
+        [[ $kind == read ]] || mkdir -p -- "$path" || refuse "Can't make $path."
+        read_only=$([[ $kind == read ]] && echo true || echo false)
+        real=$(realpath -- "$path")
+        bind "$real" "$real" "$read_only"
+        bind "$real" "$(realpath --no-symlinks -- "$path")" "$read_only"
+        [[ $kind == write ]] || find "$real" -maxdepth 1 -type l -exec realpath -qe {} + | while IFS= read -r link; do
+            bind "$link" "$link" true
+        done
+    done <<<"$needs"
+}
+
+mount_needs() {
+    local entries
+    VOLUME_SIZE=$(sed -n 's/^volume //p' <<<"$needs") && export VOLUME_SIZE
+    mkdir -p -- "$RUNS_DIR" "$DATA_DIR" "$MODEL_CACHE" "$WORK_CACHE"
+    entries=$(binds | sort -u)
+    printf 'x-paths: &paths%s\nservices:\n  server: {volumes: *paths}\n  trainer: {volumes: *paths}\n' \
+        "$([[ -n $entries ]] && printf '\n%s' "$entries" || echo ' []')" >"$STATE/mounts.yml"
+    more_files=("$STATE/mounts.yml")
+}
+
+is_live() { [[ -n $(trainers 2>/dev/null) ]]; }
+
+take_down() {
+    local more_files=()
+    docker compose version &>/dev/null && docker info &>/dev/null || return 0
+    ! is_live || say "Stopping the run. If it is training, it saves a checkpoint first."
+    compose --progress quiet down --volumes --remove-orphans
+}
+
+doctor() {
+    local status=0
+    mount_needs
+    local more_files=("${more_files[@]}")
+    [[ $device == cpu ]] || more_files+=(docker/compose.doctor.yml)
+    compose --progress quiet run --rm --no-deps -T trainer doctor /etc/draftline/job.yaml "${overrides[@]}" \
+        </dev/null || status=$?
+    [[ $status == 0 && $command != doctor ]] || is_live || take_down
+    ((status == 0)) || exit "$status"
+}
+
+start() {
+    compose --progress quiet up --detach --no-build || { take_down; exit 1; }
+    trainer=$(trainers --all)
+}
+
+follow() {
+    local status
+    # The trainer's standard error holds its cause alone, which is the server's if that failed first.
+    exec 7< <(docker logs --follow "$trainer" 2>&1 >/dev/null | tail -n 40) 8< <(docker wait "$trainer" 2>/dev/null)
+    compose logs --follow || true  # until both have ended
+    read -r status <&8 || status=1
+    ((status != 0)) || return 0
+    say "The run ended with status $status. Its cause:"
+    if ((status > 128)); then
+        say "The trainer's container was killed. If no one did that, the kernel did, for want of RAM: see \`dmesg\`."
+    else
+        cat <&7 >&2
+    fi
+    return "$status"
+}
+
+# The run that plain `docker compose up` started has no record here, and is found under RUNS_DIR.
+look() {
+    local folder=${run_dir:-$RUNS_DIR}
+    docker run --rm --network none --user "$RUN_AS" --env DRAFTLINE_RUNS_DIR --volume "$folder:$folder:ro" \
+        "$image" "$@" ${run_dir:+"$run_dir"}
+}
+
+show_logs() { if is_live; then compose logs --follow; else look logs; fi; }
+show_status() { look status; }

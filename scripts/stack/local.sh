@@ -1,0 +1,50 @@
+# shellcheck shell=bash disable=SC2154
+# The steps of stack.sh, with local processes: DOCKER=0.
+
+venv=$STATE/venv-$device
+program=${DRAFTLINE:-$venv/bin/draftline}
+export HF_HOME=$MODEL_CACHE TORCHINDUCTOR_CACHE_DIR=$WORK_CACHE/inductor
+[[ -n ${DRAFTLINE:-} ]] || PATH=$PWD/$venv/bin:$PATH  # the run-time compilers look for ninja there
+
+check_host() { need_gpu; }
+
+build() {
+    local wanted log=$STATE/build.log
+    wanted=$(cat "docker/requirements-$device.txt" pyproject.toml constraints.txt | cksum)
+    [[ -z ${DRAFTLINE:-} && $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || return 0
+    ! (use_last_start && is_live) || refuse "The lock has changed, and a live run may be using the old one: \`make down\`."
+    mkdir -p "$STATE"
+    say "Installing the lock in $venv, which takes minutes. The output is in $log."
+    { docker/install.sh "$venv" "$device" && "$venv/bin/pip" install --no-deps --no-build-isolation --editable .; } &>"$log" || {
+        tail -n 25 "$log" >&2
+        say "The lock could not be installed."
+        exit 1
+    }
+    echo "$wanted" >"$venv/installed"
+}
+
+ask_needs() { "$program" needs "$CONFIG" "${overrides[@]}"; }
+
+# A run holds a lock on its folder for as long as it lives.
+is_live() { [[ -d ${run_dir:-} ]] && ! flock --shared --nonblock "$run_dir" true; }
+
+# Only the run that was started from here: another that uses the same folder is refused, not stopped.
+take_down() {
+    [[ -f $STATE/last && -f ${run_dir:-}/status.json ]] || return 0
+    if is_live; then "$program" stop "$run_dir"; else "$program" stop "$run_dir" >/dev/null; fi
+}
+
+# `draftline run` calls the doctor itself.
+doctor() { [[ $command != doctor ]] || "$program" doctor "$CONFIG" "${overrides[@]}"; }
+
+start() {
+    "$program" run --detach "$CONFIG" "${overrides[@]}" || {
+        local status=$?
+        rm "$STATE/last"
+        exit "$status"
+    }
+}
+
+follow() { "$program" logs --follow "$run_dir"; }
+show_logs() { if is_live; then follow; else "$program" logs "$run_dir"; fi; }
+show_status() { "$program" status "$run_dir"; }

@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# HOST=user@host: copying the project there, and running the same targets in that copy.
+
+[[ -n ${HOST:-} ]] || refuse "Say where to: make deploy HOST=user@host, and PORT=2222 if ssh is not on port 22."
+[[ $HOST != -* ]] || refuse "HOST is \`$HOST\`. Give user@host, or a name from your ssh config."
+[[ ${PORT:-22} =~ ^[0-9]+$ ]] || refuse "PORT is \`$PORT\`. Give ssh's port as a number."
+read -ra options <<<"${SSH_FLAGS:-}"
+options+=(-o ConnectTimeout=15 -o ServerAliveInterval=30 ${PORT:+-p "$PORT"})
+
+quote() { printf "'%s'" "${1//\'/\'\\\'\'}"; }
+folder=${REMOTE_DIR:-draftline}
+there=$(quote "${folder#\~/}")
+
+# shellcheck disable=SC2029
+deploy() {
+    local name leave=()
+    for name in .git .venv .env "$STATE" runs build dist; do leave+=(--exclude "./$name"); done
+    # Files there are replaced or added, and never deleted.
+    COPYFILE_DISABLE=1 tar -cz "${leave[@]}" --exclude __pycache__ --exclude '.*_cache' --exclude .hypothesis . |
+        ssh "${options[@]}" "$HOST" "mkdir -p -- $there && cd -- $there &&
+            { [ -z \"\$(ls -A)\" ] || [ -d src/draftline ] || { echo 'draftline: That folder holds something else. Choose another REMOTE_DIR.' >&2; exit 2; }; } &&
+            tar -xzf - --no-same-owner"
+    if [[ -f .env ]]; then
+        ssh "${options[@]}" "$HOST" "cd -- $there && umask 077 &&
+            if [ -e .env ]; then cmp -s - .env || echo 'draftline: The .env there differs from yours, and was kept.' >&2; else cat >.env; fi" <.env
+    fi
+    say "Copied to $HOST:$folder. Next: make test-run HOST=$HOST${PORT:+ PORT=$PORT}"
+}
+
+# shellcheck disable=SC2029
+run_remotely() {
+    local name words=$1
+    for name in ${GIVEN:-}; do  # the variables on make's command line
+        case $name in
+        HOST | PORT | SSH_FLAGS | REMOTE_DIR) ;;
+        HF_TOKEN) refuse "HF_TOKEN would show in the host's list of processes. Put it in .env there." ;;
+        *) words+=" $(quote "$name=${!name}")" ;;
+        esac
+    done
+    [[ ! -t 0 || ! -t 1 ]] || options+=(-t)  # so that Ctrl-C gets there
+    ssh "${options[@]}" "$HOST" "cd -- $there 2>/dev/null || { echo 'draftline: The project is not there. Run make deploy first.' >&2; exit 2; }
+        exec make --no-print-directory $words"
+}

@@ -1,0 +1,71 @@
+# shellcheck shell=bash disable=SC2034,SC2154
+# Reads .env and the make variables into: mode, device, overrides, and exports for Compose and the package.
+
+# As Compose reads it, and never as code. The environment and make's command line win.
+read_env() {
+    local line name value
+    while IFS= read -r line || [[ -n $line ]]; do
+        line=${line#$'\xef\xbb\xbf'} && line=${line%$'\r'}
+        [[ $line =~ ^[[:space:]]*(#|$) ]] && continue
+        [[ $line =~ ^[[:space:]]*(export[[:space:]]+)?([A-Za-z_][A-Za-z0-9_]*)[[:space:]]*=[[:space:]]*(.*)$ ]] ||
+            refuse "$1 has a line that is not NAME=VALUE."
+        name=${BASH_REMATCH[2]} value=${BASH_REMATCH[3]}
+        if [[ $value =~ ^\"([^\"]*)\" || $value =~ ^\'([^\']*)\' ]]; then
+            value=${BASH_REMATCH[1]}
+        else
+            value=${value%%[[:space:]]#*} && value=${value%"${value##*[![:space:]]}"}
+        fi
+        [[ -n ${!name:-} || -z $value ]] || export "$name=$value"
+    done <"$1"
+}
+
+# shellcheck disable=SC2016
+absolute() {
+    case $1 in
+    \~ | \~/* | '$HOME'/* | '${HOME}'/*) realpath -m -- "$HOME/$([[ $1 == \~ ]] || printf %s "${1#*/}")" ;;
+    *) realpath -m -- "$1" ;;
+    esac
+}
+
+[[ ! -f .env ]] || read_env .env
+mode=docker
+[[ ${DOCKER:-1} =~ ^[01]$ ]] || refuse "DOCKER is \`$DOCKER\`. Give 0 for local processes, or 1 for containers."
+[[ ${DOCKER:-1} == 1 ]] || mode=local
+
+# Local processes reserve nothing. So unless the user lists GPUs, the config does, or the first go to the server.
+listed=("${SERVER_GPUS:-}" "${TRAINER_GPUS:-}")
+: "${MODEL_CACHE:=${HF_HOME:-}}"
+read_env .env.example
+[[ $mode == local ]] || listed=("$SERVER_GPUS" "$TRAINER_GPUS")
+export SERVER_GPUS=${SERVER_GPUS// /} TRAINER_GPUS=${TRAINER_GPUS// /}
+
+[[ $command == test-run ]] && default=configs/qwen3.6-27b-test.yaml || default=configs/qwen3.6-27b.yaml
+CONFIG=${CONFIG:-$default}
+for name in CONFIG DATA_DIR RUNS_DIR MODEL_CACHE WORK_CACHE; do
+    export "$name=$(absolute "${!name}")"
+done
+export DRAFTLINE_DATA_DIR=$DATA_DIR DRAFTLINE_RUNS_DIR=$RUNS_DIR
+
+device=cuda overrides=()
+if [[ ! $command =~ ^(down|logs|status)$ ]]; then
+    [[ -f $CONFIG ]] || refuse "Can't read the config $CONFIG: no such file."
+    words=$(xargs -r printf '%s\n' <<<"${SET:-}") || refuse "SET has an unmatched quote."
+    [[ -z $words ]] || mapfile -t overrides <<<"$words"
+    # Which image to build must be known before there is one to read the config.
+    if grep -qE "^[^#]*\bdevice[\"']?: *[\"']?cpu" "$CONFIG"; then device=cpu; fi
+    for word in "${overrides[@]}"; do
+        [[ $word =~ ^run\.device=(cpu|cuda)$ ]] && device=${BASH_REMATCH[1]}
+    done
+    overrides+=("run.device=$device")
+fi
+[[ $device == cuda ]] || listed=("" "")
+export DRAFTLINE_SERVER_GPUS=${listed[0]} DRAFTLINE_TRAINER_GPUS=${listed[1]}
+
+has_gpu() { nvidia-smi -L 2>/dev/null | grep -q ^GPU; }
+
+need_gpu() {
+    [[ $device == cpu ]] || has_gpu || refuse "This job needs GPUs, and nvidia-smi finds none here. What works with no GPU:
+  make demo                                                 the whole job on a small model
+  make $command CONFIG=configs/smollm2-cpu.yaml$(docker info &>/dev/null || echo ' DOCKER=0')
+  make deploy HOST=user@host, then make $command HOST=user@host"
+}

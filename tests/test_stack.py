@@ -1,0 +1,190 @@
+"""The Makefile's container targets, on the CPU variant of the stack, with a real Docker engine."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+from commands import read_metrics, read_status, wait_until, write_rows
+from engine import copy_project, docker_engine, must
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+PROJECT = "draftline-test"
+SECRET = "hf_" + "hush" * 8
+FOR_EVER = "SET=train.epochs=5000"
+
+
+@dataclass
+class Stack:
+    folder: Path
+    env: dict
+
+    def make(self, *arguments, fails=False):
+        done = subprocess.run(["make", *arguments], cwd=self.folder, env=self.env, capture_output=True, text=True)
+        assert bool(done.returncode) == fails, done.stdout + done.stderr
+        return done
+
+    def start(self, log, *arguments):
+        """`make` in a session of its own, as under a terminal."""
+        with log.open("w") as output:
+            options = {"stdout": output, "stderr": output, "start_new_session": True}
+            return subprocess.Popen(["make", *arguments], cwd=self.folder, env=self.env, **options)
+
+    def docker(self, *arguments):
+        return must("docker", *arguments, env=self.env, cwd=self.folder)
+
+    def running(self):
+        return self.docker("ps", "--quiet", f"--filter=label=com.docker.compose.project={PROJECT}").split()
+
+    def leftovers(self):
+        ours = ("--quiet", f"--filter=label=com.docker.compose.project={PROJECT}")
+        return "".join(self.docker(*kind, *ours) for kind in (("ps", "--all"), ("volume", "ls"), ("network", "ls")))
+
+    def await_rest(self):
+        deadline = time.monotonic() + 40
+        while self.running():
+            assert time.monotonic() < deadline
+            time.sleep(0.3)
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, dense):
+    """The model and the data lie outside the project, behind links and awkward names."""
+    root = tmp_path_factory.mktemp("stack")
+    project = copy_project(root / "my project")
+    snapshot = root / "it's a $model"
+    snapshot.mkdir()
+    for file in dense.iterdir():
+        (snapshot / file.name).symlink_to(file)
+    rows = [{"prompt": f"Count to {n}.", "response": " ".join(map(str, range(n)))} for n in range(4, 16)]
+    (root / "corpus").mkdir()
+    write_rows(root / "corpus/a.jsonl", rows[:6])
+    config = {
+        "run": {"dir": "runs/real", "device": "cpu"},
+        "target": {"model": str(snapshot)},
+        "drafter": {"layers": 1, "block_size": 4},
+        "data": {"files": ["data/a.jsonl", str(write_rows(root / "b.jsonl", rows[6:]))], "max_tokens": 256},
+        "handoff": {"quota": "64MiB"},
+        "train": {"passes": 2, "batch_tokens": 300},
+    }
+    (project / "job.yaml").write_text(yaml.safe_dump(config))
+    (project / ".env").write_text(
+        f"COMPOSE_PROJECT_NAME={PROJECT}\nCONFIG=job.yaml\nHF_TOKEN={SECRET}\nDATA_DIR={root}/corpus\n"
+        f"MODEL_CACHE={root}/models\nWORK_CACHE={root}/work\n"
+    )
+    with docker_engine(root, lambda env: Stack(project, env).make("build")) as env:
+        yield Stack(project, {name: value for name, value in env.items() if not name.startswith("MAKE")})
+    shutil.rmtree(root / "root", ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _taken_down(stack):
+    yield
+    stack.make("down")
+    shutil.rmtree(stack.folder / "runs", ignore_errors=True)
+
+
+def test_a_test_run_trains_twice_in_a_row_and_leaves_only_its_results(stack):
+    stack.docker("volume", "create", "someone-elses")
+    outputs = [stack.make("test-run") for _ in range(2)]
+    assert stack.docker("volume", "rm", "someone-elses")
+    assert not stack.leftovers()
+
+    runs = sorted((stack.folder / "runs/test").iterdir())
+    assert len(runs) == 2
+    assert not (stack.folder / "runs/real").exists()
+    for run, output in zip(runs, outputs, strict=True):
+        assert read_status(run)["state"] == "DONE"
+        assert read_metrics(run)[0]["step"] == 1
+        assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
+        assert f'"model": "{run}/drafter"' in output.stdout
+        assert "12 conversations" in output.stdout
+        assert not any(noise in output.stdout for noise in ("POST /v1", "\r", "\x1b", SECRET))
+    # The drafter names its target by the host's path.
+    target = json.loads((runs[0] / "drafter/config.json").read_text())["speculators_config"]["verifier"]["name_or_path"]
+    assert Path(target, "config.json").is_file()
+    written = [
+        path for folder in (runs[0], stack.folder / ".draftline") for path in folder.rglob("*") if path.is_file()
+    ]
+    assert not any(SECRET.encode() in path.read_bytes() for path in written)
+    assert f"{runs[1]}: DONE" in stack.make("status").stdout
+    assert "Serve the drafter with" in stack.make("logs").stdout
+
+
+def test_a_refused_start_says_why_and_shows_no_older_run(stack):
+    assert "Did you mean train.epochs?" in stack.make("test-run", "SET=train.epoch=1", fails=True).stderr
+    refused = stack.make("train", "SET=data.files=[data/absent.jsonl]", fails=True)
+    assert "absent.jsonl: No such file" in refused.stderr
+    assert "Error 2" in refused.stderr
+    assert "the last start was refused" in stack.make("logs", fails=True).stderr
+    assert not stack.leftovers()
+
+
+def test_a_killed_server_ends_the_run_with_that_cause(stack, tmp_path):
+    run, log = stack.folder / "runs/real", tmp_path / "log"
+    make = stack.start(log, "train", FOR_EVER)
+    wait_until(lambda: read_status(run).get("step"), make, log)
+    stack.docker("kill", f"{PROJECT}-server-1")
+    assert make.wait(60)
+    assert "The server's container was killed" in log.read_text().partition("Its cause:")[2]
+    assert "The server's container was killed" in read_status(run)["error"]
+    assert not stack.leftovers()
+
+
+def test_training_outlives_its_terminal_stops_with_a_checkpoint_and_ends_unattended(stack, tmp_path):
+    run, log = stack.folder / "runs/real", tmp_path / "log"
+    make = stack.start(log, "train", FOR_EVER)
+    wait_until(lambda: read_status(run).get("step"), make, log)
+    os.killpg(make.pid, signal.SIGHUP)
+    make.wait(10)
+    assert "A run is live" in stack.make("test-run", fails=True).stderr
+    assert "TRAINING" in stack.make("status").stdout
+    (volume,) = json.loads(stack.docker("volume", "inspect", f"{PROJECT}_states"))
+    assert volume["Options"]["o"].startswith(f"size={66 * 2**20},")
+    assert not stack.docker("port", f"{PROJECT}-server-1")
+
+    make = stack.start(log, "train", FOR_EVER, "FORCE=1")
+    wait_until(lambda: "Resuming after step" in log.read_text() and read_status(run)["loss"], make, log)
+    (checkpoint,) = (run / "checkpoints").glob(
+        f"step-*{log.read_text().split('after step ')[1].split('.')[0].replace(',', '')}"
+    )
+    os.killpg(make.pid, signal.SIGKILL)
+    make.wait(10)
+    stack.docker("kill", f"{PROJECT}-trainer-1")
+    stack.await_rest()
+    assert "The trainer was killed" in read_status(run)["error"]
+    assert volume["Mountpoint"] not in Path("/proc/mounts").read_text()  # so its memory is free
+
+    stack.make("down")
+    assert not stack.leftovers()
+    assert (checkpoint / "manifest.json").exists()
+
+
+def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches_the_trainer(stack):
+    broken = shutil.copytree(
+        yaml.safe_load((stack.folder / "job.yaml").read_text())["target"]["model"], stack.folder / "runs/m"
+    )
+    (broken / "model.safetensors").write_bytes(b"cut short")
+    owner = 4321 if os.getuid() == 0 else os.getuid()
+    for path in (stack.folder / "job.yaml", stack.folder / "runs"):
+        os.chown(path, owner, -1)
+    settings = {
+        "PWD": str(stack.folder),
+        "SET": "target.model=runs/m data.files=[sample:code] data.cache_dir=runs/cache",
+    }
+    compose = ["docker", "compose", "--file=docker-compose.yml", "--file=docker/compose.cpu.yml"]
+    must(*compose, "up", "--detach", env=stack.env | settings, cwd=stack.folder)
+    assert stack.docker("wait", f"{PROJECT}-trainer-1").strip() == "1"
+    stack.await_rest()
+    status = stack.folder / "runs/real/status.json"
+    assert status.stat().st_uid == owner
+    assert "The server ended with status" in json.loads(status.read_text())["error"]
+    assert "SafetensorError" in json.loads(status.read_text())["error"]
