@@ -13,7 +13,8 @@ x-paths:
 
 x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
-  HF_HUB_OFFLINE: ${HF_HUB_OFFLINE:-0}
+  HF_ENDPOINT:
+  HF_HUB_OFFLINE:
   NCCL_P2P_DISABLE:
   RUN_AS:
   DRAFTLINE_RUNS_DIR: *runs
