@@ -84,9 +84,10 @@ def test_states_match_transformers(served):
     lengths = [MAX_TOKENS, 1, 2, CHUNK, CHUNK + 1, MAX_TOKENS, *rng.integers(100, MAX_TOKENS, 30)]
     documents = [rng.integers(4, targets.VOCAB, length) for length in lengths]
     if job.config.server.engine == "vllm":
-        capacity = re.search(r"KV cache size: ([\d,]+) tokens", served.log.read_text())[1]
-        assert sum(lengths) > 2 * int(capacity.replace(",", "")), "the cache's blocks must be used again"
-        print("KVKV", capacity, kv_bytes(job) / MAX_TOKENS, job.config.server.extra_args)
+        capacity = int(re.search(r"KV cache size: ([\d,]+) tokens", served.log.read_text())[1].replace(",", ""))
+        assert sum(lengths) > 2 * capacity, "the cache's blocks must be used again"
+        if not job.target.hybrid:  # a hybrid this small is all fixed costs, which the doctor's model leaves out
+            assert capacity * kv_bytes(job) / MAX_TOKENS == pytest.approx(12e6, rel=0.2)
     with ThreadPoolExecutor(12) as pool:
         results = list(pool.map(served.states, range(len(documents)), documents))
 

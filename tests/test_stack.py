@@ -173,6 +173,7 @@ def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches
         yaml.safe_load((stack.folder / "job.yaml").read_text())["target"]["model"], stack.folder / "runs/m"
     )
     (broken / "model.safetensors").write_bytes(b"cut short")
+    (broken / "model.safetensors").chmod(0o644)
     owner = 4321 if os.getuid() == 0 else os.getuid()
     for path in (stack.folder / "job.yaml", stack.folder / "runs"):
         os.chown(path, owner, -1)

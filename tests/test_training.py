@@ -111,6 +111,7 @@ def test_the_folder_tells_the_story(job, plan, one_worker):
     assert not any("loss" in line for line in validations)
     assert plan.corpus.lengths.sum() * job.bytes_per_token > job.config.handoff.quota
     assert not list(job.config.handoff.dir.iterdir())
+    assert len({path.stat().st_mode for path in (one_worker / "drafter").iterdir()}) == 1
 
 
 def test_two_workers_equal_one_also_when_one_gets_no_document(tmp_path, config, plan, one_worker):

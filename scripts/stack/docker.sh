@@ -89,7 +89,7 @@ mount_needs() {
     VOLUME_SIZE=$(sed -n 's/^volume //p' <<<"$needs") && export VOLUME_SIZE
     mkdir -p -- "$RUNS_DIR" "$DATA_DIR" "$MODEL_CACHE" "$WORK_CACHE"
     entries=$(binds | sort -u)
-    printf 'x-paths: &paths%s\nservices:\n  server: {volumes: *paths}\n  trainer: {volumes: *paths}\n' \
+    printf 'x-mounts: &paths%s\nservices:\n  server: {volumes: *paths}\n  trainer: {volumes: *paths}\n' \
         "$([[ -n $entries ]] && printf '\n%s' "$entries" || echo ' []')" >"$STATE/mounts.yml"
     more_files=("$STATE/mounts.yml")
 }
@@ -119,11 +119,14 @@ start() {
     trainer=$(trainers --all)
 }
 
+# Until both have ended. Compose announces an exit with a terminal's codes, even into a file.
+follow_logs() { compose logs --follow | sed -u 's/^\r\x1b\[K//' || true; }
+
 follow() {
     local status
     # The trainer's standard error holds its cause alone, which is the server's if that failed first.
     exec 7< <(docker logs --follow "$trainer" 2>&1 >/dev/null | tail -n 40) 8< <(docker wait "$trainer" 2>/dev/null)
-    compose logs --follow || true  # until both have ended
+    follow_logs
     read -r status <&8 || status=1
     ((status != 0)) || return 0
     say "The run ended with status $status. Its cause:"
@@ -142,5 +145,5 @@ look() {
         "$image" "$@" ${run_dir:+"$run_dir"}
 }
 
-show_logs() { if is_live; then compose logs --follow; else look logs; fi; }
+show_logs() { if is_live; then follow_logs; else look logs; fi; }
 show_status() { look status; }

@@ -32,12 +32,14 @@ def trainer_bytes(job: Job) -> int:
 def kv_bytes(job: Job) -> int:
     """vLLM's cache for one document of data.max_tokens, on each GPU.
 
-    The states live in that cache too. There a block spans a page of every attention layer, a document's states
-    fill one page of each block that they take, and up to half of that page is padding.
+    The states live in that cache too. For a hybrid, a block there spans a page of every attention layer, states
+    fill only one page of each block that they take, and up to half of that page is padding.
     """
     target, server = job.target, job.config.server
-    keys_and_values = 4 * target.head_dim * max(1, target.kv_heads // server.tensor_parallel)
-    return job.config.data.max_tokens * target.attention_layers * (keys_and_values + 2 * job.bytes_per_token)
+    itemsize = 4 if server.dtype == "float32" else 2
+    keys_and_values = 2 * itemsize * target.head_dim * max(1, target.kv_heads // server.tensor_parallel)
+    states = job.bytes_per_token * (2 * target.attention_layers if target.hybrid else 1)
+    return job.config.data.max_tokens * (target.attention_layers * keys_and_values + states)
 
 
 def check_gpu_memory(job: Job, placement: Placement) -> Iterator[Finding]:

@@ -34,7 +34,6 @@ def save_drafter(folder: Path, step: Step, target: Target) -> None:
     # Copies, because under ZeRO all the weights are views of one buffer.
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     save_file(copies, draft / "model.safetensors", metadata={"format": "pt"})
-    shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors leaves it to its owner alone
     publish(draft, folder)
 
 

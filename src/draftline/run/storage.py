@@ -20,6 +20,8 @@ def write_whole(path: Path, text: str) -> None:
 
 def publish(draft: Path, final: Path) -> None:
     """Flushes a finished folder to disk, and only then gives it its name, in place of any older one."""
+    for file in draft.iterdir():  # safetensors ignores the umask, and another user may serve the drafter
+        file.chmod(draft.stat().st_mode & 0o666)
     for path in (*draft.iterdir(), draft):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

@@ -16,10 +16,10 @@ def serve(config: Config) -> None:
     """Serves until interrupted. It needs neither the data nor the run's folder."""
     placement = Placement.of(config, together=False)
     preflight.check_server_machine(config, placement)
+    os.environ.update(_QUIET | dict(os.environ) | environment(placement.server) | config.server.env)
     job = resolve(config, placement)
     preflight.check_server(job)
     make_folder(job.config.handoff.dir, "handoff.dir")
-    os.environ.update(_QUIET | dict(os.environ) | environment(placement.server) | job.config.server.env)
     if job.config.server.engine == "vllm":
         from draftline.serve.vllm_engine import serve_vllm
 
