@@ -7,9 +7,9 @@
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
 
-readonly STATE=.draftline  # the mode, device and folder of the last start, so that later commands find it
+readonly STATE=.draftline  # `last` there says how and where the last start runs, so that later commands find it
 
-say() { printf 'draftline: %s\n' "$*" >&2; }
+say() { printf 'draftline: %s\n' "$*" >&2 || true; }
 refuse() {
     say "$@"
     exit 2
@@ -19,28 +19,43 @@ begin() {
     mkdir -p "$STATE"
     exec 9>"$STATE/lock"
     flock -n 9 || refuse "Another start is under way in this folder."
-    if (use_last_start && is_live); then
-        [[ ${FORCE:-} == 1 ]] || refuse "A run is live. \`make logs\` follows it and \`make down\` stops it." \
-            "FORCE=1 stops it, with a checkpoint, and then starts this one."
-    else
-        clear_last_start
-    fi
+    if ! replaces_a_live_run; then clear_last_start; fi
     build
     read_needs  # a bad config ends here, and so never costs a live run
+    replaces_a_live_run || true  # one may have started meanwhile
     clear_last_start
     take_down
     doctor
-    record=$(printf '%s\n' "$mode" "$device" "$run_dir" "$$ $(date +%s)")
+    record=$(printf '%s\n' "$mode" "$device" "$run_dir" "${DRAFTLINE:-}" "${COMPOSE_PROJECT_NAME:-}" "$$ $(date +%s)")
     printf '%s\n' "$record" >"$STATE/last"
-    start 9>&-
+    start 9>&- || {
+        local status=$?
+        rm "$STATE/last"
+        take_down
+        exit "$status"
+    }
     exec 9>&-
 }
 
-# Takes our own start down, and not one that has replaced it meanwhile.
+replaces_a_live_run() {
+    is_live || (use_last_start && is_live) || return 1
+    [[ ${FORCE:-} == 1 ]] || refuse "A run is live. \`make logs\` follows it and \`make down\` stops it." \
+        "FORCE=1 stops it, with a checkpoint, and then starts this one."
+}
+
+# Takes our own start down, and not one that has replaced it meanwhile. The terminal may be gone by now.
 end() {
+    trap '' HUP
     exec 9>"$STATE/lock"
     flock 9
-    [[ $(cat "$STATE/last" 2>/dev/null) != "$record" ]] || take_down
+    [[ $(cat "$STATE/last" 2>/dev/null) != "$record" ]] || take_down 2>&1 | { cat >&2 || cat >/dev/null; }
+}
+
+# Whether the last start has got as far as its run's folder, which until then tells of an earlier one.
+has_begun() { [[ -n ${run_dir:-} && -f $STATE/last && $run_dir/status.json -nt $STATE/last ]]; }
+
+need_begun() {
+    has_begun || refuse "No run has begun from this folder: the last start was refused, or is still being checked."
 }
 
 read_needs() {
@@ -50,7 +65,12 @@ read_needs() {
 
 use_last_start() {
     run_dir=
-    [[ ! -f $STATE/last ]] || { read -r mode && read -r device && IFS= read -r run_dir; } <"$STATE/last"
+    if [[ -f $STATE/last ]]; then
+        for name in mode device run_dir DRAFTLINE COMPOSE_PROJECT_NAME; do
+            IFS= read -r "${name?}"
+        done <"$STATE/last"
+        if [[ -n $COMPOSE_PROJECT_NAME ]]; then export COMPOSE_PROJECT_NAME; else unset COMPOSE_PROJECT_NAME; fi
+    fi
     use_mode
 }
 
@@ -91,7 +111,7 @@ test-run)
     overrides=(data.max_samples=100 train.epochs=1 "${overrides[@]}" "run.dir=runs/test/$(date +%Y%m%d-%H%M%S)")
     begin
     trap end EXIT
-    trap 'exit 1' INT TERM HUP
+    trap 'exit 1' INT TERM HUP PIPE
     follow
     ;;
 train)
@@ -109,11 +129,11 @@ down)
     exec 9>"$STATE/lock"
     flock -n 9 || { say "Waiting for a start or a stop that is under way." && flock 9; }
     use_last_start
+    [[ $mode != docker || ! -f $STATE/last ]] || check_docker
     take_down
     ;;
 logs | status)
     use_last_start
-    [[ -n $run_dir ]] || is_live || refuse "No run has been started from this folder, or the last start was refused."
     "show_$command"
     ;;
 esac

@@ -1,7 +1,10 @@
 import pytest
 
+from commands import small_job
+from draftline.errors import RunFailed
 from draftline.run.diagnosis import KNOWN, explain, recognise
 from draftline.run.logs import Follower, last_words
+from draftline.train.server import Server
 
 SIGNS = [
     ("ValueError: Hybrid KV cache manager is disabled but failed to convert the KV cache specs", "hybrid"),
@@ -32,6 +35,15 @@ def test_every_known_failure_has_a_sign_and_the_unknown_is_left_as_it_is():
     assert [recognise(sign)[0] for sign, _ in SIGNS] == list(KNOWN)
     for text in ("KeyError: 'a'", "INFO If you run out of memory, lower gpu_memory_utilization", "NCCL version 2.29"):
         assert explain(text) == text
+
+
+def test_a_server_that_answers_500_before_it_dies_is_explained_from_its_log(tmp_path, dense):
+    job = small_job(tmp_path, dense)
+    job.folder.log("server").parent.mkdir(parents=True)
+    job.folder.log("server").write_text("torch.OutOfMemoryError: CUDA out of memory.\n" + "shutting down\n" * 20)
+    refused, other = RunFailed("The server at URL answered 500: See stack trace"), RunFailed("The loss is not finite.")
+    assert explain(str(Server(job).root_cause(refused))).startswith("A GPU ran out of memory.")
+    assert Server(job).root_cause(other) is other
 
 
 def test_a_log_is_followed_in_whole_plain_lines(tmp_path):

@@ -112,6 +112,12 @@ def test_a_small_holder_only_warns_and_a_check_can_be_passed_over(node, admitted
     assert "warn gpus           GPU 0 has 0.2 GiB in use" in capsys.readouterr().out
 
 
+def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):
+    job, placement = admitted("server.engine=transformers", "server.gpus=[0,1]", "server.tensor_parallel=null")
+    doctor(job, placement, verbose=False)
+    assert (job.config.server.tensor_parallel, job.config.train.workers) == (1, 6)
+
+
 def test_the_kv_model_covers_what_vllm_s_planner_gives_the_reference_job(admitted):
     assert 15 <= memory.kv_bytes(admitted("data.max_tokens=8192")[0]) / GIB < 16  # the planner gives 13 to 15
 

@@ -82,6 +82,17 @@ def test_a_detached_run_is_refused_in_the_open_and_stops_when_asked(tmp_path, de
     assert len(list(run.glob("checkpoints/step-*"))) == 1
 
 
+@pytest.mark.slow
+def test_a_stop_whose_checkpoint_fails_says_so(tmp_path, dense):
+    run, log = tmp_path / "run", tmp_path / "log"
+    with background([*DRAFTLINE, "run", write_config(tmp_path, dense, train={"epochs": 500})], log) as command:
+        wait_until(lambda: read_status(run).get("step"), command, log)
+        (run / "checkpoints").write_text("in the way")
+        assert "failed as it stopped. Worker 0 failed" in draftline("stop", run, status=1).stderr
+        assert command.wait(30) == 1
+    assert "resumes from the last checkpoint" not in log.read_text()
+
+
 def test_a_run_that_died_with_its_guardian_is_not_shown_as_live_and_stop_frees_its_volume(tmp_path, dense):
     run, states = tmp_path / "run", tmp_path / "states"
     for folder in (run, states):

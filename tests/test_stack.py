@@ -128,6 +128,18 @@ def test_a_refused_start_says_why_and_shows_no_older_run(stack):
     assert not stack.leftovers()
 
 
+def test_a_test_run_whose_terminal_closes_takes_itself_down(stack):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with subprocess.Popen(["make", "test-run", FOR_EVER], cwd=stack.folder, env=stack.env, **pipes) as make:
+        assert any(b"documents to train on" in line for line in make.stdout)
+        make.stdout.close()
+        os.killpg(make.pid, signal.SIGHUP)
+    deadline = time.monotonic() + 60
+    while stack.leftovers():
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
+
+
 def test_a_killed_server_ends_the_run_with_that_cause(stack, tmp_path):
     run, log = stack.folder / "runs/real", tmp_path / "log"
     make = stack.start(log, "train", FOR_EVER)
@@ -147,12 +159,17 @@ def test_training_outlives_its_terminal_stops_with_a_checkpoint_and_ends_unatten
     make.wait(10)
     assert "A run is live" in stack.make("test-run", fails=True).stderr
     assert "TRAINING" in stack.make("status").stdout
+    other = Stack(copy_project(tmp_path / "other"), stack.env | {"COMPOSE_PROJECT_NAME": PROJECT})
+    assert f"was started from {stack.folder}" in other.make("down", fails=True).stderr
+    unreachable = Stack(stack.folder, stack.env | {"DOCKER_HOST": f"unix://{tmp_path}/none"})
+    assert "engine is not running" in unreachable.make("down", fails=True).stderr
     (volume,) = json.loads(stack.docker("volume", "inspect", f"{PROJECT}_states"))
     assert volume["Options"]["o"].startswith(f"size={66 * 2**20},")
     assert not stack.docker("port", f"{PROJECT}-server-1")
 
     make = stack.start(log, "train", FOR_EVER, "FORCE=1")
     wait_until(lambda: "Resuming after step" in log.read_text() and read_status(run)["loss"], make, log)
+    assert "STOPPED, step" in log.read_text()
     (checkpoint,) = (run / "checkpoints").glob(
         f"step-*{log.read_text().split('after step ')[1].split('.')[0].replace(',', '')}"
     )
@@ -188,4 +205,5 @@ def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches
     status = stack.folder / "runs/real/status.json"
     assert status.stat().st_uid == owner
     assert "The server ended with status" in json.loads(status.read_text())["error"]
+    assert "The server ended with status" in stack.make("status").stdout
     assert "SafetensorError" in json.loads(status.read_text())["error"]

@@ -4,9 +4,18 @@
 project=${COMPOSE_PROJECT_NAME:-draftline}
 image=$project:$device
 RUN_AS=$(id -u):$(id -g)
-# In rootless Docker, a container's root is the calling user.
-[[ $(docker info --format '{{.SecurityOptions}}' 2>/dev/null) != *rootless* ]] || RUN_AS=0:0
+read -ra groups <<<"$(id -G)"
+extras="group_add: [$(IFS=, && echo "${groups[*]}")]"
+# In rootless Docker, a container's root is the calling user, and it can't raise a limit.
+if [[ $(docker info --format '{{.SecurityOptions}}' 2>/dev/null) == *rootless* ]]; then
+    RUN_AS=0:0 groups=(0) extras='ulimits: !reset {}'
+fi
 export RUN_AS
+
+# The image alone, with no network, to read a config or a run's folder.
+reader() {
+    docker run --rm --network none --user "$RUN_AS" "${groups[@]/#/--group-add=}" --env DRAFTLINE_RUNS_DIR "$@"
+}
 
 compose() {
     local files=(docker-compose.yml "${more_files[@]}") quoted=("${overrides[@]//\'/\'\\\'\'}")
@@ -39,8 +48,12 @@ build() {
     local flags log=$STATE/build.log
     check_docker
     read -ra flags <<<"${BUILD_FLAGS:-}"
-    [[ $device == cuda ]] || BASE=${BASE:-ubuntu:24.04}
-    flags+=(--tag "$image" --build-arg "DEVICE=$device" ${BASE:+--build-arg "BASE=$BASE"} --build-arg PIP_EXTRA_INDEX_URL)
+    if [[ $device == cpu ]]; then
+        [[ ${PIP_EXTRA_INDEX_URL:-} != *@* ]] || refuse "PIP_EXTRA_INDEX_URL has a password, which the image would keep."
+        flags+=(--build-arg PIP_EXTRA_INDEX_URL)
+        BASE=${BASE:-ubuntu:24.04}
+    fi
+    flags+=(--tag "$image" --build-arg "DEVICE=$device" ${BASE:+--build-arg "BASE=$BASE"})
     mkdir -p "$STATE"
     say "Building $image: minutes the first time, and seconds after that. The output is in $log."
     DOCKER_BUILDKIT=1 docker build --progress plain "${flags[@]}" . &>"$log" || {
@@ -51,8 +64,8 @@ build() {
 }
 
 ask_needs() {
-    docker run --rm --network none --user "$RUN_AS" --workdir "$PWD" --volume "$CONFIG:$CONFIG:ro" \
-        --env DRAFTLINE_RUNS_DIR --env DRAFTLINE_DATA_DIR --env DRAFTLINE_SERVER_GPUS --env DRAFTLINE_TRAINER_GPUS \
+    reader --workdir "$PWD" --volume "$CONFIG:$CONFIG:ro" \
+        --env DRAFTLINE_DATA_DIR --env DRAFTLINE_SERVER_GPUS --env DRAFTLINE_TRAINER_GPUS \
         --env "DRAFTLINE_HOST_HOME=$HOME" --env DRAFTLINE_VOLUME=/states "$image" needs "$CONFIG" "${overrides[@]}"
 }
 
@@ -82,6 +95,7 @@ binds() {
             bind "$link" "$link" true
         done
     done <<<"$needs"
+    if [[ -L $MODEL_CACHE/hub ]]; then real=$(realpath -- "$MODEL_CACHE/hub") && bind "$real" "$real" false; fi
 }
 
 mount_needs() {
@@ -89,19 +103,31 @@ mount_needs() {
     VOLUME_SIZE=$(sed -n 's/^volume //p' <<<"$needs") && export VOLUME_SIZE
     mkdir -p -- "$RUNS_DIR" "$DATA_DIR" "$MODEL_CACHE" "$WORK_CACHE"
     entries=$(binds | sort -u)
-    printf 'x-mounts: &paths%s\nservices:\n  server: {volumes: *paths}\n  trainer: {volumes: *paths}\n' \
-        "$([[ -n $entries ]] && printf '\n%s' "$entries" || echo ' []')" >"$STATE/mounts.yml"
+    printf 'x-mounts: &mounts%s\nservices:\n  server: {volumes: *mounts, %s}\n  trainer: {volumes: *mounts, %s}\n' \
+        "$([[ -n $entries ]] && printf '\n%s' "$entries" || echo ' []')" "$extras" "$extras" >"$STATE/mounts.yml"
     more_files=("$STATE/mounts.yml")
 }
 
 is_live() { [[ -n $(trainers 2>/dev/null) ]]; }
 
 take_down() {
-    local more_files=()
+    local more_files=() live folder
     docker compose version &>/dev/null && docker info &>/dev/null || return 0
-    ! is_live || say "Stopping the run. If it is training, it saves a checkpoint first."
-    compose --progress quiet down --volumes --remove-orphans
+    if live=$(trainers) && [[ -n $live ]]; then
+        folder=$(docker inspect --format '{{index .Config.Labels "com.docker.compose.project.working_dir"}}' "$live")
+        [[ $folder -ef . || ! -d $folder ]] || refuse "The live run was started from $folder, and is stopped there." \
+            "To run beside it, set another COMPOSE_PROJECT_NAME in .env."
+        say "Stopping the run. If it is training, it saves a checkpoint first."
+    fi
+    compose --progress quiet down --volumes --remove-orphans || return
+    if is_ours "$live" && has_begun; then
+        look status
+        [[ $(look status --json) != *'"state":"FAILED"'* ]]
+    fi
 }
+
+# Whether make started this container, and not a plain `docker compose up`.
+is_ours() { [[ -n $1 && $1 == "$(cat "$STATE/trainer" 2>/dev/null)" ]]; }
 
 doctor() {
     local status=0
@@ -115,8 +141,7 @@ doctor() {
 }
 
 start() {
-    compose --progress quiet up --detach --no-build || { take_down; exit 1; }
-    trainer=$(trainers --all)
+    compose --progress quiet up --detach --no-build && trainer=$(trainers --all) && echo "$trainer" >"$STATE/trainer"
 }
 
 # Until both have ended. Compose announces an exit with a terminal's codes, even into a file.
@@ -138,12 +163,20 @@ follow() {
     return "$status"
 }
 
-# The run that plain `docker compose up` started has no record here, and is found under RUNS_DIR.
+# With no run_dir, the run is looked for under RUNS_DIR.
 look() {
     local folder=${run_dir:-$RUNS_DIR}
-    docker run --rm --network none --user "$RUN_AS" --env DRAFTLINE_RUNS_DIR --volume "$folder:$folder:ro" \
-        "$image" "$@" ${run_dir:+"$run_dir"}
+    reader --volume "$folder:$folder:ro" "$image" "$@" ${run_dir:+"$run_dir"}
 }
 
-show_logs() { if is_live; then follow_logs; else look logs; fi; }
-show_status() { look status; }
+show_logs() { if [[ -n $(trainers --all 2>/dev/null) ]]; then follow_logs; else need_begun && look logs; fi; }
+
+show_status() {
+    local existing
+    if existing=$(trainers --all 2>/dev/null) && [[ -n $existing ]] && ! is_ours "$existing"; then
+        run_dir='' image=$(docker inspect --format '{{.Config.Image}}' "$existing")
+    else
+        need_begun
+    fi
+    look status
+}

@@ -31,20 +31,17 @@ is_live() { [[ -d ${run_dir:-} ]] && ! flock --shared --nonblock "$run_dir" true
 # Only the run that was started from here: another that uses the same folder is refused, not stopped.
 take_down() {
     [[ -f $STATE/last && -f ${run_dir:-}/status.json ]] || return 0
-    if is_live; then "$program" stop "$run_dir"; else "$program" stop "$run_dir" >/dev/null; fi
+    if is_live; then
+        "$program" stop "$run_dir"
+    elif command -v "$program" >/dev/null; then
+        "$program" stop "$run_dir" >/dev/null  # frees what a killed run left
+    fi
 }
 
 # `draftline run` calls the doctor itself.
 doctor() { [[ $command != doctor ]] || "$program" doctor "$CONFIG" "${overrides[@]}"; }
 
-start() {
-    "$program" run --detach "$CONFIG" "${overrides[@]}" || {
-        local status=$?
-        rm "$STATE/last"
-        exit "$status"
-    }
-}
-
+start() { "$program" run --detach "$CONFIG" "${overrides[@]}"; }
 follow() { "$program" logs --follow "$run_dir"; }
-show_logs() { if is_live; then follow; else "$program" logs "$run_dir"; fi; }
-show_status() { "$program" status "$run_dir"; }
+show_logs() { need_begun && if is_live; then follow; else "$program" logs "$run_dir"; fi; }
+show_status() { need_begun && "$program" status "$run_dir"; }

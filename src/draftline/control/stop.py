@@ -17,15 +17,18 @@ def stop(folder: RunFolder) -> None:
         tidy(folder)
         print(f"No run is live in {folder.path}.")
         return
+    folder.stop_request.touch()
     print(f"Stopping {folder.path}. A run that is training saves a checkpoint first.", flush=True)
     deadline = time.monotonic() + STOP_GRACE_SECONDS + 60
     while folder.is_live:
         if time.monotonic() > deadline:
             raise RunFailed(f"The run in {folder.path} does not answer. Its process id is {folder.status.read().pid}.")
-        folder.stop_request.touch()
+        folder.stop_request.touch()  # a run that was only starting has cleared the first
         time.sleep(0.2)
     folder.stop_request.unlink(missing_ok=True)
     status = folder.observe()
+    if status.error:
+        raise RunFailed(f"The run failed as it stopped. {status.error}")
     print(f"{status.state} at step {status.step:,}.")
 
 

@@ -67,6 +67,7 @@ def resolve(config: Config, placement: Placement) -> Job:
     cuda = device == "cuda"
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
     in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet
+    splits = cuda and engine == "vllm"  # transformers uses the first of the server's GPUs alone
     extra_args = config.server.extra_args
     if engine == "vllm" and placement.shared and not any(arg.startswith("--gpu-memory") for arg in extra_args):
         extra_args += ("--gpu-memory-utilization=0.4",)  # by default it leaves the trainer nothing
@@ -86,7 +87,7 @@ def resolve(config: Config, placement: Placement) -> Job:
             "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
             "data.cache_dir": node.place(cache_dir).resolve(),
             "server.engine": engine,
-            "server.tensor_parallel": config.server.size if cuda else config.server.tensor_parallel or 1,
+            "server.tensor_parallel": config.server.size if splits else config.server.tensor_parallel or 1,
             "server.extra_args": extra_args,
             "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
         }

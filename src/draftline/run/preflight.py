@@ -43,12 +43,11 @@ def check_trainer_machine(config: Config, placement: Placement) -> None:
         )
 
 
-def check_server(job: Job) -> None:
+def check_engine(job: Job) -> None:
     server = job.config.server
     if server.engine == "transformers" and (server.tensor_parallel > 1 or server.extra_args):
         key = "extra_args" if server.extra_args else "tensor_parallel"
         raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
-    check_port(job)
 
 
 def check_port(job: Job) -> None:

@@ -18,7 +18,8 @@ def serve(config: Config) -> None:
     preflight.check_server_machine(config, placement)
     os.environ.update(_QUIET | dict(os.environ) | environment(placement.server) | config.server.env)
     job = resolve(config, placement)
-    preflight.check_server(job)
+    preflight.check_engine(job)
+    preflight.check_port(job)
     make_folder(job.config.handoff.dir, "handoff.dir")
     if job.config.server.engine == "vllm":
         from draftline.serve.vllm_engine import serve_vllm

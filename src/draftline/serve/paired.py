@@ -4,6 +4,7 @@ The trainer checks and resolves the job, and names the run's folder. The server 
 that folder, as it would under `draftline run`, so the two can't disagree and a refused job loads nothing.
 """
 
+import math
 import os
 import time
 from pathlib import Path
@@ -29,13 +30,21 @@ def serve_paired(volume: Path) -> RunFolder | None:
         command = ["draftline", "serve", str(folder.config), "server.gpus=null"]  # here they are numbered from 0
         child = Child("The server", command, os.environ, folder.log("server"))
         follower = Follower(folder.log("server"))
-        try:
-            while trainer.is_lit and child.exit_status is None:
+
+        def watch(seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            while trainer.is_lit and child.exit_status is None and time.monotonic() < deadline:
                 _echo(follower)
                 time.sleep(0.2)
+
+        try:
+            watch(math.inf)
             if child.exit_status is not None:
                 own.say(child.ending)
                 raise RunFailed(child.ending)
+        except KeyboardInterrupt:
+            watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states
+            raise
         finally:
             child.stop(grace_seconds=20)
             _echo(follower)

@@ -40,6 +40,10 @@ def find(model: str, name: str) -> Path | None:
             f"{model} is neither a folder nor a model that the Hub gives you. "
             "Check the name; for a private model, export HF_TOKEN."
         ) from error
+    except PermissionError as error:
+        raise BadInput(
+            f"The model cache refuses this user: {error}. Change its owner, or choose another MODEL_CACHE or HF_HOME."
+        ) from error
 
 
 def read_json(model: str, name: str) -> dict[str, Any]:

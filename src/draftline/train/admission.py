@@ -24,6 +24,8 @@ def admit(config: Config, serving: Serving) -> tuple[Job, Placement]:
         config = config.with_values({"server.port": config.server.port or machine.free_port()})
     preflight.check_trainer_machine(config, placement)
     job = resolve(config, placement)
+    if serving != "foreign":
+        preflight.check_engine(job)
     preflight.check_trainer(job)
     format_for(DrafterSpec.of(job.config, job.target), job.target)
     if checkpoint := job.folder.latest_checkpoint():

@@ -116,7 +116,7 @@ def _launcher(job: Job, server: Server) -> Iterator[_Launcher]:
     volume = Volume(handoff.dir, handoff.timeout_seconds)
     with owning(folder.path, "run.dir"), owning(handoff.dir, "handoff.dir"), Display(job) as display:
         if own:
-            preflight.check_server(job)
+            preflight.check_port(job)
         folder.start()
         folder.write_config(job.config)
         volume.sweep()
@@ -124,9 +124,8 @@ def _launcher(job: Job, server: Server) -> Iterator[_Launcher]:
             try:
                 with _heeding_stop_requests(folder):
                     yield _Launcher(job, server, display)
-            except RunFailed:
-                server.check_alive(wait_seconds=2)  # if it is dying, that is the cause
-                raise
+            except RunFailed as error:
+                raise server.root_cause(error) from None
         except KeyboardInterrupt:
             folder.status.update(state=State.STOPPED, activity="stopped")
             raise

@@ -35,6 +35,16 @@ class Server:
     def check_alive(self, wait_seconds: float = 0) -> None:
         """Raises with its last words if it has ended, or does within that time."""
 
+    def root_cause(self, error: RunFailed) -> RunFailed:
+        """If the server is dying, that is the cause. vLLM answers 500 long before it exits, so its log counts too."""
+        try:
+            self.check_alive(wait_seconds=2)
+        except RunFailed as death:
+            return death
+        if "the server" in str(error).lower() and (words := last_words(self.job.folder.log("server"))):
+            return RunFailed(f"{error}\n{words.lstrip()}")
+        return error
+
     def wait_until_ready(self, tick: Callable[[], None]) -> None:
         self.start()
         seconds = self.job.config.server.startup_seconds
@@ -44,8 +54,8 @@ class Server:
             tick()
             if time.monotonic() > deadline:
                 raise RunFailed(
-                    f"No server answered at {self._client.url} in {seconds:g} s. "
-                    "Start `draftline serve` with the same config, or raise server.startup_seconds."
+                    f"The server at {self._client.url} was not ready in {seconds:g} s. If it is still loading, raise "
+                    "server.startup_seconds. `draftline train` needs a `draftline serve` on the same config."
                 )
             time.sleep(0.2)
         self._client.check_model(self.job.target.name)

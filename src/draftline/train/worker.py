@@ -18,6 +18,7 @@ from draftline.drafter.step import Step
 from draftline.errors import DraftlineError
 from draftline.handoff.volume import Volume
 from draftline.run import machine
+from draftline.run.status import STOP_GRACE_SECONDS
 from draftline.target.shared import load_shared
 from draftline.train.checkpoint import load_checkpoint
 from draftline.train.feed import Feed
@@ -33,7 +34,9 @@ def work(brief: Brief) -> None:
     device = torch.device("cuda", brief.rank) if cuda else torch.device("cpu")
     if not cuda:
         machine.reuse_freed_memory()
-    join_workers(device, brief.rank, train.workers, brief.rendezvous)
+    # Workers wait for one that waits for a reply and then for its file, or that writes a checkpoint.
+    patience = 2 * config.handoff.timeout_seconds + STOP_GRACE_SECONDS
+    join_workers(device, brief.rank, train.workers, brief.rendezvous, patience)
 
     plan = Plan(job, Corpus(Path(brief.corpus)))
     spec = DrafterSpec.of(config, job.target)

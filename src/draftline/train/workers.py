@@ -5,6 +5,7 @@ full-size checkpoint takes longer.
 """
 
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Callable
@@ -51,6 +52,11 @@ def run_workers(brief: Brief, gpus: tuple[str, ...], tick: Callable[[], None], s
             deadline = time.monotonic() + STOP_GRACE_SECONDS
             while time.monotonic() < deadline and {w.exit_status for w in workers} in ({None}, {None, 0}):
                 time.sleep(0.2)
+            # A worker that SIGTERM itself has ended was not yet training, and so there was nothing to save.
+            if all(worker.exit_status != -signal.SIGTERM for worker in workers) and _running(workers, job):
+                raise RunFailed(
+                    f"The workers saved no checkpoint in {STOP_GRACE_SECONDS} s, and were killed."
+                ) from None
             raise
         finally:
             for worker in workers:

@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO-2 around a Step. All that draftline asks of DeepSpeed is in this file."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 
 import deepspeed
 import torch
@@ -14,12 +15,14 @@ from draftline.drafter.step import Step
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str) -> None:
+def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str, patience_seconds: float) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles C++ on a CPU
-    distributed.init_process_group(backend, rendezvous, rank=rank, world_size=workers)
+    distributed.init_process_group(
+        backend, rendezvous, rank=rank, world_size=workers, timeout=timedelta(seconds=patience_seconds)
+    )
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
 
 
