@@ -2,7 +2,7 @@
 
     python benchmarks/step.py [--anchors 512 2048] [--repeats 10]
 
-The workload is the 1.73B drafter for Qwen3.6-27B in bf16, with random weights: block 16, eight documents of
+The workload is the 1.73B drafter for Qwen3.6-27B, with random weights: block 16, eight documents of
 1,024 tokens with the last three quarters supervised, cross-entropy with D-PACE weights. Both sides get the
 same anchors, compute the teacher's labels in every step, and start with their input on the GPU.
 """
@@ -12,6 +12,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -79,11 +80,11 @@ def workload(anchors: int) -> list[Example]:
     ]
 
 
-def draftline(examples: list[Example]) -> Contender:
+def draftline(examples: list[Example], in_fp8: bool = False) -> Contender:
     with torch.device("cuda"):
         embedding, head = (torch.randn(TARGET.vocab_size, SPEC.width, dtype=torch.bfloat16) * 0.02 for _ in range(2))
         shared = SharedWeights(embedding, head, torch.ones(SPEC.width), SPEC.norm_eps)
-        step = Step(Drafter(SPEC).to(torch.bfloat16), shared, Objective(), tuned=True)
+        step = Step(Drafter(SPEC).to(torch.bfloat16), shared, Objective(), tuned=True, in_fp8=in_fp8)
     packs = [pack.to(head.device) for pack in Packer(SPEC, 8192, 512, sparse=True).packs(examples)]
     slots = sum(int(pack.labelled.sum()) for pack in packs)
 
@@ -159,14 +160,21 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for anchors in arguments.anchors:
-        results = []
-        for build in (draftline, speculators):
+        results = {}
+        for name, build in (
+            ("speculators", speculators),
+            ("bf16", draftline),
+            ("fp8", partial(draftline, in_fp8=True)),
+        ):
             times, memory = measure(build, anchors, arguments.repeats)
-            results.append((median := statistics.median(times), memory))
+            results[name] = (median := statistics.median(times), memory)
+            peer_time, peer_memory = results["speculators"]
             spread = f"{min(times):.0f} to {max(times):.0f}"
-            print(f"{anchors:5} anchors  {build.__name__:12}{median:7.1f} ms ({spread}){memory:7.1f} GiB", flush=True)
-        (our_time, our_memory), (peer_time, peer_memory) = results
-        print(f"{anchors:5} anchors  {peer_time / our_time:.2f}x the speed, {our_memory / peer_memory:.2f}x the memory")
+            print(
+                f"{anchors:5} anchors  {name:12}{median:7.1f} ms ({spread}){memory:7.1f} GiB"
+                f"{peer_time / median:7.2f}x the speed{memory / peer_memory:6.2f}x the memory",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -82,6 +82,8 @@ def test_secrets_are_refused_and_not_echoed(tmp_path, override):
         ({"handoff": {"quota": "1KiB"}}, "data.max_tokens (256) alone needs"),
         ({"handoff": {"quota": "900PiB"}}, "but the file system of"),
         ({"train": {"step": "tuned"}}, "needs a GPU"),
+        ({"train": {"fp8": True}}, "train.fp8 is part of the tuned step"),
+        ({"run": {"device": "cuda"}, "train": {"fp8": True}, "drafter": {"vocab_size": 300}}, "vocab_size is 300"),
     ],
 )
 def test_a_config_that_does_not_suit_the_target_or_machine(tmp_path, dense, sections, message):
@@ -146,7 +148,7 @@ def test_more_workers_than_gpus_are_refused(tmp_path, monkeypatch, dense):
 
 
 def test_the_manual_has_every_key_and_the_fixed_defaults():
-    rows = dict(re.findall(r"^\| `([a-z_]+\.[a-z_]+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.M))
+    rows = dict(re.findall(r"^\| `([a-z]+\.\w+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.M))
     assert list(rows) == list(KEYS)
     config = parse_config({"target": {"model": "m"}})
     for key, text in rows.items():

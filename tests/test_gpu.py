@@ -43,15 +43,16 @@ def spec(target):
     return small_spec(target, layers=LAYERS, block_size=16, head_dim=128, heads=8, ffn_size=1536)
 
 
-def make_step(target, drafter, dtype, tuned, loss="ce"):
+def make_step(target, drafter, dtype, tuned, loss="ce", in_fp8=False):
     shared = load_shared(target, torch.device("cuda"), dtype)
-    return Step(copy.deepcopy(drafter).to("cuda", dtype), shared, Objective(loss), tuned=tuned)
+    return Step(copy.deepcopy(drafter).to("cuda", dtype), shared, Objective(loss), tuned=tuned, in_fp8=in_fp8)
 
 
-def test_packs_of_any_size_need_no_recompiling(target, spec, monkeypatch):
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["bf16", "fp8"])
+def test_packs_of_any_size_need_no_recompiling(target, spec, monkeypatch, in_fp8):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 2048 * target.vocab_size)
     torch.compiler.reset()
-    step = make_step(target, random_drafter(spec), torch.bfloat16, tuned=True)
+    step = make_step(target, random_drafter(spec), torch.bfloat16, tuned=True, in_fp8=in_fp8)
     packer = Packer(spec, 8192, 512, sparse=True, pinned=True)
     loss_and_gradients(step, [packer.blank(torch.bfloat16, 8192, 512)])
     rng, shapes = np.random.default_rng(0), set()
@@ -85,6 +86,23 @@ def test_the_tuned_step_equals_its_plain_twin_within_bf16_error(target, spec, mo
     assert twins < 0.03
     # bf16's own error is the plain twin's distance from fp32.
     assert all(errors["tuned"][key] < 1.5 * error for key, error in errors["plain"].items())
+
+
+@pytest.mark.parametrize("loss", ["ce", "kl"])
+def test_fp8_follows_bf16_s_gradients_and_is_off_while_scoring(target, spec, loss):
+    torch.compiler.reset()
+    drafter = random_drafter(spec).to(torch.bfloat16)
+    examples = random_examples(target, spec, [900, 41, 1500, 333], dtype=torch.bfloat16)
+    packer = Packer(spec, 8192, 512, sparse=True)
+    steps = [make_step(target, drafter, torch.bfloat16, True, loss, in_fp8) for in_fp8 in (False, True)]
+    (exact_loss, exact), (rough_loss, rough) = (loss_and_gradients(step, packer.packs(examples)) for step in steps)
+    errors = [relative_error(rough[name], gradient) for name, gradient in exact.items()]
+    print(f"FP8, {loss}: loss {rough_loss / exact_loss:.4f}x, gradients {min(errors):.3f} to {max(errors):.3f} off")
+    assert rough_loss == pytest.approx(exact_loss, rel=0.02)
+    assert 0.01 < max(errors) < 0.4
+    with torch.no_grad():
+        scores = [step.eval()(next(packer.packs(examples)).to(step.head.device)).loss.item() for step in steps]
+    assert scores[1] == pytest.approx(scores[0], rel=1e-6)
 
 
 def test_the_doctor_sees_this_gpu_and_who_holds_it(tmp_path, dense):

@@ -161,6 +161,7 @@ class TrainConfig(Section):
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
     step: Literal["tuned", "plain"] = AUTO
+    fp8: bool = False
     pack_tokens: PositiveInt = AUTO
     pack_anchors: PositiveInt = 512
     validate_every: PositiveInt = 500

@@ -21,6 +21,7 @@ def trainer_bytes(job: Job) -> int:
     # bf16 weights and gradients, whole; fp32 masters, gradients and two moments, sharded.
     weights = spec.parameters * (2 + 2 + 16 / train.workers)
     shared = 2 * target.width * target.vocab_size * (1 if target.tied_head else 2)
+    shared += 2 * target.width * spec.vocab_size * train.fp8  # the head again, in two layouts
     slots, rows = train.pack_anchors * spec.block_size, max(train.pack_tokens, config.data.max_tokens)
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     kept_by_a_layer = 2 * (slots * (3 * spec.ffn_size + 6 * spec.width + 3 * queries) + rows * 4 * keys)

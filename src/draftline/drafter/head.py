@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from draftline.drafter import fp8
+
 CHUNK_LOGITS = 2**29  # 1 GiB in bf16: about 2,000 slots of a vocabulary of 248,000
 
 
@@ -30,9 +32,14 @@ def plain_losses(hidden: Tensor, head: Tensor, teacher: Tensor) -> tuple[Tensor,
     return losses, logits.detach().max(-1).indices
 
 
-def fused_losses(hidden: Tensor, head: Tensor, teacher: Tensor, kernel: Callable[..., Any]) -> tuple[Tensor, Tensor]:
-    """`plain_losses`, a chunk of slots at a time. `kernel` is `loss_and_gradient`, compiled or not."""
-    return _FusedLosses.apply(hidden, head, teacher, kernel, torch.is_grad_enabled())
+def fused_losses(
+    hidden: Tensor, head: Tensor, teacher: Tensor, kernel: Callable[..., Any], quantised: fp8.Head | None = None
+) -> tuple[Tensor, Tensor]:
+    """`plain_losses`, a chunk of slots at a time. The teacher's logits never go through the `quantised` head.
+
+    `kernel` is `loss_and_gradient`, or with that head `loss_and_fp8_gradient`, compiled or not.
+    """
+    return _FusedLosses.apply(hidden, head, teacher, kernel, quantised, torch.is_grad_enabled())
 
 
 def loss_and_gradient(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,22 +55,33 @@ def loss_and_gradient(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, 
     return losses, logits.argmax(-1), (log_q.exp() - p).to(logits.dtype)
 
 
+def loss_and_fp8_gradient(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    losses, choices, gradient = loss_and_gradient(logits, teacher)
+    return losses, choices, fp8.narrow(gradient)
+
+
 class _FusedLosses(torch.autograd.Function):
     """A slot's loss depends on that slot alone, and the head is frozen. So the forward pass can take each
     chunk's gradient back through the head and drop the logits, and the backward pass only scales it."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, teacher: Tensor, kernel: Callable[..., Any], training: bool
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        teacher: Tensor,
+        kernel: Callable[..., Any],
+        quantised: fp8.Head | None,
+        training: bool,
     ) -> tuple[Tensor, Tensor]:
         losses, choices, gradients = [], [], []
         for part, wanted in zip(_chunks(hidden.detach(), head), _chunks(teacher, head), strict=True):
             wanted = wanted @ head.T if wanted.is_floating_point() else wanted.clone()
-            loss, choice, gradient = kernel(part @ head.T, wanted)
+            loss, choice, gradient = kernel(quantised.logits(part) if quantised else part @ head.T, wanted)
             losses.append(loss)
             choices.append(choice)
             if training:
-                gradients.append(gradient @ head)
+                gradients.append(quantised.pull_back(gradient) if quantised else gradient @ head)
             del gradient  # or it would outlive the next chunk's logits
         if training:
             ctx.save_for_backward(torch.cat(gradients))
@@ -72,7 +90,7 @@ class _FusedLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, weights: Tensor, _choices: Tensor) -> tuple[Tensor | None, ...]:
         (gradients,) = ctx.saved_tensors
-        return (gradients * weights[:, None]).to(gradients.dtype), None, None, None, None
+        return (gradients * weights[:, None]).to(gradients.dtype), None, None, None, None, None
 
 
 def _chunks(rows: Tensor, head: Tensor) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from draftline.drafter import fp8
 from draftline.drafter.attention import Sight, attend
 from draftline.drafter.pack import Pack
 from draftline.drafter.spec import DrafterSpec
@@ -32,6 +33,12 @@ class Drafter(nn.Module):
         for layer, sight in zip(self.layers, pack.sights, strict=True):
             slots = layer(slots, context, rotation, sight)
         return self.norm(slots.view(-1, spec.block_size, spec.width)[:, 1:].flatten(0, 1))
+
+    def train_in_fp8(self) -> None:
+        """The layers alone: a target's states have outliers that one scale can't span, so `fc` stays as it is."""
+        for module in self.layers.modules():
+            if isinstance(module, _Linear):
+                module.trains_in_fp8 = True
 
 
 class Layer(nn.Module):
@@ -82,6 +89,10 @@ class FeedForward(nn.Module):
 class _Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
+        self.trains_in_fp8 = False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (fp8.linear if self.trains_in_fp8 and self.training else F.linear)(inputs, self.weight)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from draftline.drafter.head import best_tokens, fused_losses, loss_and_gradient, plain_losses
+from draftline.drafter import fp8
+from draftline.drafter.head import best_tokens, fused_losses, loss_and_fp8_gradient, loss_and_gradient, plain_losses
 from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack
@@ -30,6 +31,7 @@ class Step(nn.Module):
         objective: Objective,
         draft_tokens: Tensor | None = None,  # the ids that it may propose, ascending; None for all
         tuned: bool = False,
+        in_fp8: bool = False,  # for the tuned step, while it trains: scores are always of the weights as served
     ) -> None:
         super().__init__()
         self.drafter, self.shared, self.objective = drafter, shared, objective
@@ -40,13 +42,18 @@ class Step(nn.Module):
             self.losses = partial(fused_losses, kernel=_compiled(loss_and_gradient))
             for layer in drafter.layers:
                 layer.forward = _compiled(layer.forward)
+        self.training_losses = self.losses
+        if in_fp8:
+            drafter.train_in_fp8()
+            kernel = _compiled(loss_and_fp8_gradient)
+            self.training_losses = partial(fused_losses, kernel=kernel, quantised=fp8.Head(self.head))
 
     def forward(self, pack: Pack) -> Scores:
         hidden = self.drafter(pack, self.shared.embedding)
         final = self.shared.final_norm(pack.states[pack.teacher_rows, -1])
         labels = best_tokens(final, self.head)[pack.teacher_of]
         teacher = labels if self.objective.loss == "ce" else final[pack.teacher_of]
-        losses, choices = self.losses(hidden, self.head, teacher)
+        losses, choices = (self.training_losses if self.training else self.losses)(hidden, self.head, teacher)
         losses = losses.view_as(pack.labelled)
 
         if self.draft_tokens is not None and not self.training:

@@ -65,6 +65,8 @@ def check_trainer(job: Job) -> None:
     config = job.config
     if config.train.step == "tuned" and config.run.device == "cpu":
         raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
+    if config.train.fp8:
+        _check_fp8(job)
     quota = config.handoff.quota
     for key, tokens in (
         ("data.max_tokens", config.data.max_tokens),
@@ -80,6 +82,16 @@ def check_trainer(job: Job) -> None:
             f"handoff.quota is {quota.human_readable()}, but the file system of {config.handoff.dir} holds "
             f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
         )
+
+
+def _check_fp8(job: Job) -> None:
+    drafter = job.config.drafter
+    if job.config.train.step != "tuned":
+        raise BadInput("train.fp8 is part of the tuned step, which needs a GPU. Set it to false.")
+    sizes = {f"drafter.{key}": getattr(drafter, key) for key in ("ffn_size", "head_dim", "vocab_size")}
+    for name, size in (sizes | {"the target's width": job.target.width}).items():
+        if size % 16:
+            raise BadInput(f"train.fp8 needs multiples of 16, and {name} is {size}. Change either.")
 
 
 def _check_device(config: Config, gpus: tuple[str, ...], key: str, variable: str) -> None:

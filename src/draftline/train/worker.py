@@ -50,6 +50,7 @@ def work(brief: Brief) -> None:
         Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha),
         None if draft_tokens is None else torch.from_numpy(draft_tokens),
         tuned,
+        train.fp8,
     )
     learner = Learner(step, train)
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)
