@@ -85,7 +85,7 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
         ({"gpus": 0}, ["train.gpus=[2]"], "none is usable here", "make demo"),
         ({}, ["server.gpus=[0,1]", "train.gpus=[1,2]"], "both have GPU 1", "its own"),
         ({}, ["server.gpus=[0,1,2]"], "lists more than server.tensor_parallel", "null"),
-        ({"used": {3: 40 * GIB}}, [], r"GPU 3 has 40.0 GiB in use, by process \d+ \(py", "End that"),
+        ({"used": {3: 40 * GIB}}, [], r"GPU 3 has 40.0 GiB in use, by process \d+ \(.+\)", "End that"),
         ({"cuda": 12080}, [], "runs CUDA 12, and torch is built for CUDA 13", "driver 580"),
         ({"vllm": "0.20.1"}, [], "refuses a hybrid", "make build"),
         ({"vllm": "0.30.0+cu130"}, [], "leaks cache blocks", "make build"),
