@@ -8,8 +8,11 @@ compile() {
     local device=$1
     shift
     uv pip compile --quiet --generate-hashes --no-annotate --custom-compile-command 'make lock' \
-        --python-version 3.11 --python-platform x86_64-manylinux_2_35 --constraints constraints.txt \
+        --universal --python-version 3.11 --constraints constraints.txt \
         --output-file "docker/requirements-$device.txt" "$@"
+    # uv repeats pyproject.toml's `environments` on every line, and on ARM pip would then install nothing.
+    sed -i "s/ ; python_full_version < '3.13' and platform_machine == 'x86_64' and sys_platform == 'linux'//" \
+        "docker/requirements-$device.txt"
 }
 
 compile cuda pyproject.toml --extra vllm --group image --group peer "$@"
