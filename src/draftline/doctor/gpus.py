@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -28,7 +28,7 @@ class Gpu:
 
 
 def read_gpu(gpu: str) -> Gpu:
-    with _nvml():
+    with machine.nvml():
         handle = pynvml.nvmlDeviceGetHandleByIndex(int(gpu)) if gpu.isdigit() else pynvml.nvmlDeviceGetHandleByUUID(gpu)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
         processes = []
@@ -62,7 +62,7 @@ def check_gpus(job: Job, placement: Placement) -> Iterator[Finding]:
 def check_driver(job: Job, _placement: Placement) -> Iterator[Finding]:
     if job.config.run.device == "cpu" or not (needed := torch_cuda_major()):
         return
-    with _nvml():
+    with machine.nvml():
         driver, offered = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000
     yield judge(
         offered >= needed,
@@ -82,12 +82,3 @@ def _describe(process: Any) -> str:
     with suppress(psutil.Error):
         return f"process {process.pid} ({psutil.Process(process.pid).name()})"
     return f"process {process.pid}"
-
-
-@contextmanager
-def _nvml() -> Iterator[None]:
-    pynvml.nvmlInit()
-    try:
-        yield
-    finally:
-        pynvml.nvmlShutdown()

@@ -73,11 +73,8 @@ class Volume:
         if path.is_symlink() or lock.is_symlink():
             raise self._foreign(reply_path)
         with suppress(FileNotFoundError), lock.open() as held:
-            deadline = time.monotonic() + self.timeout_seconds
-            while not try_lock(held.fileno(), fcntl.LOCK_SH):
-                if time.monotonic() > deadline:
-                    raise RunFailed(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
-                time.sleep(_POLL_SECONDS)
+            if not try_lock(held.fileno(), fcntl.LOCK_SH, self.timeout_seconds):
+                raise RunFailed(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
             lock.unlink()
         return path
 

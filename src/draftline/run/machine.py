@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -20,14 +21,22 @@ def installed(package: str) -> str | None:
         return None
 
 
+@contextmanager
+def nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def visible_gpus() -> tuple[str, ...]:
     """The GPUs that torch could use here, as CUDA_VISIBLE_DEVICES names them."""
     if (installed("torch") or "").endswith("+cpu"):
         return ()
     try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
+        with nvml():
+            count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
         return ()
     present = list(map(str, range(count)))

@@ -96,13 +96,14 @@ def _check_fp8(job: Job) -> None:
 
 def _check_device(config: Config, gpus: tuple[str, ...], key: str, variable: str) -> None:
     wants_cuda = config.run.device == "cuda" or (not config.run.device and (config.server.gpus or config.train.gpus))
-    if wants_cuda and not machine.visible_gpus():
+    visible = machine.visible_gpus() if wants_cuda or gpus else ()
+    if wants_cuda and not visible:
         raise BadInput(
             "This job needs a GPU, and none is usable here: check `nvidia-smi` and torch's build. "
             "With no GPU, `make demo` runs a small job."
         )
-    if absent := [gpu for gpu in gpus if gpu not in machine.visible_gpus()]:
+    if absent := [gpu for gpu in gpus if gpu not in visible]:
         raise BadInput(
-            f"{key} names GPU {','.join(absent)}, and this machine offers {','.join(machine.visible_gpus())}. "
+            f"{key} names GPU {','.join(absent)}, and this machine offers {','.join(visible)}. "
             f"Correct it, or {variable} in .env."
         )

@@ -49,11 +49,8 @@ def owning(folder: Path, key: str) -> Iterator[None]:
     make_folder(folder, key)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        deadline = time.monotonic() + 0.5  # whoever asks `is_locked` holds the lock for a moment
-        while not try_lock(descriptor, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
-            time.sleep(0.01)
+        if not try_lock(descriptor, fcntl.LOCK_EX, seconds=0.5):  # whoever asks `is_locked` holds it for a moment
+            raise BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
         yield
     finally:
         os.close(descriptor)
@@ -70,9 +67,14 @@ def is_locked(path: Path) -> bool:
         os.close(descriptor)
 
 
-def try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def try_lock(descriptor: int, kind: int, seconds: float = 0) -> bool:
+    """Whether the lock was granted within that time."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)

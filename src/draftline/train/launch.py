@@ -33,8 +33,11 @@ from draftline.train.workers import Brief, run_workers
 
 def launch(job: Job, placement: Placement, serving: Serving) -> None:
     """Runs a job that `admit` has passed."""
-    servers = {"own": OwnServer(job, placement.server), "paired": PairedServer(job), "foreign": Server(job)}
-    with _launcher(job, servers[serving]) as launcher:
+    if serving == "own":
+        server: Server = OwnServer(job, placement.server)
+    else:
+        server = PairedServer(job) if serving == "paired" else Server(job)
+    with _launcher(job, server) as launcher:
         launcher.display.banner()
         launcher.server.start()  # it loads while the data is prepared
         launcher.train(placement.trainer)
