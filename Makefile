@@ -17,7 +17,7 @@ export GIVEN
 # Shells and conda set these for ends of their own.
 unexport $(filter-out $(GIVEN),HOST PORT)
 
-.PHONY: help test-run train plan regenerate extract status logs down doctor build deploy demo setup setup-vllm test test-quick lint lock
+.PHONY: help test-run train plan regenerate extract status logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,11 +44,14 @@ setup: .venv/.train  ## Install draftline and the trainer in .venv
 
 setup-vllm: .venv/.vllm  ## Add vLLM to .venv
 
-test: lint  ## Run the linters and every test that this machine can
-	$(PYTEST)
+test: lint  ## Run the linters and the tests, all but the long ones
+	$(PYTEST) -m 'not long'
 
 test-quick: lint  ## The same, without the tests that start servers and trainers
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not long'
+
+test-long: .venv/.dev  ## Twenty kills, a soak, and the other tests that take too long for every commit
+	$(PYTEST) -m long -rP
 
 lint: .venv/.dev  ## Run ruff, mypy and the check of the imports' direction
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ x-paths:
 
 x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
+  VLLM_API_KEY:
   HF_ENDPOINT:
   HF_HUB_OFFLINE:
   NCCL_P2P_DISABLE:

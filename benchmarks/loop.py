@@ -30,6 +30,7 @@ from draftline.run import machine
 from draftline.run.job import Job, resolve
 from draftline.run.placement import Placement
 from draftline.run.rates import WARM_UP_STEPS, measured_steps
+from draftline.train.keeper import Keeper
 from draftline.train.loop import Loop
 from draftline.train.server import OwnServer
 from draftline.train.worker import assemble
@@ -115,10 +116,10 @@ def main() -> None:
             os.environ.update(worker_environment(job, 0, ("0",)))
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
             brief = Brief(job=job, corpus=scratch, data_fingerprint="", done=0, rendezvous=f"file://{scratch}/meet")
-            loop = assemble(brief)
             server.wait_until_ready(lambda: None)
+            loop = assemble(brief)
             (bare, computing), reading = bare_seconds(loop), read_rate(loop, Path(scratch))
-            with patch.object(Loop, "_checkpoint", return_value=0):  # 21 GB, after the last step
+            with patch.object(Keeper, "save"):  # 21 GB, after the last step
                 loop.run(0)
         finally:
             server.stop()

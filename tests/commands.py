@@ -7,7 +7,10 @@ import time
 from contextlib import contextmanager
 
 import psutil
+import pytest
+import torch
 import yaml
+from safetensors.torch import load_file
 
 from draftline.config import parse_config
 from draftline.run.job import resolve
@@ -81,3 +84,24 @@ def read_status(run):
 def read_metrics(run, key="loss"):
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if key in line]
+
+
+def assert_same_bits(run, other):
+    """And each step once."""
+    ours, theirs = (load_file(folder / "drafter/model.safetensors") for folder in (run, other))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    for key in ("loss", "acceptance_length"):
+        ours, theirs = ([(line["step"], line[key]) for line in read_metrics(its, key)] for its in (run, other))
+        assert ours == theirs
+
+
+@contextmanager
+def small_disk(folder, size):
+    folder.mkdir(exist_ok=True)
+    command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", folder]
+    if subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("mounting a small file system needs root")
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)

@@ -30,10 +30,8 @@ def alive(processes):
     ("victim", "number", "state", "cause"),
     [
         ("run", signal.SIGINT, "STOPPED", "Stopped before the end"),
-        ("run", signal.SIGTERM, "STOPPED", "Stopped before the end"),
         ("run", signal.SIGKILL, "STOPPED", "Stopped before the end"),
         ("launcher", signal.SIGKILL, "FAILED", "The trainer was killed outright"),
-        ("serve", signal.SIGKILL, "FAILED", "The server was killed by SIGKILL"),
         ("draftline.train.worker", signal.SIGKILL, "FAILED", "Worker 0 was killed by SIGKILL"),
     ],
     ids=lambda value: getattr(value, "name", str(value).partition(" ")[0]),
@@ -63,6 +61,24 @@ def test_after_a_signal_nothing_is_left(tmp_path, dense, victim, number, state, 
 
 
 @pytest.mark.slow
+def test_a_run_s_own_server_is_restarted_so_often_and_then_the_run_ends_with_a_checkpoint(tmp_path, dense):
+    config = write_config(tmp_path, dense, train={"epochs": 5000}, server={"restarts": 1}, handoff={"quota": "8MiB"})
+    run, log = tmp_path / "run", tmp_path / "log"
+    with background([*DRAFTLINE, "run", config, "train.window_tokens=300"], log) as command:
+        for sign_of_life in ("step 0:", "has passed the probe"):
+            wait_until(lambda words=sign_of_life: words in log.read_text(), command, log)
+            goal = read_status(run)["step"] + 10
+            wait_until(lambda goal=goal: read_status(run)["step"] > goal, command, log)
+            next(child for child in command.children(recursive=True) if "serve" in child.cmdline()).kill()
+        assert command.wait(60) == 1
+    status = read_status(run)
+    assert "The server was killed by SIGKILL. Starting it again" in log.read_text()
+    assert (status["state"], status["checkpoint_step"], status["skipped_documents"]) == ("FAILED", status["step"], 0)
+    assert "The server was killed by SIGKILL" in status["error"]
+    assert not list((tmp_path / "states").iterdir())
+
+
+@pytest.mark.slow
 def test_a_detached_run_is_refused_in_the_open_and_stops_when_asked(tmp_path, dense):
     config, run = write_config(tmp_path, dense, train={"epochs": 500}), tmp_path / "run"
     (tmp_path / "config.yaml").write_text("mine")
@@ -88,7 +104,7 @@ def test_a_stop_whose_checkpoint_fails_says_so(tmp_path, dense):
     with background([*DRAFTLINE, "run", write_config(tmp_path, dense, train={"epochs": 500})], log) as command:
         wait_until(lambda: read_status(run).get("step"), command, log)
         (run / "checkpoints").write_text("in the way")
-        assert "failed as it stopped. Worker 0 failed" in draftline("stop", run, status=1).stderr
+        assert "failed as it stopped. Can't write a checkpoint" in draftline("stop", run, status=1).stderr
         assert command.wait(30) == 1
     assert "resumes from the last checkpoint" not in log.read_text()
 

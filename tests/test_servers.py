@@ -110,18 +110,34 @@ def test_with_servers_elsewhere_the_trainer_has_every_gpu(laid_out):
 
 
 @pytest.mark.slow
-def test_two_replicas_feed_a_run_on_fp8_states_and_end_together(tmp_path, dense):
+def test_two_replicas_feed_a_run_on_fp8_states_and_it_outlives_one(tmp_path, dense):
     port, log = machine.free_port(2), tmp_path / "log"
     # In fp32 these states would not fit the quota.
-    config = write_config(tmp_path, dense, handoff={"fp8": True, "quota": "3MiB"}, train={"min_steps": 24})
+    config = write_config(
+        tmp_path,
+        dense,
+        handoff={"fp8": True, "quota": "3MiB"},
+        train={"min_steps": 24, "epochs": 4},
+        server={"restarts": 0},
+    )
     with background([*DRAFTLINE, "serve", config, "server.replicas=2", f"server.port={port}"], log) as parent:
         pool = Pool.at([f"http://127.0.0.1:{port + i}" for i in range(2)], 5)
         wait_until(lambda: all(client.is_ready() for client in pool.clients), parent, log)
         replicas = parent.children()
         written = [replica.io_counters().write_chars for replica in replicas]
-        output = draftline("run", config, f"server.urls=[{','.join(client.url for client in pool.clients)}]").stdout
-        assert all(r.io_counters().write_chars > before + 1e5 for r, before in zip(replicas, written, strict=True))
-        replicas[0].kill()
+        urls = f"server.urls=[{','.join(client.url for client in pool.clients)}]"
+
+        def both_have_written():
+            return all(r.io_counters().write_chars > before + 2e6 for r, before in zip(replicas, written, strict=True))
+
+        with background([*DRAFTLINE, "run", config, urls], tmp_path / "run.log") as trainer:
+            wait_until(both_have_written, trainer, tmp_path / "run.log")
+            replicas[0].kill()
+            assert trainer.wait(120) == 0
+        output = (tmp_path / "run.log").read_text()
+        assert "Lost the server" in output
+        assert "The others go on" in log.read_text()
+        replicas[1].kill()
         assert parent.wait(30) == 1
     assert "was killed by SIGKILL" in log.read_text()
     assert not psutil.wait_procs(replicas, timeout=10)[1]

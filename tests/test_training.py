@@ -1,5 +1,6 @@
 """Real trainers under DeepSpeed, fed by one real server."""
 
+import json
 import shutil
 import signal
 
@@ -16,6 +17,8 @@ from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.handoff.client import Client
+from draftline.run.checkpoints import best_of
+from draftline.run.folder import RunFolder
 from draftline.run.job import resolve
 from draftline.run.machine import free_port
 from draftline.run.placement import Placement
@@ -120,13 +123,16 @@ def test_two_workers_equal_one_also_when_one_gets_no_document(tmp_path, config, 
     assert_like(tmp_path, one_worker)
     ours, theirs = (read_metrics(run, "validation_loss")[-1] for run in (tmp_path, one_worker))
     assert ours == pytest.approx(theirs, rel=1e-3)
-    assert len(list((tmp_path / "checkpoints").iterdir())) == 2
+    scores = {line["step"]: line["acceptance_length"] for line in read_metrics(tmp_path, "acceptance_length")[1:]}
+    *best, _, _ = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("checkpoints/*/manifest.json")))
+    assert len(best) <= 1
+    assert best_of(RunFolder(tmp_path).checkpoints()).acceptance_length == max(scores.values())
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, config, plan, one_worker):
     run, log = tmp_path / "run", tmp_path / "log"
     with background([*DRAFTLINE, "train", config, f"run.dir={run}"], log) as trainer:
-        wait_until(lambda: read_status(run).get("state") == "TRAINING", trainer, log)
+        wait_until(lambda: read_status(run).get("step"), trainer, log)
         trainer.send_signal(signal.SIGTERM)
         assert trainer.wait(60) == 1
     status = read_status(run)
@@ -136,12 +142,16 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, config, plan, one_work
     torch.testing.assert_close(weights(run), weights(one_worker), rtol=0, atol=0)
 
 
-def test_one_worker_s_checkpoint_resumes_on_two_and_each_step_is_told_once(tmp_path, config, one_worker):
+def test_a_damaged_checkpoint_falls_back_and_one_worker_s_resumes_on_two(tmp_path, config, one_worker):
     run = shutil.copytree(one_worker, tmp_path / "run")
-    for later in sorted((run / "checkpoints").iterdir())[1:]:
-        shutil.rmtree(later)
-    shutil.rmtree(run / "drafter")
-    assert "Resuming after step 5" in draftline("train", config, f"run.dir={run}", "train.workers=2").stdout
+    _, second, *later = sorted((run / "checkpoints").iterdir())
+    for folder in (*later, run / "drafter"):
+        shutil.rmtree(folder)
+    with (second / "part-0.safetensors").open("r+b") as part:
+        part.seek(100_000)
+        part.write(b"rot")
+    said = draftline("train", config, f"run.dir={run}", "train.workers=2").stdout
+    assert all(words in said for words in (f"WARNING: {second} is damaged", "Resuming after step 5"))
     assert_like(run, one_worker)
 
 
@@ -162,3 +172,4 @@ def test_a_diverging_run_fails_and_saves_nothing(tmp_path, config):
     assert "is not finite at step" in failed.stderr
     assert read_status(tmp_path)["state"] == "FAILED"
     assert not (tmp_path / "drafter").exists()
+    assert not RunFolder(tmp_path).checkpoints()

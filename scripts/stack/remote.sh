@@ -33,7 +33,7 @@ run_remotely() {
     for name in ${GIVEN:-}; do  # the variables on make's command line
         case $name in
         HOST | PORT | SSH_FLAGS | REMOTE_DIR) ;;
-        HF_TOKEN) refuse "HF_TOKEN would show in the host's list of processes. Put it in .env there." ;;
+        HF_TOKEN | *_API_KEY) refuse "$name would show in the host's list of processes. Put it in .env there." ;;
         *) words+=" $(quote "$name=${!name}")" ;;
         esac
     done

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -43,6 +43,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    _local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # DeepSpeed's launcher adds it
 ) -> None:
     """Trains DFlash drafters for speculative decoding, ready for vllm serve."""
 
@@ -139,20 +140,14 @@ def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = Fals
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
-    """Train against a server that `draftline serve` runs on the same config."""
+    """Train against servers that `draftline serve` runs. For several nodes, start it with torchrun or deepspeed."""
     from draftline.control.guardian import guard
-    from draftline.run.beacon import Beacon
-    from draftline.run.job import volume_dir
+    from draftline.train.command import train
 
     loaded = node.load(config, overrides)
     with _stoppable(_RESUMES):
         guard(RunFolder(node.run_dir(loaded)))
-        with Beacon(volume_dir(loaded), "trainer").lit() if paired else nullcontext():
-            from draftline.train.admission import Serving, admit
-            from draftline.train.launch import launch
-
-            serving: Serving = "paired" if paired else "foreign"
-            launch(*admit(loaded, serving), serving)
+        train(loaded, paired)
 
 
 @app.command(hidden=True)

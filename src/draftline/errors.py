@@ -15,3 +15,11 @@ class BadInput(DraftlineError):
 
 class RunFailed(DraftlineError):
     """The input was sound, and something broke on the way."""
+
+
+class ServerFault(RunFailed):
+    """The server, or what it wrote, is the cause. So its log may say more."""
+
+
+class Setback(ServerFault):
+    """One that another try may not meet."""

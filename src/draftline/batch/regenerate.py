@@ -83,7 +83,7 @@ def _author(launcher: Launcher, options: Options) -> Author:
         )
     if options.temperature and config.server.engine == "transformers" and not config.server.urls:
         raise BadInput("The transformers engine decodes greedily. For --temperature, use vLLM or --url.")
-    renderer = Renderer(config.target.model, data.thinking)
+    renderer = Renderer(config.target.model, data.thinking, config.target.trust_remote_code)
     launcher.await_server()
 
     def generate(prompt: list[int], limit: int) -> list[int]:

@@ -29,8 +29,9 @@ Name = Annotated[str, Field(min_length=1)]
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 COLUMN_NAMES = ("messages", "prompt", "response", "system", "tools", "reasoning", "input_ids", "loss_mask", "labels")
 Check = Literal[
-    "gpus", "driver", "vllm", "heads", "access", "gpu_memory", "ram", "shared_memory", "disk", "port", "all_reduce"
-]
+    "gpus", "driver", "vllm", "heads", "access", "gpu_memory", "ram", "shared_memory", "disk", "port", "all_reduce",
+    "states",
+]  # fmt: skip
 
 
 def _each_once(gpus: tuple[int, ...]) -> tuple[int, ...]:
@@ -86,6 +87,7 @@ class RunConfig(Section):
 class TargetConfig(Section):
     model: Name
     layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = AUTO
+    trust_remote_code: bool = False
 
 
 class DrafterConfig(Section):
@@ -172,6 +174,8 @@ class ServerConfig(Section):
     batch_tokens: PositiveInt = 8192
     text_only: bool = False
     startup_seconds: PositiveFloat = 3600
+    restarts: NonNegativeInt = 3
+    max_queue: PositiveInt = 4096
     extra_args: tuple[str, ...] = ()
     env: dict[str, str] = {}
 
@@ -208,6 +212,9 @@ class HandoffConfig(Section):
     fp8: bool = False
     requests: PositiveInt = 32
     timeout_seconds: PositiveFloat = 600
+    recovery_seconds: PositiveFloat = AUTO
+    retries: NonNegativeInt = 3
+    max_skipped: NonNegativeInt = 20
 
 
 class TrainConfig(Section):
@@ -234,7 +241,10 @@ class TrainConfig(Section):
     pack_anchors: PositiveInt = 512
     validate_every: PositiveInt = 500
     checkpoint_every: PositiveInt = 500
+    checkpoint_minutes: PositiveFloat = 30
     keep_checkpoints: PositiveInt = 2
+    max_skipped: NonNegativeInt = 10
+    stall_seconds: PositiveFloat = 300
 
 
 class Config(Section):

@@ -36,7 +36,7 @@ def tidy(folder: RunFolder) -> None:
     """If the run was killed, says so in its folder and frees the volume. Leaves a live or ended run alone."""
     if not folder.status.path.exists():
         return
-    with suppress(BadInput), owning(folder.path, "run.dir"):
+    with suppress(BadInput), folder.owned():
         if folder.status.read().state.is_final:
             return
         folder.status.fail(KILLED)

@@ -40,7 +40,10 @@ def prepare(job: Job, generate: Generate, on_progress: Callable[[int], None]) ->
     """`generate` is called only for data.regenerate, and `on_progress` with the rows done."""
     data, cache = job.config.data, job.config.data.cache_dir
     make_folder(cache, "data.cache_dir")
-    settings = Settings(job.target.name, data.thinking, data.max_tokens, job.target.vocab_size, data.regenerate)
+    target = job.target
+    settings = Settings(
+        target.name, data.thinking, data.max_tokens, target.vocab_size, data.regenerate, target.trust_remote_code
+    )
     renderer_for.cache_clear()  # a folder's tokenizer can change under the same name
     sources = [locate(source, cache) for source in data.sources]
     folder = _cache_folder(job, sources, renderer_for(settings))

@@ -28,12 +28,12 @@ class Turn:
 
 
 class Renderer:
-    def __init__(self, model: str, thinking: bool | None = None) -> None:
+    def __init__(self, model: str, thinking: bool | None = None, trust_remote_code: bool = False) -> None:
         """With `thinking` at None, the template does as it does by default."""
         from transformers import AutoTokenizer  # takes seconds, which bad input should not wait for
 
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(model)
+            self.tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
             raise BadInput(f"Can't load the tokenizer of {model}: {error}") from error
         if not self.tokenizer.chat_template:

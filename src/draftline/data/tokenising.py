@@ -26,6 +26,7 @@ class Settings:
     max_tokens: int
     vocab_size: int
     prompts_only: bool = False  # as the target will write the responses
+    trust_remote_code: bool = False
 
 
 @dataclass
@@ -69,7 +70,7 @@ def tokenise_batch(rows: list[Row], settings: Settings) -> list[Tokens | BadRow]
 
 @cache
 def renderer_for(settings: Settings) -> Renderer:
-    return Renderer(settings.model, settings.thinking)
+    return Renderer(settings.model, settings.thinking, settings.trust_remote_code)
 
 
 def _tokenise_row(row: Row, settings: Settings) -> Tokens:

@@ -52,10 +52,11 @@ def check_shared_memory(job: Job, placement: Placement) -> Iterator[Finding]:
 
 def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
     config = job.config
-    # A checkpoint is written before the oldest one is deleted. A run known to be short makes fewer.
-    at_once = config.train.keep_checkpoints + 1
+    # The best is kept too, and a new one is written before the oldest is deleted. A run known to be short makes fewer.
+    at_once = config.train.keep_checkpoints + 2
     if config.train.max_steps:
-        at_once = min(at_once, config.train.max_steps // config.train.checkpoint_every + 2)
+        every = min(config.train.checkpoint_every, config.train.validate_every)
+        at_once = min(at_once, config.train.max_steps // every + 2)
     results = (at_once * _CHECKPOINT_BYTES + 2) * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
     uses = [
         ("checkpoints", job.folder.path, max(0, results), "RUNS_DIR"),

@@ -6,6 +6,7 @@ text, and then following the chain of anchors that a server would visit, gives t
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -25,19 +26,40 @@ class Tally:
     rounds: int = 0
     loss: float = 0.0
     slots: int = 0
+    reached: tuple[int, ...] = ()  # for each slot of a block, the rounds in which it was accepted
+
+    def __add__(self, other: "Tally") -> "Tally":
+        reached = tuple(map(sum, zip_longest(self.reached, other.reached, fillvalue=0)))
+        return Tally(
+            self.tokens + other.tokens,
+            self.rounds + other.rounds,
+            self.loss + other.loss,
+            self.slots + other.slots,
+            reached,
+        )
 
     @property
     def acceptance_length(self) -> float:
         """Tokens a verification round, the target's own included: 1.0 means no help."""
         return self.tokens / self.rounds
 
+    @property
+    def by_position(self) -> list[float]:
+        """For each slot, the share of the rounds in which it was accepted."""
+        return [count / self.rounds for count in self.reached]
+
 
 def follow_chain(anchors: np.ndarray, accepted: np.ndarray) -> int:
     """The rounds that it takes to produce the token after each of a document's anchors."""
-    rounds = reached = 0
+    return len(visit_chain(anchors, accepted))
+
+
+def visit_chain(anchors: np.ndarray, accepted: np.ndarray) -> list[int]:
+    """How many slots are accepted in each of those rounds."""
+    rounds, reached = [], 0
     for anchor, count in zip(anchors.tolist(), accepted.tolist(), strict=True):
         if anchor >= reached:
-            rounds += 1
+            rounds.append(count)
             reached = anchor + count + 1
     return rounds
 
@@ -60,8 +82,9 @@ def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Tally:
         accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # padding has no labels
     step.train()
     by_example = np.split(np.array(accepted), np.cumsum([len(anchors) for anchors, _ in seen], dtype=int))
-    rounds = sum(follow_chain(anchors, its) for (anchors, _), its in zip(seen, by_example, strict=False))
-    return Tally(len(accepted), rounds, loss, sum(slots for _, slots in seen))
+    rounds = [count for (anchors, _), its in zip(seen, by_example, strict=False) for count in visit_chain(anchors, its)]
+    reached = tuple(sum(count >= slot for count in rounds) for slot in range(1, packer.spec.block_size))
+    return Tally(len(accepted), len(rounds), loss, sum(slots for _, slots in seen), reached)
 
 
 @torch.no_grad()

@@ -1,12 +1,16 @@
 """The client side of vLLM's protocol, which both engines speak."""
 
+import time
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import httpx
 
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, ServerFault, Setback
+from draftline.run import node
+
+_BUSY_SECONDS = 60  # for which a request that is answered 429 is sent again
 
 
 class Client:
@@ -16,7 +20,11 @@ class Client:
         self.url, self.timeout_seconds = url, timeout_seconds
         # No keep-alive: a server may close an idle connection just as it is reused. And no proxy.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.Client(base_url=url, timeout=timeout_seconds, limits=limits, trust_env=False)
+        self._key = node.api_key()
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._http = httpx.Client(
+            base_url=url, headers=headers, timeout=timeout_seconds, limits=limits, trust_env=False
+        )
 
     def is_ready(self) -> bool:
         try:
@@ -34,7 +42,7 @@ class Client:
         """The path to which the server is writing this document's states."""
         path = _states_path(self._call("POST", "/v1/completions", {"prompt": input_ids, "max_tokens": 1}))
         if path is None:
-            raise RunFailed(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
+            raise ServerFault(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
         return path
 
     def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
@@ -44,22 +52,30 @@ class Client:
         return reply["choices"][0]["token_ids"], _states_path(reply)
 
     def _call(self, method: str, path: str, body: Any = None, patience: int = 1) -> Any:
+        pause, deadline = 0.05, time.monotonic() + min(_BUSY_SECONDS, self.timeout_seconds)
+        while (response := self._send(method, path, body, patience)).status_code == 429 and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, 2))
+        if response.status_code in (401, 403):
+            raise BadInput(f"The server at {self.url} refuses this client. Export its key as VLLM_API_KEY.")
+        try:
+            return response.raise_for_status().json()
+        except (httpx.HTTPStatusError, ValueError):
+            said = response.text.replace(self._key, "...") if self._key else response.text
+            is_refusal = response.is_client_error and response.status_code not in (408, 429)
+            kind = ServerFault if is_refusal else Setback
+            raise kind(f"The server at {self.url} answered {response.status_code}: {said[:500]}") from None
+
+    def _send(self, method: str, path: str, body: Any, patience: int) -> httpx.Response:
         seconds = patience * self.timeout_seconds
         try:
-            response = self._http.request(method, path, json=body, timeout=seconds)
+            return self._http.request(method, path, json=body, timeout=seconds)
         except httpx.TimeoutException as error:
-            raise RunFailed(
+            raise Setback(
                 f"The server at {self.url} gave no answer in {seconds:g} s. "
                 "If it is only slow, raise handoff.timeout_seconds."
             ) from error
         except httpx.TransportError as error:
-            raise RunFailed(f"Lost the server at {self.url}: {error}") from error
-        try:
-            return response.raise_for_status().json()
-        except (httpx.HTTPStatusError, ValueError):
-            raise RunFailed(
-                f"The server at {self.url} answered {response.status_code}: {response.text[:500]}"
-            ) from None
+            raise Setback(f"Lost the server at {self.url}: {error}") from error
 
 
 def _states_path(reply: Any) -> str | None:

@@ -7,8 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftline.handoff.pool import Supplier
+from draftline.errors import ServerFault, Setback
+from draftline.handoff.janitor import Janitor
+from draftline.handoff.pool import Pool, Supplier
+from draftline.handoff.recovery import Recovery
 from draftline.handoff.volume import Volume
+
+_SWEEP_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -26,22 +31,25 @@ class Fetcher:
 
     def __init__(
         self,
-        client: Supplier,
+        client: Pool | Supplier,
         volume: Volume,
         orders: Iterable[Order],
         quota: int,
         requests: int,
         rewrite: Callable[[Path, list[int]], None] | None = None,  # done to each file before the workers see it
+        recovery: Recovery | None = None,  # without it, the first setback is the end
     ) -> None:
-        self._client, self._volume, self._orders, self._rewrite = client, volume, iter(orders), rewrite
-        self._free = quota
+        self._pool = client if isinstance(client, Pool) else Pool([client])
+        self._volume, self._orders, self._rewrite, self._recovery = volume, iter(orders), rewrite, recovery
+        self._janitor = recovery.janitor if recovery else Janitor(volume)
+        self._free, self.skipped = quota, 0
         self._held: list[tuple[int, str, int]] = []  # a heap of (last step, key, size)
-        self._closed = False
+        self._closed = threading.Event()
         self._turn = threading.Lock()  # held by the thread whose order is next
-        self._room = threading.Condition()  # guards _free, _held and _closed
+        self._room = threading.Condition()  # guards _free, _held and skipped
         self._deleter = ThreadPoolExecutor(1, "deleter")
-        for _ in range(requests):
-            threading.Thread(target=self._or_fail, args=[self._work], name="fetcher", daemon=True).start()
+        for work in (self._keep_sweeping, *[self._keep_fetching] * requests):
+            threading.Thread(target=self._or_fail, args=[work], name="fetcher", daemon=True).start()
 
     def release(self, step: int) -> None:
         """Call once every worker has read what this step needs."""
@@ -58,37 +66,65 @@ class Fetcher:
 
     def close(self) -> None:
         with self._room:
-            self._closed = True
+            self._closed.set()
             self._room.notify_all()
 
-    def _work(self) -> None:
+    def _keep_fetching(self) -> None:
         while order := self._reserve_next():
-            self._fetch(order)
+            self._fetch_or_skip(order)
+            with self._room:
+                self._free += order.in_transit
+                self._room.notify_all()
+
+    def _keep_sweeping(self) -> None:
+        while not self._closed.wait(_SWEEP_SECONDS):
+            self._janitor.sweep()
 
     def _or_fail(self, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
             with self._room:
-                if not self._closed:
+                if not self._closed.is_set():
                     self.close()
                     self._volume.announce_failure(str(error))
 
-    def _fetch(self, order: Order) -> None:
-        written = self._volume.await_file(self._client.request_states(order.input_ids))
-        if self._rewrite:
-            self._rewrite(written, order.input_ids)
+    def _fetch_or_skip(self, order: Order) -> None:
+        if not (recovery := self._recovery):
+            return self._fetch(order)
+        for _ in range(1 + recovery.retries):
+            try:
+                return self._fetch(order)
+            except Setback as setback:
+                cause = str(setback)
+            self._janitor.sweep()  # the next try needs the room that this one's file has taken
         with self._room:
+            self.skipped += 1
+            if self.skipped > recovery.max_skipped:
+                raise ServerFault(f"More than handoff.max_skipped ({recovery.max_skipped}) documents failed. {cause}")
+        recovery.report(
+            f"Skipping document {order.key}, of {len(order.input_ids):,} tokens, as every try failed. {cause}"
+        )
+        return self._volume.skip(order.key)
+
+    def _fetch(self, order: Order) -> None:
+        with self._pool.least_loaded(len(order.input_ids)) as client, self._janitor.awaiting_a_file():
+            try:
+                written = self._volume.await_file(client.request_states(order.input_ids))
+                if self._rewrite:
+                    self._rewrite(written, order.input_ids)
+            except Setback as setback:
+                if self._recovery:
+                    self._recovery.bench(client, setback)
+                raise
             self._volume.show(written, order.key)
-            self._free += order.in_transit
-            self._room.notify_all()
 
     def _reserve_next(self) -> Order | None:
         with self._turn, self._room:
             order = next(self._orders, None)
-            while order and order.size + order.in_transit > self._free and not self._closed:
+            while order and order.size + order.in_transit > self._free and not self._closed.is_set():
                 self._room.wait()
-            if order is None or self._closed:
+            if order is None or self._closed.is_set():
                 return None
             self._free -= order.size + order.in_transit
             heapq.heappush(self._held, (order.last_step, order.key, order.size))

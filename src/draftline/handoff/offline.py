@@ -16,7 +16,7 @@ import pyarrow as pa
 import torch
 from pydantic import BaseModel, Field, ValidationError
 
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, RunFailed, Setback
 from draftline.handoff.states import read_unchecked, write_states
 from draftline.run.job import Job
 from draftline.target.shared import weights_digest
@@ -64,7 +64,7 @@ class Shelf:
     """Finds a document by its tokens, so neither the order of the rows nor any that were dropped matter."""
 
     def __init__(self, job: Job, folder: Path) -> None:
-        self.folder, self._config = folder, job.config
+        self.folder, self.url, self._config = folder, str(folder), job.config
         if not (parts := sorted(folder.glob("data-*.arrow"))):
             raise BadInput(f"handoff.offline is {folder}, which holds no extracted data. Run `draftline extract`.")
         self._rows: dict[bytes, int] = {}
@@ -85,12 +85,15 @@ class Shelf:
         if missing := sum(not states_file(self.folder, row).is_file() for row in rows if row is not None):
             raise BadInput(f"{self.folder} lacks the states of {missing:,} documents. `draftline extract` finishes it.")
 
+    def is_ready(self) -> bool:
+        return self.folder.is_dir()
+
     def request_states(self, input_ids: Sequence[int]) -> str:
         stored = states_file(self.folder, self._rows[_key(np.array(input_ids))])
         copy, dtype = self._config.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors", self._config.server.dtype
         token_ids, states = read_unchecked(stored)
         if token_ids[: len(input_ids)].tolist() != list(input_ids):
-            raise RunFailed(f"{stored} holds the states of other tokens than its row's.")
+            raise Setback(f"{stored} holds the states of other tokens than its row's.")
         if len(token_ids) == len(input_ids) and states.dtype == getattr(torch, dtype):
             shutil.copyfile(stored, copy)
         else:

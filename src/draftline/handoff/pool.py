@@ -7,11 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
+from draftline.errors import ServerFault
 from draftline.handoff.client import Client
 
 
 class Supplier(Protocol):
     """A server's client, or what stands in for one."""
+
+    url: str
+
+    def is_ready(self) -> bool: ...
 
     def request_states(self, input_ids: Sequence[int]) -> str: ...
 
@@ -30,6 +35,8 @@ class _Server:
     client: Supplier
     load: int = 0  # tokens in flight
     warm: bool = False  # it has answered once
+    benched: bool = False  # it gets no requests until it is restored
+    lost: str | None = None  # why nobody waits for that any more
     busy_seconds: float = 0
     changed: float = field(default_factory=time.monotonic)
 
@@ -44,7 +51,7 @@ class Pool:
 
     def __init__(self, clients: Sequence[Supplier]) -> None:
         self.clients = tuple(clients)
-        self._servers = [_Server(client) for client in clients]
+        self._servers = {client: _Server(client) for client in clients}
         self._tokens = 0
         self._change = threading.Condition()
 
@@ -53,24 +60,28 @@ class Pool:
         return cls([Client(url, timeout_seconds) for url in urls])
 
     def request_states(self, input_ids: Sequence[int]) -> str:
-        # A server's first request compiles kernels. It goes alone, and is left out of the rate.
-        with self._least_loaded(len(input_ids), first_goes_alone=True) as client:
+        with self.least_loaded(len(input_ids)) as client:
             return client.request_states(input_ids)
 
     def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
-        with self._least_loaded(len(prompt) + limit, first_goes_alone=False) as client:
+        with self.least_loaded(len(prompt) + limit, first_goes_alone=False) as client:
             return client.generate(prompt, limit, temperature)
 
     def served(self) -> Served:
         with self._change:
-            for server in self._servers:
+            for server in (servers := self._servers.values()):
                 server.add_load(0)
-            return Served(self._tokens, sum(server.busy_seconds for server in self._servers) / len(self._servers))
+            return Served(self._tokens, sum(server.busy_seconds for server in servers) / len(servers))
 
     @contextmanager
-    def _least_loaded(self, tokens: int, first_goes_alone: bool) -> Iterator[Supplier]:
+    def least_loaded(self, tokens: int, first_goes_alone: bool = True) -> Iterator[Supplier]:
+        """Waits while all are benched. A server's first request compiles kernels, and is left out of the rate."""
+
         def open_servers() -> list[_Server]:
-            return [server for server in self._servers if server.warm or not (server.load and first_goes_alone)]
+            servers = self._servers.values()
+            if all(server.lost for server in servers):
+                raise ServerFault("\n".join(str(server.lost) for server in servers))
+            return [s for s in servers if not s.benched and (s.warm or not (s.load and first_goes_alone))]
 
         with self._change:
             server = min(self._change.wait_for(open_servers), key=lambda server: server.load)
@@ -80,6 +91,27 @@ class Pool:
         finally:
             with self._change:
                 server.add_load(-tokens)
-                self._tokens += tokens * server.warm
+                self._tokens += tokens * (server.warm and not server.benched)
                 server.warm = True
                 self._change.notify_all()
+
+    def bench(self, client: Supplier) -> bool:
+        """Whether it had been in use until now."""
+        with self._change:
+            server = self._servers[client]
+            in_use, server.benched = not server.benched, True
+            return in_use
+
+    def give_up(self, client: Supplier, cause: str) -> None:
+        with self._change:
+            self._servers[client].lost = cause
+            self._change.notify_all()
+
+    def restore(self, client: Supplier) -> None:
+        with self._change:
+            self._servers[client].benched, self._servers[client].lost = False, None
+            self._change.notify_all()
+
+    def awaited(self) -> list[str]:
+        """The servers that are benched, and still have time to come back."""
+        return [server.client.url for server in self._servers.values() if server.benched and not server.lost]

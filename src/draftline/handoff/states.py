@@ -1,5 +1,6 @@
 """A state file, as vLLM's connector writes it: `token_ids` [tokens], `hidden_states` [tokens, layers, width]."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from draftline.errors import RunFailed
+from draftline.errors import Setback
 from draftline.handoff.narrow import narrow
 from draftline.run.job import Job
 
@@ -31,32 +32,37 @@ def write_states(path: Path, input_ids: list[int], states: Tensor) -> None:
 
 
 def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_before: bool = False) -> Tensor:
-    """The states, mapped from the file, once they are known to be this document's, whole and finite."""
+    """The states, mapped from the file, once they are known to be this document's, whole, finite and not blank."""
     states = read_rows(path, input_ids)
     if states.shape != (expected := (len(input_ids), shape.layers, shape.width)):
-        raise RunFailed(
+        raise Setback(
             f"{path} holds states of shape {tuple(states.shape)}, not {expected}. "
             "The server needs the same target and target.layers, and no prefix caching."
         )
     if states.dtype != shape.dtype:
-        raise RunFailed(f"{path} holds {states.dtype}, not {shape.dtype}. Give both services one server.dtype.")
-    # One pass and no copy; true states come nowhere near an overflow.
-    if not seen_before and not states.sum().isfinite():
-        raise RunFailed(f"{path} holds NaN or infinite states. See the server's log.")
+        raise Setback(f"{path} holds {states.dtype}, not {shape.dtype}. Give both services one server.dtype.")
+    if not seen_before:
+        sums = states.sum(-1)  # one pass and no copy; true states come nowhere near an overflow
+        if not sums.isfinite().all():
+            raise Setback(f"{path} holds NaN or infinite states. See the server's log.")
+        if blank := int((~states[sums == 0].any(-1)).sum()):
+            raise Setback(f"{path} holds states that are all zeros: {blank:,} of its {sums.numel():,}.")
     return states
 
 
 def narrow_file(path: Path, input_ids: list[int], shape: StateShape, device: torch.device) -> None:
     """Checks a file, and puts its states in FP8."""
-    write_states(path, input_ids, narrow(read_states(path, np.array(input_ids), shape).to(device)).cpu())
+    rows = narrow(read_states(path, np.array(input_ids), shape).to(device)).cpu()
+    try:
+        write_states(path, input_ids, rows)
+    except SafetensorError as error:
+        raise Setback(f"Can't write {path}: {error}") from error
 
 
 def write_labels(path: Path, labels: np.ndarray) -> None:
     """Two workers may do so at once: safetensors writes under another name, and then renames."""
-    try:
+    with suppress(SafetensorError):  # on a full volume, the next pass works them out again
         save_file({"labels": torch.from_numpy(labels)}, path)
-    except SafetensorError as error:
-        raise RunFailed(f"Can't write {path}: {error}. Is the volume full?") from error
 
 
 def read_labels(path: Path) -> np.ndarray | None:
@@ -69,12 +75,12 @@ def read_unchecked(path: Path) -> tuple[Tensor, Tensor]:
         with safe_open(path, "pt") as file:
             return file.get_tensor("token_ids"), file.get_tensor("hidden_states")
     except (OSError, SafetensorError) as error:
-        raise RunFailed(f"Can't read the state file {path}: {error}. Is the volume full?") from error
+        raise Setback(f"Can't read the state file {path}: {error}. Is the volume full?") from error
 
 
 def read_rows(path: Path, input_ids: np.ndarray) -> Tensor:
     """A row for each of these tokens, narrowed or not."""
     token_ids, states = read_unchecked(path)
     if not np.array_equal(token_ids.numpy(), input_ids):
-        raise RunFailed(f"{path} holds the states of other tokens than were asked for.")
+        raise Setback(f"{path} holds the states of other tokens than were asked for.")
     return states

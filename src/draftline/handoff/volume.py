@@ -9,13 +9,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from draftline.errors import RunFailed
+from draftline.errors import RunFailed, ServerFault, Setback
 from draftline.run.storage import try_lock, write_whole
 
 _POLL_SECONDS = 0.005
 _FAILURE = "draftline-failure.txt"
+_ROLL_CALL = "draftline-roll-call.txt"
 # `.tmp` is safetensors' name for a file that it has not finished.
-_OURS = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", "doc-*.safetensors", ".tmp??????", f"*{_FAILURE}*")
+_UNCLAIMED = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", ".tmp??????")
+_OURS = (*_UNCLAIMED, "doc-*.safetensors", f"*{_FAILURE}*", _ROLL_CALL)
 
 
 class Volume:
@@ -29,7 +31,7 @@ class Volume:
         """The file that a reply names, once it is whole."""
         written = self._await_writer(reply_path)
         if not written.is_file():
-            raise RunFailed(
+            raise Setback(
                 f"The server named {written}, and did not write it. Is the volume full, "
                 "or is it not the same folder for both services? See the server's log."
             )
@@ -41,13 +43,26 @@ class Volume:
     def discard(self, reply_path: str) -> None:
         self._await_writer(reply_path).unlink(missing_ok=True)
 
+    def skip(self, key: str) -> None:
+        """Tells every worker alike that this document will not come."""
+        self._path(f"{key}-skipped").touch()
+
+    def is_skipped(self, key: str) -> bool:
+        return self._path(f"{key}-skipped").exists()
+
+    def has_come(self, key: str) -> bool:
+        """Or been skipped. Raises if it never will."""
+        if self._path(key).exists() or self.is_skipped(key):
+            return True
+        with suppress(FileNotFoundError):
+            raise RunFailed((self.folder / _FAILURE).read_text() or f"No space left on device: {self.folder}")
+        return False
+
     def wait_for(self, key: str) -> Path:
         """Needs no time limit: the fetcher has one, and says here when it fails."""
-        while not (path := self._path(key)).exists():
-            with suppress(FileNotFoundError):
-                raise RunFailed((self.folder / _FAILURE).read_text() or f"No space left on device: {self.folder}")
+        while not self.has_come(key):
             time.sleep(_POLL_SECONDS)
-        return path
+        return self._path(key)
 
     def announce_failure(self, cause: str) -> None:
         try:
@@ -56,12 +71,20 @@ class Volume:
             (self.folder / _FAILURE).touch()  # a full volume still takes an empty file
 
     def delete(self, key: str) -> None:
-        for path in (self._path(key), self.labels(key)):
+        for path in (self._path(key), self.labels(key), self._path(f"{key}-skipped")):
             path.unlink(missing_ok=True)
 
     def labels(self, key: str) -> Path:
         """Where the first worker to read a document leaves its labels for the later passes."""
         return self._path(f"{key}-labels")
+
+    @property
+    def roll_call(self) -> Path:
+        """By which a trainer on another host can tell that it sees this very folder."""
+        return self.folder / _ROLL_CALL
+
+    def unclaimed(self) -> list[Path]:
+        return [path for pattern in _UNCLAIMED for path in self.folder.glob(pattern)]
 
     def sweep(self, and_remove: bool = False) -> None:
         """Deletes what a run leaves here, finished or not, and nothing else."""
@@ -85,12 +108,12 @@ class Volume:
             raise self._foreign(reply_path)
         with suppress(FileNotFoundError), lock.open() as held:
             if not try_lock(held.fileno(), fcntl.LOCK_SH, self.timeout_seconds):
-                raise RunFailed(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
-            lock.unlink()
+                raise Setback(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
+            lock.unlink(missing_ok=True)
         return path
 
-    def _foreign(self, reply_path: str) -> RunFailed:
-        return RunFailed(
+    def _foreign(self, reply_path: str) -> ServerFault:
+        return ServerFault(
             f"The server named {reply_path}, which is not a state file in {self.folder}. "
             "Give both services the same handoff.dir, mounted at the same path."
         )

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FrameType
@@ -60,6 +60,30 @@ class Child:
     def obituary(self) -> str:
         """How it ended, and its last words."""
         return self.ending + (last_words(self.log) if self.log else "")
+
+
+class Service:
+    """A child that is started again if it ends, so many times, unless it has never been ready."""
+
+    def __init__(
+        self, start: Callable[[], Child], is_ready: Callable[[], bool], restarts: int, say: Callable[[str], None]
+    ) -> None:
+        self._start, self._is_ready, self._restarts, self._say = start, is_ready, restarts, say
+        self.child, self.has_served = start(), False
+
+    def has_ended(self) -> bool:
+        """For good. It is restarted from here, so call this often, and from the main thread: a child ends with the
+        thread that started it."""
+        if self.child.exit_status is None:
+            self.has_served = self.has_served or self._is_ready()
+            return False
+        if not (self.has_served and self._restarts):
+            return True
+        self._restarts -= 1
+        self._say(f"{self.child.ending} Starting it again; server.restarts allows {self._restarts} more after this.")
+        self.child.stop(grace_seconds=0)
+        self.child = self._start()
+        return False
 
 
 def stop_with_parent() -> None:

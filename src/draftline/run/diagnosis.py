@@ -25,6 +25,11 @@ KNOWN = (
         "Accept the model's terms on its Hub page, and set HF_TOKEN, in .env or in the environment.",
     ),
     Failure(
+        r"contains custom code which must be executed",
+        "The model comes with Python of its own, which runs only if you ask for that.",
+        "Read that code. If you trust it, set target.trust_remote_code=true, or give --trust-remote-code.",
+    ),
+    Failure(
         r"No space left on device|Disk quota exceeded|Not enough free disk space",
         "A disk or the shared volume is full.",
         "Free space where the path below points, or move RUNS_DIR, MODEL_CACHE or handoff.dir. "

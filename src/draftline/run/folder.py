@@ -1,35 +1,31 @@
 """A run's folder: what lives where."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from draftline import __version__
 from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.run import machine, node
+from draftline.run.checkpoints import CHECKPOINT_FORMAT as CHECKPOINT_FORMAT
+from draftline.run.checkpoints import Manifest as Manifest
 from draftline.run.metrics import MetricsFile
 from draftline.run.status import State, Status, StatusFile
-from draftline.run.storage import is_locked, write_whole
+from draftline.run.storage import is_locked, owning, write_whole
 
 RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 1
+_LOCK = ".run.lock"
 KILLED = (
     "The trainer was killed outright. If no one did that, the kernel did, for want of RAM: see `dmesg`. "
     "Starting again resumes from the last checkpoint."
 )
-
-
-class Manifest(BaseModel, frozen=True):
-    """What a checkpoint says about itself."""
-
-    format: int = Field(default=CHECKPOINT_FORMAT, le=CHECKPOINT_FORMAT)
-    step: int
-    data_fingerprint: str
-    settings: dict[str, Any]  # the resolved config, by dotted key
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,13 @@ class RunFolder:
 
     @property
     def is_live(self) -> bool:
-        return is_locked(self.path)
+        return is_locked(self.path) or is_locked(self.path / _LOCK)
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """NFS keeps a folder's lock to one host, so a file in it is locked too."""
+        with owning(self.path, "run.dir"), owning(self.path, "run.dir", through=_LOCK):
+            yield
 
     def observe(self) -> Status:
         """status.json, corrected for a run that was killed before it could say so."""
@@ -103,15 +105,13 @@ class RunFolder:
         return sorted(self.path.glob("checkpoints/step-" + "[0-9]" * 8))
 
     def latest_checkpoint(self) -> Manifest | None:
-        if not (found := self.checkpoints()):
-            return None
-        try:
-            return Manifest.model_validate_json((found[-1] / "manifest.json").read_bytes())
-        except (OSError, ValidationError) as error:
-            raise BadInput(
-                f"{found[-1]} is damaged, or from a later version of draftline. "
-                "Upgrade, or move it away to resume from the checkpoint before."
-            ) from error
+        """The last whose manifest can be read."""
+        return next(filter(None, map(Manifest.read, reversed(self.checkpoints()))), None)
+
+    def report_fault(self, text: str) -> None:
+        """For the launcher to show. A fault that heals must not pass unseen."""
+        with suppress(OSError), self.log("faults").open("a", encoding="utf-8") as log:
+            log.write(text + "\n")
 
     def start(self) -> None:
         """Clears what the last start said, so that nothing stale is read. Its results stay."""
@@ -120,8 +120,15 @@ class RunFolder:
             raise BadInput(f"{self.path} is not a run's folder, and {ours[0].name} would be lost. Change run.dir.")
         logs = self.log("run").parent
         logs.mkdir(exist_ok=True)
-        for stale in (self.stop_request, self.log("run"), self.log("server"), *logs.glob("worker-*.log")):
+        stale_logs = (
+            *map(self.log, ("run", "server", "faults")),
+            *logs.glob("worker-*.log"),
+            *logs.glob("stacks-*.log"),
+        )
+        for stale in (self.stop_request, *stale_logs, *self.path.glob(".status.json.*")):
             stale.unlink(missing_ok=True)
+        for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
+            shutil.rmtree(unfinished)
         self.status.reset()
 
     def write_config(self, config: Config, data_fingerprint: str | None = None) -> None:

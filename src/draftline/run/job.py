@@ -20,6 +20,7 @@ from draftline.target.checkpoint import Target, default_mask_token, read_target
 from draftline.target.taps import default_taps, served_layers
 
 DEFAULT_PORT = 8000
+PROBE_TOKENS = 1024  # the most that are held against transformers
 LARGEST_DEFAULT_QUOTA = 64 * 2**30
 
 
@@ -69,10 +70,16 @@ class Job:
 
     @property
     def server_urls(self) -> tuple[str, ...]:
-        host = self.config.server.host
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        host = f"[{host}]" if ":" in host else host
-        return self.config.server.urls or tuple(f"http://{host}:{port}" for port in self.ports)
+        return self.config.server.urls or tuple(map(self.own_url, self.ports))
+
+    def own_url(self, port: int) -> str:
+        return local_url(self.config.server.host, port)
+
+
+def local_url(host: str, port: int) -> str:
+    """Where this machine reaches a server that listens on that host."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def volume_dir(config: Config) -> Path:
@@ -83,7 +90,7 @@ def volume_dir(config: Config) -> Path:
 
 
 def resolve(config: Config, placement: Placement) -> Job:
-    target = read_target(node.model_name(config))
+    target = read_target(node.model_name(config), config.target.trust_remote_code)
     device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
     cuda = device == "cuda"
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
@@ -109,6 +116,7 @@ def resolve(config: Config, placement: Placement) -> Job:
             "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
             "data.cache_dir": node.place(cache_dir).resolve(),
             "handoff.offline": config.handoff.offline and node.place(config.handoff.offline).resolve(),
+            "handoff.recovery_seconds": config.handoff.recovery_seconds or (900.0 if cuda else 120.0),  # to load again
             "server.engine": engine,
             "server.tensor_parallel": tensor_parallel,
             "server.replicas": replicas if cuda else config.server.replicas or 1,

@@ -1,6 +1,7 @@
 """What this machine offers, found without importing torch."""
 
 import ctypes
+import ipaddress
 import os
 import platform
 import socket
@@ -73,6 +74,12 @@ def capacity(folder: Path) -> int:
 
 def nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if candidate.exists())
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def free_port(in_a_row: int = 1) -> int:

@@ -11,14 +11,14 @@ class MetricsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def append(self, **values: float) -> None:
+    def append(self, **values: float | list[float] | None) -> None:
         with self.path.open("a") as file:
             file.write(json.dumps(values) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """Whole lines only: a killed run may leave part of one."""
+        """Whole lines only: a killed run may leave part of one, and a loss of power zeros."""
         text = self.path.read_text() if self.path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return [json.loads(line) for line in text.partition("\0")[0].split("\n")[:-1]]
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after a checkpoint, which will be taken again. At 0, forgets everything."""

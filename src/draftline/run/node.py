@@ -4,6 +4,7 @@ They stand between the config and the command line: .env overrides the one, and 
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def gpu_list(service: str) -> tuple[int, ...] | None:
 def volume() -> Path | None:
     """Where the stack's shared volume is mounted, in its containers."""
     return Path(folder) if (folder := os.environ.get("DRAFTLINE_VOLUME")) else None
+
+
+def api_key() -> str | None:
+    """For the servers and their clients. vLLM reads this variable itself, so it is on no command line."""
+    key = os.environ.get("VLLM_API_KEY")
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise BadInput("VLLM_API_KEY has a space, or a character that is not printable ASCII. Choose another key.")
+    return key or None
 
 
 def place(path: str | Path) -> Path:

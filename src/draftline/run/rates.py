@@ -11,7 +11,7 @@ WARM_UP_STEPS = 4  # of each start: they fill allocators and queues
 def measured_steps(folder: RunFolder) -> list[dict[str, Any]]:
     """The lines of this start's steps. An earlier start may have had other GPUs."""
     done = folder.status.read().resumed_after
-    return [line for line in folder.metrics.read() if "computing" in line and line["step"] > done]
+    return [line for line in folder.metrics.read() if line.get("computing") is not None and line["step"] > done]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from draftline.run.storage import write_whole
 
+WAITING = "waiting for states"
 SAVING = "saving a checkpoint"
 STOP_GRACE_SECONDS = 600  # for that
 
@@ -44,6 +45,11 @@ class Status(BaseModel, frozen=True):
     validation_rate: float | None = None  # anchors a second, in the last one
     checkpoint_seconds: float | None = None  # how long the last one took to save
     precision: str | None = None  # of the training step's products, and the reason if it is not what was asked for
+    proof: str | None = None  # what the start's check of the states showed
+    step_seconds: float | None = None  # how long the last one took
+    checkpoint_step: int | None = None  # the last that this start has saved
+    skipped_documents: int = 0  # by this start
+    skipped_steps: int = 0
     error: str | None = None
     exit_status: int | None = None  # of a run that failed
     pid: int | None = None  # the launcher's, as its own container numbers them

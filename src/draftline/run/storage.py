@@ -18,19 +18,26 @@ def write_whole(path: Path, text: str) -> None:
     draft.replace(path)
 
 
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def publish(draft: Path, final: Path) -> None:
     """Flushes a finished folder to disk, and only then gives it its name, in place of any older one."""
     for file in draft.iterdir():  # safetensors ignores the umask, and another user may serve the drafter
         file.chmod(draft.stat().st_mode & 0o666)
     for path in (*draft.iterdir(), draft):
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+        flush(path)
     previous = final.with_name(f".{final.name}.previous")
     if final.exists():
         shutil.rmtree(previous, ignore_errors=True)
         final.rename(previous)
     draft.rename(final)
+    flush(final.parent)
     shutil.rmtree(previous, ignore_errors=True)
 
 
@@ -44,10 +51,13 @@ def make_folder(folder: Path, key: str) -> None:
 
 
 @contextmanager
-def owning(folder: Path, key: str) -> Iterator[None]:
-    """Keeps other runs out of a folder. The kernel drops the lock with the process, so it is never stale."""
+def owning(folder: Path, key: str, through: str | None = None) -> Iterator[None]:
+    """Keeps other runs out of a folder. The kernel drops the lock with the process, so it is never stale.
+
+    The lock is on the folder itself, or `through` a file in it.
+    """
     make_folder(folder, key)
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder / through, os.O_RDWR | os.O_CREAT, 0o666) if through else os.open(folder, os.O_RDONLY)
     try:
         if not try_lock(descriptor, fcntl.LOCK_EX, seconds=0.5):  # whoever asks `is_locked` holds it for a moment
             raise BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")

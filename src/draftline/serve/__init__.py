@@ -3,7 +3,7 @@
 import os
 
 from draftline.config import Config
-from draftline.run import machine, preflight
+from draftline.run import machine, node, preflight
 from draftline.run.job import resolve
 from draftline.run.placement import Placement, environment
 from draftline.run.storage import make_folder
@@ -22,6 +22,8 @@ def serve(config: Config) -> None:
     preflight.check_engine(job)
     preflight.check_port(job)
     make_folder(job.config.handoff.dir, "handoff.dir")
+    if not node.api_key() and not machine.is_loopback(host := job.config.server.host) and not node.volume():
+        print(f"Anyone who can reach {host} can use this server. Export VLLM_API_KEY on both sides to stop that.")
     if job.config.server.replicas > 1:
         serve_replicas(job, placement.server)
     elif job.config.server.engine == "vllm":

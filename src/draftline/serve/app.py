@@ -10,7 +10,9 @@ import uvicorn
 from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel, Field, PositiveInt
 
+from draftline.run import node
 from draftline.run.job import Job
+from draftline.serve.gate import Gate
 from draftline.serve.transformers_engine import Engine
 
 
@@ -29,6 +31,7 @@ def serve_transformers(job: Job) -> None:
 def create_app(engine: Engine) -> FastAPI:
     target, max_tokens = engine.job.target, engine.job.config.data.max_tokens
     app = FastAPI(openapi_url=None)
+    app.add_middleware(Gate, key=node.api_key(), max_bytes=32 * max_tokens + 2**16)
 
     @app.get("/health")
     async def health() -> None:
@@ -50,6 +53,8 @@ def create_app(engine: Engine) -> FastAPI:
             raise HTTPException(400, f"Token {max(prompt)} is outside the vocabulary of {target.vocab_size}.")
         if request.temperature and request.max_tokens > 1:
             raise HTTPException(400, "This engine decodes greedily. Send a temperature of 0.")
+        if engine.waiting >= (limit := engine.job.config.server.max_queue):
+            raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
         try:
             done = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens))
         except Exception as error:

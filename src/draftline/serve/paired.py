@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from draftline.errors import RunFailed
+from draftline.handoff.own_server import start_server
 from draftline.run.beacon import PATIENCE_SECONDS, Beacon
-from draftline.run.children import Child
 from draftline.run.folder import RunFolder
 from draftline.run.logs import Follower
 
@@ -27,26 +27,25 @@ def serve_paired(volume: Path) -> RunFolder | None:
                 return None
             time.sleep(0.1)
         folder = RunFolder(Path(named))
-        command = ["draftline", "serve", str(folder.config), "server.gpus=null"]  # here they are numbered from 0
-        child = Child("The server", command, os.environ, folder.log("server"))
+        server = start_server(folder, os.environ, "server.gpus=null")  # here they are numbered from 0
         follower = Follower(folder.log("server"))
 
         def watch(seconds: float) -> None:
             deadline = time.monotonic() + seconds
-            while trainer.is_lit and child.exit_status is None and time.monotonic() < deadline:
+            while trainer.is_lit and not server.has_ended() and time.monotonic() < deadline:
                 _echo(follower)
                 time.sleep(0.2)
 
         try:
             watch(math.inf)
-            if child.exit_status is not None:
-                own.say(child.ending)
-                raise RunFailed(child.ending)
+            if server.child.exit_status is not None:
+                own.say(server.child.ending)
+                raise RunFailed(server.child.ending)
         except KeyboardInterrupt:
             watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states
             raise
         finally:
-            child.stop(grace_seconds=20)
+            server.child.stop(grace_seconds=20)
             _echo(follower)
     print("The trainer has ended, and so does the server.")
     return folder

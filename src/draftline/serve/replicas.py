@@ -3,32 +3,43 @@
 import os
 import tempfile
 import time
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from draftline.errors import RunFailed
+from draftline.handoff.client import Client
 from draftline.run import node, placement
-from draftline.run.children import Child
+from draftline.run.children import Child, Service
 from draftline.run.folder import RunFolder
 from draftline.run.job import Job
 
 
 def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
-    """Until interrupted, or until any of them ends. Their output is ours."""
-    size, children = job.config.server.tensor_parallel, []
-    with ExitStack() as stack:
-        scratch = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="draftline-"))))
+    """Until interrupted, or until one fails to start, or all have ended for good. Their output is ours."""
+    size, say = job.config.server.tensor_parallel, partial(print, flush=True)
+    services: list[Service] = []
+    with tempfile.TemporaryDirectory(prefix="draftline-") as folder:
+        scratch = RunFolder(Path(folder))
         scratch.write_config(job.config.with_values({"server.replicas": 1, "server.gpus": None}))
-        for index, port in enumerate(job.ports):
-            own = gpus[index * size : (index + 1) * size]
-            # Two vLLMs that compile at once would write the same files.
-            cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), f"replica-{index}").expanduser()
-            env = node.without_settings(os.environ) | placement.environment(own) | {"VLLM_CACHE_ROOT": str(cache)}
-            command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
-            children.append(child := Child(f"The server on port {port}", command, env))
-            stack.callback(child.stop, grace_seconds=18)
-        for child in children:  # first of all, so that they wind down side by side
-            stack.callback(child.ask_to_stop)
-        while not (ended := [child for child in children if child.exit_status is not None]):
-            time.sleep(0.2)
-        raise RunFailed(ended[0].ending)
+        try:
+            for index, port in enumerate(job.ports):
+                own = gpus[index * size : (index + 1) * size]
+                # Two vLLMs that compile at once would write the same files.
+                cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), f"replica-{index}").expanduser()
+                env = node.without_settings(os.environ) | placement.environment(own) | {"VLLM_CACHE_ROOT": str(cache)}
+                command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
+                start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
+                services.append(Service(start, client.is_ready, job.config.server.restarts, say))
+            while True:
+                for service in [service for service in services if service.has_ended()]:
+                    if not service.has_served or len(services) == 1:
+                        raise RunFailed(service.child.ending)
+                    say(f"{service.child.ending} The others go on.")
+                    service.child.stop(grace_seconds=0)
+                    services.remove(service)
+                time.sleep(0.2)
+        finally:
+            for service in services:  # first of all, so that they wind down side by side
+                service.child.ask_to_stop()
+            for service in services:
+                service.child.stop(grace_seconds=18)

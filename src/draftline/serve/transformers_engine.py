@@ -78,6 +78,10 @@ class Engine:
         self._arrival = threading.Condition()
         threading.Thread(target=self._work, name="engine", daemon=True).start()
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def submit(self, prompt: list[int], max_tokens: int) -> Future[Completion]:
         request = Request(prompt, max_tokens)
         request.reply.set_running_or_notify_cancel()

@@ -44,7 +44,10 @@ def arguments(job: Job) -> list[str]:
         "--no-enable-prefix-caching",  # a cached prefix would have no states
         "--generation-config=vllm",  # or the checkpoint's penalties would change regenerated text
         "--disable-uvicorn-access-log",
+        "--load-format=safetensors",  # it would fall back on pickles
     ]
+    if job.target.trust_remote_code:
+        flags.append("--trust-remote-code")
     if job.target.multimodal:
         flags.append("--language-model-only")
     if config.run.device == "cpu":

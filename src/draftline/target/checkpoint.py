@@ -29,9 +29,10 @@ class Target:
     multimodal: bool
     attention_layers: int  # those that keep keys and values
     linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
+    trust_remote_code: bool = False  # whether Python that comes with it may run
 
 
-def read_target(model: str) -> Target:
+def read_target(model: str, trust_remote_code: bool = False) -> Target:
     name = files.locate(model)
     outer = files.read_json(name, "config.json")
     if not outer:
@@ -62,6 +63,7 @@ def read_target(model: str) -> Target:
             attention_layers=sum(kind != "linear_attention" for kind in kinds)
             or text["num_hidden_layers"] // text.get("full_attention_interval", 1),
             linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
+            trust_remote_code=trust_remote_code,
         )
     except KeyError as error:
         raise BadInput(

@@ -22,7 +22,7 @@ class TargetModel:
         if device.type == "cpu":  # transformers calls flash-linear-attention wherever it is installed, GPU or not
             sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(target.name)
+            self.tokenizer = AutoTokenizer.from_pretrained(target.name, trust_remote_code=target.trust_remote_code)
             self.model = _load(target, device, dtype) if model is None else model
         except (OSError, ValueError) as error:
             raise BadInput(f"transformers can't load {target.name}: {error}") from error
@@ -70,6 +70,7 @@ def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
         device_map=device,
         attn_implementation=ATTENTION,
         use_safetensors=True,
+        trust_remote_code=target.trust_remote_code,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise

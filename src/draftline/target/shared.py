@@ -1,4 +1,4 @@
-"""The three tensors of the target that a drafter needs: embedding, final norm and head."""
+"""Reads a target's tensors, and the three that a drafter needs: embedding, final norm and head."""
 
 import hashlib
 from dataclasses import dataclass
@@ -30,16 +30,31 @@ class SharedWeights:
         return F.rms_norm(states.float(), self.norm_gain.shape, self.norm_gain, self.norm_eps).to(self.head.dtype)
 
 
+class Checkpoint:
+    """A target's tensors, by their names within its decoder. Only the shards that are read are downloaded."""
+
+    def __init__(self, target: Target) -> None:
+        self._model, self._shards = target.name, _shard_of_each_tensor(target.name)
+
+    def __contains__(self, name: str) -> bool:
+        return any(prefix + name in self._shards for prefix in _PREFIXES)
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        key = next((prefix + name for prefix in _PREFIXES if prefix + name in self._shards), None)
+        if key is None:
+            raise BadInput(f"The weights of {self._model} have no {name}.")
+        with _open(self._model, self._shards[key]) as shard:
+            tensor: Tensor = shard.get_tensor(key)
+        return tensor[rows] if tensor.ndim else tensor
+
+
 def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> SharedWeights:
-    """Reads only these tensors, and downloads only the shards that hold them."""
-    shards = _shard_of_each_tensor(target.name)
+    checkpoint = Checkpoint(target)
 
     def read(name: str) -> Tensor:
-        key = _key(target, shards, name)
-        with _open(target.name, shards[key]) as shard:
-            tensor: Tensor = shard.get_tensor(key)
+        tensor = checkpoint.read(name)
         if tensor.itemsize < 2 or not tensor.is_floating_point():
-            raise BadInput(f"{key} of {target.name} is quantised. Use a checkpoint that keeps it in 16 bits.")
+            raise BadInput(f"{name} of {target.name} is quantised. Use a checkpoint that keeps it in 16 bits.")
         return tensor.to(device)
 
     embedding = read("embed_tokens.weight").to(dtype)
@@ -50,18 +65,10 @@ def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> Sha
 
 def weights_digest(target: Target) -> str:
     """Of the final norm and the embedding's first rows: quick to read, and changed by nearly any training."""
-    shards, digest = _shard_of_each_tensor(target.name), hashlib.sha256()
-    for key in (_key(target, shards, name) for name in ("norm.weight", "embed_tokens.weight")):
-        with _open(target.name, shards[key]) as shard:
-            digest.update(shard.get_slice(key)[:256].float().numpy().tobytes())
+    checkpoint, digest = Checkpoint(target), hashlib.sha256()
+    for name in ("norm.weight", "embed_tokens.weight"):
+        digest.update(checkpoint.read(name, slice(256)).float().numpy().tobytes())
     return digest.hexdigest()
-
-
-def _key(target: Target, shards: dict[str, str], name: str) -> str:
-    key = next((prefix + name for prefix in _PREFIXES if prefix + name in shards), None)
-    if key is None:
-        raise BadInput(f"The weights of {target.name} have no {name}.")
-    return key
 
 
 def _shard_of_each_tensor(model: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from draftline import __version__
 from draftline.drafter.spec import DrafterSpec
 from draftline.run.job import Job
+from draftline.run.logs import Follower
 from draftline.run.rates import Rates
 from draftline.run.status import Status
 
@@ -42,6 +43,8 @@ class Display:
         self._validated: int | None = None
         self._precision: str | None = None
         self._agreement: float | None = None
+        self._proof: str | None = None
+        self._faults = Follower(job.folder.log("faults"))
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -77,7 +80,15 @@ class Display:
             log.write(text + "\n")
         self._last_line = time.monotonic()
 
+    def show_faults(self) -> None:
+        for line in self._faults.new_lines():
+            self.say(line)
+
     def show(self, status: Status) -> None:
+        self.show_faults()
+        if status.proof and status.proof != self._proof:
+            self._proof = status.proof
+            self.say(status.proof)
         text = status.activity if status.loss is None else f"{status.activity}, loss {status.loss:.3f}"
         self._bar.update(self._task, description=text, completed=status.step, total=status.steps)
         if status.precision != self._precision:
@@ -98,6 +109,8 @@ class Display:
 
     def result(self) -> None:
         folder = self.job.folder
+        if (status := folder.status.read()).skipped_documents or status.skipped_steps:
+            self.say(f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped.")
         lengths = [line["acceptance_length"] for line in folder.metrics.read() if "acceptance_length" in line]
         self._plain(
             f"\nAcceptance length on held-out documents: {folder.status.read().acceptance_length:.2f} "

@@ -24,13 +24,14 @@ from draftline.run.status import State
 from draftline.run.storage import owning
 from draftline.train import resume
 from draftline.train.admission import Serving
+from draftline.train.cluster import Cluster
 from draftline.train.display import Display
 from draftline.train.plan import Plan
 from draftline.train.server import NoServer, OwnServer, PairedServer, Server
 from draftline.train.workers import Brief, run_workers
 
 
-def launch(job: Job, placement: Placement, serving: Serving) -> None:
+def launch(job: Job, placement: Placement, serving: Serving, cluster: Cluster | None = None) -> None:
     """Runs a job that `admit` has passed."""
     config = job.config
     if config.handoff.offline:
@@ -45,7 +46,7 @@ def launch(job: Job, placement: Placement, serving: Serving) -> None:
         )
         launcher.display.banner()
         launcher.server.start()  # it loads while the data is prepared
-        launcher.train(placement.trainer)
+        launcher.train(placement.trainer, cluster)
         launcher.display.result()
 
 
@@ -85,7 +86,7 @@ class Launcher:
         self.display.say(str(report))
         return corpus, report
 
-    def train(self, gpus: tuple[str, ...]) -> None:
+    def train(self, gpus: tuple[str, ...], cluster: Cluster | None = None) -> None:
         job, folder = self.job, self.job.folder
         corpus, report = self.prepare()
         plan = Plan(job, corpus)
@@ -95,7 +96,9 @@ class Launcher:
         if plan.passes > job.config.train.passes:
             self.display.say(f"Taking {plan.passes} passes over each document, to reach train.min_steps.")
         done = 0
-        if checkpoint := folder.latest_checkpoint():
+        self.report("checking the checkpoints")
+        if checkpoint := resume.last_whole_checkpoint(folder, self.display.say):
+            resume.check_settings(job, checkpoint)
             resume.check_data(job, checkpoint, report.fingerprint)
             done = checkpoint.step
         folder.write_config(job.config, report.fingerprint)
@@ -108,10 +111,24 @@ class Launcher:
         self.await_server()
         folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
         brief = Brief(job=job, corpus=str(corpus.folder), data_fingerprint=report.fingerprint, done=done)
-        run_workers(brief, gpus, self._tick, self.display.say)
+        if cluster:
+            self._run_on(cluster, brief, gpus)
+        else:
+            run_workers(brief, gpus, self._tick, self.display.say)
         if (status := folder.status.read()).state != State.DONE:
             raise KeyboardInterrupt  # a worker was signalled, and they all stopped
         self.display.show(status)
+
+    def _run_on(self, cluster: Cluster, brief: Brief, gpus: tuple[str, ...]) -> None:
+        def tick() -> None:
+            cluster.check_others()
+            self._tick()
+
+        try:
+            run_workers(cluster.lead(brief), gpus, tick, self.display.say)
+        except RunFailed:
+            cluster.check_others(wait_seconds=1)  # our worker may only have lost one that died elsewhere
+            raise
 
     def _check_offline(self, folder: Path, corpus: Corpus) -> None:
         from draftline.handoff.offline import Provenance, Shelf  # it imports torch
@@ -120,7 +137,7 @@ class Launcher:
             provenance.check(self.job, folder)
         Shelf(self.job, folder).check_holds(corpus[index].input_ids for index in range(len(corpus)))
         if not provenance:
-            self.display.say(f"{folder} doesn't say which target and layers it is from. Only its shape can be checked.")
+            self.display.say(f"{folder} doesn't say which target and layers it is from. The probe will show that.")
 
     def _generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
         self.await_server()
@@ -146,7 +163,7 @@ def _launcher(job: Job, server: Server) -> Iterator[Launcher]:
     """However it ends, our server is stopped, the volume is empty, and status.json says what happened."""
     folder, handoff, own = job.folder, job.config.handoff, isinstance(server, OwnServer)
     volume = Volume(handoff.dir, handoff.timeout_seconds)
-    with owning(folder.path, "run.dir"), owning(handoff.dir, "handoff.dir"), Display(job) as display:
+    with folder.owned(), owning(handoff.dir, "handoff.dir"), Display(job) as display:
         if own:
             preflight.check_port(job)
         folder.start()
@@ -162,6 +179,7 @@ def _launcher(job: Job, server: Server) -> Iterator[Launcher]:
             folder.status.update(state=State.STOPPED, activity="stopped")
             raise
         except Exception as error:
+            display.show_faults()
             cause = explain(str(error) or repr(error))
             exit_status = error.exit_status if isinstance(error, DraftlineError) else 1
             display.record(f"draftline: {cause}")

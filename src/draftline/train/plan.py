@@ -13,7 +13,7 @@ from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.handoff.fetcher import Order
-from draftline.run.job import Job
+from draftline.run.job import PROBE_TOKENS, Job
 
 _FILE_OVERHEAD = 8192 + 256  # the headers of a document's states and labels, and their last, partly filled pages
 _LABEL_BYTES = 4
@@ -50,10 +50,20 @@ class Plan:
         self._sizes = corpus.lengths * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
         self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * config.handoff.fp8
 
+    @property
+    def probe(self) -> list[int]:
+        """The document on which servers are proved."""
+        held_out = self.split.validation
+        return self.corpus[held_out[np.abs(self.corpus.lengths[held_out] - PROBE_TOKENS).argmin()]].input_ids.tolist()
+
+    @property
+    def quota_for_orders(self) -> int:
+        """The quota, less room for each server's probe, as far as that can be spared."""
+        quota, probe = self.job.config.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
+        return max(sum(self._needs()), quota - len(self.job.server_urls) * probe)
+
     def check_quota(self) -> None:
-        quota = self.job.config.handoff.quota
-        training = ByteSize(self.schedule.peak(self._sizes[self.schedule.document]) + self._in_transit.max())
-        validation = ByteSize(self._sizes[self.split.validation].sum())
+        quota, (training, validation) = self.job.config.handoff.quota, self._needs()
         if training + validation > quota:
             raise BadInput(
                 f"handoff.quota is {quota.human_readable()}, and this run must hold {training.human_readable()} of "
@@ -80,6 +90,11 @@ class Plan:
             yield self._order(task.key, index, self.steps + 1)
         for arrival in self.schedule.arrivals_after(done):
             yield self._order(str(arrival), self.schedule.document[arrival], int(self.schedule.last_step[arrival]))
+
+    def _needs(self) -> tuple[ByteSize, ByteSize]:
+        """The most that training must hold at once, and what validation holds throughout."""
+        training = self.schedule.peak(self._sizes[self.schedule.document]) + self._in_transit.max()
+        return ByteSize(training), ByteSize(self._sizes[self.split.validation].sum())
 
     def _order(self, key: str, index: int, last_step: int) -> Order:
         input_ids = self.corpus[index].input_ids.tolist()

@@ -1,17 +1,38 @@
-"""Whether a checkpoint may be continued under the present settings."""
+"""Which checkpoint to continue, and whether the present settings allow that."""
+
+import time
+from collections.abc import Callable
 
 from draftline.errors import BadInput
-from draftline.run.folder import Manifest
+from draftline.run.checkpoints import Manifest, damage
+from draftline.run.folder import RunFolder
 from draftline.run.job import Job
 
 # Keys, by their start, that shape neither the drafter nor what it is shown. The data is judged by its
 # fingerprint instead, so that its files may move.
 _HARMLESS = (
     *("run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "data.files", "data.cache_dir"),
-    "data.max_bad_share",
+    *("target.trust_remote_code", "data.max_bad_share", "train.max_skipped", "train.stall_seconds"),
     *("train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_"),
-    *("train.validate_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.validate_every", "train.checkpoint_", "train.keep_checkpoints"),
 )
+
+
+def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Manifest | None:
+    """Any later ones are set aside, and not deleted."""
+    damaged, whole = {}, None
+    for checkpoint in reversed(folder.checkpoints()):
+        if not (found := damage(checkpoint)):
+            whole = Manifest.read(checkpoint)
+            break
+        damaged[checkpoint] = f"{checkpoint} is damaged: {found}."
+    if damaged and not whole:
+        advice = "No checkpoint is whole. Restore one, or choose another run.dir to start afresh."
+        raise BadInput(" ".join([*damaged.values(), advice]))
+    for checkpoint, found in damaged.items():
+        aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time():.0f}"))
+        say(f"WARNING: {found} It is now {aside.name}, and the run falls back to an earlier one.")
+    return whole
 
 
 def check_settings(job: Job, checkpoint: Manifest) -> None:

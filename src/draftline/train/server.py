@@ -10,11 +10,12 @@ from subprocess import TimeoutExpired
 
 from draftline.errors import BadInput, RunFailed
 from draftline.handoff.client import Client
+from draftline.handoff.own_server import start_server
 from draftline.handoff.pool import Pool
 from draftline.handoff.volume import Volume
 from draftline.run import node, placement
 from draftline.run.beacon import PATIENCE_SECONDS, Beacon
-from draftline.run.children import Child
+from draftline.run.children import Service
 from draftline.run.job import Job
 from draftline.run.logs import last_words
 
@@ -28,7 +29,7 @@ class Server:
         self.job = job
         handoff = job.config.handoff
         self._clients = [Client(url, handoff.timeout_seconds) for url in job.server_urls]
-        self._pool, self._volume = Pool(self._clients), Volume(handoff.dir, handoff.timeout_seconds)
+        self.pool, self._volume = Pool(self._clients), Volume(handoff.dir, handoff.timeout_seconds)
 
     def start(self) -> None:
         """Does nothing a second time."""
@@ -64,13 +65,14 @@ class Server:
                     )
                 time.sleep(0.2)
             client.check_model(self.job.target.name)
+        self.check_alive()
 
     def states(self, input_ids: list[int]) -> Path:
         """Their file, which is the caller's to move or delete."""
-        return self._volume.await_file(self._pool.request_states(input_ids))
+        return self._volume.await_file(self.pool.request_states(input_ids))
 
     def respond(self, prompt: list[int], limit: int, temperature: float = 0) -> list[int]:
-        tokens, states_path = self._pool.generate(prompt, limit, temperature)
+        tokens, states_path = self.pool.generate(prompt, limit, temperature)
         if states_path:
             self._volume.discard(states_path)
         return tokens
@@ -111,23 +113,24 @@ class OwnServer(Server):
     def __init__(self, job: Job, gpus: tuple[str, ...]) -> None:
         super().__init__(job)
         self._gpus = gpus
-        self._child: Child | None = None
+        self._service: Service | None = None
 
     def start(self) -> None:
-        if self._child is None:
-            folder = self.job.folder
-            env = node.without_settings(os.environ) | placement.environment(self._gpus)
-            self._child = Child("The server", ["draftline", "serve", str(folder.config)], env, folder.log("server"))
+        if self._service is None:
+            environment = node.without_settings(os.environ) | placement.environment(self._gpus)
+            self._service = start_server(self.job.folder, environment)
 
     def stop(self) -> None:
-        if self._child:
-            self._child.stop(grace_seconds=20)
+        if self._service:
+            self._service.child.stop(grace_seconds=20)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
-        if self._child:
+        if self._service and wait_seconds:  # the run is failing, and it is too late to start it again
             with suppress(TimeoutExpired):
-                self._child.process.wait(wait_seconds)
-                raise RunFailed(self._child.obituary())
+                self._service.child.process.wait(wait_seconds)
+                raise RunFailed(self._service.child.obituary())
+        elif self._service and self._service.has_ended():
+            raise RunFailed(self._service.child.obituary())
 
 
 class PairedServer(Server):

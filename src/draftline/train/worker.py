@@ -1,5 +1,6 @@
 """One worker process, as the launcher starts it: `python -m draftline.train.worker BRIEF_JSON`."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -26,11 +27,17 @@ from draftline.train.checkpoint import load_checkpoint
 from draftline.train.feed import Feed
 from draftline.train.loop import Loop
 from draftline.train.plan import Plan
+from draftline.train.supply import Supply
+from draftline.train.voice import Voice
+from draftline.train.watchdog import STACKS_SIGNAL
 from draftline.train.workers import Brief
 from draftline.train.zero import Learner, join_workers
 
 
 def work(brief: Brief) -> None:
+    faulthandler.register(
+        STACKS_SIGNAL, os.open(brief.job.folder.log(f"stacks-{brief.rank}"), os.O_WRONLY | os.O_CREAT, 0o666)
+    )
     loop = assemble(brief)
     # Until now there was nothing to save, and SIGTERM simply ended the process.
     signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
@@ -41,24 +48,30 @@ def work(brief: Brief) -> None:
 def assemble(brief: Brief) -> Loop:
     job, config, train = brief.job, brief.job.config, brief.job.config.train
     cuda, tuned = config.run.device == "cuda", train.step == "tuned"
-    device = torch.device("cuda", brief.rank) if cuda else torch.device("cpu")
+    device = torch.device("cuda", brief.gpu) if cuda else torch.device("cpu")
+    voice = Voice(job.folder, brief.rank == 0)
     if cuda:
         sys.setswitchinterval(2e-4)  # or the feed's thread keeps the loop from launching kernels, 5 ms at a time
     else:
         machine.reuse_freed_memory()
-    # Workers wait for one that waits for a reply and then for its file, or that writes a checkpoint.
-    patience = 2 * config.handoff.timeout_seconds + STOP_GRACE_SECONDS
+    # Longer than the watchdog waits, which ends a hang with its stacks.
+    patience = config.server.startup_seconds + config.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
     join_workers(device, brief.rank, train.workers, brief.rendezvous, patience)
 
-    plan = Plan(job, Corpus(Path(brief.corpus)))
+    plan, dtype = Plan(job, Corpus(Path(brief.corpus))), torch.bfloat16 if cuda else torch.float32
+    voice.status(activity="loading the target's embedding and head")
+    shared = load_shared(job.target, device, dtype)
+    supply = Supply(plan, shared) if brief.rank == 0 else None
+
+    voice.status(activity="building the drafter")
     spec = DrafterSpec.of(config, job.target)
     torch.manual_seed(config.run.seed)
     with device:
         drafter = Drafter(spec)
-    draft_tokens, dtype = plan.draft_tokens(), torch.bfloat16 if cuda else torch.float32
+    draft_tokens = plan.draft_tokens()
     step = Step(
         drafter.to(dtype),
-        load_shared(job.target, device, dtype),
+        shared,
         Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha),
         None if draft_tokens is None else torch.from_numpy(draft_tokens),
         tuned,
@@ -69,14 +82,15 @@ def assemble(brief: Brief) -> Loop:
     # On a GPU the pack is the largest there can be: kernels are tuned for it, and too little memory shows now.
     largest = (max(train.pack_tokens, config.data.max_tokens), train.pack_anchors) if cuda else ()
     blank = packer.blank(feed.shape.dtype, *largest)
+    voice.status(activity="compiling the step" if tuned else "starting the optimizer")
     precision = choose_precision(step, packer, blank, train.fp8)
-    if brief.rank == 0:
-        job.folder.status.update(precision=precision)
+    voice.status(precision=precision)
     learner = Learner(step, train)
     learner.warm_up(blank)
     if brief.done:
+        voice.status(activity=f"loading the checkpoint of step {brief.done:,}")
         load_checkpoint(job.folder.checkpoint(brief.done), learner, brief.done)
-    return Loop(job, plan, feed, learner, brief.data_fingerprint, Event())
+    return Loop(job, plan, feed, learner, brief.data_fingerprint, Event(), supply)
 
 
 def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from urllib.parse import urlsplit
 
 import deepspeed
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, distributed
 from draftline.config.schema import TrainConfig
 from draftline.drafter.pack import Pack
 from draftline.drafter.step import Step
+from draftline.train.team import Team
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -21,9 +23,13 @@ def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str,
     if device.type == "cuda":
         torch.cuda.set_device(device)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles C++ on a CPU
-    distributed.init_process_group(
-        backend, rendezvous, rank=rank, world_size=workers, timeout=timedelta(seconds=patience_seconds)
-    )
+    timeout = timedelta(seconds=patience_seconds)
+    if (address := urlsplit(rendezvous)).scheme == "tcp":  # of a store that torchrun or the launcher holds
+        store = distributed.TCPStore(str(address.hostname), int(address.port or 0), timeout=timeout)
+        own = distributed.PrefixStore(address.path, store)
+        distributed.init_process_group(backend, store=own, rank=rank, world_size=workers, timeout=timeout)
+    else:
+        distributed.init_process_group(backend, rendezvous, rank=rank, world_size=workers, timeout=timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
 
 
@@ -31,7 +37,7 @@ class Learner:
     """The weights compute in the head's dtype. Their masters and AdamW's moments are fp32, and sharded."""
 
     def __init__(self, step: Step, config: TrainConfig) -> None:
-        self.step, self.device = step, step.head.device
+        self.step, self.device, self.team = step, step.head.device, Team()
         self._began, self._computed = (_Moment(self.device) for _ in range(2))
         # torch's own AdamW, so that DeepSpeed compiles nothing.
         self._adamw = torch.optim.AdamW(
@@ -40,7 +46,8 @@ class Learner:
         settings = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": config.clip_norm,
-            "bf16": {"enabled": step.head.dtype == torch.bfloat16},
+            # A gradient that is not finite then changes nothing, as it does by itself in fp32.
+            "bf16": {"enabled": step.head.dtype == torch.bfloat16, "check_grad_overflow": True},
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_optimization": {"stage": 2, "overlap_comm": False},  # overlapping has produced NaNs
         }
@@ -76,7 +83,7 @@ class Learner:
 
     @property
     def gradient_norm(self) -> float:
-        """Of the last update, before clipping. Negative or not finite if a gradient was not finite."""
+        """Of the last update, before clipping. If it is not finite, no worker made that update."""
         return float(self._engine.get_global_grad_norm())
 
     @property

@@ -1,0 +1,88 @@
+"""A run's checkpoints as files: what each says of itself, whether it is whole, and which are kept."""
+
+import json
+import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from draftline.errors import BadInput
+
+CHECKPOINT_FORMAT = 1
+
+
+class Manifest(BaseModel, frozen=True):
+    """What a checkpoint says about itself."""
+
+    format: int = Field(default=CHECKPOINT_FORMAT, le=CHECKPOINT_FORMAT)
+    step: int
+    data_fingerprint: str
+    settings: dict[str, Any]  # the resolved config, by dotted key
+    skipped_steps: int = 0  # those so far that left the weights as they were
+    acceptance_length: float | None = None  # if this step was validated
+    checksums: dict[str, int] = {}  # each part's CRC-32
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self | None:
+        """None if it is damaged."""
+        try:
+            return cls.model_validate_json((checkpoint / "manifest.json").read_bytes())
+        except ValidationError as error:
+            if any(problem["type"] == "less_than_equal" for problem in error.errors()):
+                raise BadInput(f"{checkpoint} is from a later version of draftline. Upgrade to use it.") from error
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return None
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def damage(checkpoint: Path) -> str | None:
+    """What is wrong with it, if anything is. Reads all of it."""
+    if not (manifest := Manifest.read(checkpoint)):
+        return "its manifest.json is missing or unreadable"
+
+    def damage_to(name: str) -> str | None:
+        if not (part := checkpoint / name).is_file():
+            return f"{name} is missing"
+        intact = checksum(part) == manifest.checksums[name] if manifest.checksums else _has_its_length(part)
+        return None if intact else f"{name} has been changed or cut short"
+
+    names = manifest.checksums or [f"part-{rank}.safetensors" for rank in range(manifest.settings["train.workers"])]
+    with ThreadPoolExecutor(8) as threads:
+        return next(filter(None, threads.map(damage_to, names)), None)
+
+
+def best_of(checkpoints: list[Path]) -> Manifest | None:
+    """By held-out acceptance length. The later one wins a tie."""
+    scored = [manifest for manifest in map(Manifest.read, checkpoints) if manifest and manifest.acceptance_length]
+    return max(scored, key=lambda manifest: (manifest.acceptance_length, manifest.step), default=None)
+
+
+def prune(checkpoints: list[Path], keep: int) -> None:
+    """All but the last few and the best. Each loses its name first, so that none is ever seen in part."""
+    best = best_of(checkpoints)
+    for old in checkpoints[:-keep]:
+        if not (best and Manifest.read(old) == best):
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
+
+
+def _has_its_length(part: Path) -> bool:
+    """All that can be asked of a safetensors file with no checksum."""
+    size = part.stat().st_size
+    with part.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            tensors = json.loads(file.read(min(length, 2**24)))
+        except ValueError:
+            return False
+    return 8 + length + max((its.get("data_offsets", [0])[-1] for its in tensors.values()), default=0) == size

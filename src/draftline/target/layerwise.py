@@ -1,0 +1,66 @@
+"""The target in plain transformers and fp32, with only one layer's weights in memory at a time."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from draftline.target import files
+from draftline.target.checkpoint import Target
+from draftline.target.shared import Checkpoint
+
+
+class Unsupported(Exception):
+    """Why this target can't be run a layer at a time."""
+
+
+@torch.no_grad()
+def every_state(
+    target: Target, input_ids: Sequence[int], device: torch.device, on_layer: Callable[[int], None] = lambda _: None
+) -> Tensor:
+    """[tokens, layers + 2, width], on the CPU: the embedding, each layer's output, and the last one's final norm."""
+    decoder, checkpoint = _hollow_decoder(target), Checkpoint(target)
+    parts = {f"layers.{n}": layer for n, layer in enumerate(decoder.layers)}
+    parts = {"embed_tokens": decoder.embed_tokens, **parts, "norm": decoder.norm}
+    if absent := [name for name, _ in decoder.named_parameters() if name not in checkpoint]:
+        raise Unsupported(f"its checkpoint stores {absent[0]} in another form")
+    states: list[Tensor] = []
+
+    def fill(name: str, part: nn.Module, _inputs: Any) -> None:
+        on_layer(len(states))
+        stored = [key for key in part.state_dict() if f"{name}.{key}" in checkpoint]
+        weights = {key: checkpoint.read(f"{name}.{key}").to(device).float() for key in stored}
+        part.load_state_dict(weights, strict=False, assign=True)
+
+    def empty(part: nn.Module, _inputs: Any, output: Any) -> None:
+        states.append((output[0] if isinstance(output, tuple) else output)[0].cpu())
+        part.to("meta")
+
+    for name, part in parts.items():
+        part.register_forward_pre_hook(partial(fill, name))
+        part.register_forward_hook(empty)
+    for buffer in decoder.buffers():
+        buffer.data = buffer.to(device)
+    decoder(input_ids=torch.tensor([input_ids], device=device), use_cache=False)
+    return torch.stack(states, dim=1)
+
+
+def _hollow_decoder(target: Target) -> Any:
+    if files.read_json(target.name, "config.json").get("quantization_config"):
+        raise Unsupported("it is quantised")
+    # A reference shares no quick kernel with what it checks.
+    sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    trust = {"trust_remote_code": target.trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(target.name, **trust).get_text_config()
+        with init_empty_weights(include_buffers=False):
+            decoder = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust).get_decoder()
+    except (OSError, ValueError, ImportError) as error:
+        raise Unsupported(f"transformers can't build it ({type(error).__name__})") from error
+    return decoder.eval()

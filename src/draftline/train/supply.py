@@ -1,0 +1,58 @@
+"""Worker 0's other job: it proves the servers, and keeps states coming from them for all the workers."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from draftline.handoff.fetcher import Fetcher
+from draftline.handoff.janitor import Janitor
+from draftline.handoff.offline import Shelf
+from draftline.handoff.pool import Pool, Supplier
+from draftline.handoff.proof import Proof
+from draftline.handoff.recovery import Recovery
+from draftline.target.shared import SharedWeights
+from draftline.train.feed import Feed
+from draftline.train.plan import Plan
+
+
+class Supply:
+    def __init__(self, plan: Plan, shared: SharedWeights) -> None:
+        """Call it before the drafter takes its memory."""
+        job, handoff, status = plan.job, plan.job.config.handoff, plan.job.folder.status
+        self._plan = plan
+        if handoff.offline:
+            self.pool = Pool([Shelf(job, handoff.offline)])
+        else:
+            self.pool = Pool.at(job.server_urls, handoff.timeout_seconds)
+        self._proof = Proof.of(job, plan.probe, shared.head.device, lambda text: status.update(activity=text))
+        status.update(proof=self._proof.prove(self.pool.clients, shared))
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def fetching(self, feed: Feed, done: int) -> Iterator[None]:
+        job, handoff = self._plan.job, self._plan.job.config.handoff
+        recovery = Recovery(
+            self.pool,
+            Janitor(feed.volume),
+            self._probe,
+            handoff.recovery_seconds,
+            handoff.retries,
+            handoff.max_skipped,
+            job.folder.report_fault,
+        )
+        orders, requests = self._plan.orders(done), handoff.requests * len(self.pool.clients)
+        quota = self._plan.quota_for_orders
+        self._fetcher = Fetcher(self.pool, feed.volume, orders, quota, requests, feed.admit, recovery)
+        with closing(self._fetcher):
+            yield
+
+    def release(self, step: int) -> None:
+        self._fetcher.release_soon(step)
+
+    @property
+    def skipped(self) -> int:
+        return self._fetcher.skipped
+
+    def _probe(self, client: Supplier) -> None:
+        self._proof.probe(client)

@@ -1,0 +1,216 @@
+"""Each fault of docs/faults.md, against real trainers and a real server."""
+
+import os
+import signal
+import time
+from itertools import cycle
+
+import pytest
+
+import saboteur
+from commands import (
+    DRAFTLINE,
+    assert_same_bits,
+    background,
+    draftline,
+    read_metrics,
+    read_status,
+    small_disk,
+    small_job,
+    wait_until,
+    write_config,
+)
+from draftline.data.prepare import prepare
+from draftline.run.checkpoints import Manifest, damage
+from draftline.run.folder import RunFolder
+from draftline.run.machine import free_port
+from draftline.train.plan import Plan
+from saboteur import Saboteur, refuse, serving
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {
+    "data": {"max_samples": 30},
+    "handoff": {"quota": "8MiB", "requests": 2, "timeout_seconds": 4},
+    "train": {"window_tokens": 300, "workers": 2},
+}
+
+
+class Rig:
+    def __init__(self, folder, dense):
+        self.port, self.config = free_port(), write_config(folder, dense, **SETTINGS)
+        job = small_job(folder, dense, **SETTINGS)
+        self.plan, self.volume = Plan(job, prepare(job, None, lambda _: None)[0]), job.config.handoff.dir
+        self.documents = [order.input_ids for order in self.plan.orders(0) if not order.key.startswith("held")]
+
+    def command(self, run, server, *overrides):
+        url = server.url if server else f"http://127.0.0.1:{self.port}"
+        return ["train", self.config, f"run.dir={run}", f"server.urls={url}", *overrides]
+
+    def train(self, run, choose, *overrides, status=0):
+        with Saboteur(self.port, choose) as server:
+            return draftline(*self.command(run, server, *overrides), status=status)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory, dense):
+    rig = Rig(folder := tmp_path_factory.mktemp("faults"), dense)
+    with serving(rig.config, rig.port, folder / "server.log"):
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, rig):
+    draftline(*rig.command(run := tmp_path_factory.mktemp("undisturbed"), None))
+    return run
+
+
+def assert_saved_at_its_last_step(run):
+    status = read_status(run)
+    assert (status["state"], status["step"] > 0) == ("FAILED", True)
+    assert damage(RunFolder(run).checkpoint(status["step"])) is None
+
+
+def fill(folder):
+    with pytest.raises(OSError, match="No space"), (folder / "ballast").open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(2**16))
+
+
+def test_faults_that_pass_heal_and_change_no_bit(tmp_path, rig, undisturbed):
+    faults = [
+        *(refuse(429), refuse(500), saboteur.missing, saboteur.cut_short),
+        *(saboteur.nan, saboteur.blank, saboteur.crash, saboteur.stall(4.5)),
+    ]
+    due = {tuple(ids): fault for ids, fault in zip(rig.documents[1::3], faults, strict=False)}
+    left_behind = []
+
+    def choose(_, prompt):
+        if prompt == rig.documents[-1]:
+            left_behind.extend(rig.volume.glob("cmpl-orphan*"))
+        if prompt == rig.documents[0]:
+            (rig.volume / "cmpl-orphan.safetensors").write_bytes(bytes(1000))
+        return due.pop(tuple(prompt), None)
+
+    said = rig.train(tmp_path, choose).stdout
+    assert (due, left_behind) == ({}, [])
+    assert all(words in said for words in ("answered 500", "gave no answer in 4 s", "has passed the probe"))
+    assert_same_bits(tmp_path, undisturbed)
+    assert not list(rig.volume.iterdir())
+
+
+SPOIL_TWO_STEPS_ON_ONE_WORKER = """
+import itertools, os
+if os.environ.get("RANK") == "1":
+    import torch
+    calls = itertools.count()  # the first is the warm-up
+    def spoil(module, _inputs, output):
+        if type(module).__name__ == "Drafter" and module.training and next(calls) in (8, 11):
+            return output * torch.nan
+    torch.nn.modules.module.register_module_forward_hook(spoil)
+"""
+
+
+def test_a_bad_document_and_a_bad_step_are_skipped_by_all_and_counted(tmp_path, monkeypatch, rig, undisturbed):
+    (tmp_path / "sitecustomize.py").write_text(SPOIL_TWO_STEPS_ON_ONE_WORKER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    tries = []
+
+    def choose(_, prompt):
+        return (tries.append(prompt) or saboteur.nan) if prompt == rig.documents[3] else None
+
+    said = rig.train(tmp_path, choose, "handoff.retries=2").stdout
+    lines = read_metrics(tmp_path)
+    spoilt = [line["step"] for line in lines if line["loss"] is None]
+    assert (len(tries), sum(line["skipped_documents"] for line in lines)) == (3, rig.plan.passes)
+    assert len(spoilt) == 2
+    assert all(words in said for words in ("1 documents and 2 steps were skipped", f"Skipping step {spoilt[0]}:"))
+    assert Manifest.read(RunFolder(tmp_path).checkpoints()[-1]).skipped_steps == len(spoilt)
+    ours, theirs = (read_metrics(run, "validation_loss")[-1]["validation_loss"] for run in (tmp_path, undisturbed))
+    assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def test_too_many_skips_end_the_run_with_a_checkpoint(tmp_path, rig):
+    faults = cycle([saboteur.missing, refuse(500)])
+    choose = lambda _, prompt: next(faults) if prompt in rig.documents[10:] else None  # noqa: E731
+    failed = rig.train(tmp_path, choose, "handoff.max_skipped=1", "handoff.retries=1", "train.workers=1", status=1)
+    assert "More than handoff.max_skipped (1) documents failed" in failed.stderr
+    assert_saved_at_its_last_step(tmp_path)
+
+
+def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint_that_resumes_exactly(tmp_path, rig, undisturbed):
+    def choose(_, prompt):
+        server.healthy = server.healthy and prompt != rig.documents[15]
+        return None if server.healthy else saboteur.crash
+
+    with Saboteur(rig.port, choose) as server:
+        failed = draftline(*rig.command(tmp_path, server, "handoff.recovery_seconds=2"), status=1)
+    assert "has not recovered in" in failed.stderr
+    assert_saved_at_its_last_step(tmp_path)
+    assert read_status(tmp_path)["skipped_documents"] == 0
+    draftline(*rig.command(tmp_path, None))
+    assert_same_bits(tmp_path, undisturbed)
+
+
+def test_a_server_that_comes_back_with_wrong_states_is_not_trained_on(tmp_path, rig):
+    restarted = []
+
+    def choose(_, prompt):
+        if restarted:
+            return saboteur.spoil_states(lambda states: states.flip(1))
+        return (restarted.append(True) or saboteur.crash) if prompt == rig.documents[15] else None
+
+    failed = rig.train(tmp_path, choose, "handoff.requests=1", "train.workers=1", status=1)
+    assert "the layers are reordered" in failed.stderr
+    assert_saved_at_its_last_step(tmp_path)
+    assert read_status(tmp_path)["step"] < rig.plan.schedule.first_step[15]
+
+
+def test_a_worker_that_hangs_is_ended_by_the_watchdog_with_the_stacks(tmp_path, rig):
+    run, log = tmp_path / "run", tmp_path / "log"
+    overrides = ("train.epochs=500", "train.stall_seconds=4", "train.checkpoint_minutes=0.005")
+    with background([*DRAFTLINE, *rig.command(run, None, *overrides)], log) as trainer:
+        wait_until(
+            lambda: read_status(run).get("checkpoint_step") and read_status(run)["activity"] == "training", trainer, log
+        )
+        (victim,) = (child for child in trainer.children(recursive=True) if child.environ().get("RANK") == "1")
+        while victim.send_signal(signal.SIGSTOP) or time.sleep(0.5) or "saving" in read_status(run)["activity"]:
+            victim.send_signal(signal.SIGCONT)  # a checkpoint is given far longer
+            time.sleep(0.03)
+        assert trainer.wait(60) == 1
+    assert not victim.is_running()
+    assert all(words in read_status(run)["error"] for words in ("made no progress", "Worker 1 does not even answer"))
+    assert "train/loop.py" in (run / "logs/stacks-0.log").read_text()
+    assert damage(RunFolder(run).checkpoints()[-1]) is None
+
+
+def test_a_full_checkpoint_disk_ends_the_run_and_the_earlier_checkpoints_stay(tmp_path, rig):
+    with small_disk(tmp_path / "run", "9m") as run:  # for two checkpoints, and not three
+        failed = draftline(*rig.command(run, None, "train.checkpoint_every=3"), status=1)
+        assert "A disk or the shared volume is full" in failed.stderr
+        assert "Can't write a checkpoint" in read_status(run)["error"]
+        kept = sorted((run / "checkpoints").iterdir())
+        assert kept == RunFolder(run).checkpoints() != []
+        assert not any(map(damage, kept))
+
+
+def test_a_full_volume_heals_when_it_is_freed_and_else_ends_the_run_with_a_checkpoint(tmp_path, rig):
+    log, run = tmp_path / "log", tmp_path / "run"
+    overrides = ("train.epochs=500", "train.workers=1", "handoff.recovery_seconds=3", "handoff.retries=99")
+
+    def squeeze_until(condition):
+        wait_until(lambda: fill(volume) or condition(), trainer, log, seconds=60)
+
+    with (
+        small_disk(rig.volume, "9m") as volume,
+        background([*DRAFTLINE, *rig.command(run, None, *overrides)], log) as trainer,
+    ):
+        wait_until(lambda: read_status(run).get("step"), trainer, log)
+        squeeze_until(lambda: "until it passes the probe" in log.read_text())
+        (volume / "ballast").unlink()
+        reached = read_status(run)["step"]
+        wait_until(lambda: read_status(run)["step"] > reached + 30, trainer, log)
+        squeeze_until(lambda: trainer.poll() is not None)
+        assert [path.name for path in volume.iterdir()] == ["ballast"]
+    assert "A disk or the shared volume is full" in read_status(run)["error"]
+    assert_saved_at_its_last_step(run)

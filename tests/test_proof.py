@@ -1,0 +1,141 @@
+"""Each way in which a server's states have been wrong is caught at the start, and named."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import targets
+from commands import draftline, read_status, small_job, write_config
+from draftline.errors import ServerFault
+from draftline.handoff import proof as proving
+from draftline.handoff.client import Client
+from draftline.handoff.comparison import Comparison
+from draftline.handoff.proof import Proof
+from draftline.run.machine import free_port
+from draftline.target.checkpoint import read_target
+from draftline.target.layerwise import every_state
+from draftline.target.shared import load_shared
+from saboteur import Saboteur, serving, spoil_states
+
+CPU, IDS, TAPS = torch.device("cpu"), list(range(10, 110)), [1, 3]
+
+
+@pytest.mark.parametrize("model", ["dense", "hybrid"])
+def test_a_layer_at_a_time_equals_the_whole_model_and_holds_one_layer(request, model, monkeypatch):
+    from draftline.target import layerwise
+
+    folder, decoders, most = request.getfixturevalue(model), [], []
+    hollow = layerwise._hollow_decoder
+    monkeypatch.setattr(layerwise, "_hollow_decoder", lambda target: decoders.append(hollow(target)) or decoders[0])
+
+    def count_weights(_):
+        most.append(sum(not weight.is_meta for weight in decoders[0].parameters()))
+
+    states = every_state(read_target(str(folder)), IDS, CPU, count_weights)
+    whole = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    *layers, normed = whole(torch.tensor([IDS]), output_hidden_states=True).hidden_states
+    torch.testing.assert_close(states[:, :-2], torch.cat(layers).transpose(0, 1))
+    torch.testing.assert_close(states[:, -1], normed[0])
+    assert most == [0] * states.shape[1]  # each part has been emptied before the next is filled
+
+
+def test_under_noise_that_exceeds_a_layer_s_step_the_right_tap_passes_and_its_neighbour_fails():
+    torch.manual_seed(0)
+    reference = torch.randn(50, 66, 512).cumsum(1)
+
+    def served(layer):
+        states = reference[:, layer + 1 : layer + 2]
+        return Comparison(states + 0.15 * states.std() * torch.randn_like(states), reference, [61])
+
+    assert served(61).diagnosis(proving.LIMITS["bfloat16"]) is None
+    assert "the output of layer 60" in served(60).diagnosis(proving.LIMITS["bfloat16"])
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory, dense):
+    folder, port = tmp_path_factory.mktemp("proof"), free_port()
+    config = write_config(folder, dense, target={"layers": TAPS})
+    with serving(config, port, folder / "server.log"):
+        yield config, port, small_job(folder, dense, target={"layers": TAPS})
+
+
+def prove(real, choose=lambda *_: None, job=None, shared=None):
+    job = job or real[2]
+    with Saboteur(real[1], choose) as server:
+        proof = Proof.of(job, IDS, CPU, lambda _: None)
+        return proof.prove([Client(server.url, 30)], shared or load_shared(job.target, CPU, torch.float32))
+
+
+WRONG = {
+    "zeros": (lambda states, _: states * 0, "all zeros"),
+    "a blank chunk": (lambda states, _: states * (torch.arange(100) < 64)[:, None, None], "all zeros: 108 of"),
+    "a stale chunk": (lambda states, _: torch.cat([states[:80], states[:20]]), "the first being token 80"),
+    "shifted taps": (lambda _, every: every[:, [1, 3, 5]], "the output of layer 0: the taps are shifted"),
+    "shifted tokens": (lambda states, _: states.roll(1, 0), "the state of the one before"),
+    "reordered": (lambda states, _: states[:, [1, 0, 2]], "layer 3's: the layers are reordered"),
+    "final norm": (lambda _, every: every[:, [2, 4, 7]], "after the final norm"),
+    "normalised": (lambda states, _: torch.nn.functional.rms_norm(states, [128]), "normalised or scaled"),
+    "shortened": (lambda states, _: states[16:], "shape (84, 3, 128), not (100, 3, 128)"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", WRONG)
+def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fault):
+    monkeypatch.setattr(proving, "_FIRST_TRIES", ())
+    (change, diagnosis), every = WRONG[fault], every_state(real[2].target, IDS, CPU)
+    with pytest.raises(ServerFault, match=re.escape(diagnosis)) as failure:
+        prove(real, lambda *_: spoil_states(lambda states: change(states, every)))
+    assert all(way in str(failure.value) for way in ("VLLM_USE_V2_MODEL_RUNNER", "server.engine=transformers"))
+    assert not list(real[2].config.handoff.dir.iterdir())
+
+
+@pytest.mark.slow
+def test_right_states_pass_and_a_prefix_cache_does_not(real, monkeypatch):
+    monkeypatch.setattr(proving, "_FIRST_TRIES", ())
+    assert "match transformers'" in prove(real)
+    with pytest.raises(ServerFault, match="no prefix caching"):
+        prove(real, lambda number, _: spoil_states(lambda states: states[96:]) if number > 1 else None)
+
+
+@pytest.mark.slow
+def test_other_weights_fail_and_so_does_a_final_norm_that_we_read_wrongly(real, tmp_path):
+    job, model = real[2], AutoModelForCausalLM.from_pretrained(real[2].target.name)
+    model.model.layers[2].mlp.down_proj.weight.data.normal_(std=0.05)
+    targets._save(model, tmp_path, targets.PLAIN_TEMPLATE)
+    with pytest.raises(ServerFault, match=r"Layer 3 is off by .* other weights"):
+        prove(real, job=replace(job, target=read_target(str(tmp_path))))
+    shared = load_shared(job.target, CPU, torch.float32)
+    sharp = replace(shared, head=shared.head * 10)  # as a trained head is
+    with pytest.raises(ServerFault, match="predicts other text"):
+        prove(real, shared=replace(sharp, norm_gain=sharp.norm_gain + 1))
+
+
+@pytest.mark.slow
+def test_a_quantised_target_must_at_least_predict_its_text_and_the_check_can_be_skipped(real, tmp_path):
+    job, folder = real[2], shutil.copytree(real[2].target.name, tmp_path / "target")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    job = replace(job, target=read_target(str(folder)))
+    with pytest.raises(ServerFault, match="does not predict the text"):  # as no random model does
+        prove(real, job=job)
+    shared = load_shared(job.target, CPU, torch.float32)
+    knowing = spoil_states(lambda states: shared.head[IDS[1:] + IDS[:1], None].expand_as(states) / shared.norm_gain)
+    assert "NOT held against transformers: the target can't" in prove(
+        real, lambda *_: knowing, job, replace(shared, head=shared.head * 10)
+    )
+    assert "run.skip_checks" in prove(real, job=job.with_values({"run.skip_checks": ("states",)}))
+
+
+@pytest.mark.slow
+def test_a_run_against_a_server_with_other_taps_takes_no_step(real):
+    config, port, job = real
+    failed = draftline("train", config, f"server.port={port}", "target.layers=[1,2]", status=1)
+    assert "In place of layer 2's output it has the output of layer 3" in failed.stderr
+    status = read_status(job.folder.path)
+    assert (status["state"], status["step"], job.folder.metrics.read()) == ("FAILED", 0, [])
