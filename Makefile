@@ -77,5 +77,6 @@ $(BIN)/pip:
 
 .venv/.dev: .venv/.vllm
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps dflash==0.1.0  # z-lab's package, as a peer in tests. Its own pins clash with ours.
 	$(BIN)/python scripts/mend_cpu_install.py
 	touch $@

@@ -52,9 +52,7 @@ def compare(folder: Path, name: str | None) -> None:
     began = time.perf_counter()
     reference = every_state(target, ids, DEVICE)
     memory = f", in {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB of the GPU" if DEVICE.type == "cuda" else ""
-    print(
-        f"The reference for {len(ids):,} tokens and {target.layers} layers took {time.perf_counter() - began:.0f} s{memory}."
-    )
+    print(f"The reference for {len(ids):,} tokens took {time.perf_counter() - began:.0f} s{memory}.")
     for layer in served_layers(default_taps(target.layers), target.layers):
         right, wrong = (Comparison(served[:, [given]], reference, [layer]) for given in (layer, layer - 1))
         verdicts = [its.diagnosis(LIMITS["bfloat16"]) or "Passes." for its in (right, wrong)]

@@ -6,7 +6,8 @@ target:
   model: Qwen/Qwen3.6-27B
   layers: [1, 16, 31, 46, 61]  # outputs of these layers, counted from 0
 drafter:
-  init: null
+  init: z-lab/Qwen3.6-27B-DFlash
+  init_optional: true  # if it is gated or out of reach, the test starts from scratch
   layers: 5
   block_size: 16
   windows: [2048, 2048, 2048, 2048, null]

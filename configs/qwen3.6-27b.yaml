@@ -6,7 +6,7 @@ target:
   model: Qwen/Qwen3.6-27B
   layers: [1, 16, 31, 46, 61]  # outputs of these layers, counted from 0
 drafter:
-  init: null
+  init: z-lab/Qwen3.6-27B-DFlash  # by Z Lab. null starts from scratch.
   layers: 5
   block_size: 16
   windows: [2048, 2048, 2048, 2048, null]

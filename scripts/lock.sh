@@ -15,9 +15,9 @@ compile() {
         "docker/requirements-$device.txt"
 }
 
-compile cuda pyproject.toml --extra vllm --group image --group peer "$@"
+compile cuda pyproject.toml --extra vllm --extra boards --group image --group peer "$@"
 
 # On a CPU, any build of torch will do. So torch and its CUDA libraries are left to docker/install.sh.
 mapfile -t unlocked < <(grep -oE '^(torch|triton|cuda-[a-z-]+|nvidia-[a-z0-9-]+)==' docker/requirements-cuda.txt |
     tr -d = | grep -v nvidia-ml-py)
-compile cpu pyproject.toml --extra train --group image "${unlocked[@]/#/--no-emit-package=}" "$@"
+compile cpu pyproject.toml --extra train --extra boards --group image "${unlocked[@]/#/--no-emit-package=}" "$@"

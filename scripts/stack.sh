@@ -117,7 +117,7 @@ test-run)
     check_host
     # A new folder each time: it starts clean, deletes nothing, and can't be a real run's.
     given=("${overrides[@]}")
-    overrides=(data.max_samples=100 train.epochs=1 train.min_steps=24 "${given[@]}" "run.dir=runs/test/$(date +%Y%m%d-%H%M%S)")
+    overrides=(data.max_samples=100 train.epochs=1 train.min_steps=24 drafter.init_optional=true "${given[@]}" "run.dir=runs/test/$(date +%Y%m%d-%H%M%S)")
     begin
     trap end EXIT
     trap 'exit 1' INT TERM HUP PIPE

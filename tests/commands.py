@@ -30,7 +30,7 @@ def small_config(folder, model, **sections):
         "handoff": {"dir": str(folder / "states"), "quota": "64MiB"},
         "train": {"passes": 2, "batch_tokens": 600, "lr": 1e-3},
     }
-    return {name: keys | sections.get(name, {}) for name, keys in values.items()}
+    return {name: keys | sections.get(name, {}) for name, keys in ({name: {} for name in sections} | values).items()}
 
 
 def small_job(folder, model, **sections):

@@ -1,14 +1,20 @@
 """Small drafters and random documents."""
 
 from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
 import torch
 
-from draftline.drafter.anchors import sample_anchors
+from draftline.drafter.anchors import all_anchors, sample_anchors
+from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
-from draftline.drafter.pack import Example
+from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.step import Step
+from draftline.drafter.store import Contents, save_drafter, write_drafter
+from draftline.target.model import TargetModel
+from draftline.target.shared import load_shared
 from draftline.target.taps import served_layers
 
 FULL = LayerAttention(window=None, causal=False)
@@ -67,3 +73,28 @@ def loss_and_gradients(step, packs):
 
 def relative_error(got, expected):
     return ((got.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def save_random_drafter(folder, target, form=None, **changes):
+    spec = small_spec(target, **changes)
+    write_drafter(folder, Contents(spec, random_drafter(spec).state_dict()), target, form)
+    return str(folder)
+
+
+def save_trained_drafter(folder, target, prompts, new_tokens, steps=60, **changes):
+    """It has learnt the target's greedy responses to these prompts, in a second or two."""
+    cpu, spec = torch.device("cpu"), small_spec(target, **changes)
+    model, examples = TargetModel(target, cpu, torch.float32), []
+    for prompt, response in zip(prompts, model.generate(prompts, [new_tokens] * len(prompts)), strict=True):
+        (states,) = model.states([prompt + response], served_layers(spec.taps, target.layers))
+        mask = np.arange(len(states)) >= len(prompt)
+        examples.append(Example(np.array(prompt + response), mask, states.clone(), all_anchors(mask)))
+    torch.manual_seed(0)
+    step = Step(Drafter(spec), load_shared(target, cpu, torch.float32), Objective())
+    packs, adamw = list(Packer(spec, 10**6, 2 * new_tokens).packs(examples)), torch.optim.AdamW(step.parameters(), 3e-3)
+    for pack in islice(cycle(packs), steps):
+        adamw.zero_grad()
+        step(pack).loss.backward()
+        adamw.step()
+    save_drafter(folder, step, target)
+    return str(folder)

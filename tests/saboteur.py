@@ -1,6 +1,7 @@
 """A server in front of a real one, which spoils its answers and its files as a test asks."""
 
 import json
+import os
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -109,3 +110,20 @@ missing = spoil_file(Path.unlink)
 cut_short = spoil_file(lambda path: path.write_bytes(path.read_bytes()[:-100]))
 nan = spoil_states(lambda states: states.index_fill(0, torch.tensor(len(states) // 2), torch.nan))
 blank = spoil_states(lambda states: states.index_fill(0, torch.tensor(len(states) - 1), 0))
+
+_SPOILER = """
+import itertools, os
+if os.environ.get("RANK") == "{rank}":
+    import torch
+    calls = itertools.count()
+    def spoil(module, _inputs, output):
+        if type(module).__name__ == "Drafter" and module.training and next(calls) in {passes}:
+            return output * torch.nan
+    torch.nn.modules.module.register_module_forward_hook(spoil)
+"""
+
+
+def spoil_steps(folder, monkeypatch, rank, passes):
+    """These forward passes give NaN on this one worker. Those of its start count too."""
+    (folder / "sitecustomize.py").write_text(_SPOILER.format(rank=rank, passes=passes))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

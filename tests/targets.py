@@ -1,9 +1,12 @@
 """Random-weight targets in the true layouts, with a tokenizer of their own, so that tests need no network."""
 
+import json
+import shutil
 from copy import deepcopy
 from functools import cache
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
     LlamaConfig,
@@ -126,3 +129,26 @@ def save_reference_config(folder):
     text = deepcopy(_HYBRID) | REFERENCE_WIDTH | {"num_hidden_layers": 64}
     Qwen3_5Config(text_config=text, architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(folder)
     return folder
+
+
+def add_mtp_head(folder):
+    """transformers has no MTP layer, so this one is made of the hybrid's last layer, under Qwen's names."""
+    weights, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    text, last = config["text_config"], f"model.language_model.layers.{_HYBRID['num_hidden_layers'] - 1}."
+    head = {name.replace(last, "mtp.layers.0."): its.clone() for name, its in weights.items() if name.startswith(last)}
+    head["mtp.fc.weight"] = torch.eye(text["hidden_size"]).repeat(1, 2).bfloat16()
+    for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+        head[f"mtp.{norm}.weight"] = weights["model.language_model.norm.weight"].clone()
+    save_file(
+        {name: its.clone() for name, its in weights.items()} | head, folder / "model.safetensors", {"format": "pt"}
+    )
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": text | {"mtp_num_hidden_layers": 1}}))
+    return folder
+
+
+def sharpen(folder, copy):
+    """The same greedy choices, made with the confidence of a trained model, which a drafter then can share."""
+    weights = load_file(shutil.copytree(folder, copy) / "model.safetensors")
+    sharper = {name: its * (16 if name == "lm_head.weight" else 1) for name, its in weights.items()}
+    save_file(sharper, copy / "model.safetensors", {"format": "pt"})
+    return copy

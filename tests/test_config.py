@@ -52,7 +52,7 @@ def test_overrides_are_yaml_values(tmp_path):
         ("target: {model: m}", ["server.engine=sglang"], "'vllm' or 'transformers'"),
         ("target: {model: m}", ["handoff.quota=lots"], "handoff.quota"),
         ("target: {model: m}", ["train.gpus=[1,1]"], "train.gpus: should name some GPUs, each once"),
-        ("target: {model: m}", ["drafter.init=some/drafter"], "from scratch only"),
+        ("target: {model: m}", ["bench.extra_args=[--api-key=hush]"], "is a secret"),
     ],
 )
 def test_a_bad_config_names_its_cause(tmp_path, text, overrides, message):
@@ -96,7 +96,7 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
     unset = {key for key, value in job.config.flat().items() if value is None}
     assert unset == {
         *("drafter.init", "data.max_samples", "data.thinking", "server.port", "server.gpus", "handoff.offline"),
-        *("train.gpus", "train.max_steps"),
+        *("train.gpus", "train.max_steps", "monitor.wandb"),
     }
     job.folder.write_config(job.config)
     assert resolve(load_config(job.folder.config), Placement((), ())).config.flat() == job.config.flat()

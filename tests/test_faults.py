@@ -1,6 +1,5 @@
 """Each fault of docs/faults.md, against real trainers and a real server."""
 
-import os
 import signal
 import time
 from itertools import cycle
@@ -99,21 +98,8 @@ def test_faults_that_pass_heal_and_change_no_bit(tmp_path, rig, undisturbed):
     assert not list(rig.volume.iterdir())
 
 
-SPOIL_TWO_STEPS_ON_ONE_WORKER = """
-import itertools, os
-if os.environ.get("RANK") == "1":
-    import torch
-    calls = itertools.count()  # the first is the warm-up
-    def spoil(module, _inputs, output):
-        if type(module).__name__ == "Drafter" and module.training and next(calls) in (8, 11):
-            return output * torch.nan
-    torch.nn.modules.module.register_module_forward_hook(spoil)
-"""
-
-
 def test_a_bad_document_and_a_bad_step_are_skipped_by_all_and_counted(tmp_path, monkeypatch, rig, undisturbed):
-    (tmp_path / "sitecustomize.py").write_text(SPOIL_TWO_STEPS_ON_ONE_WORKER)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    saboteur.spoil_steps(tmp_path, monkeypatch, rank=1, passes=(8, 11))
     tries = []
 
     def choose(_, prompt):

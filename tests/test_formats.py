@@ -1,5 +1,7 @@
 import json
+import tempfile
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,8 +36,8 @@ def target(dense):
     return read_target(str(dense))
 
 
-def save_config(folder, spec, target):
-    (folder / "config.json").write_text(json.dumps(to_config(spec, target, "float32")))
+def save_config(folder, spec, target, form=None, **changes):
+    (folder / "config.json").write_text(json.dumps(to_config(spec, target, "float32", form) | changes))
     return str(folder)
 
 
@@ -54,17 +56,54 @@ def test_attention_is_stored_exactly_or_refused(tmp_path, target, layers):
 
 @pytest.mark.vllm
 @pytest.mark.slow
-@pytest.mark.parametrize("layers", SERVABLE)
-def test_vllm_reads_the_attention_that_was_trained(tmp_path, monkeypatch, target, layers):
+def test_vllm_reads_the_attention_that_was_trained_and_others_configs_as_we_do(tmp_path, monkeypatch, target):
     from vllm.model_executor.models import qwen3_dflash
     from vllm.transformers_utils.config import get_config
 
     monkeypatch.setattr(
         qwen3_dflash, "get_current_vllm_config", lambda: type("OnCuda", (), {"use_v2_model_runner": True})
     )
-    config = get_config(save_config(tmp_path, small_spec(target, layers=layers), target), trust_remote_code=False)
-    assert tuple(LayerAttention(*qwen3_dflash._resolve_layer_attention(config, i)) for i in range(2)) == layers
-    assert config.dflash_config["target_layer_ids"] == [1, 3]
+
+    def vllm_s_reading(folder):
+        config = get_config(folder, trust_remote_code=False)
+        assert config.dflash_config["target_layer_ids"] == [1, 3]
+        return tuple(LayerAttention(*qwen3_dflash._resolve_layer_attention(config, i)) for i in range(2))
+
+    def new_folder():
+        return Path(tempfile.mkdtemp(dir=tmp_path))
+
+    for layers, own in SERVABLE.items():
+        for form in {own, "z-lab"}:
+            folder = save_config(new_folder(), small_spec(target, layers=layers), target, form)
+            assert vllm_s_reading(folder) == read_spec(folder, target).layers == layers
+
+    dflash = {"mask_token_id": 3, "target_layer_ids": [1, 3]}
+    for layers, form, changes in [
+        ((SLIDING, FULL), "speculators", {"sliding_window_non_causal": False}),
+        ((SLIDING, FULL), "z-lab", {"is_causal": None, "dflash_config": dflash | {"causal": True}}),
+        ((SLIDING, FULL), "z-lab", {"dflash_config": dflash | {"causal": True, "swa_window_size": 7}}),
+        ((FULL, FULL), "z-lab", {"dflash_config": dflash | {"use_swa": True, "swa_window_size": 9}}),
+    ]:
+        folder = save_config(new_folder(), small_spec(target, layers=layers), target, form, **changes)
+        assert vllm_s_reading(folder) == read_spec(folder, target).layers != layers
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["DFlash2DraftModel"]}, "architectures is"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_type is yarn"),
+        ({"partial_rotary_factor": 0.25}, "partial_rotary_factor is 0.25"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"dflash_config": {"mask_token_id": 3, "target_layer_ids": [3, 1]}}, "ascending order"),
+        ({"num_target_layers": 9}, "and 9 layers"),
+        ({"sliding_window": None}, "is not valid"),
+        ({"draftline_format": 99}, "later version"),
+    ],
+)
+def test_what_the_forward_pass_would_compute_otherwise_is_refused(tmp_path, target, changes, message):
+    with pytest.raises(BadInput, match=message):
+        read_spec(save_config(tmp_path, small_spec(target), target, "z-lab", **changes), target)
 
 
 def test_saving_and_loading_keeps_every_weight_and_the_vocabulary(tmp_path, target):

@@ -1,6 +1,7 @@
 """What only a CUDA device can show. Run with `pytest -m gpu -s`."""
 
 import copy
+import json
 import math
 import os
 import shutil
@@ -13,12 +14,25 @@ import psutil
 import pynvml
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import saboteur
 import targets
-from commands import DRAFTLINE, background, draftline, read_metrics, read_status, write_config
-from drafters import FULL, loss_and_gradients, random_drafter, random_examples, relative_error, small_spec
+from commands import DRAFTLINE, background, draftline, read_metrics, read_status, wait_until, write_config
+from drafters import (
+    FULL,
+    SLIDING_CAUSAL,
+    loss_and_gradients,
+    random_drafter,
+    random_examples,
+    relative_error,
+    save_trained_drafter,
+    small_spec,
+)
 from draftline.config import load_config
 from draftline.data.prepare import prepare
+from draftline.data.prompts import read_prompts
+from draftline.data.render import Renderer
 from draftline.doctor.memory import trainer_bytes
 from draftline.drafter import fp8, head
 from draftline.drafter.formats import read_spec
@@ -27,6 +41,7 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.drafter.step import Step
+from draftline.run.machine import free_port
 from draftline.target.checkpoint import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
@@ -224,3 +239,48 @@ def test_a_run_trains_the_full_size_drafter_and_resumes(tmp_path, wide):
 def test_the_memory_model_holds_for_another_shape(tmp_path, wide):
     train = {"pack_anchors": 1024, "anchors_per_token": 0.25}
     assert 0.85 < run_and_hold_the_doctor_to_the_peak(tmp_path, wide, {"layers": 2}, train)[1] < 1.15
+
+
+@pytest.mark.slow
+def test_a_warm_start_is_killed_and_resumed_skips_a_bad_step_and_exports(tmp_path, monkeypatch):
+    folder = targets.save_dense(tmp_path / "target")
+    target, port = read_target(str(folder)), free_port()
+    prompts = [prompt for _, prompt in read_prompts(["sample:code"], Renderer(target.name), 999, 8)]
+    init = save_trained_drafter(tmp_path / "init", target, prompts, 32, layers=(SLIDING_CAUSAL, FULL), head_dim=64)
+    train = {"passes": 8, "epochs": 6, "checkpoint_every": 20, "lr": 3e-4}
+    config = write_config(
+        tmp_path, folder, run={"device": "cuda"}, drafter={"init": init}, server={"port": port}, train=train
+    )
+    whole, killed, spoilt = (tmp_path / name for name in ("run", "killed", "spoilt"))
+    with saboteur.serving(config, port, tmp_path / "server.log"):
+        print(draftline("train", config).stdout)
+        with background([*DRAFTLINE, "train", config, f"run.dir={killed}"], log := tmp_path / "log") as trainer:
+            wait_until(lambda: read_status(killed).get("step", 0) > 50, trainer, log)
+            for process in (trainer, *trainer.children(recursive=True)):
+                process.kill()
+        time.sleep(3)
+        assert "Resuming after step" in draftline("train", config, f"run.dir={killed}").stdout
+        saboteur.spoil_steps(tmp_path, monkeypatch, rank=0, passes=(30,))
+        assert "0 documents and 1 steps were skipped" in draftline("train", config, f"run.dir={spoilt}").stdout
+
+    ours, theirs = (read_metrics(run) for run in (killed, whole))
+    weights = [
+        torch.cat([w.flatten() for w in load_file(run / "drafter/model.safetensors").values()])
+        for run in (killed, whole, spoilt)
+    ]
+    print(f"{len(ours)} steps; resumed, the weights are {relative_error(*weights[:2]):.1e} apart")
+    assert [(line["step"], line["anchors"]) for line in ours] == [(line["step"], line["anchors"]) for line in theirs]
+    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], rel=0.02)
+    assert relative_error(*weights[:2]) < 0.01
+    assert relative_error(*weights[1:]) < 0.05
+
+    draftline("export", whole, tmp_path / "out")
+    torch.testing.assert_close(
+        *(load_file(its / "model.safetensors") for its in (whole / "drafter", tmp_path / "out")), rtol=0, atol=0
+    )
+    options = ["--target", folder, "--prompts=sample:code", "--max-samples=8", "--max-new-tokens=32", "--tree-nodes=16"]
+    scores = json.loads(
+        draftline("evaluate", init, tmp_path / "out", *options, "--decode", "--dtype=float32", "--json").stdout
+    )
+    assert [its["tree"]["exact_responses"] for its in scores["drafters"]] == [8, 8]
+    print(draftline("evaluate", init, tmp_path / "out", *options, "--temperature=0.05").stdout)

@@ -192,7 +192,9 @@ print(json.dumps([
 @pytest.mark.vllm
 def test_the_reference_job_s_arguments_pass_vllm_s_own_parser_and_checks(tmp_path):
     model = targets.save_reference_config(tmp_path)
-    config = load_config(Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml", [f"target.model={model}"])
+    config = load_config(
+        Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml", [f"target.model={model}", "drafter.init=null"]
+    )
     job = resolve(config, Placement(("0", "1"), tuple("234567")))
     command = [sys.executable, "-c", VLLM_S_READING, "serve", *vllm_engine.arguments(job)]
     reading = json.loads(must(*command, env=vllm_engine.environment(job, os.environ)).splitlines()[-1])

@@ -75,7 +75,7 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
         options = ["--target", target, "--prompts", file, "--max-new-tokens", NEW_TOKENS, "--json"]
         evaluated = json.loads(draftline("evaluate", drafter, *options).stdout)["acceptance_length"]
     else:  # in bf16 a random model soon writes other text, so vLLM's own text is scored
-        monkeypatch.setattr(TargetModel, "generate", lambda _, batch, __: [texts[prompts.index(p)] for p in batch])
+        monkeypatch.setattr(TargetModel, "generate", lambda _, batch, *__: [texts[prompts.index(p)] for p in batch])
         evaluated = evaluate(str(drafter), str(target), file, NEW_TOKENS, None).acceptance_length
     print(f"{untrained=:.3f} {trained=:.3f} {evaluated=:.3f} {served=:.3f}")
 

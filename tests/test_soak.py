@@ -71,9 +71,7 @@ def test_nothing_grows(tmp_path, dense):
     lines, status = read_metrics(run), read_status(run)
     print(f"{len(lines):,} steps, {server.count:,} requests, {status['skipped_documents']} skipped; faults: {counts}")
     print(f"The volume held at most {max(used) / QUOTA:.1%} of its quota, in {len(used):,} looks.")
-    print(
-        f"MiB and open files of server, launcher and workers, in the second quarter and the last:\n{early / [2**20, 1]}\n{late / [2**20, 1]}"
-    )
+    print(f"MiB and open files by process, in quarters 2 and 4:\n{early / [2**20, 1]}\n{late / [2**20, 1]}")
     assert QUOTA / 2 < max(used) <= QUOTA
     assert (late[:, 0] < 1.05 * early[:, 0]).all()
     assert (late[:, 1] <= early[:, 1] + 4).all()

@@ -1,4 +1,8 @@
-"""Our forward pass against speculators', which gets its weights by loading the folder that we save."""
+"""Our forward pass against speculators', which gets its weights by loading the folder that we save.
+
+speculators counts a window from the anchor, and vLLM from each slot. So windows here are too wide to cut anything,
+and test_export.py holds narrow ones to z-lab's code.
+"""
 
 import numpy as np
 import pytest
@@ -7,13 +11,17 @@ from speculators import SpeculatorModel
 from speculators.losses import resolve_loss_config
 from speculators.models.dflash import core
 
-from drafters import FULL, SLIDING, SLIDING_CAUSAL, random_drafter, random_examples, small_spec
+from drafters import FULL, random_drafter, random_examples, small_spec
+from draftline.drafter.formats import read_spec
 from draftline.drafter.loss import Objective
 from draftline.drafter.pack import Packer
+from draftline.drafter.spec import LayerAttention
 from draftline.drafter.step import Step
-from draftline.drafter.store import save_drafter
+from draftline.drafter.store import load_drafter, save_drafter
 from draftline.target.checkpoint import read_target
 from draftline.target.shared import load_shared
+
+SLIDING, SLIDING_CAUSAL = (LayerAttention(100, causal) for causal in (False, True))
 
 
 def load_peer(folder):
@@ -84,3 +92,16 @@ def test_logits_loss_and_gradients_match(request, tmp_path, monkeypatch, model, 
     for name, weight in step.drafter.named_parameters():
         expected = peer_weights[name].grad
         torch.testing.assert_close(weight.grad, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def test_what_speculators_saves_is_read_whole(tmp_path, dense):
+    target = read_target(str(dense))
+    shared, spec = load_shared(target, torch.device("cpu"), torch.float32), small_spec(target, vocab_size=100)
+    step = Step(random_drafter(spec), shared, Objective(), torch.arange(7, 507, 5))
+    save_drafter(tmp_path / "ours", step, target)
+    load_peer(tmp_path / "ours").save_pretrained(theirs := str(tmp_path / "theirs"), max_shard_size="500KB")
+    drafter, tokens = load_drafter(theirs, read_spec(theirs, target), shared)
+    assert drafter.spec == spec
+    torch.testing.assert_close(
+        (drafter.state_dict(), tokens), (step.drafter.state_dict(), step.draft_tokens), rtol=0, atol=0
+    )

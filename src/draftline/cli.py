@@ -6,9 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -29,6 +28,8 @@ TargetOption = Annotated[str, typer.Option("--target", metavar="MODEL", help="A 
 RunDir = Annotated[Path | None, typer.Argument(help="A run's folder. Default: the live or the last one in runs/.")]
 Paired = Annotated[bool, typer.Option("--paired", help="As the stack runs it: it ends when the other service does.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+DtypeOption = Annotated[Literal["bfloat16", "float32"] | None, typer.Option(help="Default: bfloat16 on a GPU.")]
+TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python that comes with the target.")]
 
 _RESUMES = "The same command resumes from the last checkpoint."
 _GOES_ON = "The same command goes on from there."
@@ -206,34 +207,75 @@ def inspect(
     thinking: Annotated[bool | None, typer.Option(help="As data.thinking. Default: the template's.")] = None,
     column: Annotated[list[str] | None, typer.Option(metavar="OURS=THEIRS", help="Such as prompt=ask.")] = None,
     as_json: JsonOption = False,
+    trust_remote_code: TrustOption = False,
 ) -> None:
     """Show a data file as the trainer sees it, with the supervised tokens marked."""
     from draftline.data.inspect import inspect
 
     columns = dict(pair.partition("=")[::2] for pair in column or ())
     limit = limit or (None if as_json else 5)
-    inspect(node.data_path(str(file)), target, max_tokens, limit, as_json, thinking, columns)
+    inspect(node.data_path(str(file)), target, max_tokens, limit, as_json, thinking, columns, trust_remote_code)
 
 
 @app.command()
 def evaluate(
-    drafter: Annotated[str, typer.Argument(help="A drafter's folder.")],
+    drafters: Annotated[list[str], typer.Argument(metavar="DRAFTER...", help="Folders or Hub names, side by side.")],
     target: TargetOption,
-    prompts: Annotated[Path, typer.Option(metavar="FILE", help="A data file. Its last responses are not used.")],
+    prompts: Annotated[list[str], typer.Option(metavar="FILE", help="A data file; repeat it for several sources.")],
     max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest response.")] = 128,
     max_samples: Annotated[int | None, typer.Option(min=1, help="Use a seeded sample of the prompts.")] = None,
     as_json: JsonOption = False,
+    temperature: Annotated[float, typer.Option(min=0, help="Of the target's responses. 0 is greedy.")] = 0,
+    tree_nodes: Annotated[int | None, typer.Option(min=1, max=4096, help="Also score DDTree with this budget.")] = None,
+    decode: Annotated[bool, typer.Option("--decode", help="Decode with the trees, and compare the text.")] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
+    dtype: DtypeOption = None,
+    trust_remote_code: TrustOption = False,
 ) -> None:
-    """Measure a drafter's acceptance length under greedy decoding."""
-    from draftline.evaluate.command import evaluate
+    """Measure acceptance lengths on the target's own responses to some prompts."""
+    from draftline.evaluate import table
+    from draftline.evaluate.command import compare
+    from draftline.evaluate.results import Options
 
+    options = Options(max_new_tokens, max_samples, temperature, tree_nodes, decode, seed, dtype, trust_remote_code)
     with redirect_stdout(sys.stderr):
-        result = evaluate(drafter, target, node.data_path(str(prompts)), max_new_tokens, max_samples)
-    summary = (
-        f"Acceptance length {result.acceptance_length:.3f}: {result.tokens:,} tokens in "
-        f"{result.rounds:,} verification rounds, over {result.prompts:,} prompts."
-    )
-    print(json.dumps(asdict(result)) if as_json else summary)
+        evaluations = compare(drafters, target, prompts, options)
+    print(json.dumps(table.as_json(evaluations)) if as_json else table.as_text(evaluations))
+
+
+@app.command()
+def export(
+    run_dir: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    form: Annotated[
+        Literal["speculators", "z-lab"] | None, typer.Option("--format", help="Default: that of the run's own drafter.")
+    ] = None,
+    checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP")] = "last",
+    dtype: DtypeOption = None,
+    target: Annotated[str | None, typer.Option(metavar="MODEL", help="If it has moved since the run.")] = None,
+) -> None:
+    """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
+    from draftline.train.export import export
+
+    print(export(node.place(run_dir), node.place(out), form, checkpoint, dtype, target))
+
+
+@app.command()
+def bench(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Time real vLLM with no speculation, with the target's MTP head, and with each drafter."""
+    from draftline.bench.command import bench
+
+    with _stoppable("The arms that were done are in the run's bench/."):
+        bench(node.load(config, overrides))
+
+
+@app.command()
+def serve_drafter(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Serve the target with the trained drafter in vLLM, until stopped."""
+    from draftline.bench.serving import serve_drafter
+
+    with suppress(KeyboardInterrupt):
+        serve_drafter(node.load(config, overrides))
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import torch
 from pydantic import ByteSize
 
 from draftline.batch.gpus import on_every_gpu
-from draftline.batch.threads import in_order
 from draftline.config import Config
 from draftline.data.corpus import Corpus
 from draftline.errors import BadInput
@@ -20,6 +19,7 @@ from draftline.handoff.states import StateShape, read_states
 from draftline.run import node
 from draftline.run.job import PROBE_TOKENS, Job
 from draftline.run.storage import owning, write_whole
+from draftline.run.threads import in_order
 from draftline.target.shared import load_shared
 from draftline.train.launch import side_job
 

@@ -10,7 +10,6 @@ from draftline.batch.authors import Author, ChatAuthor, TokenAuthor
 from draftline.batch.gpus import on_every_gpu
 from draftline.batch.output import Output
 from draftline.batch.rewriting import rewrite
-from draftline.batch.threads import in_order
 from draftline.config import Config
 from draftline.data.conversation import BadRow
 from draftline.data.forms import read_row
@@ -21,6 +20,7 @@ from draftline.data.sources import Located, Row, locate
 from draftline.errors import BadInput
 from draftline.run import node
 from draftline.run.job import Job
+from draftline.run.threads import in_order
 from draftline.train.launch import Launcher, side_job
 
 FORMAT = 1
@@ -41,7 +41,7 @@ def regenerate(config: Config, options: Options) -> None:
             "--url should be like http://host:8000/v1, with no password or query: a key goes in OPENAI_API_KEY."
         )
     out = node.place(options.out or node.run_dir(config) / "regenerated.jsonl")
-    config = config.with_values({"server.text_only": True, "handoff.offline": None})
+    config = config.with_values({"server.text_only": True, "handoff.offline": None, "drafter.init": None})
     with side_job(config if options.url else on_every_gpu(config), needs_server=not options.url) as launcher:
         job, data = launcher.job, launcher.job.config.data
         sources = [locate(source, data.cache_dir) for source in data.sources]

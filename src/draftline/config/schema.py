@@ -55,6 +55,21 @@ Gpus = Annotated[tuple[NonNegativeInt, ...], OneOrMany, AfterValidator(_each_onc
 _SECRET = re.compile(r"(^|[-_])(token|api[-_]key|access[-_]key|secret|password)(=|$)", re.IGNORECASE)
 
 
+def _no_secrets(words: Any) -> Any:
+    for word in words:
+        if _SECRET.search(word):
+            raise ValueError(
+                f"{word.partition('=')[0]} is a secret, and the config is copied into the run's folder; "
+                "export it in the environment instead, which the server inherits"
+            )
+    return words
+
+
+Arguments = Annotated[tuple[str, ...], AfterValidator(_no_secrets)]
+Names = Annotated[tuple[Name, ...], OneOrMany]
+Counts = Annotated[tuple[PositiveInt, ...], OneOrMany]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -91,7 +106,8 @@ class TargetConfig(Section):
 
 
 class DrafterConfig(Section):
-    init: str | None = None
+    init: Name | None = None
+    init_optional: bool = False
     layers: PositiveInt = 5
     block_size: Annotated[int, Field(ge=2, le=128)] = 16
     heads: PositiveInt = AUTO
@@ -99,15 +115,11 @@ class DrafterConfig(Section):
     head_dim: Annotated[int, Field(gt=0, multiple_of=2)] = AUTO
     ffn_size: PositiveInt = AUTO
     rope_theta: PositiveFloat = AUTO
+    norm_eps: PositiveFloat = AUTO
     windows: tuple[PositiveInt | None, ...] = AUTO
     causal: tuple[bool, ...] = AUTO
     mask_token_id: NonNegativeInt = AUTO
     vocab_size: PositiveInt = AUTO
-
-    @field_validator("init")
-    @classmethod
-    def _from_scratch_only(cls, init: str) -> str:
-        raise ValueError("this version trains from scratch only; set it to null")
 
 
 def _our_columns(columns: dict[str, str]) -> dict[str, str]:
@@ -176,8 +188,8 @@ class ServerConfig(Section):
     startup_seconds: PositiveFloat = 3600
     restarts: NonNegativeInt = 3
     max_queue: PositiveInt = 4096
-    extra_args: tuple[str, ...] = ()
-    env: dict[str, str] = {}
+    extra_args: Arguments = ()
+    env: Annotated[dict[str, str], AfterValidator(_no_secrets)] = {}
 
     @property
     def size(self) -> int:
@@ -192,17 +204,6 @@ class ServerConfig(Section):
             replicas = self.replicas or 1
             return replicas, self.tensor_parallel or (self.size // replicas if can_share_a_target else 1)
         return self.size // (self.tensor_parallel or 1), self.tensor_parallel or 1
-
-    @field_validator("extra_args", "env")
-    @classmethod
-    def _no_secrets(cls, value: Any) -> Any:
-        for word in value:
-            if _SECRET.search(word):
-                raise ValueError(
-                    f"{word.partition('=')[0]} is a secret, and the config is copied into the run's folder; "
-                    "export it in the environment instead, which the server inherits"
-                )
-        return value
 
 
 class HandoffConfig(Section):
@@ -247,6 +248,23 @@ class TrainConfig(Section):
     stall_seconds: PositiveFloat = 300
 
 
+class BenchConfig(Section):
+    drafters: Names = ()
+    prompts: Annotated[Names, Field(min_length=1)] = ("sample:instructions", "sample:code")
+    concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32)
+    rounds: PositiveInt = 8
+    max_new_tokens: Annotated[int, Field(ge=2)] = 256
+    temperature: NonNegativeFloat = 0
+    speculative_tokens: Counts = ()
+    mtp_tokens: Counts = (1, 2, 3)
+    extra_args: Arguments = ()
+
+
+class MonitorConfig(Section):
+    tensorboard: bool = False
+    wandb: Name | None = None
+
+
 class Config(Section):
     run: RunConfig = RunConfig()
     target: TargetConfig
@@ -255,6 +273,8 @@ class Config(Section):
     server: ServerConfig = ServerConfig()
     handoff: HandoffConfig = HandoffConfig()
     train: TrainConfig = TrainConfig()
+    bench: BenchConfig = BenchConfig()
+    monitor: MonitorConfig = MonitorConfig()
     # What a run noted in its config.yaml. Accepted so that the file can be run again, and never read.
     recorded: dict[str, Any] = Field(default={}, exclude=True)
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.run import machine, node
-from draftline.run.job import LARGEST_DEFAULT_QUOTA
+from draftline.run.job import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA
 
 _SPARE = 1 / 32  # of the volume, for pages that are partly filled and files on their way out
 
 
 def print_needs(config: Config) -> None:
-    """Lines of `KIND VALUE`: the run's folder, the volume's size, and paths to `read` and to `write`."""
+    """Lines of `KIND VALUE`: the run's folder, its port, the volume's size, and paths to `read` and to `write`."""
     for kind, value in list(_needs(config)):
         if not str(value).isprintable():
             raise BadInput(f"The path {str(value)!r} has a control character. Rename it.")
@@ -24,10 +24,14 @@ def _needs(config: Config) -> Iterator[tuple[str, object]]:
         if node.volume() and (reserved := node.gpu_list(service)) and reserved != listed:
             raise BadInput(f"{key}.gpus can't change what Docker reserves. Set {service}_GPUS instead.")
     yield "run", node.run_dir(config)
+    yield "port", config.server.port or DEFAULT_PORT
     # With no quota given, a run takes half of its volume.
     quota = config.handoff.quota or min(2 * LARGEST_DEFAULT_QUOTA, machine.ram())
     yield "volume", int(quota * (1 + _SPARE))
     yield "read", node.place(config.target.model)  # a Hub name is no path on the host, and is passed over
+    for name in (config.drafter.init, *config.bench.drafters, *config.bench.prompts):
+        if name:
+            yield "read", node.place(name)
     for source in config.data.sources:
         if source.path and not source.path.startswith(node.SAMPLE_PREFIX):
             path = node.place(source.path)

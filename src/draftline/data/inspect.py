@@ -32,13 +32,14 @@ def inspect(
     as_json: bool,
     thinking: bool | None = None,
     columns: Mapping[str, str] | None = None,
+    trust_remote_code: bool = False,
 ) -> None:
     """Duplicates are shown too. A bad row is named on standard error, and passed over."""
     entry = {"path": str(path), "columns": dict(columns or {})}
     (source,) = parse_config({"target": {"model": model}, "data": {"files": [entry]}}).data.sources
     check_sources([source])
     target = read_target(model)
-    settings = Settings(target.name, thinking, max_tokens, target.vocab_size)
+    settings = Settings(target.name, thinking, max_tokens, target.vocab_size, trust_remote_code=trust_remote_code)
     report, console = Report(), Console(soft_wrap=True)
     for origin, row in islice(locate(source).records(), limit):
         (result,) = tokenise_batch([(origin, row, source.columns)], settings)

@@ -31,12 +31,16 @@ def plan_sight(
     layer: LayerAttention,
     sparse: bool,
 ) -> Sight:
-    if layer.window is not None:
-        starts = np.maximum(starts, anchors - layer.window)
     slots = np.arange(len(anchors) * block_size)
-    block_start = context_rows + slots - slots % block_size
-    block_end = context_rows + slots + 1 if layer.causal else block_start + block_size
-    runs = np.stack([starts.repeat(block_size), anchors.repeat(block_size), block_start, block_end])
+    place, own_row = slots % block_size, context_rows + slots
+    context_start, context_end = starts.repeat(block_size), anchors.repeat(block_size)
+    block_start = own_row - place
+    block_end = own_row + 1 if layer.causal else block_start + block_size
+    if layer.window is not None:  # each slot has its own, as in vLLM
+        reach = layer.window - 1
+        context_start = np.clip(context_end + place - reach, context_start, context_end)
+        block_start, block_end = np.maximum(block_start, own_row - reach), np.minimum(block_end, own_row + reach + 1)
+    runs = np.stack([context_start, context_end, block_start, block_end])
     tiles = _plan_tiles(runs.T, context_rows + len(slots)) if sparse else ()
     return Sight(tuple(torch.tensor(bounds, dtype=torch.int32) for bounds in runs), tiles)
 

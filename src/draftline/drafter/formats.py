@@ -1,23 +1,23 @@
 """A drafter's config.json, in the two forms that vLLM loads.
 
 speculators' form has one flag for causality, and trains its full layers in both directions whatever
-the flag says. z-lab's flat form is used only for what that can't say.
+the flag says. A run uses z-lab's flat form only for what that can't say.
 """
 
+from dataclasses import fields
 from typing import Any, Literal
 
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput
-from draftline.target import files
 from draftline.target.checkpoint import Target
-from draftline.target.taps import from_state_ids, to_state_ids
+from draftline.target.stored_drafter import FORMAT, FULL, SLIDING, StoredDrafter
+from draftline.target.taps import to_state_ids
 
-FORMAT = 1
+Form = Literal["speculators", "z-lab"]
 _SPECULATORS_VERSION = "0.9.0"  # whose reading of these files the tests check
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
-def format_for(spec: DrafterSpec, target: Target) -> Literal["speculators", "z-lab"]:
+def format_for(spec: DrafterSpec, target: Target) -> Form:
     """The form from which vLLM attends as this drafter does. Refuses a drafter that it can't serve."""
     if len({layer.window for layer in spec.layers} - {None}) > 1:
         raise BadInput("drafter.windows has several sizes, and vLLM serves one. Make them equal, or null.")
@@ -34,7 +34,26 @@ def format_for(spec: DrafterSpec, target: Target) -> Literal["speculators", "z-l
     return "z-lab"
 
 
-def to_config(spec: DrafterSpec, target: Target, dtype: str) -> dict[str, Any]:
+def check_form(form: Form, spec: DrafterSpec, target: Target) -> None:
+    """Refuses a form whose readers would compute something else than this drafter does."""
+    if form == "speculators" and format_for(spec, target) != form:
+        raise BadInput(
+            f"speculators' format can't say that the layers' causality is {[layer.causal for layer in spec.layers]}: "
+            "it has one flag, and runs full layers in both directions. Use --format z-lab."
+        )
+    if form == "z-lab" and spec.vocab_size != target.vocab_size:
+        raise BadInput(
+            f"This drafter proposes {spec.vocab_size:,} of the target's {target.vocab_size:,} tokens, which z-lab's "
+            "format can't say. Use --format speculators."
+        )
+    if form == "z-lab" != format_for(spec, target) and target.layers - 1 in spec.taps:
+        raise BadInput(
+            "This drafter taps the target's last layer, which z-lab's code reads after the final norm, and vLLM "
+            "before it. Use --format speculators."
+        )
+
+
+def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None = None) -> dict[str, Any]:
     window = max(layer.window or 0 for layer in spec.layers) or None
     causal = [layer.causal for layer in spec.layers]
     layers = {
@@ -51,7 +70,7 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str) -> dict[str, Any]:
         "rms_norm_eps": spec.norm_eps,
         "max_position_embeddings": target.max_positions,
         "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta},
-        "layer_types": [_SLIDING if layer.window else _FULL for layer in spec.layers],
+        "layer_types": [SLIDING if layer.window else FULL for layer in spec.layers],
         "use_sliding_window": window is not None,
         "sliding_window": window,
         "tie_word_embeddings": False,
@@ -62,11 +81,11 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str) -> dict[str, Any]:
         "dtype": dtype,
         "draftline_format": FORMAT,
     }
-    if format_for(spec, target) == "z-lab":
-        dflash: dict[str, Any] = {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)}
-        if all(causal):
-            dflash["causal"] = True
-        return common | layers | {"num_target_layers": target.layers, "dflash_config": dflash}
+    if (form or format_for(spec, target)) == "z-lab":
+        dflash = {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)}
+        # Left unsaid, the sliding layers are causal. vLLM, SGLang and z-lab's own code all read this key.
+        alike = {"is_causal": causal[0]} if causal != [layer.window is not None for layer in spec.layers] else {}
+        return common | layers | alike | {"num_target_layers": target.layers, "dflash_config": dflash}
     return common | {
         "speculators_model_type": "dflash",
         "speculators_version": _SPECULATORS_VERSION,
@@ -87,50 +106,14 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str) -> dict[str, Any]:
 
 def from_config(config: dict[str, Any]) -> DrafterSpec:
     """Reads either form as vLLM does. Raises KeyError for a config that is neither."""
-    if config.get("draftline_format", FORMAT) > FORMAT:
-        raise BadInput("This drafter is from a later version of draftline. Upgrade to read it.")
-    if config.get("sample_from_anchor"):
-        raise BadInput("This drafter samples from its anchor, which draftline doesn't support.")
-    if config.get("speculators_model_type") == "dflash":
-        layers, own = config["transformer_layer_config"], config
-        taps = from_state_ids(config["aux_hidden_state_layer_ids"])
-        all_causal = not config.get("sliding_window_non_causal", True)
-    else:
-        layers, own = config, config["dflash_config"]
-        taps, all_causal = tuple(own["target_layer_ids"]), config.get("is_causal", own.get("causal"))
-    sliding = [kind == _SLIDING for kind in layers.get("layer_types") or [_FULL] * layers["num_hidden_layers"]]
-    return DrafterSpec(
-        width=layers["hidden_size"],
-        ffn_size=layers["intermediate_size"],
-        heads=layers["num_attention_heads"],
-        kv_heads=layers["num_key_value_heads"],
-        head_dim=layers["head_dim"],
-        layers=tuple(
-            LayerAttention(layers["sliding_window"] if slides else None, slides if all_causal is None else all_causal)
-            for slides in sliding
-        ),
-        rope_theta=(layers.get("rope_parameters") or layers)["rope_theta"],
-        norm_eps=layers["rms_norm_eps"],
-        block_size=config["block_size"],
-        taps=taps,
-        mask_token_id=own["mask_token_id"],
-        vocab_size=config.get("draft_vocab_size") or layers["vocab_size"],
-    )
+    return _spec_of(StoredDrafter.parse(config))
 
 
 def read_spec(name: str, target: Target) -> DrafterSpec:
     """The shape of a stored drafter, checked against the target that it is to draft for."""
-    config = files.read_json(name, "config.json")
-    try:
-        spec = from_config(config)
-    except KeyError as error:
-        raise BadInput(
-            f"{name} is not a DFlash drafter: it has no config.json with {error}. A run's is in its drafter/."
-        ) from None
-    vocab_size = config.get("transformer_layer_config", config)["vocab_size"]
-    if (spec.width, vocab_size) != (target.width, target.vocab_size) or max(spec.taps) >= target.layers:
-        raise BadInput(
-            f"{name} is for a target of width {spec.width} and vocabulary {vocab_size}, with a layer {max(spec.taps)}. "
-            f"{target.name} has width {target.width}, vocabulary {target.vocab_size} and {target.layers} layers."
-        )
-    return spec
+    return _spec_of(StoredDrafter.read(name, target))
+
+
+def _spec_of(stored: StoredDrafter) -> DrafterSpec:
+    alike = stored.model_dump(include={field.name for field in fields(DrafterSpec)} - {"layers"})
+    return DrafterSpec(layers=tuple(map(LayerAttention, stored.windows, stored.causal)), **alike)

@@ -9,7 +9,7 @@ from draftline.target.checkpoint import Target
 
 @dataclass(frozen=True)
 class LayerAttention:
-    window: int | None  # how many tokens before the anchor a block sees; None for all
+    window: int | None  # a slot sees the tokens that are fewer than this many places away; None for all
     causal: bool  # whether a slot is blind to the later slots of its own block
 
 
@@ -40,7 +40,7 @@ class DrafterSpec:
             head_dim=drafter.head_dim,
             layers=tuple(map(LayerAttention, drafter.windows, drafter.causal)),
             rope_theta=drafter.rope_theta,
-            norm_eps=target.norm_eps,
+            norm_eps=drafter.norm_eps or target.norm_eps,
             block_size=drafter.block_size,
             taps=config.target.layers,
             mask_token_id=drafter.mask_token_id,

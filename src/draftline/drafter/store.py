@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -9,48 +10,94 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from draftline.drafter.formats import to_config
+from draftline.drafter.formats import Form, to_config
 from draftline.drafter.model import Drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
-from draftline.errors import BadInput
+from draftline.errors import BadInput, RunFailed
 from draftline.run.storage import publish
 from draftline.target import files
 from draftline.target.checkpoint import Target
+from draftline.target.shared import SharedWeights
+
+_NOT_THE_DRAFTER_S = (
+    "embed_tokens.weight",
+    "lm_head.weight",
+    "d2t",
+    "t2d",
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+)
+
+
+@dataclass(frozen=True)
+class Contents:
+    spec: DrafterSpec
+    weights: dict[str, Tensor]  # by the names of a Drafter's parameters
+    draft_tokens: Tensor | None = None
+    head: Tensor | None = None  # the target's rows for those
+    thinking: bool | None = None
+    card: str | None = None
 
 
 def save_drafter(folder: Path, step: Step, target: Target, thinking: bool | None = None) -> None:
-    tensors = dict(step.drafter.state_dict())
-    if (tokens := step.draft_tokens) is not None:
-        tensors["lm_head.weight"] = step.head
+    write_drafter(
+        folder, Contents(step.drafter.spec, step.drafter.state_dict(), step.draft_tokens, step.head, thinking), target
+    )
+
+
+def write_drafter(folder: Path, contents: Contents, target: Target, form: Form | None = None) -> None:
+    tensors, dtype = dict(contents.weights), contents.weights["fc.weight"].dtype
+    if (tokens := contents.draft_tokens) is not None and contents.head is not None:
+        tensors["lm_head.weight"] = contents.head.to(dtype)
         tensors["d2t"] = tokens.cpu() - torch.arange(len(tokens))  # offsets, not ids
         tensors["t2d"] = torch.isin(torch.arange(target.vocab_size), tokens.cpu())
-    config = to_config(step.drafter.spec, target, str(step.head.dtype).removeprefix("torch."))
-    config["draftline_thinking"] = thinking
+    config = to_config(contents.spec, target, str(dtype).removeprefix("torch."), form)
+    config["draftline_thinking"] = contents.thinking
 
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if contents.card:
+        (draft / "README.md").write_text(contents.card, encoding="utf-8")
     # Copies, because under ZeRO all the weights are views of one buffer.
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-    save_file(copies, draft / "model.safetensors", metadata={"format": "pt"})
+    try:
+        save_file(copies, draft / "model.safetensors", metadata={"format": "pt"})
+    except SafetensorError as error:
+        shutil.rmtree(draft)
+        raise RunFailed(f"Can't write the drafter in {folder}: {error}") from error
     publish(draft, folder)
 
 
-def load_drafter(name: str, spec: DrafterSpec) -> tuple[Drafter, Tensor | None]:
-    """The drafter on the CPU, and the ids of its draft vocabulary if it has one."""
-    path = files.find(name, "model.safetensors")
-    if path is None:
-        raise BadInput(f"{name} has no model.safetensors.")
+def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = None) -> tuple[Drafter, Tensor | None]:
+    """The drafter on the CPU, and the ids of its draft vocabulary if it has one.
+
+    With `shared`, refuses one whose embedding or head is not the target's: vLLM would use its own.
+    """
     with torch.device("meta"):
         drafter = Drafter(spec)
     try:
-        tensors = load_file(path)
-        offsets = tensors.get("d2t")
-        for shared in ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d"):
-            tensors.pop(shared, None)
+        tensors = {key: tensor for shard in _shards(name) for key, tensor in load_file(shard).items()}
+        embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _NOT_THE_DRAFTER_S)
         drafter.load_state_dict(tensors, assign=True)
     except (SafetensorError, RuntimeError) as error:
-        raise BadInput(f"{path} is damaged, or doesn't match its config.json: {error}") from error
-    return drafter, None if offsets is None else offsets + torch.arange(len(offsets))
+        raise BadInput(f"The weights of {name} are damaged, or don't match its config.json: {error}") from error
+    tokens = None if offsets is None else offsets + torch.arange(len(offsets))
+    if shared:
+        if (proposable := len(shared.head) if tokens is None else len(tokens)) != spec.vocab_size:
+            raise BadInput(f"The weights of {name} propose {proposable:,} tokens, and its config {spec.vocab_size:,}.")
+        rows = shared.head if tokens is None else shared.head[tokens]
+        for part, own, targets in (("embedding", embedding, shared.embedding), ("head", head, rows)):
+            if own is not None and not torch.equal(own.to(targets.device).bfloat16(), targets.bfloat16()):
+                raise BadInput(f"The {part} of {name} is not the target's. It is for another target, or was trained.")
+    return drafter, tokens
+
+
+def _shards(name: str) -> list[Path]:
+    index = files.read_json(name, "model.safetensors.index.json").get("weight_map", {})
+    found = {shard: files.find(name, shard) for shard in sorted({*index.values()}) or ["model.safetensors"]}
+    if missing := [shard for shard, path in found.items() if not path]:
+        raise BadInput(f"{name} has no {missing[0]}. Only safetensors weights are loaded.")
+    return [path for path in found.values() if path]

@@ -1,1 +1,1 @@
-"""Scores a stored drafter on the target's own responses to given prompts."""
+"""Scores stored drafters on the target's own responses to given prompts."""

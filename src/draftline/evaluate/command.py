@@ -1,40 +1,59 @@
 """`draftline evaluate`: checks its input, which needs no torch, and then measures."""
 
-from dataclasses import dataclass
+import math
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.data.rows import check_files, read_conversations
+from draftline.data.rows import check_files
 from draftline.drafter.formats import read_spec
 from draftline.errors import BadInput
-from draftline.run import preflight
+from draftline.evaluate.results import Evaluation, Options
+from draftline.run import node, preflight
 from draftline.target import files
-from draftline.target.checkpoint import read_target
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    acceptance_length: float
-    prompts: int
-    tokens: int  # made in verification rounds: a response's first token comes from the prompt's own pass
-    rounds: int
+from draftline.target.checkpoint import Target, read_target
 
 
 def evaluate(drafter: str, model: str, prompts_file: Path, max_new_tokens: int, max_samples: int | None) -> Evaluation:
-    check_files([prompts_file])
+    """One drafter, greedily."""
+    return compare([drafter], model, [str(prompts_file)], Options(max_new_tokens, max_samples))[0]
+
+
+def compare(drafters: Sequence[str], model: str, prompt_files: Sequence[str], options: Options) -> list[Evaluation]:
+    """Each drafter on the same responses. The prompts are rendered in the first one's thinking mode."""
+    check_files(list(map(node.data_path, prompt_files)))
     preflight.require("train", "torch", "accelerate")
-    drafter, target = files.locate(drafter), read_target(model)
-    spec = read_spec(drafter, target)
-    renderer = Renderer(target.name, (files.read_json(drafter, "config.json") or {}).get("draftline_thinking"))
-    prompts = []
-    for conversation in read_conversations([prompts_file], max_samples):
-        prompts.append(renderer.prompts(conversation)[-1])
-        if len(prompts[-1]) + max_new_tokens > target.max_positions:
-            raise BadInput(f"{conversation.origin}: the prompt and --max-new-tokens exceed the target's context.")
+    target = read_target(node.located(model), options.trust_remote_code)
+    _check(options, target)
+    specs = {name: read_spec(name, target) for name in map(files.locate, map(node.located, drafters))}
+    thinking = files.read_json(next(iter(specs)), "config.json").get("draftline_thinking")
+    renderer, room = (
+        Renderer(target.name, thinking, target.trust_remote_code),
+        target.max_positions - options.max_new_tokens,
+    )
+    prompts = read_prompts(prompt_files, renderer, room, options.max_samples, options.seed)
 
-    from draftline.evaluate.greedy import evaluate_greedy
+    from draftline.evaluate.trials import run_trials
 
-    tally = evaluate_greedy(drafter, spec, target, prompts, max_new_tokens)
-    if not tally.rounds:
+    trials = run_trials(
+        specs, target, prompts, options, lambda n: print(f"{n:,} of {len(prompts):,} prompts", file=sys.stderr)
+    )
+    if not any(trial.tokens for trial in trials):
         raise BadInput("The target ended every response at its first token, so nothing was drafted. Use other prompts.")
-    return Evaluation(tally.acceptance_length, len(prompts), tally.tokens, tally.rounds)
+    return [
+        Evaluation.of(trials, i, name, spec.block_size - 1, options) for i, (name, spec) in enumerate(specs.items())
+    ]
+
+
+def _check(options: Options, target: Target) -> None:
+    if not 0 <= options.temperature < math.inf:
+        raise BadInput(f"--temperature is {options.temperature}. Give a number, or 0 for greedy decoding.")
+    if options.decode and (options.temperature or not options.tree_nodes):
+        raise BadInput("--decode is greedy decoding with trees. Give --tree-nodes, and no --temperature.")
+    if options.decode and target.hybrid:
+        raise BadInput(
+            f"{target.name} has recurrent layers, which can't verify a tree in one pass. "
+            "Without --decode, the tree's acceptance length is counted all the same."
+        )

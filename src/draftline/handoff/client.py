@@ -1,11 +1,13 @@
 """The client side of vLLM's protocol, which both engines speak."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from draftline.errors import BadInput, ServerFault, Setback
 from draftline.run import node
@@ -50,6 +52,15 @@ class Client:
         body = {"prompt": prompt, "max_tokens": limit, "temperature": temperature, "return_token_ids": True}
         reply = self._call("POST", "/v1/completions", body, patience=6)
         return reply["choices"][0]["token_ids"], _states_path(reply)
+
+    def counters(self) -> Counter[str]:
+        """vLLM's Prometheus samples by name, each summed over its labels."""
+        totals: Counter[str] = Counter()
+        for family in text_string_to_metric_families(self._send("GET", "/metrics", None, 1).text):
+            if family.type == "counter":
+                for sample in family.samples:
+                    totals[sample.name] += int(sample.value)
+        return totals
 
     def _call(self, method: str, path: str, body: Any = None, patience: int = 1) -> Any:
         pause, deadline = 0.05, time.monotonic() + min(_BUSY_SECONDS, self.timeout_seconds)

@@ -51,8 +51,8 @@ def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_befor
 
 
 def narrow_file(path: Path, input_ids: list[int], shape: StateShape, device: torch.device) -> None:
-    """Checks a file, and puts its states in FP8."""
-    rows = narrow(read_states(path, np.array(input_ids), shape).to(device)).cpu()
+    """Puts the states of a file that has passed `read_states` in FP8."""
+    rows = narrow(read_states(path, np.array(input_ids), shape, seen_before=True).to(device)).cpu()
     try:
         write_states(path, input_ids, rows)
     except SafetensorError as error:

@@ -89,7 +89,9 @@ def plan(config: Config, run_dir: Path | None) -> Advice:
     measured = Measured.of(RunFolder.find(run_dir)) if run_dir else Measured.find(config)
     if (model := measured.config.target.model) != node.model_name(config):
         raise BadInput(f"{measured.folder.path} is a run of {model}, and says nothing of {config.target.model}.")
-    job = resolve(_on_the_machine_of(measured.config, config), Placement((), ()))
+    job = resolve(
+        _on_the_machine_of(measured.config, config).with_values({"drafter.init_optional": True}), Placement((), ())
+    )
     costs, train = measured.costs, job.config.train
     work = size_up(job, Job(measured.config, job.target))
     setup = Setup(server_gpus(job.config), train.workers, train.epochs, train.passes, train.anchors_per_token)

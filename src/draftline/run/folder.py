@@ -87,6 +87,10 @@ class RunFolder:
         return self.path / "drafter"
 
     @property
+    def bench(self) -> Path:
+        return self.path / "bench"
+
+    @property
     def status(self) -> StatusFile:
         return StatusFile(self.path / "status.json")
 

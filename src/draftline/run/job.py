@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from draftline.run import machine, node
 from draftline.run.folder import RunFolder
 from draftline.run.node import SAMPLE_PREFIX, data_path
 from draftline.run.placement import Placement
+from draftline.run.warm_start import adopt_init
 from draftline.target.checkpoint import Target, default_mask_token, read_target
 from draftline.target.taps import default_taps, served_layers
 
@@ -30,9 +31,10 @@ class Job:
 
     config: Config
     target: Target
+    notice: str | None = None  # where it differs from what the config asked for
 
     def with_values(self, values: dict[str, Any]) -> "Job":
-        return Job(self.config.with_values(values), self.target)
+        return replace(self, config=self.config.with_values(values))
 
     @property
     def folder(self) -> RunFolder:
@@ -91,6 +93,7 @@ def volume_dir(config: Config) -> Path:
 
 def resolve(config: Config, placement: Placement) -> Job:
     target = read_target(node.model_name(config), config.target.trust_remote_code)
+    config, notice = adopt_init(config, target)
     device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
     cuda = device == "cuda"
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
@@ -124,7 +127,7 @@ def resolve(config: Config, placement: Placement) -> Job:
             "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
         }
     )
-    job = Job(config.model_copy(update={"train": _resolve_train(Job(config, target), placement)}), target)
+    job = Job(config.model_copy(update={"train": _resolve_train(Job(config, target), placement)}), target, notice)
     _check_against_target(job)
     return job
 
@@ -177,6 +180,7 @@ def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
         head_dim=min(128, target.head_dim),
         ffn_size=target.ffn_size,
         rope_theta=target.rope_theta,
+        norm_eps=target.norm_eps,
         windows=(None,) * drafter.layers,
         causal=(False,) * drafter.layers,
         mask_token_id=default_mask_token(target) if drafter.mask_token_id is None else None,

@@ -66,9 +66,13 @@ def data_path(name: str) -> Path:
 
 
 def model_name(config: Config) -> str:
-    """target.model, as a path if it can only be one or is one here."""
-    model = config.target.model
-    return str(place(model)) if model.startswith(("/", ".", "~")) or place(model).is_dir() else model
+    return located(config.target.model)
+
+
+def located(model: str) -> str:
+    """A model's name, as a path if it can only be one or is one here."""
+    is_path = model.startswith(("/", ".", "~")) or model.count("/") > 1 or place(model).is_dir()
+    return str(place(model).resolve()) if is_path else model
 
 
 def run_dir(config: Config) -> Path:

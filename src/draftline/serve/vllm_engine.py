@@ -2,16 +2,24 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from draftline.errors import RunFailed
 from draftline.run.children import Child
 from draftline.run.job import Job
 from draftline.target.taps import to_state_ids
 
+# A cached prefix would have no states and take no time, and a checkpoint's penalties would change the text.
+AS_THE_WEIGHTS_ALONE_DECIDE = ("--no-enable-prefix-caching", "--generation-config=vllm")
+
+
+def start_vllm(arguments: Sequence[str], environment: Mapping[str, str], log: Path | None = None) -> Child:
+    return Child("vLLM", ["vllm.entrypoints.cli.main", "serve", *arguments], environment, log)
+
 
 def serve_vllm(job: Job) -> None:
-    child = Child("vLLM", ["vllm.entrypoints.cli.main", "serve", *arguments(job)], environment(job, os.environ))
+    child = start_vllm(arguments(job), environment(job, os.environ))
     try:
         child.process.wait()
         raise RunFailed(f"{child.obituary()} Its own output is above; server.engine=transformers needs no vLLM.")
@@ -33,16 +41,28 @@ def arguments(job: Job) -> list[str]:
         "kv_connector_extra_config": {"shared_storage_path": str(config.handoff.dir)},
     }
     flags = [
-        f"--host={server.host}",
-        f"--port={job.port}",
-        f"--dtype={server.dtype}",
-        f"--tensor-parallel-size={server.tensor_parallel}",
+        *common_arguments(job),
         f"--max-model-len={_max_model_len(job)}",
         f"--max-num-batched-tokens={server.batch_tokens}",
         # A hybrid needs a cache block for each, and with states in them blocks are few and large.
         f"--max-num-seqs={min(128 if server.text_only else 64, server.batch_tokens)}",
-        "--no-enable-prefix-caching",  # a cached prefix would have no states
-        "--generation-config=vllm",  # or the checkpoint's penalties would change regenerated text
+        *AS_THE_WEIGHTS_ALONE_DECIDE,
+    ]
+    if config.run.device == "cpu":
+        transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.serve.cpu_connector"}
+    if not server.text_only:
+        flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
+    return [job.target.name, *flags, *server.extra_args]
+
+
+def common_arguments(job: Job) -> list[str]:
+    """Wherever draftline starts vLLM."""
+    server = job.config.server
+    flags = [
+        f"--host={server.host}",
+        f"--port={job.port}",
+        f"--dtype={server.dtype}",
+        f"--tensor-parallel-size={server.tensor_parallel}",
         "--disable-uvicorn-access-log",
         "--load-format=safetensors",  # it would fall back on pickles
     ]
@@ -50,14 +70,11 @@ def arguments(job: Job) -> list[str]:
         flags.append("--trust-remote-code")
     if job.target.multimodal:
         flags.append("--language-model-only")
-    if config.run.device == "cpu":
-        transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.serve.cpu_connector"}
+    if job.config.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
     elif (dict(os.environ) | server.env).get("NCCL_P2P_DISABLE") == "1":
         flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable
-    if not server.text_only:
-        flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
-    return [job.target.name, *flags, *server.extra_args]
+    return flags
 
 
 def _max_model_len(job: Job) -> int:

@@ -30,6 +30,7 @@ class Target:
     attention_layers: int  # those that keep keys and values
     linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
     trust_remote_code: bool = False  # whether Python that comes with it may run
+    mtp_layers: int = 0  # of a head of its own that drafts
 
 
 def read_target(model: str, trust_remote_code: bool = False) -> Target:
@@ -64,6 +65,7 @@ def read_target(model: str, trust_remote_code: bool = False) -> Target:
             or text["num_hidden_layers"] // text.get("full_attention_interval", 1),
             linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
             trust_remote_code=trust_remote_code,
+            mtp_layers=text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers") or 0,
         )
     except KeyError as error:
         raise BadInput(

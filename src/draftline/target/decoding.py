@@ -1,4 +1,4 @@
-"""Batched greedy decoding for a transformers model.
+"""Batched decoding for a transformers model.
 
 `generate` copies the whole KV cache on every step, once to grow it and again to repeat it for grouped
 heads, and keeps computing finished rows. On a CPU that costs more than the model does.
@@ -19,7 +19,11 @@ ATTENTION = "draftline_sdpa"
 
 @torch.inference_mode()
 def decode(
-    model: Any, prompts: Sequence[Sequence[int]], limits: Sequence[int], stop_tokens: Collection[int]
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    limits: Sequence[int],
+    stop_tokens: Collection[int],
+    temperature: float = 0,
 ) -> list[list[int]]:
     rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_side="left")
@@ -41,13 +45,21 @@ def decode(
         logits = model(
             tokens, attention_mask=real, position_ids=positions, past_key_values=cache, logits_to_keep=1
         ).logits
-        tokens, real, positions = logits.argmax(-1), F.pad(real, (0, 1), value=1), positions[:, -1:] + 1
+        tokens, real, positions = choose(logits[:, 0], temperature), F.pad(real, (0, 1), value=1), positions[:, -1:] + 1
         for i, token in zip(batch, tokens[:, 0].tolist(), strict=True):
             if i in unfinished:
                 outputs[i].append(token)
                 if token in stop_tokens or len(outputs[i]) == limits[i]:
                     unfinished.remove(i)
     return outputs
+
+
+def choose(logits: Tensor, temperature: float) -> Tensor:
+    """From [rows, vocabulary] to [rows, 1]."""
+    if not temperature:
+        return logits.argmax(-1, keepdim=True)
+    logits = logits.float()
+    return torch.multinomial(((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1), 1)
 
 
 class _RoomyLayer(DynamicLayer):

@@ -1,7 +1,8 @@
 """The whole target in transformers: its states for given text, and text of its own."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,19 +37,23 @@ class TargetModel:
         """For each document, these layers' outputs as [tokens, layers, width], before any final norm."""
         # Padding on the right needs no mask, in attention or in a recurrence: no token looks ahead.
         input_ids = pad_sequence([torch.tensor(ids) for ids in documents], batch_first=True).to(self.device)
+        with self.tapping(input_ids, layers) as states:
+            self.decoder(input_ids=input_ids, use_cache=False)
+        return [padded[: len(ids)] for padded, ids in zip(states, documents, strict=True)]
+
+    @contextmanager
+    def tapping(self, input_ids: Tensor, layers: Sequence[int]) -> Iterator[Tensor]:
+        """A forward pass on these tokens, within the block, fills [documents, tokens, layers, width]."""
         shape = (*input_ids.shape, len(layers), self.target.width)
         states = torch.empty(shape, device=self.device, dtype=self.model.dtype)
 
         def keep(column: int, _layer: Any, _inputs: Any, output: Any) -> None:
             states[:, :, column] = output[0] if isinstance(output, tuple) else output
 
-        hooks = [self.decoder.layers[n].register_forward_hook(partial(keep, i)) for i, n in enumerate(layers)]
-        try:
-            self.decoder(input_ids=input_ids, use_cache=False)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return [padded[: len(ids)] for padded, ids in zip(states, documents, strict=True)]
+        with ExitStack() as hooks:
+            for column, layer in enumerate(layers):
+                hooks.enter_context(self.decoder.layers[layer].register_forward_hook(partial(keep, column)))
+            yield states
 
     def next_token(self, last_state: Tensor) -> int:
         return int(self.next_tokens(last_state[None]))
@@ -58,9 +63,11 @@ class TargetModel:
         """The greedy choice after each token, from the last layer's output there."""
         return self.model.get_output_embeddings()(self.decoder.norm.forward(last_states)).argmax(-1)
 
-    def generate(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[list[int]]:
-        """Greedy continuations. Each ends with a stop token, or at its limit of new tokens."""
-        return decode(self.model, prompts, limits, self.stop_tokens)
+    def generate(
+        self, prompts: Sequence[Sequence[int]], limits: Sequence[int], temperature: float = 0
+    ) -> list[list[int]]:
+        """Each continuation ends with a stop token, or at its limit of new tokens."""
+        return decode(self.model, prompts, limits, self.stop_tokens, temperature)
 
 
 def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:

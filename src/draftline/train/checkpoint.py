@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from draftline.errors import RunFailed
 from draftline.run.checkpoints import Manifest, checksum, prune
 from draftline.run.folder import RunFolder
 from draftline.run.storage import flush, publish
+from draftline.train.parts import open_tensors
 from draftline.train.zero import Learner
 
 
@@ -55,8 +56,6 @@ def save_checkpoint(folder: RunFolder, learner: Learner, manifest: Manifest, kee
 def load_checkpoint(path: Path, learner: Learner, step: int) -> None:
     skipped = manifest.skipped_steps if (manifest := Manifest.read(path)) else 0
     try:
-        parts = [safe_open(part, "pt") for part in path.glob("part-*.safetensors")]
-        part_of = {key: part for part in parts for key in part.keys()}  # noqa: SIM118 (not a dict)
-        learner.scatter_state(lambda key: part_of[key].get_tensor(key), step - skipped)
+        learner.scatter_state(open_tensors(path).__getitem__, step - skipped)
     except (SafetensorError, KeyError) as error:
         raise RunFailed(f"{path} is damaged ({error!r}). Move it away to resume from the one before.") from error

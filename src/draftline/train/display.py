@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from draftline import __version__
 from draftline.drafter.spec import DrafterSpec
+from draftline.run.checkpoints import best_of
 from draftline.run.job import Job
 from draftline.run.logs import Follower
 from draftline.run.rates import Rates
@@ -62,7 +63,7 @@ class Display:
             f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
             f"({kind}, {target.layers} layers of width {target.width})\n"
         )
-        sections = config.model_dump(mode="json")
+        sections = config.model_dump(mode="json", exclude={"bench"})
         sections["handoff"]["quota"] = config.handoff.quota.human_readable()
         for name, keys in sections.items():
             values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}
@@ -70,6 +71,8 @@ class Display:
             wrapper = TextWrapper(100, f"{name:9}", " " * 9, break_long_words=False, break_on_hyphens=False)
             self._plain(wrapper.fill(text))
         self._plain("")
+        if self.job.notice:
+            self.say(self.job.notice)
 
     def say(self, text: str) -> None:
         self._plain(self._stamped(text))
@@ -111,11 +114,14 @@ class Display:
         folder = self.job.folder
         if (status := folder.status.read()).skipped_documents or status.skipped_steps:
             self.say(f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped.")
-        lengths = [line["acceptance_length"] for line in folder.metrics.read() if "acceptance_length" in line]
-        self._plain(
-            f"\nAcceptance length on held-out documents: {folder.status.read().acceptance_length:.2f} "
-            f"(untrained: {lengths[0]:.2f}).\nServe the drafter with:\n\n  {shlex.join(serve_command(self.job))}\n"
-        )
+        scores = {
+            line["step"]: line["acceptance_length"] for line in folder.metrics.read() if "acceptance_length" in line
+        }
+        start, last = "the starting drafter" if self.job.config.drafter.init else "untrained", scores[max(scores)]
+        self._plain(f"\nAcceptance length on held-out documents: {last:.2f} ({start}: {scores[0]:.2f}).")
+        for line in better_drafters(self.job, scores):
+            self._plain(line)
+        self._plain(f"Serve the drafter with:\n\n  {shlex.join(serve_command(self.job))}\n")
 
     def _say_rates(self) -> None:
         if rates := Rates.of(self.job.folder):
@@ -129,6 +135,23 @@ class Display:
         self.record(text)
         with suppress(OSError):  # the terminal may have closed
             self._console.print(text, soft_wrap=True)
+
+
+def better_drafters(job: Job, scores: dict[int, float]) -> list[str]:
+    """Warnings, from the held-out acceptance length at each step that was validated."""
+    last, warnings = scores[max(scores)], []
+    if job.config.drafter.init and scores[0] > last:
+        warnings.append(
+            f"WARNING: The starting drafter scored better than the last step: {scores[0]:.3f} against {last:.3f}. "
+            "Keep it, or train again with a lower train.lr or more data."
+        )
+    if (best := best_of(job.folder.checkpoints())) and (best.acceptance_length or 0) > last:
+        command = shlex.join(["draftline", "export", str(job.folder.path), "OUT", "--checkpoint", "best"])
+        warnings.append(
+            f"WARNING: Step {best.step:,} scored better than the last: {best.acceptance_length:.3f} against "
+            f"{last:.3f}. To have that drafter: {command}"
+        )
+    return warnings
 
 
 def serve_command(job: Job) -> list[str]:

@@ -100,10 +100,9 @@ class Feed:
 
     def admit(self, path: Path, input_ids: list[int]) -> None:
         """For the fetcher's threads: checks a new file in full, before any worker sees it."""
+        read_states(path, np.array(input_ids), self.shape)
         if self._narrowed:
             self.narrow(path, input_ids)
-        else:
-            read_states(path, np.array(input_ids), self.shape)
 
     def narrow(self, path: Path, input_ids: list[int]) -> None:
         with self._beside_the_step():

@@ -52,7 +52,7 @@ def launch(job: Job, placement: Placement, serving: Serving, cluster: Cluster | 
 
 def prepare_only(config: Config) -> None:
     """`draftline prepare`. It leaves the run's folder alone, and starts a server only to regenerate."""
-    config = config.with_values({"server.text_only": True, "handoff.offline": None})
+    config = config.with_values({"server.text_only": True, "handoff.offline": None, "drafter.init": None})
     with side_job(config, needs_server=config.data.regenerate) as launcher:
         corpus, _ = launcher.prepare()
         launcher.display.say(f"Prepared in {corpus.folder}")

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from subprocess import TimeoutExpired
@@ -18,6 +17,7 @@ from draftline.run.beacon import PATIENCE_SECONDS, Beacon
 from draftline.run.children import Service
 from draftline.run.job import Job
 from draftline.run.logs import last_words
+from draftline.run.threads import in_order
 
 _GENERATIONS_IN_FLIGHT = 256
 
@@ -80,20 +80,15 @@ class Server:
     def generate(
         self, prompts: Sequence[list[int]], limits: Sequence[int], on_progress: Callable[[int], None]
     ) -> list[list[int]]:
-        threads = ThreadPoolExecutor(_GENERATIONS_IN_FLIGHT)
-        try:
-            replies = [
-                threads.submit(self.respond, prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)
-            ]
-            pending = set(replies)
-            while pending:
-                finished, pending = wait(pending, timeout=1)
-                for reply in finished:
-                    reply.result()
-                on_progress(len(replies) - len(pending))
-            return [reply.result() for reply in replies]
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        responses: list[list[int]] = []
+        requests = zip(prompts, limits, strict=True)
+        responses += in_order(
+            lambda request: self.respond(*request),
+            requests,
+            _GENERATIONS_IN_FLIGHT,
+            lambda: on_progress(len(responses)),
+        )
+        return responses
 
 
 class NoServer(Server):

@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Event
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from draftline.data.corpus import Corpus
 from draftline.drafter.fp8_check import fp8_fault
@@ -18,14 +18,16 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
+from draftline.drafter.store import load_drafter
 from draftline.errors import DraftlineError
 from draftline.handoff.volume import Volume
 from draftline.run import machine
 from draftline.run.status import STOP_GRACE_SECONDS
-from draftline.target.shared import load_shared
+from draftline.target.shared import SharedWeights, load_shared
 from draftline.train.checkpoint import load_checkpoint
 from draftline.train.feed import Feed
 from draftline.train.loop import Loop
+from draftline.train.parts import open_tensors
 from draftline.train.plan import Plan
 from draftline.train.supply import Supply
 from draftline.train.voice import Voice
@@ -65,17 +67,9 @@ def assemble(brief: Brief) -> Loop:
 
     voice.status(activity="building the drafter")
     spec = DrafterSpec.of(config, job.target)
-    torch.manual_seed(config.run.seed)
-    with device:
-        drafter = Drafter(spec)
-    draft_tokens = plan.draft_tokens()
-    step = Step(
-        drafter.to(dtype),
-        shared,
-        Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha),
-        None if draft_tokens is None else torch.from_numpy(draft_tokens),
-        tuned,
-    )
+    drafter, draft_tokens = first_drafter(plan, spec, shared, brief.done)
+    objective = Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha)
+    step = Step(drafter.to(device, dtype), shared, objective, draft_tokens, tuned)
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)
     feed = Feed(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, brief.rank, step)
 
@@ -91,6 +85,19 @@ def assemble(brief: Brief) -> Loop:
         voice.status(activity=f"loading the checkpoint of step {brief.done:,}")
         load_checkpoint(job.folder.checkpoint(brief.done), learner, brief.done)
     return Loop(job, plan, feed, learner, brief.data_fingerprint, Event(), supply)
+
+
+def first_drafter(plan: Plan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:
+    """And its draft vocabulary. After `done` steps its weights don't matter, as the checkpoint's follow."""
+    config = plan.job.config
+    if config.drafter.init and not done:
+        return load_drafter(config.drafter.init, spec, shared)
+    torch.manual_seed(config.run.seed)
+    with shared.head.device:
+        drafter = Drafter(spec)
+    if done:
+        return drafter, open_tensors(plan.job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
+    return drafter, None if (tokens := plan.draft_tokens()) is None else torch.from_numpy(tokens)
 
 
 def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -> str:

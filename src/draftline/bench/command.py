@@ -1,0 +1,114 @@
+"""`draftline bench`: starts vLLM for each arm in turn, and gives each the same prompts."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from draftline.bench.arms import Arm, Venue
+from draftline.bench.load import Measurement, measure
+from draftline.bench.report import Report, Row
+from draftline.config import Config
+from draftline.data.prompts import read_prompts
+from draftline.data.render import Renderer
+from draftline.data.rows import check_files
+from draftline.errors import BadInput, RunFailed
+from draftline.handoff.client import Client
+from draftline.run import machine, node
+from draftline.run.diagnosis import explain
+from draftline.run.storage import owning
+from draftline.serve.vllm_engine import AS_THE_WEIGHTS_ALONE_DECIDE, start_vllm
+
+
+def bench(config: Config) -> Report:
+    """An arm that fails is reported, and the others go on. The results are saved after each."""
+    check_files(list(map(node.data_path, config.bench.prompts)))
+    venue = Venue.of(config.with_values({"server.host": "127.0.0.1"}))
+    if venue.job.folder.is_live:
+        raise BadInput(f"The run in {venue.job.folder.path} is live, and would disturb the timing. Stop it first.")
+    prompts, arms, folder = _prompts(venue), venue.arms(), venue.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
+    report = Report(target=venue.job.target.name, setting=_setting(venue, len(prompts)))
+    baseline: dict[int, Measurement] = {}
+    for note in venue.notes:
+        print(note)
+    with owning(venue.job.folder.bench, "run.dir"):
+        folder.mkdir(exist_ok=True)
+        for number, arm in enumerate(arms, 1):
+            label = arm.name + f", {arm.tokens} speculative tokens" * bool(arm.tokens)
+            print(f"{number} of {len(arms)}: {label}", flush=True)
+            try:
+                for concurrency, measured in _serve_and_measure(venue, arm, prompts, folder / f"vllm-{number}.log"):
+                    alone = baseline.setdefault(concurrency, measured)
+                    report.rows.append(_row(arm, concurrency, measured, alone, config.bench.temperature))
+                    print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
+            except RunFailed as error:
+                if arm.method == "none":
+                    raise
+                report.failures[label] = explain(str(error))
+                print(f"  It failed, and the others go on. See {folder}/vllm-{number}.log.", flush=True)
+            report.write(folder)
+    print(f"\n{report.table()}\nThis table, its data and a plot are in {folder}")
+    if report.failures:
+        raise RunFailed(f"{len(report.failures)} of {len(arms)} arms failed, for the reasons above.")
+    return report
+
+
+def _prompts(venue: Venue) -> list[list[int]]:
+    config, target, bench = venue.job.config, venue.job.target, venue.job.config.bench
+    renderer = Renderer(target.name, config.data.thinking, target.trust_remote_code)
+    room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.rounds
+    prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, config.run.seed)]
+    random.Random(config.run.seed).shuffle(prompts)  # a low concurrency takes only the first
+    return prompts
+
+
+def _serve_and_measure(
+    venue: Venue, arm: Arm, prompts: list[list[int]], log: Path
+) -> Iterator[tuple[int, Measurement]]:
+    venue = replace(venue, job=venue.job.with_values({"server.port": machine.free_port()}))
+    config, client = venue.job.config, Client(venue.job.server_url, venue.job.config.handoff.timeout_seconds)
+    length = min(
+        venue.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
+    )
+    own = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", *AS_THE_WEIGHTS_ALONE_DECIDE)
+    server = start_vllm(venue.arguments(arm, *own), venue.environment(), log)
+
+    def check_alive() -> None:
+        if server.exit_status is not None:
+            raise RunFailed(server.obituary())
+
+    try:
+        deadline = time.monotonic() + config.server.startup_seconds
+        while not client.is_ready():
+            check_alive()
+            if time.monotonic() > deadline:
+                raise RunFailed(f"vLLM was not ready in server.startup_seconds. See {log}.")
+            time.sleep(0.2)
+        for concurrency in sorted({*config.bench.concurrency}):
+            yield concurrency, measure(client, prompts, concurrency, config.bench, check_alive)
+    finally:
+        server.stop(grace_seconds=20)
+
+
+def _row(arm: Arm, concurrency: int, measured: Measurement, alone: Measurement, temperature: float) -> Row:
+    same = sum(map(list.__eq__, measured.responses, alone.responses)) / len(alone.responses)
+    return Row(
+        arm=arm.name,
+        speculative_tokens=arm.tokens,
+        concurrency=concurrency,
+        speed_up=measured.tokens_per_second / alone.tokens_per_second,
+        same_text=None if temperature else same,
+        **measured._asdict(),
+    )
+
+
+def _setting(venue: Venue, prompts: int) -> str:
+    config, bench = venue.job.config, venue.job.config.bench
+    where = f"{len(venue.gpus)} GPUs" if venue.gpus else f"{machine.cores()} CPU cores"
+    how = f"at temperature {bench.temperature:g}" if bench.temperature else "greedy"
+    return (
+        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends {bench.rounds} of "
+        f"{prompts:,} prompts from {', '.join(Path(name).name for name in bench.prompts)}, for up to "
+        f"{bench.max_new_tokens} new tokens, {how}."
+    )

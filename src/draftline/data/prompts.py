@@ -1,0 +1,32 @@
+"""Prompts to measure on: each conversation of some files, up to its last response."""
+
+from collections.abc import Sequence
+from itertools import chain, compress
+
+from draftline.config.schema import Source
+from draftline.data.forms import read_row
+from draftline.data.mixing import choose_rows
+from draftline.data.render import Renderer
+from draftline.data.sources import Located, locate
+from draftline.errors import BadInput
+from draftline.run import node
+
+
+def read_prompts(
+    names: Sequence[str], renderer: Renderer, max_tokens: int, limit: int | None = None, seed: int = 0
+) -> list[tuple[str, list[int]]]:
+    """Each with its source: the name as given, or the file's where that was a folder or a glob."""
+    found = [(name, locate(Source(path=str(node.data_path(name)))).files) for name in names]
+    paths = dict(
+        chain.from_iterable({name if len(files) == 1 else str(f): f for f in files}.items() for name, files in found)
+    )
+    sources = [Source(path=str(path)) for path in paths.values()]
+    located = [Located(source, (path,)) for source, path in zip(sources, paths.values(), strict=True)]
+    chosen = choose_rows(sources, [its.count() for its in located], limit, seed)
+    prompts = []
+    for name, its, flags in zip(paths, located, chosen, strict=True):
+        for origin, row in compress(its.records(), flags):
+            prompts.append((name, renderer.prompts(read_row(row, origin))[-1]))
+            if len(prompts[-1][1]) > max_tokens:
+                raise BadInput(f"{origin}: the prompt and the new tokens exceed the target's context.")
+    return prompts

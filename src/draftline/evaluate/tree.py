@@ -1,0 +1,67 @@
+"""DDTree: the likeliest continuations under one block's distributions, within a budget of nodes.
+
+A block's slots are predicted side by side, so a continuation's probability is the product of its tokens'. The expected
+number of accepted tokens is the sum of that over the tree's nodes. No node is likelier than its parent, so the
+likeliest nodes always form a tree, and that tree is the best one.
+"""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+
+class Candidates(NamedTuple):
+    """For each slot, its likeliest tokens first: [..., block_size - 1, ranks]."""
+
+    tokens: np.ndarray
+    log_probabilities: np.ndarray
+
+    def at(self, anchor: int) -> "Candidates":
+        return Candidates(self.tokens[anchor], self.log_probabilities[anchor])
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Node 0 is the anchor, and costs nothing. Parents come before their children."""
+
+    tokens: list[int]
+    parents: list[int]
+    depths: list[int]
+
+    @classmethod
+    def grow(cls, anchor_token: int, candidates: Candidates, nodes: int) -> Self:
+        """Best first. Taking a node opens only two more: its next sibling, and its first child."""
+        tokens, scores = candidates.tokens.tolist(), candidates.log_probabilities.tolist()
+        tree = cls([anchor_token], [-1], [0])
+        frontier = [(-scores[0][0], 0, 0, 0.0)]  # cost, parent, rank among its children, and the parent's cost
+        while frontier and len(tree.tokens) <= nodes:
+            cost, parent, rank, base = heapq.heappop(frontier)
+            slot, node = tree.depths[parent], len(tree.tokens)
+            tree.tokens.append(tokens[slot][rank])
+            tree.parents.append(parent)
+            tree.depths.append(slot + 1)
+            if rank + 1 < len(tokens[slot]):
+                heapq.heappush(frontier, (base - scores[slot][rank + 1], parent, rank + 1, base))
+            if slot + 1 < len(tokens):
+                heapq.heappush(frontier, (cost - scores[slot + 1][0], node, 0, cost))
+        return tree
+
+    def walk(self, wanted_after: Callable[[int], int]) -> list[int]:
+        """The nodes that are accepted, from the anchor on, given the target's token after each node."""
+        child = {
+            (parent, token): node for node, (parent, token) in enumerate(zip(self.parents, self.tokens, strict=True))
+        }
+        path = [0]
+        while node := child.get((path[-1], wanted_after(path[-1]))):
+            path.append(node)
+        return path
+
+    def ancestry(self) -> np.ndarray:
+        """[nodes, nodes]: whether a node sees another, which is itself or leads to it."""
+        sees = np.eye(len(self.tokens), dtype=bool)
+        for node, parent in enumerate(self.parents[1:], 1):
+            sees[node] |= sees[parent]
+        return sees

@@ -1,0 +1,112 @@
+"""`bench` and `serve-drafter`, on real vLLM."""
+
+import json
+import shutil
+
+import httpx
+import psutil
+import pytest
+
+import targets
+from commands import DRAFTLINE, background, draftline, small_config, wait_until, write_config
+from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
+from draftline.bench.arms import Arm, Venue
+from draftline.bench.report import Report, Row
+from draftline.bench.serving import speculative_tokens
+from draftline.config import parse_config
+from draftline.data.prompts import read_prompts
+from draftline.data.render import Renderer
+from draftline.errors import BadInput
+from draftline.evaluate.command import compare
+from draftline.evaluate.results import Options
+from draftline.handoff.client import Client
+from draftline.run.machine import free_port
+from draftline.target.checkpoint import read_target
+
+pytestmark = pytest.mark.vllm
+
+LOAD = {"prompts": ["sample:code"], "concurrency": [1, 4], "rounds": 3, "max_new_tokens": 96}
+
+
+def train(folder, model, layers):
+    target = read_target(str(model))
+    prompts = [prompt for _, prompt in read_prompts(["sample:code"], Renderer(target.name), 999, 12)]
+    return save_trained_drafter(folder / "run/drafter", target, prompts, 96, layers=layers)
+
+
+def rows_of(folder):
+    (results,) = (folder / "run/bench").iterdir()
+    assert (results / "bench.png").read_bytes().startswith(b"\x89PNG")
+    return json.loads((results / "bench.json").read_text())["rows"]
+
+
+def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(tmp_path, hybrid):
+    model = targets.add_mtp_head(shutil.copytree(hybrid, tmp_path / "target"))
+    target = read_target(str(model))
+
+    def venue(**sections):
+        return Venue.of(parse_config(small_config(tmp_path, model, **sections)))
+
+    with pytest.raises(BadInput, match="has no drafter yet"):
+        venue()
+    own = save_random_drafter(tmp_path / "run/drafter", target, layers=(FULL, FULL), block_size=6)
+    init = save_random_drafter(tmp_path / "init", target, layers=(FULL, FULL))
+    arms = venue(drafter={"init": init}, bench={"mtp_tokens": [2]}).arms()
+    assert arms == [Arm("none"), Arm("mtp", 2), Arm("dflash", 3, own), Arm("dflash", 5, own), Arm("dflash", 3, init)]
+    assert "Leaving out drafter.init" in venue(drafter={"init": "./absent"}).notes[0]
+    with pytest.raises(BadInput, match="CPU build can't serve"):
+        venue(bench={"drafters": save_random_drafter(tmp_path / "mixed", target)})
+
+    figures = dict.fromkeys(Row.model_fields, 1) | {"arm": own}
+    rates = {(3, 1): 20, (5, 1): 10, (3, 8): 50, (5, 8): 60}
+    rows = [
+        Row(**figures | {"speculative_tokens": k, "concurrency": c, "tokens_per_second": r})
+        for (k, c), r in rates.items()
+    ]
+    assert speculative_tokens(venue(), own) == 5
+    (folder := tmp_path / "run/bench/1").mkdir(parents=True)
+    Report(target="$x^$ | <b>", setting="", rows=rows).write(folder)
+    assert speculative_tokens(venue(), own) == 3
+    assert "| 5 (best) | 60.0 |" in (folder / "bench.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layer", [SLIDING_CAUSAL, pytest.param(SLIDING, marks=pytest.mark.long)], ids=["causal", "both-ways"]
+)
+def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, layer):
+    drafter = train(tmp_path, dense, (layer, layer))
+    said = draftline("bench", write_config(tmp_path, dense, bench=LOAD)).stdout
+    *alone, _, served = rows = rows_of(tmp_path)
+    (evaluated,) = compare([drafter], str(dense), ["sample:code"], Options(96, 12))
+    print(said, evaluated)
+    assert [(row["speed_up"], row["acceptance_length"]) for row in alone] == [(1, None)] * 2
+    assert [row["same_text"] for row in rows] == [1] * 4
+    assert served["speed_up"] == pytest.approx(served["tokens_per_second"] / alone[1]["tokens_per_second"])
+    assert 1.2 < served["acceptance_length"] == pytest.approx(evaluated.acceptance_length, rel=0.03)
+    assert "Fastest: " in said
+
+
+@pytest.mark.long
+def test_a_hybrid_is_benched_with_its_mtp_head_and_then_served_with_its_drafter(tmp_path, hybrid):
+    model, port = targets.add_mtp_head(shutil.copytree(hybrid, tmp_path / "target")), free_port()
+    drafter = train(tmp_path, model, (FULL, FULL))
+    config = write_config(
+        tmp_path, model, server={"port": port}, bench=LOAD | {"mtp_tokens": [2], "max_new_tokens": 32}
+    )
+    print(draftline("bench", config).stdout)
+    accepted = {row["arm"]: row["acceptance_length"] for row in rows_of(tmp_path)}
+    assert list(accepted) == ["no speculation", "the target's MTP head", drafter]
+    assert accepted["the target's MTP head"] >= 1
+    assert accepted[drafter] > 1.05
+
+    client, log = Client(f"http://127.0.0.1:{port}", 60), tmp_path / "log"
+    with background([*DRAFTLINE, "serve-drafter", config], log) as server:
+        wait_until(client.is_ready, server, log)
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
+        httpx.post(f"{client.url}/v1/chat/completions", json=chat, timeout=60).raise_for_status()
+        assert client.counters()["vllm:spec_decode_num_drafts_total"] > 0
+        family = server.children(recursive=True)
+        server.terminate()
+        assert server.wait(60) == 0
+    assert not [p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]

@@ -1,0 +1,150 @@
+"""`drafter.init`."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import targets
+from commands import draftline, read_metrics, small_job, write_config
+from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
+from draftline.config import load_config
+from draftline.data.prompts import read_prompts
+from draftline.data.render import Renderer
+from draftline.drafter.formats import format_for, read_spec
+from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.store import load_drafter
+from draftline.errors import BadInput
+from draftline.run.checkpoints import Manifest
+from draftline.run.job import resolve
+from draftline.run.machine import free_port
+from draftline.run.placement import Placement
+from draftline.target.checkpoint import read_target
+from draftline.target.shared import load_shared
+from draftline.train.display import better_drafters
+from draftline.train.resume import check_settings
+from saboteur import serving
+
+SHAPE = {"layers": (SLIDING_CAUSAL, FULL), "norm_eps": 1e-3, "mask_token_id": 77}
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def init(tmp_path, dense):
+    return save_random_drafter(tmp_path / "init", read_target(str(dense)), **SHAPE)
+
+
+def save_manifest(job, step=4, score=None, without=None):
+    job.folder.checkpoint(step).mkdir(parents=True)
+    settings = {key: value for key, value in job.config.flat().items() if key != without}
+    manifest = Manifest(step=step, data_fingerprint="", settings=settings, acceptance_length=score)
+    (job.folder.checkpoint(step) / "manifest.json").write_text(manifest.model_dump_json())
+    return manifest
+
+
+def test_the_shape_is_the_starting_drafter_s_and_a_resumed_run_no_longer_needs_it(tmp_path, dense, init):
+    job = small_job(tmp_path, dense, drafter={"init": init, "layers": None, "block_size": None})
+    assert DrafterSpec.of(job.config, job.target) == small_spec(job.target, **SHAPE)
+    save_manifest(job)
+    shutil.rmtree(init)
+    assert small_job(tmp_path, dense, drafter={"init": init}).config.flat() == job.config.flat()
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"drafter": {"block_size": 16}}, "drafter.block_size is 16, and {init} has 4"),
+        ({"drafter": {"causal": [False, False]}}, "drafter.causal is [false, false], and {init} has [true, false]"),
+        ({"target": {"layers": [2, 1]}}, "target.layers is [1, 2], and {init} has [1, 3]"),
+    ],
+)
+def test_a_conflict_names_both_values_even_in_test_mode(tmp_path, dense, init, sections, message):
+    sections = sections | {"drafter": sections.get("drafter", {}) | {"init": init, "init_optional": True}}
+    with pytest.raises(BadInput, match=re.escape(message.format(init=init))):
+        small_job(tmp_path, dense, **sections)
+
+
+def test_another_target_s_drafter_is_refused(tmp_path, dense, hybrid, init):
+    with pytest.raises(BadInput, match=r"and 6 layers\. .* and 8\."):
+        small_job(tmp_path, hybrid, drafter={"init": init})
+    target, weights = read_target(str(dense)), Path(init, "model.safetensors")
+    save_file({k: v.clone() for k, v in load_file(weights).items()} | {"lm_head.weight": torch.ones(512, 128)}, weights)
+    with pytest.raises(BadInput, match=r"The head of .* is not the target's"):
+        load_drafter(init, read_spec(init, target), load_shared(target, torch.device("cpu"), torch.float32))
+
+
+def test_a_gated_drafter_says_how_to_get_in_and_test_mode_starts_from_scratch(tmp_path, dense, monkeypatch):
+    def gated(*_, **__):
+        response = httpx.Response(403, request=httpx.Request("GET", "http://127.0.0.1"))
+        raise huggingface_hub.errors.GatedRepoError("gated", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated)
+    with pytest.raises(BadInput, match=r"is gated\. Accept its terms .* HF_TOKEN\. Or start from scratch"):
+        small_job(tmp_path, dense, drafter={"init": "some/drafter"})
+    job = small_job(tmp_path, dense, drafter={"init": "some/drafter", "init_optional": True})
+    assert (job.config.drafter.init, job.notice.startswith("Starting from scratch")) == (None, True)
+
+
+def test_a_run_from_scratch_refuses_a_new_init_unless_it_began_when_there_was_none_to_give(tmp_path, dense, init):
+    for without, resumes in ((None, False), ("drafter.init_optional", True)):
+        manifest = save_manifest(small_job(folder := tmp_path / str(resumes), dense), without=without)
+        job = small_job(folder, dense, drafter={"init": init})
+        if resumes:
+            check_settings(job, manifest)
+            assert "began from scratch" in job.notice
+        else:
+            with pytest.raises(BadInput, match=r"drafter\.init was None"):
+                check_settings(job, manifest)
+
+
+def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_format(tmp_path):
+    published = {
+        **{"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "block_size": 16, "num_target_layers": 64},
+        **{"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": 5},
+        **{"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-6},
+        **{"rope_theta": 10_000_000, "rope_scaling": None, "sliding_window": 2048, "use_sliding_window": True},
+        "layer_types": ["sliding_attention"] * 4 + ["full_attention"],
+        "dflash_config": {"mask_token_id": 248070, "target_layer_ids": [1, 16, 31, 46, 61]},
+    }
+    (init := tmp_path / "published").mkdir()
+    (init / "config.json").write_text(json.dumps(published))
+    (init / "model.safetensors").touch()
+    overrides = [f"target.model={targets.save_reference_config(tmp_path / 'target')}", f"drafter.init={init}"]
+    job = resolve(load_config(ROOT / "configs/qwen3.6-27b.yaml", overrides), Placement(("0", "1"), ("2",)))
+    assert job.config.drafter.causal == (True, True, True, True, False)
+    assert format_for(DrafterSpec.of(job.config, job.target), job.target) == "z-lab"
+
+
+def test_a_better_start_or_checkpoint_is_pointed_out(tmp_path, dense, init):
+    save_manifest(job := small_job(tmp_path, dense, drafter={"init": init}), step=4, score=2.5)
+    assert better_drafters(job, {0: 2.0, 4: 2.5, 8: 2.6}) == []
+    start, earlier = better_drafters(job, {0: 2.4, 4: 2.5, 8: 2.3})
+    assert "The starting drafter scored better than the last step: 2.400 against 2.300" in start
+    assert "Step 4 scored better" in earlier
+    assert earlier.endswith("OUT --checkpoint best")
+
+
+@pytest.mark.slow
+def test_export_and_then_a_warm_start_keep_every_weight_and_the_score(tmp_path, dense):
+    target, port = read_target(str(dense)), free_port()
+    prompts = [prompt for _, prompt in read_prompts(["sample:code"], Renderer(target.name), 999, 4)]
+    init = save_trained_drafter(tmp_path / "init", target, prompts, 32, **SHAPE)
+    config = write_config(tmp_path, dense, drafter={"init": init}, server={"port": port})
+    first, second = tmp_path / "run", tmp_path / "second"
+    with serving(config, port, tmp_path / "server.log"):
+        assert "(the starting drafter: " in draftline("train", config).stdout
+        draftline("export", first, tmp_path / "out")
+        # A rate too small to move any weight.
+        draftline("train", config, f"drafter.init={tmp_path}/out", f"run.dir={second}", "train.lr=1e-30")
+    ours, theirs = (load_file(run / "drafter/model.safetensors") for run in (first, second))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    (before, after), (again, _) = (read_metrics(run, "validation_loss") for run in (first, second))
+    assert again == after | {"step": 0} != before
+    assert read_spec(str(second / "drafter"), target) == small_spec(target, **SHAPE)
+    assert "dflash_config" in json.loads((second / "drafter/config.json").read_text())
