@@ -21,7 +21,8 @@ RUN PIP_NO_CACHE_DIR=1 /build/docker/install.sh /opt/venv "$DEVICE"
 
 # A change of source repeats only this stage, and the last copy.
 FROM packages AS project
-COPY pyproject.toml README.md /build/
+COPY pyproject.toml README.md LICENSE /build/
+COPY configs /build/configs
 COPY src /build/src
 RUN /opt/venv/bin/pip install --no-deps --no-build-isolation --no-index --root /out /build \
     && chmod -R a+rX /out

@@ -14,6 +14,9 @@ x-paths:
 x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
   VLLM_API_KEY:
+  WANDB_API_KEY:
+  WANDB_BASE_URL:
+  WANDB_MODE:
   HF_ENDPOINT:
   HF_HUB_OFFLINE:
   NCCL_P2P_DISABLE:

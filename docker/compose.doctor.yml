@@ -1,4 +1,5 @@
-# A one-off container for the doctor, regenerate or extract: the trainer's, but seeing every GPU and the host's processes.
+# A one-off container for the doctor, regenerate, extract, bench or serve:
+# the trainer's, but seeing every GPU and the host's processes.
 services:
   trainer:
     pid: host

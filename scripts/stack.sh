@@ -3,17 +3,30 @@
 # config or a run is in the package; this only puts the steps in order.
 #
 # A mode, stack/docker.sh or stack/local.sh, gives the steps: check_host, build, ask_needs, is_live, take_down,
-# doctor, plan, on_every_gpu, start, follow, show_logs and show_status.
+# doctor, plan, on_every_gpu, start, follow, show_logs, show_status and show_monitor.
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
 
 readonly STATE=.draftline  # `last` there says how and where the last start runs, so that later commands find it
-readonly BATCH="make regenerate or make extract is using the GPUs. Stop it first: it resumes."
+readonly BATCH="make regenerate, extract, bench or serve is using the GPUs. Stop it first."
 
 say() { printf 'draftline: %s\n' "$*" >&2 || true; }
 refuse() {
     say "$@"
     exit 2
+}
+
+# Runs a long command with its output in a log, of which only a failure shows the end.
+quietly() {
+    local doing=$1 log=$STATE/build.log
+    shift
+    mkdir -p "$STATE"
+    say "$doing The output is in $log."
+    "$@" &>"$log" || {
+        tail -n 25 "$log" >&2
+        say "That failed. All of its output is in $log."
+        exit 1
+    }
 }
 
 begin() {
@@ -92,7 +105,8 @@ use_mode() {
     if [[ $mode == docker ]]; then source scripts/stack/docker.sh; else source scripts/stack/local.sh; fi
 }
 
-command=$1
+command=$1 monitor_port=${MONITOR_PORT:-8600}
+[[ $monitor_port =~ ^[0-9]+$ ]] || refuse "MONITOR_PORT is \`$monitor_port\`. Give a number."
 if [[ -n ${HOST:-} || $command == deploy ]]; then
     # shellcheck source=scripts/stack/remote.sh
     source scripts/stack/remote.sh
@@ -141,7 +155,7 @@ train)
     is_live || end
     exit "$status"
     ;;
-regenerate | extract)
+regenerate | extract | bench | serve)
     check_host
     if any_is_live; then refuse "A run is live, and this needs its GPUs. \`make down\` stops it."; fi
     mkdir -p "$STATE"
@@ -149,7 +163,7 @@ regenerate | extract)
     flock -n 8 || refuse "$BATCH"
     build
     read_needs
-    on_every_gpu "$command"
+    on_every_gpu "${command/serve/serve-drafter}"
     ;;
 down)
     mkdir -p "$STATE"
@@ -159,7 +173,7 @@ down)
     [[ $mode != docker || ! -f $STATE/last ]] || check_docker
     take_down
     ;;
-logs | status)
+logs | status | monitor)
     use_last_start
     "show_$command"
     ;;

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from commands import read_metrics, read_status, wait_until, write_rows
+from draftline.run.machine import free_port
 from engine import copy_project, docker_engine, must
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -118,6 +121,22 @@ def test_a_test_run_trains_twice_in_a_row_and_leaves_only_its_results(stack):
     assert not any(SECRET.encode() in path.read_bytes() for path in written)
     assert f"{runs[1]}: DONE" in stack.make("status").stdout
     assert "Serve the drafter with" in stack.make("logs").stdout
+    assert "This needs vllm" in stack.make("serve", fails=True).stderr  # which the CPU variant lacks
+    assert not stack.leftovers()
+
+    make = stack.start(log := runs[0] / "monitor.log", "monitor", f"MONITOR_PORT={free_port()}")
+    try:
+        wait_until(lambda: "Showing" in log.read_text(), make, log)
+        (container,) = stack.docker("ps", "--quiet", f"--filter=ancestor={PROJECT}:cpu").split()
+        url = re.search(r"http://127.0.0.1:\d+", log.read_text())[0]
+        ask = f"import urllib.request as web; print(web.urlopen('{url}/metrics').read())"
+        assert 'state="DONE"} 1' in stack.docker(
+            "run", "--rm", "--network=host", "--entrypoint=python3", f"{PROJECT}:cpu", "-c", ask
+        )
+    finally:
+        os.killpg(make.pid, signal.SIGINT)
+        make.wait(20)
+    wait_until(lambda: container not in stack.docker("ps", "--quiet"), Mock(poll=lambda: None), log, seconds=20)
 
 
 def test_regenerated_data_is_extracted_and_trained_on_with_no_server(stack, tmp_path):

@@ -6,16 +6,20 @@ image=$project:$device
 RUN_AS=$(id -u):$(id -g)
 read -ra groups <<<"$(id -G)"
 extras="group_add: [$(IFS=, && echo "${groups[*]}")]"
-# In rootless Docker, a container's root is the calling user, and it can't raise a limit.
-if [[ $(docker info --format '{{.SecurityOptions}}' 2>/dev/null) == *rootless* ]]; then
+monitor_network=(--network host) monitor_host=127.0.0.1
+engine=$(docker info --format '{{.SecurityOptions}} {{.Runtimes}}' 2>/dev/null) || engine=  # empty if none answers
+# In rootless Docker, a container's root is the calling user, it can't raise a limit, and its host is not the machine.
+if [[ $engine == *rootless* ]]; then
     RUN_AS=0:0 groups=(0) extras='ulimits: !reset {}'
+    monitor_network=(--publish "127.0.0.1:$monitor_port:$monitor_port") monitor_host=0.0.0.0
 fi
 export RUN_AS
 
 # The image alone, with no network, to read a config or a run's folder.
 reader() {
-    docker run --rm --network none --user "$RUN_AS" "${groups[@]/#/--group-add=}" --env DRAFTLINE_RUNS_DIR "$@"
+    docker run --rm "${network[@]}" --user "$RUN_AS" "${groups[@]/#/--group-add=}" --env DRAFTLINE_RUNS_DIR "$@"
 }
+network=(--network none)
 
 compose() {
     local files=(docker-compose.yml "${more_files[@]}") quoted=("${overrides[@]//\'/\'\\\'\'}")
@@ -31,7 +35,7 @@ trainers() { containers --filter label=com.docker.compose.service=trainer --filt
 check_docker() {
     local instead="With no Docker, \`make $command DOCKER=0\` does the same job with local processes." version
     command -v docker >/dev/null || refuse "Docker is not installed. $instead"
-    docker info &>/dev/null || refuse "Docker's engine is not running, or you may not use it: see \`docker info\`. $instead"
+    [[ -n $engine ]] || refuse "Docker's engine is not running, or you may not use it: see \`docker info\`. $instead"
     version=$(docker compose version --short 2>/dev/null) || refuse "Docker's compose plugin is missing. $instead"
     printf '%s\n' 2.24.4 "${version#v}" | sort -VC || refuse "Compose $version is too old: 2.24.4 is needed. $instead"
 }
@@ -40,12 +44,12 @@ check_host() {
     need_gpu
     check_docker
     [[ $device == cpu ]] || command -v nvidia-container-runtime-hook nvidia-ctk >/dev/null ||
-        [[ $(docker info --format '{{.Runtimes}}') == *nvidia* ]] ||
+        [[ $engine == *nvidia* ]] ||
         refuse "Docker can't reach the GPUs: install the NVIDIA Container Toolkit. Or use \`make $command DOCKER=0\`."
 }
 
 build() {
-    local flags log=$STATE/build.log
+    local flags
     check_docker
     read -ra flags <<<"${BUILD_FLAGS:-}"
     if [[ $device == cpu ]]; then
@@ -54,13 +58,8 @@ build() {
         BASE=${BASE:-ubuntu:24.04}
     fi
     flags+=(--tag "$image" --build-arg "DEVICE=$device" ${BASE:+--build-arg "BASE=$BASE"})
-    mkdir -p "$STATE"
-    say "Building $image: minutes the first time, and seconds after that. The output is in $log."
-    DOCKER_BUILDKIT=1 docker build --progress plain "${flags[@]}" . &>"$log" || {
-        tail -n 25 "$log" >&2
-        say "The image could not be built."
-        exit 1
-    }
+    DOCKER_BUILDKIT=1 quietly "Building $image: minutes the first time, and seconds after that." \
+        docker build --progress plain "${flags[@]}" .
 }
 
 ask_needs() {
@@ -112,7 +111,7 @@ is_live() { [[ -n $(trainers 2>/dev/null) ]]; }
 
 take_down() {
     local more_files=() live folder
-    docker compose version &>/dev/null && docker info &>/dev/null || return 0
+    [[ -n $engine ]] && docker compose version &>/dev/null || return 0
     if live=$(trainers) && [[ -n $live ]]; then
         folder=$(docker inspect --format '{{index .Config.Labels "com.docker.compose.project.working_dir"}}' "$live")
         [[ $folder -ef . || ! -d $folder ]] || refuse "The live run was started from $folder, and is stopped there." \
@@ -136,14 +135,22 @@ once() {
     mount_needs
     local more_files=("${more_files[@]}")
     [[ $device == cpu || $name == plan ]] || more_files+=(docker/compose.doctor.yml)  # which shows it every GPU
-    compose --progress quiet run --rm --no-deps -T trainer "$name" /etc/draftline/job.yaml "${overrides[@]}" "$@" \
+    compose --progress quiet run --rm --no-deps -T "${published[@]}" trainer "$name" /etc/draftline/job.yaml "${overrides[@]}" "$@" \
         </dev/null || status=$?
     [[ $status == 0 && $name == doctor && $command != doctor ]] || [[ -n $(containers) ]] || take_down
     return "$status"
 }
 
 doctor() { once doctor || exit; }
-on_every_gpu() { once "$1"; }
+published=()
+
+on_every_gpu() {
+    local port published=()
+    [[ $1 == serve-drafter ]] || { once "$1"; return; }
+    port=$(sed -n 's/^port //p' <<<"$needs")
+    published=(--publish "127.0.0.1:$port:$port")
+    once "$1" server.host=0.0.0.0
+}
 
 # It makes no folder, so it needs only those that are there.
 plan() {
@@ -182,12 +189,19 @@ look() {
 
 show_logs() { if [[ -n $(trainers --all 2>/dev/null) ]]; then follow_logs; else need_begun && look logs; fi; }
 
-show_status() {
+look_at_the_last_start() {
     local existing
     if existing=$(trainers --all 2>/dev/null) && [[ -n $existing ]] && ! is_ours "$existing"; then
         run_dir='' image=$(docker inspect --format '{{.Config.Image}}' "$existing")
     else
         need_begun
     fi
-    look status
+    look "$@"
+}
+
+show_status() { look_at_the_last_start status; }
+
+show_monitor() {
+    local network=("${monitor_network[@]}")
+    look_at_the_last_start monitor --host "$monitor_host" --port "$monitor_port"
 }

@@ -9,19 +9,15 @@ export HF_HOME=$MODEL_CACHE TORCHINDUCTOR_CACHE_DIR=$WORK_CACHE/inductor
 check_host() { need_gpu; }
 
 build() {
-    local wanted log=$STATE/build.log
+    local wanted
     wanted=$(cat "docker/requirements-$device.txt" pyproject.toml constraints.txt | cksum)
     [[ -z ${DRAFTLINE:-} && $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || return 0
     ! (use_last_start && is_live) || refuse "The lock has changed, and a live run may be using the old one: \`make down\`."
-    mkdir -p "$STATE"
-    say "Installing the lock in $venv, which takes minutes. The output is in $log."
-    { docker/install.sh "$venv" "$device" && "$venv/bin/pip" install --no-deps --no-build-isolation --editable .; } &>"$log" || {
-        tail -n 25 "$log" >&2
-        say "The lock could not be installed."
-        exit 1
-    }
+    quietly "Installing the lock in $venv, which takes minutes." install_lock
     echo "$wanted" >"$venv/installed"
 }
+
+install_lock() { docker/install.sh "$venv" "$device" && "$venv/bin/pip" install --no-deps --no-build-isolation --editable .; }
 
 ask_needs() { "$program" needs "$CONFIG" "${overrides[@]}"; }
 
@@ -47,3 +43,4 @@ start() { "$program" run --detach "$CONFIG" "${overrides[@]}"; }
 follow() { "$program" logs --follow "$run_dir"; }
 show_logs() { need_begun && if is_live; then follow; else "$program" logs "$run_dir"; fi; }
 show_status() { need_begun && "$program" status "$run_dir"; }
+show_monitor() { need_begun && "$program" monitor "$run_dir" --port "$monitor_port"; }

@@ -37,6 +37,7 @@ run_remotely() {
         *) words+=" $(quote "$name=${!name}")" ;;
         esac
     done
+    [[ $1 != monitor ]] || options+=(-L "127.0.0.1:$monitor_port:127.0.0.1:$monitor_port")
     [[ ! -t 0 || ! -t 1 ]] || options+=(-t)  # so that Ctrl-C gets there
     ssh "${options[@]}" "$HOST" "cd -- $there 2>/dev/null || { echo 'draftline: The project is not there. Run make deploy first.' >&2; exit 2; }
         exec make --no-print-directory $words"

@@ -48,7 +48,7 @@ done
 export DRAFTLINE_DATA_DIR=$DATA_DIR DRAFTLINE_RUNS_DIR=$RUNS_DIR
 
 device=cuda overrides=()
-if [[ ! $command =~ ^(down|logs|status)$ ]]; then
+if [[ ! $command =~ ^(down|logs|status|monitor)$ ]]; then
     [[ -f $CONFIG ]] || refuse "Can't read the config $CONFIG: no such file."
     words=$(xargs -r printf '%s\n' <<<"${SET:-}") || refuse "SET has an unmatched quote."
     [[ -z $words ]] || mapfile -t overrides <<<"$words"

@@ -1,3 +1,3 @@
-"""Trains DFlash drafters. The public interface is the command line, the config and a run's folder."""
+"""Trains DFlash drafters. `draftline.api` is the Python interface, and every other module is internal."""
 
 __version__ = "0.1.0"

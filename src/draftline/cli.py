@@ -12,15 +12,17 @@ from typing import Annotated, Literal
 import typer
 
 from draftline import __version__
-from draftline.errors import DraftlineError, RunFailed
+from draftline.config.load import shipped_configs
+from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.run import node
 from draftline.run.children import interrupt_on_sigterm
 from draftline.run.diagnosis import explain
 from draftline.run.folder import RunFolder
+from draftline.run.status import State
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, such as those in configs/.")]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, or a name from `draftline configs`.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="YAML values, such as train.lr=1e-3.")
 ]
@@ -80,11 +82,40 @@ def stop(run_dir: RunDir = None) -> None:
 
 
 @app.command()
-def status(run_dir: RunDir = None, as_json: JsonOption = False) -> None:
+def status(
+    run_dir: RunDir = None,
+    as_json: JsonOption = False,
+    wait: Annotated[State | None, typer.Option(case_sensitive=False, metavar="STATE", help="Block until then.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For --wait.")] = None,
+) -> None:
     """Say where a run stands, or why it failed."""
-    from draftline.monitor.status import show_status
+    from draftline.monitor.status import show_status, wait_for
 
-    show_status(RunFolder.find(run_dir), as_json)
+    show_status(wait_for(run_dir, wait, timeout) if wait else RunFolder.find(run_dir), as_json)
+
+
+@app.command()
+def monitor(
+    run_dir: RunDir = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8600,
+    host: Annotated[str, typer.Option(help="The page has no login, and shows the logs.")] = "127.0.0.1",
+) -> None:
+    """Serve a live page about a run, and its metrics for Prometheus."""
+    from draftline.monitor.web import monitor
+
+    with suppress(KeyboardInterrupt):
+        monitor(RunFolder.find(run_dir), host, port)
+
+
+@app.command()
+def configs(name: Annotated[str | None, typer.Argument(help="Print this one, to start your own from.")] = None) -> None:
+    """List the shipped configs. Any command takes one by its name."""
+    shipped = {name: path.read_text() for name, path in shipped_configs().items()}
+    if name and name not in shipped:
+        raise BadInput(f"No shipped config is called {name}. There are {', '.join(shipped)}.")
+    print(
+        shipped[name] if name else "\n".join(f"{name:18} {text.splitlines()[0][2:]}" for name, text in shipped.items())
+    )
 
 
 @app.command()
@@ -257,7 +288,7 @@ def export(
     """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
     from draftline.train.export import export
 
-    print(export(node.place(run_dir), node.place(out), form, checkpoint, dtype, target))
+    print(export(run_dir, out, form, checkpoint, dtype, target))
 
 
 @app.command()

@@ -13,7 +13,7 @@ from draftline.config import Config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import RunFailed
 from draftline.handoff.client import Client
 from draftline.run import machine, node
 from draftline.run.diagnosis import explain
@@ -25,8 +25,7 @@ def bench(config: Config) -> Report:
     """An arm that fails is reported, and the others go on. The results are saved after each."""
     check_files(list(map(node.data_path, config.bench.prompts)))
     venue = Venue.of(config.with_values({"server.host": "127.0.0.1"}))
-    if venue.job.folder.is_live:
-        raise BadInput(f"The run in {venue.job.folder.path} is live, and would disturb the timing. Stop it first.")
+    venue.job.folder.check_free()  # a live run would disturb the timing
     prompts, arms, folder = _prompts(venue), venue.arms(), venue.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
     report = Report(target=venue.job.target.name, setting=_setting(venue, len(prompts)))
     baseline: dict[int, Measurement] = {}

@@ -15,11 +15,21 @@ SECTIONS = {name: section for name, section in Config(target=TargetConfig(model=
 KEYS = tuple(f"{name}.{key}" for name, section in SECTIONS.items() for key, _ in section)
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def shipped_configs() -> dict[str, Path]:
+    """By name. A wheel has them in the package, and a checkout at its top."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(path: Path | str, overrides: Sequence[str] = ()) -> Config:
+    """`path` may be a shipped config's bare name."""
+    path = Path(path) if Path(path).is_file() else shipped_configs().get(str(path), Path(path))
     try:
         values = _read_yaml(path.read_bytes(), str(path))
     except OSError as error:
-        raise BadInput(f"Can't read the config {path}: {error.strerror}.") from error
+        names = ", ".join(shipped_configs())
+        raise BadInput(f"Can't read the config {path}: {error.strerror}. The shipped ones are {names}.") from error
     if values is None:
         values = {}
     if not isinstance(values, dict):

@@ -27,8 +27,7 @@ _OF_OUR_OWN_SERVER = ("vllm", "heads", "port")
 
 def doctor(job: Job, placement: Placement, verbose: bool) -> None:
     """Prints the warnings, or with `verbose` all that is well too. Raises with every fatal finding."""
-    if job.folder.is_live:  # or that run's own GPUs and port would be reported
-        raise BadInput(f"Another run is using {job.folder.path}. Stop it, or choose another run.dir.")
+    job.folder.check_free()  # or a live run's own GPUs and port would be reported
     failures = []
     for name, finding in _examine(job, placement):
         line = f"{finding.verdict:5}{name:15}{finding.text}" + (f"\n{'':20}{finding.fix}" if finding.fix else "")

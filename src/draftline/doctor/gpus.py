@@ -29,7 +29,7 @@ class Gpu:
 
 def read_gpu(gpu: str) -> Gpu:
     with machine.nvml():
-        handle = pynvml.nvmlDeviceGetHandleByIndex(int(gpu)) if gpu.isdigit() else pynvml.nvmlDeviceGetHandleByUUID(gpu)
+        handle = machine.gpu_handle(gpu)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
         processes = []
         with suppress(pynvml.NVMLError):  # some containers may not ask

@@ -8,7 +8,6 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from draftline.doctor.finding import Finding, gib, judge
 from draftline.drafter.spec import DrafterSpec
-from draftline.errors import BadInput
 from draftline.run import machine, preflight
 from draftline.run.job import Job
 from draftline.run.placement import Placement
@@ -77,12 +76,12 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def check_port(job: Job, _placement: Placement) -> Iterator[Finding]:
-    try:
-        preflight.check_port(job)
-        yield Finding(f"The server can listen on {job.config.server.host}:{job.port}.")
-    except BadInput as error:
-        text, _, fix = str(error).rpartition(". ")
-        yield Finding(f"{text}.", fix)
+    obstacle = preflight.port_obstacle(job)
+    yield judge(
+        not obstacle,
+        obstacle or f"The server can listen on {job.config.server.host}:{job.port}.",
+        preflight.ANOTHER_PORT,
+    )
 
 
 def _parameters(job: Job) -> int:

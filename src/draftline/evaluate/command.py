@@ -15,13 +15,17 @@ from draftline.run import node, preflight
 from draftline.target import files
 from draftline.target.checkpoint import Target, read_target
 
+_DEFAULTS = Options()
+
 
 def evaluate(drafter: str, model: str, prompts_file: Path, max_new_tokens: int, max_samples: int | None) -> Evaluation:
     """One drafter, greedily."""
     return compare([drafter], model, [str(prompts_file)], Options(max_new_tokens, max_samples))[0]
 
 
-def compare(drafters: Sequence[str], model: str, prompt_files: Sequence[str], options: Options) -> list[Evaluation]:
+def compare(
+    drafters: Sequence[str], model: str, prompt_files: Sequence[str], options: Options = _DEFAULTS
+) -> list[Evaluation]:
     """Each drafter on the same responses. The prompts are rendered in the first one's thinking mode."""
     check_files(list(map(node.data_path, prompt_files)))
     preflight.require("train", "torch", "accelerate")

@@ -56,7 +56,7 @@ class Proof:
                 for states, _ in answers[::2]:
                     self._check_predictions(states[:, -1], shared)
         except ServerFault as fault:
-            raise ServerFault(f"The states failed their proof. {fault}\n{self._ways_out()}") from None
+            raise ServerFault(f"The states failed their proof. {fault}\nWhat to do: {self._ways_out()}") from None
         if self.reference is None:
             return f"The states were NOT held against transformers: {self.unproven}."
         error, limit = max(error for _, error in answers), LIMITS[self.job.config.server.dtype]

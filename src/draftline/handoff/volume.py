@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from draftline.errors import RunFailed, ServerFault, Setback
+from draftline.errors import ServerFault, Setback
 from draftline.run.storage import try_lock, write_whole
 
 _POLL_SECONDS = 0.005
@@ -55,7 +55,7 @@ class Volume:
         if self._path(key).exists() or self.is_skipped(key):
             return True
         with suppress(FileNotFoundError):
-            raise RunFailed((self.folder / _FAILURE).read_text() or f"No space left on device: {self.folder}")
+            raise ServerFault((self.folder / _FAILURE).read_text() or f"No space left on device: {self.folder}")
         return False
 
     def wait_for(self, key: str) -> Path:

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+_REMEDY = "\nWhat to do: "
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -88,5 +90,14 @@ def recognise(output: str) -> tuple[Failure, str] | None:
 def explain(message: str) -> str:
     """The message, after its cause and remedy if they are known."""
     if found := recognise(message):
-        return f"{found[0].cause}\nWhat to do: {found[0].remedy}\n\n{message}"
+        return f"{found[0].cause}{_REMEDY}{found[0].remedy}\n\n{message}"
     return message
+
+
+def take_apart(explained: str) -> tuple[str, str | None, str]:
+    """The cause, the remedy where it stands apart, and the details."""
+    cause, _, rest = explained.partition("\n")
+    if not f"\n{rest}".startswith(_REMEDY):
+        return cause, None, rest
+    remedy, _, details = f"\n{rest}".removeprefix(_REMEDY).partition("\n")
+    return cause, remedy, details.lstrip("\n")

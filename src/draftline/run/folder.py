@@ -16,9 +16,10 @@ from draftline.errors import BadInput
 from draftline.run import machine, node
 from draftline.run.checkpoints import CHECKPOINT_FORMAT as CHECKPOINT_FORMAT
 from draftline.run.checkpoints import Manifest as Manifest
+from draftline.run.gauges import read_gauges
 from draftline.run.metrics import MetricsFile
 from draftline.run.status import State, Status, StatusFile
-from draftline.run.storage import is_locked, owning, write_whole
+from draftline.run.storage import in_use, is_locked, owning, write_whole
 
 RUN_FORMAT = 1
 _LOCK = ".run.lock"
@@ -57,6 +58,10 @@ class RunFolder:
     def is_live(self) -> bool:
         return is_locked(self.path) or is_locked(self.path / _LOCK)
 
+    def check_free(self) -> None:
+        if self.is_live:
+            raise in_use(self.path, "run.dir")
+
     @contextmanager
     def owned(self) -> Iterator[None]:
         """NFS keeps a folder's lock to one host, so a file in it is locked too."""
@@ -64,14 +69,18 @@ class RunFolder:
             yield
 
     def observe(self) -> Status:
-        """status.json, corrected for a run that was killed before it could say so."""
+        """status.json, corrected for a run that is killed or frozen, and so can't say so."""
         live = self.is_live
         try:
             status = self.status.read()
         except ValidationError as error:
             raise BadInput(f"{self.status.path} is damaged, or is not draftline's.") from error
-        if live or status.state.is_final:
+        if status.state.is_final:
             return status
+        if live:
+            launcher = read_gauges(self.gauges("trainer").parent).get("trainer")
+            is_silent = status.is_overdue or (launcher and not launcher.is_fresh)
+            return status.model_copy(update={"state": State.STALLED}) if is_silent else status
         return status.model_copy(update={"state": State.FAILED, "error": KILLED, "exit_status": 1})
 
     @property
@@ -101,6 +110,9 @@ class RunFolder:
     def log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.log"
 
+    def gauges(self, service: str) -> Path:
+        return self.path / "gauges" / f"{service}.json"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
 
@@ -129,7 +141,12 @@ class RunFolder:
             *logs.glob("worker-*.log"),
             *logs.glob("stacks-*.log"),
         )
-        for stale in (self.stop_request, *stale_logs, *self.path.glob(".status.json.*")):
+        for stale in (
+            self.stop_request,
+            *stale_logs,
+            *self.path.glob(".status.json.*"),
+            *self.path.glob("gauges/*.json"),
+        ):
             stale.unlink(missing_ok=True)
         for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
             shutil.rmtree(unfinished)

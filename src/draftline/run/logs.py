@@ -24,13 +24,17 @@ class Follower:
         return []
 
 
+def tail(log: Path, most_bytes: int) -> list[str]:
+    with suppress(FileNotFoundError), log.open("rb") as file:
+        start = file.seek(max(0, log.stat().st_size - most_bytes))
+        lines = _plain_lines(file.read())
+        return lines[1:] if start and len(lines) > 1 else lines
+    return []
+
+
 def last_words(log: Path, count: int = 8) -> str:
     """The end of a log, after the earlier lines that say why: vLLM's processes fail one after another."""
-    if not log.exists():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 2**20))
-        lines = _plain_lines(file.read())
+    lines = tail(log, 2**20)
     earlier, last = lines[:-count], lines[-count:]
     telling = [line for line in earlier if _ERROR.search(line)][:1]
     if (known := recognise("\n".join(earlier))) and known[1] not in telling:

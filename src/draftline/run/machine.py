@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pynvml
@@ -29,6 +30,11 @@ def nvml() -> Iterator[None]:
         yield
     finally:
         pynvml.nvmlShutdown()
+
+
+def gpu_handle(gpu: str) -> Any:
+    """NVML's, for a GPU as CUDA_VISIBLE_DEVICES names it."""
+    return pynvml.nvmlDeviceGetHandleByIndex(int(gpu)) if gpu.isdigit() else pynvml.nvmlDeviceGetHandleByUUID(gpu)
 
 
 def visible_gpus() -> tuple[str, ...]:

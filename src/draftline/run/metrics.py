@@ -1,10 +1,15 @@
 """metrics.jsonl: one line an optimizer step, and one a validation."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from draftline.run.storage import write_whole
+
+_TAIL_BYTES = 2**17
 
 
 class MetricsFile:
@@ -16,9 +21,22 @@ class MetricsFile:
             file.write(json.dumps(values) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """Whole lines only: a killed run may leave part of one, and a loss of power zeros."""
-        text = self.path.read_text() if self.path.exists() else ""
-        return [json.loads(line) for line in text.partition("\0")[0].split("\n")[:-1]]
+        return list(self.lines_from(0)[0])
+
+    def tail(self) -> list[dict[str, Any]]:
+        """The last few hundred lines, however long the file is."""
+        size = self.path.stat().st_size if self.path.exists() else 0
+        return list(self.lines_from(max(0, size - _TAIL_BYTES), mid_line=size > _TAIL_BYTES)[0])
+
+    def lines_from(self, offset: int, mid_line: bool = False) -> tuple[Iterator[dict[str, Any]], int]:
+        """And the offset after them. Whole lines only: a kill may leave part of one, and a loss of power zeros."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                *lines, _ = file.read().partition(b"\0")[0].split(b"\n")
+        except FileNotFoundError:
+            lines = []
+        return map(from_json, lines[mid_line:]), offset + sum(map(len, lines)) + len(lines)
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after a checkpoint, which will be taken again. At 0, forgets everything."""

@@ -11,13 +11,13 @@ from draftline.run import machine
 from draftline.run.job import Job, unfit_for_fp8
 from draftline.run.placement import Placement
 
+ANOTHER_PORT = "Choose another server.port."
+
 
 def require(extra: str, *packages: str) -> None:
     if missing := [package for package in packages if not machine.installed(package)]:
-        target = "setup-vllm" if extra == "vllm" else "setup"
-        raise BadInput(
-            f"This needs {', '.join(missing)}. Run `make {target}`, or `pip install '.[{extra}]'` in the project."
-        )
+        make = {"train": "`make setup`, or ", "vllm": "`make setup-vllm`, or "}.get(extra, "")
+        raise BadInput(f"This needs {', '.join(missing)}. Run {make}`pip install '.[{extra}]'` in the project.")
 
 
 def check_server_machine(config: Config, placement: Placement) -> None:
@@ -61,16 +61,19 @@ def check_engine(job: Job) -> None:
 
 
 def check_port(job: Job) -> None:
+    if obstacle := port_obstacle(job):
+        raise BadInput(f"{obstacle} {ANOTHER_PORT}")
+
+
+def port_obstacle(job: Job) -> str | None:
     server = job.config.server
     family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
     for port in job.ports:
         try:
             socket.create_server((server.host, port), family=family).close()
         except (OSError, OverflowError) as error:
-            reason = getattr(error, "strerror", error)
-            raise BadInput(
-                f"The server can't listen on {server.host}:{port}: {reason}. Choose another server.port."
-            ) from error
+            return f"The server can't listen on {server.host}:{port}: {getattr(error, 'strerror', error)}."
+    return None
 
 
 def check_trainer(job: Job) -> None:
@@ -79,6 +82,7 @@ def check_trainer(job: Job) -> None:
         raise BadInput("server.text_only is for a server that only writes responses. Training needs it false.")
     if config.train.step == "tuned" and config.run.device == "cpu":
         raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
+    require("boards", *(name for name in ("tensorboard", "wandb") if getattr(config.monitor, name)))
     if config.train.fp8:
         _check_fp8(job)
     quota = config.handoff.quota

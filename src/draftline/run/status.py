@@ -23,6 +23,7 @@ class State(StrEnum):
     DONE = "DONE"
     FAILED = "FAILED"
     STOPPED = "STOPPED"
+    STALLED = "STALLED"  # never written: it is how a reader sees a live run whose heartbeat has stopped
 
     @property
     def is_final(self) -> bool:
@@ -46,7 +47,7 @@ class Status(BaseModel, frozen=True):
     checkpoint_seconds: float | None = None  # how long the last one took to save
     precision: str | None = None  # of the training step's products, and the reason if it is not what was asked for
     proof: str | None = None  # what the start's check of the states showed
-    step_seconds: float | None = None  # how long the last one took
+    step_seconds: float | None = None  # how long the last one took, once its states had come
     checkpoint_step: int | None = None  # the last that this start has saved
     skipped_documents: int = 0  # by this start
     skipped_steps: int = 0
@@ -55,6 +56,17 @@ class Status(BaseModel, frozen=True):
     pid: int | None = None  # the launcher's, as its own container numbers them
     started: float = 0  # seconds since 1970
     updated: float = 0
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the workers should have spoken again by now."""
+        if self.activity.startswith("saving"):
+            patience: float = STOP_GRACE_SECONDS
+        elif self.step_seconds and self.activity.startswith(("training", WAITING)):
+            patience = max(20, 5 * self.step_seconds)
+        else:
+            patience = 120  # the first step and the first validation compile
+        return self.state == State.TRAINING and time.time() - self.updated > patience
 
 
 class StatusFile:

@@ -60,10 +60,14 @@ def owning(folder: Path, key: str, through: str | None = None) -> Iterator[None]
     descriptor = os.open(folder / through, os.O_RDWR | os.O_CREAT, 0o666) if through else os.open(folder, os.O_RDONLY)
     try:
         if not try_lock(descriptor, fcntl.LOCK_EX, seconds=0.5):  # whoever asks `is_locked` holds it for a moment
-            raise BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
+            raise in_use(folder, key)
         yield
     finally:
         os.close(descriptor)
+
+
+def in_use(folder: Path, key: str) -> BadInput:
+    return BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
 
 
 def is_locked(path: Path) -> bool:

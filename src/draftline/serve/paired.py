@@ -9,10 +9,13 @@ import os
 import time
 from pathlib import Path
 
+from draftline.config import load_config
 from draftline.errors import RunFailed
 from draftline.handoff.own_server import start_server
+from draftline.run import machine
 from draftline.run.beacon import PATIENCE_SECONDS, Beacon
 from draftline.run.folder import RunFolder
+from draftline.run.gauges import beating, gpu_labels
 from draftline.run.logs import Follower
 
 
@@ -37,7 +40,9 @@ def serve_paired(volume: Path) -> RunFolder | None:
                 time.sleep(0.2)
 
         try:
-            watch(math.inf)
+            listed = load_config(folder.config).server.gpus
+            with beating(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed)):
+                watch(math.inf)
             if server.child.exit_status is not None:
                 own.say(server.child.ending)
                 raise RunFailed(server.child.ending)

@@ -16,6 +16,7 @@ from typing import Self
 from draftline.errors import BadInput, RunFailed
 from draftline.handoff.volume import Volume
 from draftline.run import machine
+from draftline.run.gauges import beating, gpu_labels
 from draftline.run.job import local_url
 from draftline.train.workers import Brief, PeerFailed, run_workers
 
@@ -52,7 +53,9 @@ class Cluster:
             brief = self._await_brief().model_copy(update={"rank": self.rank, "local_rank": self.local_rank})
             gpus = () if brief.job.config.run.device == "cpu" else machine.visible_gpus()
             self._check_this_node(brief, gpus)
-            run_workers(brief, gpus, self.check_others, lambda text: print(text, file=sys.stderr))
+            own = gpu_labels(f"worker {self.rank}", gpus[self.local_rank :][:1])
+            with beating(brief.job.folder.gauges(f"worker-{self.rank}"), own):
+                run_workers(brief, gpus, self.check_others, lambda text: print(text, file=sys.stderr))
         except (BadInput, RunFailed) as error:
             self.announce(f"On {socket.gethostname()}: {error}")
             raise

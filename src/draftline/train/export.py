@@ -8,7 +8,7 @@ from draftline.config import Config, load_config, parse_config
 from draftline.drafter.formats import Form, check_form, format_for
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
-from draftline.run import preflight
+from draftline.run import node, preflight
 from draftline.run.checkpoints import Manifest, best_of, damage
 from draftline.run.folder import RunFolder
 from draftline.run.storage import make_folder
@@ -42,14 +42,15 @@ class _Source:
 
 
 def export(
-    run_dir: Path,
-    out: Path,
+    run_dir: Path | str,
+    out: Path | str,
     form: Form | None = None,
     checkpoint: str = "last",
     dtype: Literal["bfloat16", "float32"] | None = None,
     model: str | None = None,
 ) -> str:
     """`run_dir` may be one of a run's checkpoints, and `model` the target's new place. Returns what was done."""
+    run_dir, out = node.place(run_dir), node.place(out)
     if (run_dir / "manifest.json").is_file():
         run_dir, checkpoint = run_dir.resolve().parents[1], run_dir.resolve().name.removeprefix("step-")
     if not run_dir.is_dir():

@@ -18,12 +18,14 @@ from draftline.handoff.volume import Volume
 from draftline.run import machine, preflight
 from draftline.run.diagnosis import explain
 from draftline.run.folder import RunFolder
+from draftline.run.gauges import beating, gpu_labels
 from draftline.run.job import Job, resolve, volume_dir
 from draftline.run.placement import Placement
 from draftline.run.status import State
 from draftline.run.storage import owning
 from draftline.train import resume
 from draftline.train.admission import Serving
+from draftline.train.boards import boards
 from draftline.train.cluster import Cluster
 from draftline.train.display import Display
 from draftline.train.plan import Plan
@@ -40,10 +42,17 @@ def launch(job: Job, placement: Placement, serving: Serving, cluster: Cluster | 
         server = Server(job)
     else:
         server = OwnServer(job, placement.server) if serving == "own" else PairedServer(job)
-    with _launcher(job, server) as launcher:
-        job.folder.status.update(
-            shared_device=placement.shared or (config.run.device == "cpu" and config.has_own_server)
+    gpus = gpu_labels("trainer", placement.trainer[: 1 if cluster else None], config.train.gpus)
+    if isinstance(server, OwnServer):
+        gpus = gpu_labels("server", placement.server) | (
+            gpu_labels("both", placement.trainer) if placement.shared else gpus
         )
+    shared_device = placement.shared or (config.run.device == "cpu" and config.has_own_server)
+    with (
+        _launcher(job, server) as launcher,
+        beating(job.folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota),
+    ):
+        job.folder.status.update(shared_device=shared_device)
         launcher.display.banner()
         launcher.server.start()  # it loads while the data is prepared
         launcher.train(placement.trainer, cluster)
@@ -89,20 +98,8 @@ class Launcher:
     def train(self, gpus: tuple[str, ...], cluster: Cluster | None = None) -> None:
         job, folder = self.job, self.job.folder
         corpus, report = self.prepare()
-        plan = Plan(job, corpus)
-        plan.check_quota()
-        if offline := job.config.handoff.offline:
-            self._check_offline(offline, corpus)
-        if plan.passes > job.config.train.passes:
-            self.display.say(f"Taking {plan.passes} passes over each document, to reach train.min_steps.")
-        done = 0
-        self.report("checking the checkpoints")
-        if checkpoint := resume.last_whole_checkpoint(folder, self.display.say):
-            resume.check_settings(job, checkpoint)
-            resume.check_data(job, checkpoint, report.fingerprint)
-            done = checkpoint.step
-        folder.write_config(job.config, report.fingerprint)
-        folder.metrics.rewind(done)
+        plan = self._plan(corpus)
+        done = self._go_back_to_a_checkpoint(report.fingerprint)
         self.display.say(
             f"{len(plan.split.training):,} documents to train on in {plan.steps:,} steps, and "
             f"{len(plan.split.validation):,} held out." + (f" Resuming after step {done:,}." if done else "")
@@ -111,13 +108,34 @@ class Launcher:
         self.await_server()
         folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
         brief = Brief(job=job, corpus=str(corpus.folder), data_fingerprint=report.fingerprint, done=done)
-        if cluster:
-            self._run_on(cluster, brief, gpus)
-        else:
-            run_workers(brief, gpus, self._tick, self.display.say)
+        with boards(job, done):
+            if cluster:
+                self._run_on(cluster, brief, gpus)
+            else:
+                run_workers(brief, gpus, self._tick, self.display.say)
         if (status := folder.status.read()).state != State.DONE:
             raise KeyboardInterrupt  # a worker was signalled, and they all stopped
         self.display.show(status)
+
+    def _plan(self, corpus: Corpus) -> Plan:
+        plan = Plan(self.job, corpus)
+        plan.check_quota()
+        if offline := self.job.config.handoff.offline:
+            self._check_offline(offline, corpus)
+        if plan.passes > self.job.config.train.passes:
+            self.display.say(f"Taking {plan.passes} passes over each document, to reach train.min_steps.")
+        return plan
+
+    def _go_back_to_a_checkpoint(self, data_fingerprint: str) -> int:
+        """Returns its step, or 0."""
+        job, folder = self.job, self.job.folder
+        self.report("checking the checkpoints")
+        if checkpoint := resume.last_whole_checkpoint(folder, self.display.say):
+            resume.check_settings(job, checkpoint)
+            resume.check_data(job, checkpoint, data_fingerprint)
+        folder.write_config(job.config, data_fingerprint)
+        folder.metrics.rewind(done := checkpoint.step if checkpoint else 0)
+        return done
 
     def _run_on(self, cluster: Cluster, brief: Brief, gpus: tuple[str, ...]) -> None:
         def tick() -> None:
@@ -147,7 +165,9 @@ class Launcher:
 
     def await_server(self) -> None:
         urls = ", ".join(self.job.server_urls)
-        self.server.wait_until_ready(lambda: self.report(f"waiting for the server at {urls}"))
+        self.server.wait_until_ready(
+            lambda: self.report(f"waiting for the server at {urls} to load {self.job.target.name}")
+        )
 
     def report(self, activity: str) -> None:
         self.job.folder.status.update(activity=activity)

@@ -137,7 +137,7 @@ class Loop:
             activity="training",
             step=batch.step,
             loss=measured["loss"],
-            step_seconds=measured["seconds"],
+            step_seconds=measured["seconds"] - measured["waited"],
             skipped_documents=self.supply.skipped,
             skipped_steps=keeper.skipped_steps,
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import TimeoutExpired
 
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, RunFailed, ServerFault
 from draftline.handoff.client import Client
 from draftline.handoff.own_server import start_server
 from draftline.handoff.pool import Pool
@@ -46,7 +46,7 @@ class Server:
             self.check_alive(wait_seconds=2)
         except RunFailed as death:
             return death
-        if "the server" in str(error).lower() and (words := last_words(self.job.folder.log("server"))):
+        if isinstance(error, ServerFault) and (words := last_words(self.job.folder.log("server"))):
             return RunFailed(f"{error}\n{words.lstrip()}")
         return error
 
@@ -59,7 +59,7 @@ class Server:
                 self.check_alive()
                 tick()
                 if time.monotonic() > deadline:
-                    raise RunFailed(
+                    raise ServerFault(
                         f"The server at {client.url} was not ready in {seconds:g} s. If it is still loading, raise "
                         "server.startup_seconds. `draftline train` needs a `draftline serve` on the same config."
                     )

@@ -40,10 +40,11 @@ class Team:
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails for one worker, it fails for all. It must hold no collective of its own."""
-        failure = None
+        failure: RunFailed | None = None
         try:
             yield
         except RunFailed as error:
-            failure = str(error)
+            failure = error
         if self.anyone(failure is not None)[0]:
-            raise SharedFailure(next(filter(None, self.collect(failure))))
+            first = next(filter(None, self.collect(failure)))
+            raise SharedFailure(str(first)) from first

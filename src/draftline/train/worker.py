@@ -19,7 +19,7 @@ from draftline.drafter.pack import Pack, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.drafter.store import load_drafter
-from draftline.errors import DraftlineError
+from draftline.errors import DraftlineError, ServerFault
 from draftline.handoff.volume import Volume
 from draftline.run import machine
 from draftline.run.status import STOP_GRACE_SECONDS
@@ -30,9 +30,10 @@ from draftline.train.loop import Loop
 from draftline.train.parts import open_tensors
 from draftline.train.plan import Plan
 from draftline.train.supply import Supply
+from draftline.train.team import SharedFailure
 from draftline.train.voice import Voice
 from draftline.train.watchdog import STACKS_SIGNAL
-from draftline.train.workers import Brief
+from draftline.train.workers import SERVER_S_FAULT, Brief
 from draftline.train.zero import Learner, join_workers
 
 
@@ -120,7 +121,8 @@ def main() -> None:
     try:
         work(brief)
     except DraftlineError as error:
-        exit_status = error.exit_status
+        root = error.__cause__ if isinstance(error, SharedFailure) else error
+        exit_status = SERVER_S_FAULT if isinstance(root, ServerFault) else error.exit_status
         print(error, file=sys.stderr)  # a full disk may refuse the status
         brief.job.folder.status.fail(str(error))
     except Exception as error:

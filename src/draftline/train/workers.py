@@ -12,12 +12,15 @@ from collections.abc import Callable, Collection
 
 from pydantic import BaseModel
 
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, RunFailed, ServerFault
 from draftline.run import machine, placement
 from draftline.run.children import Child
 from draftline.run.job import Job
 from draftline.run.status import SAVING, STOP_GRACE_SECONDS
 from draftline.train.watchdog import Watchdog
+
+SERVER_S_FAULT = 3  # a worker's exit status, by which the launcher knows to look in the server's log
+_FAILURES = {BadInput.exit_status: BadInput, SERVER_S_FAULT: ServerFault}
 
 
 class Brief(BaseModel, frozen=True):
@@ -102,7 +105,7 @@ def _running(workers: Collection[Child], job: Job) -> bool:
     for worker, status in zip(workers, statuses, strict=True):
         if status:
             cause = job.folder.status.read().error
-            raise (BadInput if cause and status == BadInput.exit_status else RunFailed)(cause or worker.obituary())
+            raise _FAILURES.get(status, RunFailed)(cause) if cause else RunFailed(worker.obituary())
     return None in statuses
 
 

@@ -1,0 +1,57 @@
+"""The public Python API. Importing it loads no torch.
+
+from draftline import api
+
+done = api.run(api.load_config("smollm2-cpu", ["train.passes=2"]))
+print(done.acceptance_length)
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from draftline.config import Config, load_config, parse_config
+from draftline.errors import BadInput, DraftlineError, RunFailed
+from draftline.evaluate.command import compare as evaluate
+from draftline.evaluate.results import Evaluation, Options
+from draftline.run import node
+from draftline.run.folder import RunFolder
+from draftline.run.status import State, Status
+from draftline.train.export import export
+
+__all__ = [
+    "BadInput",
+    "Config",
+    "DraftlineError",
+    "Evaluation",
+    "Options",
+    "RunFailed",
+    "State",
+    "Status",
+    "evaluate",
+    "export",
+    "load_config",
+    "parse_config",
+    "run",
+    "status",
+]
+
+
+def run(config: Config) -> Status:
+    """`draftline run`, to the end. It is a process of its own, so the caller's signals and threads are left alone."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), file)
+        file.flush()
+        ended = subprocess.run(
+            [sys.executable, "-P", "-m", "draftline", "run", file.name], stderr=subprocess.PIPE, text=True
+        )
+    if ended.returncode:
+        raise (BadInput if ended.returncode == BadInput.exit_status else RunFailed)(ended.stderr.strip())
+    return status(node.run_dir(config))
+
+
+def status(run_dir: Path | str) -> Status:
+    return RunFolder.find(Path(run_dir)).observe()

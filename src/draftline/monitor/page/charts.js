@@ -1,0 +1,77 @@
+// Two small charts in SVG, drawn at the size of their box so that their text is never scaled.
+
+const MARGIN = { left: 42, right: 16, top: 14, bottom: 22 };
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+
+function add(parent, tag, attributes, text = "") {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.textContent = text;
+  return parent.appendChild(element);
+}
+
+/** Round numbers that take in both ends. */
+function ticks(low, high, count) {
+  const rough = (high - low || Math.abs(high) / 10 || 1) / count;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const first = Math.floor(low / gap);
+  return Array.from({ length: Math.max(1, Math.ceil(high / gap) - first) + 1 }, (_, i) => (first + i) * gap);
+}
+
+/** Empties the box, and draws the horizontal grid. Returns the picture, and the scales of its two axes. */
+function frame(box, description, xEnd, marks, format) {
+  const { clientWidth: width, clientHeight: height } = box;
+  box.replaceChildren();
+  const svg = add(box, "svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": description });
+  const [low, high] = [marks[0], marks.at(-1)];
+  const x = (value) => MARGIN.left + (value / xEnd) * (width - MARGIN.left - MARGIN.right);
+  const y = (value) => MARGIN.top + ((high - value) / (high - low)) * (height - MARGIN.top - MARGIN.bottom);
+  for (const mark of marks) {
+    add(svg, "line", { class: "grid", x1: x(0), x2: x(xEnd), y1: y(mark), y2: y(mark) });
+    add(svg, "text", { x: x(0) - 6, y: y(mark) + 4, "text-anchor": "end" }, format(mark));
+  }
+  const labelBelow = (at, text) => add(svg, "text", { x: x(at), y: height - 5, "text-anchor": "middle" }, text);
+  return { svg, x, y, labelBelow };
+}
+
+/** Each series is { ink, points, dots }, with points as [step, value]. A level is { value, label }. */
+export function drawCurves(box, series, level) {
+  const points = series.flatMap((its) => its.points);
+  if (!points.length) return box.replaceChildren("Nothing measured yet");
+  const values = points.map(([, value]) => value);
+  const end = Math.max(1, ...points.map(([step]) => step));
+  const marks = ticks(Math.min(...values), Math.max(...values), 4);
+  const description = `From ${short.format(values[0])} to ${short.format(values.at(-1))}, over ${end} steps`;
+  const { svg, x, y, labelBelow } = frame(box, description, end, marks, short.format);
+  for (const step of ticks(0, end, box.clientWidth / 90)) {
+    if (step <= end && Number.isInteger(step)) labelBelow(step, short.format(step));
+  }
+  if (level) {
+    add(svg, "line", { class: "level", x1: x(0), x2: x(end), y1: y(level.value), y2: y(level.value) });
+    add(svg, "text", { x: x(end), y: y(level.value) - 5, "text-anchor": "end" }, level.label);
+  }
+  for (const { ink, points, dots } of series) {
+    add(svg, "polyline", { class: ink, points: points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") });
+    for (const [step, value] of dots && points.length <= 40 ? points : points.slice(-1)) {
+      const dot = add(svg, "circle", { class: ink, cx: x(step), cy: y(value), r: 3 });
+      add(dot, "title", {}, `Step ${step}: ${value.toFixed(3)}`);
+    }
+  }
+}
+
+/** Shares as bars, each with a stroke where it stood at the start. */
+export function drawShares(box, shares, atStart) {
+  if (!shares.length) return box.replaceChildren("Nothing measured yet");
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  const marks = ticks(0, Math.max(0.04, ...shares, ...atStart), 4);
+  const { svg, x, y, labelBelow } = frame(box, shares.map(percent).join(", "), shares.length, marks, percent);
+  const width = Math.min(56, 0.7 * (x(1) - x(0)));
+  shares.forEach((share, slot) => {
+    const left = x(slot + 0.5) - width / 2;
+    const bar = add(svg, "rect", { class: "first", x: left, width, y: y(share), height: y(0) - y(share), rx: 2 });
+    add(bar, "title", {}, `Position ${slot + 1}: ${percent(share)}`);
+    add(svg, "rect", { class: "start", x: left - 1, width: width + 2, y: y(atStart[slot] ?? 0) - 1, height: 2 });
+    if (slot % Math.ceil(shares.length / 16) === 0) labelBelow(slot + 0.5, slot + 1);
+  });
+}

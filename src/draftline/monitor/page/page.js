@@ -1,0 +1,167 @@
+// Asks for the run's state every two seconds, and shows it. Whatever comes from the run goes in as text, never as markup.
+
+import { drawCurves, drawShares } from "./charts.js";
+
+const byId = (id) => document.getElementById(id);
+const count = (number) => Math.round(number).toLocaleString("en");
+const percent = (share) => `${Math.round(100 * share)}%`;
+
+function make(tag, className, ...children) {
+  const element = Object.assign(document.createElement(tag), { className });
+  element.append(...children);
+  return element;
+}
+
+/** Leaves an unchanged text alone, so that it can be selected. */
+function say(id, text) {
+  const element = byId(id);
+  if (element.textContent !== text) element.textContent = text;
+}
+
+function duration(seconds) {
+  const minutes = Math.round(seconds / 60);
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+function ofBytes(used, total) {
+  const [unit, name] = total >= 2 ** 30 ? [2 ** 30, "GiB"] : [2 ** 20, "MiB"];
+  return `${(used / unit).toFixed(1)} of ${(total / unit).toFixed(0)} ${name}`;
+}
+
+function meter(label, value, share) {
+  const bar = make("i", "");
+  bar.style.setProperty("--filled", percent(Math.min(1, share)));
+  return make("div", "meter", make("span", "", label), make("span", "", value), bar);
+}
+
+function showState(state, name) {
+  document.body.dataset.state = state;
+  document.title = `${state} · ${name}`;
+  say("state", state);
+}
+
+function showPhases(run) {
+  // A run that has failed or stopped no longer says which phase it was in, but what it had reached does.
+  const hasTrained = run.startup_seconds !== null || run.step_seconds !== null;
+  const phase = { LOADING: 0, SERVER_READY: 1, TRAINING: 2, DONE: 3 }[run.state] ?? (hasTrained ? 2 : run.steps ? 1 : 0);
+  const filled = [0.5, 0.5, run.step / run.steps, 1][phase];
+  [...byId("phases").children].forEach((item, index) => {
+    item.style.setProperty("--filled", percent(index < phase ? 1 : index === phase ? filled : 0));
+    item.ariaCurrent = index === phase ? "step" : null;
+  });
+  const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
+  const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last word was: ${run.activity}.`;
+  say("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
+  byId("activity").hidden = run.state !== "STALLED" && ["training", "done", "failed", "stopped"].includes(run.activity);
+}
+
+function showFigures(run, start) {
+  const isOver = ["DONE", "FAILED", "STOPPED"].includes(run.state);
+  const acceptance = run.acceptance_length ?? run.curves.acceptance.at(-1)?.[1];
+  const figures = [
+    ["Step", count(run.step), run.steps && `of ${count(run.steps)}`],
+    ["Acceptance length", acceptance?.toFixed(2), start && `from ${start.toFixed(2)}`],
+    ["Loss", run.loss?.toFixed(3)],
+    isOver
+      ? ["This start took", duration(run.updated - run.started)]
+      : ["Time left", run.seconds_left && duration(run.seconds_left)],
+    ["Last checkpoint", run.last_checkpoint && count(run.last_checkpoint)],
+    ["Skipped", count(run.skipped_documents), `documents, ${count(run.skipped_steps)} steps`],
+  ];
+  byId("figures").replaceChildren(
+    ...figures.map(([label, value, note]) =>
+      make("div", "", make("dt", "", label), make("dd", "", value || "–", make("small", "", note ? ` ${note}` : ""))),
+    ),
+  );
+}
+
+function showBottleneck({ rates, volume_bytes: used, quota_bytes: quota }) {
+  const verdicts = {
+    server: "The server: the trainer waits for states. More passes, or another GPU for the server, would use that time.",
+    trainer: "The trainer: states are ready when it needs them.",
+  };
+  say("bottleneck", rates ? verdicts[rates.bottleneck] : "Known after the first steps.");
+  const meters = [];
+  if (rates) {
+    const fastest = Math.max(rates.server ?? 0, rates.trainer);
+    if (rates.server) meters.push(meter("Server, while it has work", `${count(rates.server)} tokens/s`, rates.server / fastest));
+    meters.push(meter("Trainer, over all passes", `${count(rates.trainer)} tokens/s`, rates.trainer / fastest));
+    meters.push(meter("Trainer's time spent waiting", percent(rates.waiting), rates.waiting));
+  }
+  if (quota) meters.push(meter("Volume", ofBytes(used, quota), used / quota));
+  byId("sides").replaceChildren(...meters);
+}
+
+function showGpus(gpus) {
+  byId("hardware").hidden = !gpus.length;
+  byId("gpus").replaceChildren(
+    ...gpus.map((gpu) =>
+      make(
+        "div",
+        "meters",
+        make("div", "", `${gpu.label} `, make("span", "quiet", gpu.name)),
+        meter("Load", gpu.load === null ? "not reported" : percent(gpu.load), gpu.load ?? 0),
+        meter("Memory", ofBytes(gpu.used_bytes, gpu.total_bytes), gpu.used_bytes / gpu.total_bytes),
+      ),
+    ),
+  );
+}
+
+function showFailure({ failure, last_checkpoint: saved }) {
+  byId("failure").hidden = !failure;
+  if (!failure) return;
+  const next = saved ? `resumes after step ${count(saved)}` : "starts it again";
+  say("cause", failure.cause);
+  say("remedy", `${failure.remedy ?? "Mend what the message names."} The same command then ${next}.`);
+  say("details", failure.details);
+  byId("details").hidden = !failure.details;
+}
+
+/** Follows the end, unless the reader has scrolled away from it. */
+function showLog(id, text) {
+  const log = byId(id);
+  const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
+  say(id, text);
+  if (follows) log.scrollTop = log.scrollHeight;
+}
+
+function show(run) {
+  const { loss, validation_loss: heldOut, acceptance, by_position: shares, by_position_at_start: first } = run.curves;
+  const start = acceptance[0]?.[1];
+  const level = start && { value: start, label: `${run.init ? "starting drafter" : "untrained"}: ${start.toFixed(2)}` };
+  showState(run.state, run.name);
+  say("name", run.name);
+  say("target", run.target ? `A drafter for ${run.target}${run.init ? `, from ${run.init}` : ""}` : "");
+  showFailure(run);
+  showPhases(run);
+  showFigures(run, start);
+  drawCurves(byId("acceptance"), [{ ink: "first", points: acceptance, dots: true }], level);
+  // An untrained drafter's first losses would flatten all the rest.
+  const settled = (points) => points.filter(([step]) => step > (run.init ? -1 : run.step / 100));
+  drawCurves(byId("loss"), [{ ink: "first", points: settled(loss) }, { ink: "second", points: settled(heldOut), dots: true }]);
+  drawShares(byId("positions"), shares, first);
+  showBottleneck(run);
+  showGpus(run.gpus);
+  showLog("run-log", run.logs.run || "Nothing yet.");
+  showLog("server-log", run.logs.server || "Nothing here. A server that runs elsewhere keeps its own log.");
+}
+
+let latest;
+
+async function refresh() {
+  try {
+    const reply = await fetch("state.json", { signal: AbortSignal.timeout(15_000) });
+    if (!reply.ok) throw new Error(await reply.text());
+    show((latest = await reply.json()));
+    byId("offline").hidden = true;
+  } catch (error) {
+    showState("UNKNOWN", latest?.name ?? "draftline");
+    say("offline", `The monitor does not answer, so all this may be out of date. (${error.message})`);
+    byId("offline").hidden = false;
+  }
+  setTimeout(refresh, 2000);
+}
+
+addEventListener("resize", () => latest && byId("offline").hidden && show(latest));
+refresh();

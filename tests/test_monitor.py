@@ -1,0 +1,240 @@
+"""`draftline status`, and the page in a real browser."""
+
+import json
+import re
+import shutil
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from prometheus_client.parser import text_string_to_metric_families
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from commands import DRAFTLINE, background, draftline, read_metrics, read_status, small_job, wait_until, write_config
+from draftline.errors import BadInput, RunFailed
+from draftline.monitor.history import POINTS, History
+from draftline.monitor.status import show_status, wait_for
+from draftline.monitor.web import Monitor
+from draftline.run.diagnosis import explain
+from draftline.run.folder import RunFolder
+from draftline.run.gauges import Gauges, GpuReading, gpu_labels
+from draftline.run.status import SAVING, State
+from draftline.train.boards import boards
+
+MARKUP = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
+STEP = {
+    "seconds": 2.0,
+    "waited": 1.0,
+    "computing": 0.5,
+    "tokens": 100,
+    "flops": 1e9,
+    "served_tokens": 70,
+    "serving_seconds": 1,
+}
+
+
+def made_up_run(path, steps=50, **status):
+    (folder := RunFolder(path)).path.mkdir(exist_ok=True)
+    folder.start()
+    with folder.metrics.path.open("w") as file:
+        for step in range(steps + 1):
+            if step:
+                file.write(json.dumps({"step": step, "loss": 1 + 9 / step, **STEP}) + "\n")
+            if step % 25 == 0:
+                scores = {"acceptance_length": 2 + step / steps, "validation_loss": 2.0, "by_position": [0.7, 0.4]}
+                file.write(json.dumps({"step": step, **scores}) + "\n")
+    known = {"state": State.TRAINING, "activity": "training", "step": steps, "steps": 2 * steps, "loss": 1.25}
+    folder.status.update(**known | {"startup_seconds": 9, "step_seconds": 1} | status)
+    return folder
+
+
+def beat(folder, age=0):
+    gpu = GpuReading(label="2 (trainer)", name="A card", used_bytes=2**35, total_bytes=2**36, load=0.97)
+    gauges = Gauges(time=time.time() - age, host="", gpus=[gpu], volume_bytes=2**30, quota_bytes=2**32)
+    folder.gauges("trainer").parent.mkdir(exist_ok=True)
+    folder.gauges("trainer").write_text(gauges.model_dump_json())
+
+
+def test_status_has_the_rates_the_time_left_the_volume_and_the_gpus(tmp_path, capsys):
+    beat(folder := made_up_run(tmp_path))
+    with folder.owned():
+        show_status(folder, as_json=False)
+        folder.status.update(state=State.LOADING)
+        folder.log("server").write_text("Starting\nLoading shards: 10%\r\x1b[1mLoading shards: 60%\x1b]0;title\x07")
+        show_status(folder, as_json=False)
+    said = capsys.readouterr().out
+    assert "TRAINING, step 50 of 100, about 2 min left" in said
+    assert "50 tokens/s, waiting 50%: the server is the bottleneck" in said
+    assert all(words in said for words in ("1.0 GiB of 4.0 GiB", "2 (trainer): 32.0 GiB of 64.0 GiB, 97% busy"))
+    assert ("loading  Loading shards: 60%" in said, "\x1b" in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("activity", "silent", "launcher_silent", "state"),
+    [
+        ("training", 5, 0, "TRAINING"),
+        ("training", 30, 0, "STALLED"),
+        (SAVING, 200, 0, "TRAINING"),
+        (SAVING, 30, 30, "STALLED"),
+    ],
+)
+def test_a_run_whose_heartbeat_has_stopped_is_not_training(tmp_path, activity, silent, launcher_silent, state):
+    beat(folder := made_up_run(tmp_path, activity=activity), launcher_silent)
+    folder.status.path.write_text(json.dumps(read_status(tmp_path) | {"updated": time.time() - silent}))
+    with folder.owned():
+        assert folder.observe().state == state
+    assert folder.observe().state == "FAILED"
+
+
+def test_waiting_ends_at_the_state_or_past_it_and_fails_with_the_run(tmp_path):
+    with pytest.raises(BadInput, match="No run has started"):
+        wait_for(tmp_path, State.DONE, 0.1)
+    folder = made_up_run(tmp_path)
+    with folder.owned():
+        assert wait_for(tmp_path, State.SERVER_READY) == folder
+        with pytest.raises(RunFailed, match="is TRAINING, and not yet DONE"):
+            wait_for(tmp_path, State.DONE, 0.1)
+        threading.Timer(0.3, folder.status.fail, ["It broke."]).start()
+        with pytest.raises(RunFailed, match="It broke"):
+            wait_for(tmp_path, State.DONE)
+    assert "It broke" in draftline("status", tmp_path, "--wait=training", status=1).stderr
+    assert json.loads(draftline("status", tmp_path, "--wait=FAILED", "--json").stdout)["error"] == "It broke."
+
+
+def test_a_container_s_gpus_get_the_host_s_numbers():
+    assert gpu_labels("trainer", ("0", "1"), (6, 7)) == {"0": "6 (trainer)", "1": "7 (trainer)"}
+    assert gpu_labels("trainer", ("7", "6"), (7, 6)) == {"7": "7 (trainer)", "6": "6 (trainer)"}
+
+
+def test_a_long_run_is_read_once_and_thinned_and_a_resumed_one_is_read_anew(tmp_path, monkeypatch):
+    folder = made_up_run(tmp_path, steps=200_000)
+    history, offsets, read = History(folder.metrics), [], folder.metrics.lines_from
+    monkeypatch.setattr(history._metrics, "lines_from", lambda offset: offsets.append(offset) or read(offset))
+    size, curves = folder.metrics.path.stat().st_size, history.curves(started=1)
+    assert (len(curves["loss"]), curves["loss"][-1][0], curves["acceptance"][-1]) == (POINTS, 200_000, [200_000, 3])
+    assert len(json.dumps(curves)) < 30_000
+    assert (history.curves(started=1), offsets) == (curves, [0, size])
+    assert 100 < len(folder.metrics.tail()) < 2000
+    folder.metrics.rewind(30)
+    assert history.curves(started=1)["loss"][-1] == [30, 1.3]
+
+
+@contextmanager
+def monitoring(folder):
+    with Monitor(folder, "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_monitor_only_reads_and_only_for_loopback_and_serves_prometheus(tmp_path):
+    beat(folder := made_up_run(tmp_path))
+    with folder.owned(), monitoring(folder) as server, httpx.Client(base_url=server.url, trust_env=False) as client:
+        assert client.get("/state.json", headers={"Host": "elsewhere.example"}).status_code == 403
+        assert [client.get(path).status_code for path in ("/status.json", "/%2e%2e/web.py", "/logs/run.log")] == [
+            404
+        ] * 3
+        assert client.post("/state.json").status_code == 501
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        samples = {
+            (s.name.removeprefix("draftline_"), *s.labels.values()): s.value for f in families for s in f.samples
+        }
+        folder.status.path.write_text("{")
+        assert "is damaged" in client.get("/state.json").text
+    expected = {
+        ("state", "TRAINING"): 1,
+        ("state", "FAILED"): 0,
+        ("left_seconds",): 100,
+        ("gpu_load_ratio", "2 (trainer)"): 0.97,
+    }
+    assert expected.items() <= samples.items()
+    assert ("acceptance_length",) not in samples
+
+
+def test_a_board_that_fails_is_reported_and_ends_nothing(tmp_path, dense):
+    job = small_job(tmp_path, dense, monitor={"tensorboard": True})
+    (made_up_run(job.folder.path).path / "tensorboard").write_text("in the way")
+    with boards(job, 0):
+        pass
+    assert "TensorBoard gets no more metrics" in job.folder.log("faults").read_text()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@contextmanager
+def opened(browser, url, **device):
+    """A page that may raise no error, and ask nothing of any other address."""
+    page, errors, asked = browser.new_page(**device), [], []
+    page.on("pageerror", errors.append)
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(url)
+    yield page
+    page.close()
+    assert (errors, [other for other in asked if not other.startswith(url)]) == ([], [])
+
+
+@pytest.mark.slow
+def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_path, browser):
+    folder = made_up_run(tmp_path / "<b>run")
+    folder.log("server").write_text(MARKUP + "x" * 500)
+    phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
+    with monitoring(folder) as server, opened(browser, server.url, **phone) as page:
+        with folder.owned():
+            beat(folder)
+            expect(page.locator("#gpus")).to_contain_text("32.0 of 64 GiB")
+            folder.status.fail(explain(f"torch.OutOfMemoryError {MARKUP}"))
+        expect(page.locator("#cause")).to_have_text("A GPU ran out of memory.")
+        expect(page.locator("#remedy")).to_contain_text("lower train.pack_anchors")
+        for shown in ("#details", "#server-log"):
+            expect(page.locator(shown)).to_contain_text(MARKUP)
+        assert (page.title(), page.locator("img, b").count()) == ("FAILED · <b>run", 0)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert max(map(int, re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor")))) < 40
+        page.route("**/state.json", lambda route: route.abort())
+        expect(page.locator("#state")).to_have_text("UNKNOWN")
+
+
+@pytest.mark.slow
+def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dense, browser, monkeypatch):
+    for name, value in (("WANDB_MODE", "offline"), ("WANDB_ERROR_REPORTING", "false"), ("WANDB_CACHE_DIR", tmp_path)):
+        monkeypatch.setenv(name, str(value))
+    sections = {"train": {"epochs": 5000, "validate_every": 20}, "monitor": {"tensorboard": True, "wandb": "trial"}}
+    config, run, log = write_config(tmp_path, dense, **sections), tmp_path / "run", tmp_path / "log"
+    with background([*DRAFTLINE, "run", config], log) as trainer:
+        draftline("status", run, "--wait=LOADING")
+        with background([*DRAFTLINE, "monitor", run, "--port=0"], said := tmp_path / "monitor.log") as monitor:
+            wait_until(lambda: "Showing" in said.read_text(), monitor, said)
+            with opened(browser, re.search(r"http://127.0.0.1:\d+", said.read_text())[0]) as page:
+                expect(page.locator("[aria-current]")).to_have_text(re.compile("Loading|Starting"))
+                expect(page.locator("#acceptance circle").nth(2)).to_be_attached(timeout=200_000)
+                expect(page.locator("#state")).to_have_text("TRAINING")
+                expect(page.locator("#acceptance")).to_contain_text("untrained: 1.0")
+                expect(page.locator("#positions rect.first")).to_have_count(3)
+                expect(page.locator("#sides")).to_contain_text("of 64 MiB")
+                expect(page.locator("#server-log")).to_contain_text("Uvicorn running")
+                expect(page.locator("#run-log")).to_contain_text("held-out acceptance length")
+
+                worker = next(
+                    its for its in trainer.children(recursive=True) if "draftline.train.worker" in its.cmdline()
+                )
+                worker.send_signal(signal.SIGKILL)
+                assert trainer.wait(90) == 1
+                expect(page.locator("#remedy")).to_contain_text(re.compile(r"dmesg.*resumes after step \d+"))
+                expect(page.locator("[aria-current]")).to_have_text("Training")
+
+    (events := EventAccumulator(str(run / "tensorboard"), tensor_size_guidance={"scalars": 0})).Reload()
+    assert [event.step for event in events.Tensors("loss")] == [line["step"] for line in read_metrics(run)]
+    (sent,) = Path(tmp_path, "cache/wandb").glob("offline-run-*/*.wandb")
+    assert sent.read_bytes().count(b"validation_loss") >= len(read_metrics(run, "validation_loss")) - 1
+    assert "WARNING" not in log.read_text()
