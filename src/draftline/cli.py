@@ -12,7 +12,6 @@ from typing import Annotated, Literal
 import typer
 
 from draftline import __version__
-from draftline.config.load import shipped_configs
 from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.run import node
 from draftline.run.children import interrupt_on_sigterm
@@ -110,6 +109,8 @@ def monitor(
 @app.command()
 def configs(name: Annotated[str | None, typer.Argument(help="Print this one, to start your own from.")] = None) -> None:
     """List the shipped configs. Any command takes one by its name."""
+    from draftline.config.load import shipped_configs
+
     shipped = {name: path.read_text() for name, path in shipped_configs().items()}
     if name and name not in shipped:
         raise BadInput(f"No shipped config is called {name}. There are {', '.join(shipped)}.")

@@ -11,6 +11,7 @@ from draftline.batch.gpus import on_every_gpu
 from draftline.batch.output import Output
 from draftline.batch.rewriting import rewrite
 from draftline.config import Config
+from draftline.config.schema import plain_url
 from draftline.data.conversation import BadRow
 from draftline.data.forms import read_row
 from draftline.data.mixing import choose_rows
@@ -21,7 +22,7 @@ from draftline.errors import BadInput
 from draftline.run import node
 from draftline.run.job import Job
 from draftline.run.threads import in_order
-from draftline.train.launch import Launcher, side_job
+from draftline.train.launch import FOR_TEXT_ALONE, Launcher, side_job
 
 FORMAT = 1
 
@@ -36,12 +37,13 @@ class Options:
 
 
 def regenerate(config: Config, options: Options) -> None:
-    if options.url and (not options.url.startswith(("http://", "https://")) or {"@", "?"} & set(options.url)):
-        raise BadInput(
-            "--url should be like http://host:8000/v1, with no password or query: a key goes in OPENAI_API_KEY."
-        )
+    try:
+        if options.url:
+            plain_url(options.url)
+    except ValueError as error:
+        raise BadInput(f"--url {error}. Its key goes in OPENAI_API_KEY.") from None
     out = node.place(options.out or node.run_dir(config) / "regenerated.jsonl")
-    config = config.with_values({"server.text_only": True, "handoff.offline": None, "drafter.init": None})
+    config = config.with_values(FOR_TEXT_ALONE)
     with side_job(config if options.url else on_every_gpu(config), needs_server=not options.url) as launcher:
         job, data = launcher.job, launcher.job.config.data
         sources = [locate(source, data.cache_dir) for source in data.sources]

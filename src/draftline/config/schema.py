@@ -40,16 +40,16 @@ def _each_once(gpus: tuple[int, ...]) -> tuple[int, ...]:
     return gpus
 
 
-def _plain_url(url: str) -> str:
+def plain_url(url: str) -> str:
     parts = urlsplit(url)
     if "@" in url or parts.query:
-        raise ValueError("should hold no password or query, as the config is copied into the run's folder")
+        raise ValueError("should hold no password or query, as it is shown and stored; export the key instead")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
         raise ValueError(f"should be like http://host:8000; got {url}")
     return url.rstrip("/").removesuffix("/v1")
 
 
-Url = Annotated[str, AfterValidator(_plain_url)]
+Url = Annotated[str, AfterValidator(plain_url)]
 Gpus = Annotated[tuple[NonNegativeInt, ...], OneOrMany, AfterValidator(_each_once)]
 
 _SECRET = re.compile(r"(^|[-_])(token|api[-_]key|access[-_]key|secret|password)(=|$)", re.IGNORECASE)

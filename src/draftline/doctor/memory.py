@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from draftline.doctor.finding import Finding, gib, judge
 from draftline.doctor.gpus import read_gpu
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.spec import CHUNK_LOGITS, DrafterSpec
 from draftline.run import machine
 from draftline.run.job import Job
 from draftline.run.placement import Placement
@@ -27,9 +27,9 @@ def trainer_bytes(job: Job) -> int:
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     kept_by_a_layer = 2 * (slots * (3 * spec.ffn_size + 6 * spec.width + 3 * queries) + rows * 4 * keys)
     logits = slots * spec.vocab_size
-    head = 4 * min(logits, 2**29) if train.step == "tuned" else 14 * logits
+    head = 4 * min(logits, CHUNK_LOGITS) if train.step == "tuned" else 14 * logits
     # The pack being trained on, those on their way, and the logits of a document's labels.
-    feed = 5 * rows * job.bytes_per_token + 2 * min(config.data.max_tokens * spec.vocab_size, 2**29)
+    feed = 5 * rows * job.bytes_per_token + 2 * min(config.data.max_tokens * spec.vocab_size, CHUNK_LOGITS)
     return int(_CONTEXT + weights + shared + in_fp8 * train.fp8 + len(spec.layers) * kept_by_a_layer + feed + head)
 
 

@@ -4,7 +4,7 @@ Greedy decoding gives the target's own text whatever is drafted. So drafting fro
 text, and then following the chain of anchors that a server would visit, gives the server's count.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -51,16 +51,16 @@ class Tally:
 
 def follow_chain(anchors: np.ndarray, accepted: np.ndarray) -> int:
     """The rounds that it takes to produce the token after each of a document's anchors."""
-    return len(visit_chain(anchors, accepted))
+    return len(visit_chain(anchors.tolist(), accepted.item))
 
 
-def visit_chain(anchors: np.ndarray, accepted: np.ndarray) -> list[int]:
-    """How many slots are accepted in each of those rounds."""
+def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[int]:
+    """How many slots are accepted in each of those rounds. `accepted` says that for an anchor, by its index."""
     rounds, reached = [], 0
-    for anchor, count in zip(anchors.tolist(), accepted.tolist(), strict=True):
+    for index, anchor in enumerate(anchors):
         if anchor >= reached:
-            rounds.append(count)
-            reached = anchor + count + 1
+            rounds.append(accepted(index))
+            reached = anchor + rounds[-1] + 1
     return rounds
 
 
@@ -82,7 +82,11 @@ def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Tally:
         accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # padding has no labels
     step.train()
     by_example = np.split(np.array(accepted), np.cumsum([len(anchors) for anchors, _ in seen], dtype=int))
-    rounds = [count for (anchors, _), its in zip(seen, by_example, strict=False) for count in visit_chain(anchors, its)]
+    rounds = [
+        count
+        for (anchors, _), its in zip(seen, by_example, strict=False)
+        for count in visit_chain(anchors.tolist(), its.item)
+    ]
     reached = tuple(sum(count >= slot for count in rounds) for slot in range(1, packer.spec.block_size))
     return Tally(len(accepted), len(rounds), loss, sum(slots for _, slots in seen), reached)
 

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from draftline.drafter import fp8
-
-CHUNK_LOGITS = 2**29  # 1 GiB in bf16: about 2,000 slots of a vocabulary of 248,000
+from draftline.drafter.spec import CHUNK_LOGITS
 
 
 def best_tokens(hidden: Tensor, head: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Self
 from draftline.config import Config
 from draftline.target.checkpoint import Target
 
+CHUNK_LOGITS = 2**29  # that the head makes at once. 1 GiB in bf16: about 2,000 slots of a vocabulary of 248,000.
+
 
 @dataclass(frozen=True)
 class LayerAttention:

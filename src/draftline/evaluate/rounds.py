@@ -4,8 +4,9 @@ Whatever is drafted, the text is the target's own: its greedy one, or at a tempe
 and accepts a token just when the target's sample equals it. So no cache is ever rolled back, and hybrids work too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from draftline.drafter.acceptance import visit_chain
 from draftline.evaluate.tree import Candidates, Tree
 
 
@@ -16,7 +17,7 @@ def chain_rounds(response: Sequence[int], candidates: Candidates) -> list[int]:
         right = [*map(int.__eq__, candidates.tokens[anchor, :, 0].tolist(), response[anchor + 1 :]), False]
         return right.index(False)
 
-    return _rounds(response, accepted)
+    return visit_chain(range(len(response) - 1), accepted)
 
 
 def tree_rounds(response: Sequence[int], candidates: Candidates, nodes: int) -> list[int]:
@@ -24,12 +25,4 @@ def tree_rounds(response: Sequence[int], candidates: Candidates, nodes: int) -> 
         tree, ahead = Tree.grow(response[anchor], candidates.at(anchor), nodes), [*response[anchor + 1 :], -1]
         return len(tree.walk(lambda node: ahead[tree.depths[node]])) - 1
 
-    return _rounds(response, accepted)
-
-
-def _rounds(response: Sequence[int], accepted: Callable[[int], int]) -> list[int]:
-    rounds, anchor = [], 0
-    while anchor < len(response) - 1:
-        rounds.append(accepted(anchor))
-        anchor += rounds[-1] + 1
-    return rounds
+    return visit_chain(range(len(response) - 1), accepted)

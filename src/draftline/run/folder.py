@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import yaml
 from pydantic import ValidationError
 
 from draftline import __version__
-from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.run import machine, node
 from draftline.run.checkpoints import CHECKPOINT_FORMAT as CHECKPOINT_FORMAT
@@ -20,6 +19,9 @@ from draftline.run.gauges import read_gauges
 from draftline.run.metrics import MetricsFile
 from draftline.run.status import State, Status, StatusFile
 from draftline.run.storage import in_use, is_locked, owning, write_whole
+
+if TYPE_CHECKING:
+    from draftline.config import Config
 
 RUN_FORMAT = 1
 _LOCK = ".run.lock"
@@ -152,7 +154,7 @@ class RunFolder:
             shutil.rmtree(unfinished)
         self.status.reset()
 
-    def write_config(self, config: Config, data_fingerprint: str | None = None) -> None:
+    def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
         packages = ("torch", "transformers", "deepspeed", "vllm")
         versions = {"draftline": __version__} | {name: machine.installed(name) for name in packages}
         recorded = {"format": RUN_FORMAT, "versions": versions, "data_fingerprint": data_fingerprint}

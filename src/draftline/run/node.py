@@ -3,13 +3,18 @@
 They stand between the config and the command line: .env overrides the one, and is overridden by the other.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from draftline.config import Config, load_config
 from draftline.errors import BadInput
+
+if TYPE_CHECKING:  # building the schema would be a quarter of `draftline status`
+    from draftline.config import Config
 
 SAMPLE_PREFIX = "sample:"
 _SAMPLES = Path(__file__).parents[1] / "data" / "sample"
@@ -18,6 +23,8 @@ _MOVED = {"runs": "DRAFTLINE_RUNS_DIR", "data": "DRAFTLINE_DATA_DIR"}
 
 def load(path: Path, overrides: Sequence[str] | None) -> Config:
     """A config as this node runs it."""
+    from draftline.config import load_config
+
     return load_config(path, [*_gpu_overrides(), *(overrides or ())])
 
 

@@ -32,6 +32,8 @@ from draftline.train.plan import Plan
 from draftline.train.server import NoServer, OwnServer, PairedServer, Server
 from draftline.train.workers import Brief, run_workers
 
+FOR_TEXT_ALONE = {"server.text_only": True, "handoff.offline": None, "drafter.init": None}  # no states, and so no taps
+
 
 def launch(job: Job, placement: Placement, serving: Serving, cluster: Cluster | None = None) -> None:
     """Runs a job that `admit` has passed."""
@@ -61,7 +63,7 @@ def launch(job: Job, placement: Placement, serving: Serving, cluster: Cluster | 
 
 def prepare_only(config: Config) -> None:
     """`draftline prepare`. It leaves the run's folder alone, and starts a server only to regenerate."""
-    config = config.with_values({"server.text_only": True, "handoff.offline": None, "drafter.init": None})
+    config = config.with_values(FOR_TEXT_ALONE)
     with side_job(config, needs_server=config.data.regenerate) as launcher:
         corpus, _ = launcher.prepare()
         launcher.display.say(f"Prepared in {corpus.folder}")

@@ -43,7 +43,9 @@ export function drawCurves(box, series, level) {
   const end = Math.max(1, ...points.map(([step]) => step));
   const marks = ticks(Math.min(...values), Math.max(...values), 4);
   const description = `From ${short.format(values[0])} to ${short.format(values.at(-1))}, over ${end} steps`;
-  const { svg, x, y, labelBelow } = frame(box, description, end, marks, short.format);
+  const decimals = Math.min(6, Math.max(0, -Math.floor(Math.log10(marks[1] - marks[0]) + 1e-9)));
+  const format = (mark) => (decimals ? mark.toFixed(decimals) : short.format(mark));
+  const { svg, x, y, labelBelow } = frame(box, description, end, marks, format);
   for (const step of ticks(0, end, box.clientWidth / 90)) {
     if (step <= end && Number.isInteger(step)) labelBelow(step, short.format(step));
   }

@@ -12,10 +12,13 @@ function make(tag, className, ...children) {
   return element;
 }
 
-/** Leaves an unchanged text alone, so that it can be selected. */
+/** Leaves an unchanged text alone, so that it can be selected. In prose, `this` is set as code. */
 function say(id, text) {
   const element = byId(id);
-  if (element.textContent !== text) element.textContent = text;
+  if (element.dataset.said === text) return;
+  element.dataset.said = text;
+  const parts = element.matches("p") ? text.split(/`([^`]+)`/) : [text];
+  element.replaceChildren(...parts.map((part, index) => (index % 2 ? make("code", "", part) : part)));
 }
 
 function duration(seconds) {
@@ -45,7 +48,7 @@ function showPhases(run) {
   // A run that has failed or stopped no longer says which phase it was in, but what it had reached does.
   const hasTrained = run.startup_seconds !== null || run.step_seconds !== null;
   const phase = { LOADING: 0, SERVER_READY: 1, TRAINING: 2, DONE: 3 }[run.state] ?? (hasTrained ? 2 : run.steps ? 1 : 0);
-  const filled = [0.5, 0.5, run.step / run.steps, 1][phase];
+  const filled = [0.5, 0.5, Math.max(0.01, run.step / run.steps), 1][phase];
   [...byId("phases").children].forEach((item, index) => {
     item.style.setProperty("--filled", percent(index < phase ? 1 : index === phase ? filled : 0));
     item.ariaCurrent = index === phase ? "step" : null;
