@@ -17,17 +17,19 @@ export GIVEN
 # Shells and conda set these for ends of their own.
 unexport $(filter-out $(GIVEN),HOST PORT)
 
-.PHONY: help test-run train plan regenerate extract bench serve status monitor logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
+.PHONY: help test-run train plan regenerate extract evaluate export bench serve status monitor logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
-	@echo "With: CONFIG=FILE  SET='KEY=VALUE ...'  DOCKER=0  FORCE=1  HOST=user@host  PORT=22. See docs/running.md."
+	@echo "With: CONFIG=FILE  SET='KEY=VALUE ...'  ARGS='...'  DOCKER=0  FORCE=1  HOST=user@host  PORT=22. See docs/running.md."
 
 test-run:  ## Check the node, then run the stack on 100 samples from a clean slate
 train:  ## Run the full job, or resume it; it outlives the terminal
 plan:  ## Turn the last test run's rates into the job's hours and its best settings
 regenerate:  ## Write the data anew with the target's own responses, on every GPU; it resumes
 extract:  ## Write the states to handoff.offline, on every GPU; it resumes
+evaluate:  ## `draftline evaluate ARGS`, where the job runs
+export:  ## `draftline export ARGS`, likewise
 bench:  ## Time vLLM with no speculation, the target's MTP head, and each drafter
 serve:  ## Serve the target with the trained drafter, on loopback
 status:  ## Say where the run stands, or why it failed
@@ -37,7 +39,7 @@ down:  ## Stop the run with a checkpoint, and remove the containers and the volu
 doctor:  ## Only check the node
 build:  ## Only build the image, or with DOCKER=0 install its lock
 deploy:  ## Copy the project to HOST over ssh
-test-run train plan regenerate extract bench serve status monitor logs down doctor build deploy:
+test-run train plan regenerate extract evaluate export bench serve status monitor logs down doctor build deploy:
 	@scripts/stack.sh $@
 
 demo: setup  ## Train a drafter for SmolLM2-135M on the CPU, in runs/demo

@@ -3,12 +3,12 @@
 # config or a run is in the package; this only puts the steps in order.
 #
 # A mode, stack/docker.sh or stack/local.sh, gives the steps: check_host, build, ask_needs, is_live, take_down,
-# doctor, plan, on_every_gpu, start, follow, show_logs, show_status and show_monitor.
+# doctor, plan, on_every_gpu, with_arguments, start, follow, show_logs, show_status and show_monitor.
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
 
 readonly STATE=.draftline  # `last` there says how and where the last start runs, so that later commands find it
-readonly BATCH="make regenerate, extract, bench or serve is using the GPUs. Stop it first."
+readonly BATCH="make regenerate, extract, evaluate, bench or serve is using the GPUs. Stop it first."
 
 say() { printf 'draftline: %s\n' "$*" >&2 || true; }
 refuse() {
@@ -155,7 +155,13 @@ train)
     is_live || end
     exit "$status"
     ;;
-regenerate | extract | bench | serve)
+export)
+    check_host
+    build
+    read_needs
+    with_arguments
+    ;;
+regenerate | extract | evaluate | bench | serve)
     check_host
     if any_is_live; then refuse "A run is live, and this needs its GPUs. \`make down\` stops it."; fi
     mkdir -p "$STATE"
@@ -163,7 +169,7 @@ regenerate | extract | bench | serve)
     flock -n 8 || refuse "$BATCH"
     build
     read_needs
-    on_every_gpu "${command/serve/serve-drafter}"
+    if [[ $command == evaluate ]]; then with_arguments; else on_every_gpu "${command/serve/serve-drafter}"; fi
     ;;
 down)
     mkdir -p "$STATE"

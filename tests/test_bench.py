@@ -10,7 +10,7 @@ import pytest
 import targets
 from commands import DRAFTLINE, background, draftline, small_config, wait_until, write_config
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
-from draftline.bench.arms import Arm, Venue
+from draftline.bench.arms import Arm, Setup
 from draftline.bench.report import Report, Row
 from draftline.bench.serving import speculative_tokens
 from draftline.config import parse_config
@@ -25,7 +25,7 @@ from draftline.target.checkpoint import read_target
 
 pytestmark = pytest.mark.vllm
 
-LOAD = {"prompts": ["sample:code"], "concurrency": [1, 4], "rounds": 3, "max_new_tokens": 96}
+LOAD = {"prompts": ["sample:code"], "concurrency": [1, 4], "requests_per_stream": 3, "max_new_tokens": 96}
 
 
 def train(folder, model, layers):
@@ -44,18 +44,18 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
     model = targets.add_mtp_head(shutil.copytree(hybrid, tmp_path / "target"))
     target = read_target(str(model))
 
-    def venue(**sections):
-        return Venue.of(parse_config(small_config(tmp_path, model, **sections)))
+    def setup(**sections):
+        return Setup.of(parse_config(small_config(tmp_path, model, **sections)))
 
     with pytest.raises(BadInput, match="has no drafter yet"):
-        venue()
+        setup()
     own = save_random_drafter(tmp_path / "run/drafter", target, layers=(FULL, FULL), block_size=6)
     init = save_random_drafter(tmp_path / "init", target, layers=(FULL, FULL))
-    arms = venue(drafter={"init": init}, bench={"mtp_tokens": [2]}).arms()
+    arms = setup(drafter={"init": init}, bench={"mtp_tokens": [2]}).arms()
     assert arms == [Arm("none"), Arm("mtp", 2), Arm("dflash", 3, own), Arm("dflash", 5, own), Arm("dflash", 3, init)]
-    assert "Leaving out drafter.init" in venue(drafter={"init": "./absent"}).notes[0]
+    assert "Leaving out drafter.init" in setup(drafter={"init": "./absent"}).notes[0]
     with pytest.raises(BadInput, match="CPU build can't serve"):
-        venue(bench={"drafters": save_random_drafter(tmp_path / "mixed", target)})
+        setup(bench={"drafters": save_random_drafter(tmp_path / "mixed", target)})
 
     figures = dict.fromkeys(Row.model_fields, 1) | {"arm": own}
     rates = {(3, 1): 20, (5, 1): 10, (3, 8): 50, (5, 8): 60}
@@ -63,10 +63,10 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
         Row(**figures | {"speculative_tokens": k, "concurrency": c, "tokens_per_second": r})
         for (k, c), r in rates.items()
     ]
-    assert speculative_tokens(venue(), own) == 5
+    assert speculative_tokens(setup(), own) == 5
     (folder := tmp_path / "run/bench/1").mkdir(parents=True)
     Report(target="$x^$ | <b>", setting="", rows=rows).write(folder)
-    assert speculative_tokens(venue(), own) == 3
+    assert speculative_tokens(setup(), own) == 3
     assert "| 5 (best) | 60.0 |" in (folder / "bench.md").read_text()
 
 
@@ -84,7 +84,7 @@ def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, 
     assert [row["same_text"] for row in rows] == [1] * 4
     assert served["speed_up"] == pytest.approx(served["tokens_per_second"] / alone[1]["tokens_per_second"])
     assert 1.2 < served["acceptance_length"] == pytest.approx(evaluated.acceptance_length, rel=0.03)
-    assert "Fastest: " in said
+    assert all(words in said for words in ("Fastest: ", "was trained on these prompts"))
 
 
 @pytest.mark.long

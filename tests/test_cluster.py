@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 KEY = "hush-4471"
 ADDRESSES = {name: f"10.77.0.{n}" for n, name in enumerate(("server-a", "server-b", "node-0", "node-1"), 1)}
 URLS = f"server.urls=[http://{ADDRESSES['server-a']}:8000,http://{ADDRESSES['server-b']}:8000]"
-ENV = os.environ | {"VLLM_API_KEY": KEY, "GLOO_SOCKET_IFNAME": "eth0"}
+ENV = os.environ | {"VLLM_API_KEY": KEY}
 
 
 @contextmanager

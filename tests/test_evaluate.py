@@ -130,7 +130,7 @@ def test_a_hybrid_is_scored_greedily_at_a_temperature_and_with_trees(tmp_path, h
     target, prompts, drafter = trained_for(tmp_path, hybrid)
 
     def score(**options):
-        return compare([drafter], target.name, ["sample:code"], Options(NEW_TOKENS, 6, **options))[0]
+        return compare(drafter, target.name, "sample:code", Options(NEW_TOKENS, 6, **options))[0]
 
     greedy, hot = score(tree_nodes=16), score(temperature=16)
     assert hot == score(temperature=16)

@@ -1,6 +1,7 @@
 """Exports, and z-lab's own code on them."""
 
 import json
+import shutil
 from itertools import product
 
 import numpy as np
@@ -19,10 +20,10 @@ from draftline.errors import BadInput
 from draftline.evaluate.proposer import Proposer
 from draftline.evaluate.results import Options
 from draftline.evaluate.trials import run_trials
+from draftline.export.command import export
 from draftline.run.checkpoints import Manifest
 from draftline.target.checkpoint import read_target
 from draftline.target.shared import load_shared
-from draftline.train.export import export
 
 CAUSALITIES = {"none": lambda _: False, "all": lambda _: True, "sliding": bool}
 
@@ -83,7 +84,7 @@ def test_any_checkpoint_is_exported_whole_with_a_card_that_names_no_folder(tmp_p
     for name, source, choice, step in (
         ("a", run, "last", 9),
         ("b", run, "best", 5),
-        ("c", job.folder.checkpoint(5), "last", 5),
+        ("c", shutil.copytree(job.folder.checkpoint(5), tmp_path / "kept"), "last", 5),
     ):
         export(source, tmp_path / name, checkpoint=choice)
         expected = {key: weight * step for key, weight in weights.items()}
@@ -107,6 +108,7 @@ def test_any_checkpoint_is_exported_whole_with_a_card_that_names_no_folder(tmp_p
         ({"drafter": {"vocab_size": 100}}, {"form": "z-lab"}, "proposes 100 of the target's 512"),
         ({"drafter": {"windows": [8, None], "causal": [True, False]}}, {"form": "speculators"}, "Use --format z-lab"),
         ({"target": {"layers": [1, 5]}}, {"form": "z-lab"}, "taps the target's last layer"),
+        ({}, {"form": "zlab"}, "Give speculators or z-lab"),
         ({}, {"checkpoint": "7"}, "It has those of steps 5, 9"),
     ],
 )

@@ -121,6 +121,9 @@ def test_a_test_run_trains_twice_in_a_row_and_leaves_only_its_results(stack):
     assert not any(SECRET.encode() in path.read_bytes() for path in written)
     assert f"{runs[1]}: DONE" in stack.make("status").stdout
     assert "Serve the drafter with" in stack.make("logs").stdout
+    assert "would be lost" in stack.make("export", f"ARGS='{runs[1]}' /tmp/out", fails=True).stderr
+    stack.make("export", f"ARGS='{runs[1]}' runs/out --format z-lab")
+    assert (stack.folder / "runs/out/README.md").exists()
     assert "This needs vllm" in stack.make("serve", fails=True).stderr  # which the CPU variant lacks
     assert not stack.leftovers()
 
@@ -134,7 +137,7 @@ def test_a_test_run_trains_twice_in_a_row_and_leaves_only_its_results(stack):
             "run", "--rm", "--network=host", "--entrypoint=python3", f"{PROJECT}:cpu", "-c", ask
         )
     finally:
-        os.killpg(make.pid, signal.SIGINT)
+        os.killpg(make.pid, signal.SIGHUP)  # as a terminal that closes
         make.wait(20)
     wait_until(lambda: container not in stack.docker("ps", "--quiet"), Mock(poll=lambda: None), log, seconds=20)
 

@@ -27,8 +27,8 @@ from draftline.run.machine import free_port
 from draftline.run.placement import Placement
 from draftline.target.checkpoint import read_target
 from draftline.target.shared import load_shared
-from draftline.train.display import better_drafters
 from draftline.train.resume import check_settings
+from draftline.train.verdict import better_drafters
 from saboteur import serving
 
 SHAPE = {"layers": (SLIDING_CAUSAL, FULL), "norm_eps": 1e-3, "mask_token_id": 77}

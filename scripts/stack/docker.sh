@@ -17,7 +17,7 @@ export RUN_AS
 
 # The image alone, with no network, to read a config or a run's folder.
 reader() {
-    docker run --rm "${network[@]}" --user "$RUN_AS" "${groups[@]/#/--group-add=}" --env DRAFTLINE_RUNS_DIR "$@"
+    docker run --rm --init "${network[@]}" --user "$RUN_AS" "${groups[@]/#/--group-add=}" --env DRAFTLINE_RUNS_DIR "$@"
 }
 network=(--network none)
 
@@ -135,27 +135,28 @@ once() {
     mount_needs
     local more_files=("${more_files[@]}")
     [[ $device == cpu || $name == plan ]] || more_files+=(docker/compose.doctor.yml)  # which shows it every GPU
-    compose --progress quiet run --rm --no-deps -T "${published[@]}" trainer "$name" /etc/draftline/job.yaml "${overrides[@]}" "$@" \
-        </dev/null || status=$?
+    compose --progress quiet run --rm --no-deps -T "${published[@]}" trainer "$name" "$@" </dev/null || status=$?
     [[ $status == 0 && $name == doctor && $command != doctor ]] || [[ -n $(containers) ]] || take_down
     return "$status"
 }
 
-doctor() { once doctor || exit; }
-published=()
+job=/etc/draftline/job.yaml published=()
+
+doctor() { once doctor "$job" "${overrides[@]}" || exit; }
+with_arguments() { once "$command" "${arguments[@]}"; }
 
 on_every_gpu() {
     local port published=()
-    [[ $1 == serve-drafter ]] || { once "$1"; return; }
+    [[ $1 == serve-drafter ]] || { once "$1" "$job" "${overrides[@]}"; return; }
     port=$(sed -n 's/^port //p' <<<"$needs")
     published=(--publish "127.0.0.1:$port:$port")
-    once "$1" server.host=0.0.0.0
+    once "$1" "$job" "${overrides[@]}" server.host=0.0.0.0
 }
 
 # It makes no folder, so it needs only those that are there.
 plan() {
     needs=$(while IFS= read -r need; do [[ $need == 'write '* && ! -e ${need#* } ]] || printf '%s\n' "$need"; done <<<"$needs")
-    once plan "$@"
+    once plan "$job" "${overrides[@]}" "$@"
 }
 
 start() {

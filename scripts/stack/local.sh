@@ -39,6 +39,7 @@ doctor() { [[ $command != doctor ]] || "$program" doctor "$CONFIG" "${overrides[
 
 plan() { "$program" plan "$CONFIG" "${overrides[@]}" "$@"; }
 on_every_gpu() { "$program" "$1" "$CONFIG" "${overrides[@]}"; }
+with_arguments() { "$program" "$command" "${arguments[@]}"; }
 start() { "$program" run --detach "$CONFIG" "${overrides[@]}"; }
 follow() { "$program" logs --follow "$run_dir"; }
 show_logs() { need_begun && if is_live; then follow; else "$program" logs "$run_dir"; fi; }

@@ -52,6 +52,8 @@ if [[ ! $command =~ ^(down|logs|status|monitor)$ ]]; then
     [[ -f $CONFIG ]] || refuse "Can't read the config $CONFIG: no such file."
     words=$(xargs -r printf '%s\n' <<<"${SET:-}") || refuse "SET has an unmatched quote."
     [[ -z $words ]] || mapfile -t overrides <<<"$words"
+    words=$(xargs -r printf '%s\n' <<<"${ARGS:---help}") || refuse "ARGS has an unmatched quote."
+    mapfile -t arguments <<<"$words"
     # Which image to build must be known before there is one to read the config.
     if grep -qE "^[^#]*\bdevice[\"']?: *[\"']?cpu" "$CONFIG"; then device=cpu; fi
     for word in "${overrides[@]}"; do

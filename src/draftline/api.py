@@ -17,10 +17,10 @@ from draftline.config import Config, load_config, parse_config
 from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.evaluate.command import compare as evaluate
 from draftline.evaluate.results import Evaluation, Options
+from draftline.export.command import export
 from draftline.run import node
 from draftline.run.folder import RunFolder
 from draftline.run.status import State, Status
-from draftline.train.export import export
 
 __all__ = [
     "BadInput",

@@ -287,7 +287,7 @@ def export(
     target: Annotated[str | None, typer.Option(metavar="MODEL", help="If it has moved since the run.")] = None,
 ) -> None:
     """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
-    from draftline.train.export import export
+    from draftline.export.command import export
 
     print(export(run_dir, out, form, checkpoint, dtype, target))
 

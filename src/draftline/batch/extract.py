@@ -30,6 +30,8 @@ def extract(config: Config) -> None:
     if config.handoff.offline is None:
         raise BadInput("Say where the states go, with handoff.offline=FOLDER. Training then takes the same setting.")
     folder, config = node.place(config.handoff.offline).resolve(), config.with_values({"handoff.offline": None})
+    if config.target.layers:  # which is all that a starting drafter would decide
+        config = config.with_values({"drafter.init": None})
     with owning(folder, "handoff.offline"), side_job(on_every_gpu(config), states=folder / ".incoming") as launcher:
         job, (corpus, report) = launcher.job, launcher.prepare()
         provenance = _check_folder(job, folder, report.fingerprint)

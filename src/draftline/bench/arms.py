@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from draftline.config import Config
-from draftline.drafter.formats import read_spec
+from draftline.drafter.formats import read_spec, speculation_flags
 from draftline.errors import BadInput
 from draftline.run import node, placement, preflight
 from draftline.run.folder import RunFolder
 from draftline.run.job import Job, resolve
 from draftline.serve import vllm_engine
-from draftline.target import files
 from draftline.target.weights import read_weights
 
 
@@ -28,7 +27,7 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Venue:
+class Setup:
     """One vLLM on the GPUs of one of the job's servers."""
 
     job: Job
@@ -45,11 +44,11 @@ class Venue:
         where = placement.Placement.of(config, together=False)
         preflight.check_server_machine(config, where)
         job, notes = resolve(config, where), []
-        names = [files.locate(node.located(name)) for name in config.bench.drafters] or _own(job.folder)
+        names = [node.placed_model(name) for name in config.bench.drafters] or _own(job.folder)
         specs = {name: read_spec(name, job.target) for name in names}
         if init and not config.bench.drafters:
             try:
-                spec = read_spec(init := files.locate(node.located(init)), job.target)
+                spec = read_spec(init := node.placed_model(init), job.target)
                 if refusal := read_weights(init).refusal:
                     raise BadInput(refusal)
                 specs[init] = spec
@@ -79,9 +78,10 @@ class Venue:
         flags = vllm_engine.common_arguments(self.job)
         if self.job.config.run.device == "cpu" and self.job.target.hybrid:
             flags.append("--no-enable-prefix-caching")  # for a hybrid, that needs Triton
-        if arm.method != "none":
-            speculative = {"method": arm.method, "num_speculative_tokens": arm.tokens}
-            flags += ["--speculative-config", json.dumps(speculative | ({"model": arm.drafter} if arm.drafter else {}))]
+        if arm.drafter:
+            flags += speculation_flags(arm.drafter, arm.tokens, self.job.config.data.thinking)
+        elif arm.method == "mtp":
+            flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
         return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]
 
     def environment(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from draftline.bench.arms import Arm, Venue
+from draftline.bench.arms import Arm, Setup
 from draftline.bench.load import Measurement, measure
 from draftline.bench.report import Report, Row
 from draftline.config import Config
@@ -15,29 +15,34 @@ from draftline.data.render import Renderer
 from draftline.data.rows import check_files
 from draftline.errors import RunFailed
 from draftline.handoff.client import Client
-from draftline.run import machine, node
+from draftline.run import machine, node, preflight
 from draftline.run.diagnosis import explain
 from draftline.run.storage import owning
 from draftline.serve.vllm_engine import AS_THE_WEIGHTS_ALONE_DECIDE, start_vllm
+
+_FLATTERED = " WARNING: The run's drafter was trained on these prompts, which flatters it. Set bench.prompts."
 
 
 def bench(config: Config) -> Report:
     """An arm that fails is reported, and the others go on. The results are saved after each."""
     check_files(list(map(node.data_path, config.bench.prompts)))
-    venue = Venue.of(config.with_values({"server.host": "127.0.0.1"}))
-    venue.job.folder.check_free()  # a live run would disturb the timing
-    prompts, arms, folder = _prompts(venue), venue.arms(), venue.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
-    report = Report(target=venue.job.target.name, setting=_setting(venue, len(prompts)))
+    setup = Setup.of(config.with_values({"server.host": "127.0.0.1"}))
+    setup.job.folder.check_free()  # a live run would disturb the timing
+    preflight.require("train", "matplotlib")
+    from draftline.bench.plot import plot
+
+    prompts, arms, folder = _prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
+    report = Report(target=setup.job.target.name, setting=_setting(setup, len(prompts)))
     baseline: dict[int, Measurement] = {}
-    for note in venue.notes:
+    for note in setup.notes:
         print(note)
-    with owning(venue.job.folder.bench, "run.dir"):
+    with owning(setup.job.folder.bench, "run.dir"):
         folder.mkdir(exist_ok=True)
         for number, arm in enumerate(arms, 1):
             label = arm.name + f", {arm.tokens} speculative tokens" * bool(arm.tokens)
             print(f"{number} of {len(arms)}: {label}", flush=True)
             try:
-                for concurrency, measured in _serve_and_measure(venue, arm, prompts, folder / f"vllm-{number}.log"):
+                for concurrency, measured in _serve_and_measure(setup, arm, prompts, folder / f"vllm-{number}.log"):
                     alone = baseline.setdefault(concurrency, measured)
                     report.rows.append(_row(arm, concurrency, measured, alone, config.bench.temperature))
                     print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
@@ -47,31 +52,32 @@ def bench(config: Config) -> Report:
                 report.failures[label] = explain(str(error))
                 print(f"  It failed, and the others go on. See {folder}/vllm-{number}.log.", flush=True)
             report.write(folder)
+            plot(report, folder / "bench.png")
     print(f"\n{report.table()}\nThis table, its data and a plot are in {folder}")
     if report.failures:
         raise RunFailed(f"{len(report.failures)} of {len(arms)} arms failed, for the reasons above.")
     return report
 
 
-def _prompts(venue: Venue) -> list[list[int]]:
-    config, target, bench = venue.job.config, venue.job.target, venue.job.config.bench
+def _prompts(setup: Setup) -> list[list[int]]:
+    config, target, bench = setup.job.config, setup.job.target, setup.job.config.bench
     renderer = Renderer(target.name, config.data.thinking, target.trust_remote_code)
-    room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.rounds
+    room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
     prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, config.run.seed)]
     random.Random(config.run.seed).shuffle(prompts)  # a low concurrency takes only the first
     return prompts
 
 
 def _serve_and_measure(
-    venue: Venue, arm: Arm, prompts: list[list[int]], log: Path
+    setup: Setup, arm: Arm, prompts: list[list[int]], log: Path
 ) -> Iterator[tuple[int, Measurement]]:
-    venue = replace(venue, job=venue.job.with_values({"server.port": machine.free_port()}))
-    config, client = venue.job.config, Client(venue.job.server_url, venue.job.config.handoff.timeout_seconds)
+    setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
+    config, client = setup.job.config, Client(setup.job.server_url, setup.job.config.handoff.timeout_seconds)
     length = min(
-        venue.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
+        setup.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
     )
     own = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", *AS_THE_WEIGHTS_ALONE_DECIDE)
-    server = start_vllm(venue.arguments(arm, *own), venue.environment(), log)
+    server = start_vllm(setup.arguments(arm, *own), setup.environment(), log)
 
     def check_alive() -> None:
         if server.exit_status is not None:
@@ -102,12 +108,14 @@ def _row(arm: Arm, concurrency: int, measured: Measurement, alone: Measurement, 
     )
 
 
-def _setting(venue: Venue, prompts: int) -> str:
-    config, bench = venue.job.config, venue.job.config.bench
-    where = f"{len(venue.gpus)} GPUs" if venue.gpus else f"{machine.cores()} CPU cores"
+def _setting(setup: Setup, prompts: int) -> str:
+    config, bench = setup.job.config, setup.job.config.bench
+    where = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
     how = f"at temperature {bench.temperature:g}" if bench.temperature else "greedy"
+    trained_on = {node.data_path(source.path) for source in config.data.sources if source.path}
+    is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
     return (
-        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends {bench.rounds} of "
+        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends {bench.requests_per_stream} of "
         f"{prompts:,} prompts from {', '.join(Path(name).name for name in bench.prompts)}, for up to "
-        f"{bench.max_new_tokens} new tokens, {how}."
+        f"{bench.max_new_tokens} new tokens, {how}.{_FLATTERED * is_seen}"
     )

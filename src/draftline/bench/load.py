@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +25,17 @@ class Measurement(NamedTuple):
 def measure(
     client: Client, prompts: Sequence[list[int]], concurrency: int, config: BenchConfig, tick: Callable[[], None]
 ) -> Measurement:
-    def send(count: int, limit: int) -> list[tuple[list[int], float]]:
-        def ask(index: int) -> tuple[list[int], float]:
-            began = time.perf_counter()
-            return client.generate(prompts[index % len(prompts)], limit, config.temperature)[
-                0
-            ], time.perf_counter() - began
+    def ask(limit: int, index: int) -> tuple[list[int], float]:
+        began = time.perf_counter()
+        tokens, _ = client.generate(prompts[index % len(prompts)], limit, config.temperature)
+        return tokens, time.perf_counter() - began
 
-        return list(in_order(ask, iter(range(count)), concurrency, tick))
+    def send(count: int, limit: int) -> list[tuple[list[int], float]]:
+        return list(in_order(partial(ask, limit), iter(range(count)), concurrency, tick))
 
     send(concurrency, min(16, config.max_new_tokens))  # a new size of batch may compile or allocate
     before, began = client.counters(), time.perf_counter()
-    replies = send(concurrency * config.rounds, config.max_new_tokens)
+    replies = send(concurrency * config.requests_per_stream, config.max_new_tokens)
     elapsed, counted = time.perf_counter() - began, client.counters() - before
     rounds, accepted = (counted[f"vllm:spec_decode_num_{name}_total"] for name in ("drafts", "accepted_tokens"))
     seconds = [its for _, its in replies]

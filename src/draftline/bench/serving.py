@@ -1,11 +1,11 @@
 """`draftline serve-drafter`: the target with its drafter, for real requests."""
 
-import json
 import shlex
 
-from draftline.bench.arms import Arm, Venue
+from draftline.bench.arms import Arm, Setup
 from draftline.bench.report import Report
 from draftline.config import Config
+from draftline.drafter.formats import serving_flags
 from draftline.errors import RunFailed
 from draftline.run import preflight
 from draftline.serve.vllm_engine import start_vllm
@@ -13,17 +13,16 @@ from draftline.serve.vllm_engine import start_vllm
 
 def serve_drafter(config: Config) -> None:
     """Until interrupted. It takes the first of bench.drafters, or the run's own."""
-    venue = Venue.of(config.with_values({"drafter.init": None}))
-    job, drafter = venue.job.with_values({"server.replicas": 1}), next(iter(venue.drafters))
+    setup = Setup.of(config.with_values({"drafter.init": None}))
+    job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
     preflight.check_port(job)
     own = [
         "--max-model-len=auto" if job.config.run.device == "cuda" else f"--max-model-len={job.config.data.max_tokens}"
     ]
-    if (thinking := job.config.data.thinking) is not None:
-        own += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": thinking})]
-    arguments = venue.arguments(Arm("dflash", speculative_tokens(venue, drafter), drafter), *own)
+    own += serving_flags(job.target)
+    arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *own)
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
-    server = start_vllm(arguments, venue.environment())
+    server = start_vllm(arguments, setup.environment())
     try:
         server.process.wait()
         raise RunFailed(f"{server.ending} Its own output is above.")
@@ -31,9 +30,9 @@ def serve_drafter(config: Config) -> None:
         server.stop(grace_seconds=20)
 
 
-def speculative_tokens(venue: Venue, drafter: str) -> int:
+def speculative_tokens(setup: Setup, drafter: str) -> int:
     """The newest benchmark's best at its lowest concurrency, or else the whole block."""
-    for report in filter(None, map(Report.read, sorted(venue.job.folder.bench.glob("*"), reverse=True))):
+    for report in filter(None, map(Report.read, sorted(setup.job.folder.bench.glob("*"), reverse=True))):
         if rows := [row for row in report.best() if row.arm == drafter]:
-            return min(venue.drafters[drafter], min(rows, key=lambda row: row.concurrency).speculative_tokens)
-    return venue.drafters[drafter]
+            return min(setup.drafters[drafter], min(rows, key=lambda row: row.concurrency).speculative_tokens)
+    return setup.drafters[drafter]

@@ -252,7 +252,7 @@ class BenchConfig(Section):
     drafters: Names = ()
     prompts: Annotated[Names, Field(min_length=1)] = ("sample:instructions", "sample:code")
     concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32)
-    rounds: PositiveInt = 8
+    requests_per_stream: PositiveInt = 8
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
     temperature: NonNegativeFloat = 0
     speculative_tokens: Counts = ()

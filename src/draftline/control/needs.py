@@ -29,14 +29,12 @@ def _needs(config: Config) -> Iterator[tuple[str, object]]:
     quota = config.handoff.quota or min(2 * LARGEST_DEFAULT_QUOTA, machine.ram())
     yield "volume", int(quota * (1 + _SPARE))
     yield "read", node.place(config.target.model)  # a Hub name is no path on the host, and is passed over
-    for name in (config.drafter.init, *config.bench.drafters, *config.bench.prompts):
-        if name:
-            yield "read", node.place(name)
-    for source in config.data.sources:
-        if source.path and not source.path.startswith(node.SAMPLE_PREFIX):
-            path = node.place(source.path)
-            yield "read", path
-            if glob.has_magic(source.path):  # the folder in which it looks
+    for name in filter(None, (config.drafter.init, *config.bench.drafters)):
+        yield "read", node.place(name)
+    for name in filter(None, (*(source.path for source in config.data.sources), *config.bench.prompts)):
+        if not name.startswith(node.SAMPLE_PREFIX):
+            yield "read", (path := node.place(name))
+            if glob.has_magic(name):  # the folder in which it looks
                 yield "read", next(folder for folder in path.parents if not glob.has_magic(str(folder)))
     for folder in (node.run_dir(config), config.data.cache_dir, config.handoff.dir, config.handoff.offline):
         if folder:

@@ -1,7 +1,8 @@
 """Prompts to measure on: each conversation of some files, up to its last response."""
 
 from collections.abc import Sequence
-from itertools import chain, compress
+from itertools import compress
+from pathlib import Path
 
 from draftline.config.schema import Source
 from draftline.data.forms import read_row
@@ -16,10 +17,10 @@ def read_prompts(
     names: Sequence[str], renderer: Renderer, max_tokens: int, limit: int | None = None, seed: int = 0
 ) -> list[tuple[str, list[int]]]:
     """Each with its source: the name as given, or the file's where that was a folder or a glob."""
-    found = [(name, locate(Source(path=str(node.data_path(name)))).files) for name in names]
-    paths = dict(
-        chain.from_iterable({name if len(files) == 1 else str(f): f for f in files}.items() for name, files in found)
-    )
+    paths: dict[str, Path] = {}
+    for name in names:
+        files = locate(Source(path=str(node.data_path(name)))).files
+        paths |= {name: files[0]} if len(files) == 1 else {str(file): file for file in files}
     sources = [Source(path=str(path)) for path in paths.values()]
     located = [Located(source, (path,)) for source, path in zip(sources, paths.values(), strict=True)]
     chosen = choose_rows(sources, [its.count() for its in located], limit, seed)

@@ -4,8 +4,9 @@ speculators' form has one flag for causality, and trains its full layers in both
 the flag says. A run uses z-lab's flat form only for what that can't say.
 """
 
+import json
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput
@@ -36,6 +37,8 @@ def format_for(spec: DrafterSpec, target: Target) -> Form:
 
 def check_form(form: Form, spec: DrafterSpec, target: Target) -> None:
     """Refuses a form whose readers would compute something else than this drafter does."""
+    if form not in get_args(Form):
+        raise BadInput(f"The format is {form!r}. Give {' or '.join(get_args(Form))}.")
     if form == "speculators" and format_for(spec, target) != form:
         raise BadInput(
             f"speculators' format can't say that the layers' causality is {[layer.causal for layer in spec.layers]}: "
@@ -46,7 +49,7 @@ def check_form(form: Form, spec: DrafterSpec, target: Target) -> None:
             f"This drafter proposes {spec.vocab_size:,} of the target's {target.vocab_size:,} tokens, which z-lab's "
             "format can't say. Use --format speculators."
         )
-    if form == "z-lab" != format_for(spec, target) and target.layers - 1 in spec.taps:
+    if form == "z-lab" and target.layers - 1 in spec.taps and format_for(spec, target) == "speculators":
         raise BadInput(
             "This drafter taps the target's last layer, which z-lab's code reads after the final norm, and vLLM "
             "before it. Use --format speculators."
@@ -117,3 +120,19 @@ def read_spec(name: str, target: Target) -> DrafterSpec:
 def _spec_of(stored: StoredDrafter) -> DrafterSpec:
     alike = stored.model_dump(include={field.name for field in fields(DrafterSpec)} - {"layers"})
     return DrafterSpec(layers=tuple(map(LayerAttention, stored.windows, stored.causal)), **alike)
+
+
+def speculation_flags(drafter: str, tokens: int, thinking: bool | None = None) -> list[str]:
+    """What `vllm serve` needs to use a drafter as it was trained."""
+    flags = [
+        "--speculative-config",
+        json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": tokens}),
+    ]
+    if thinking is not None:
+        flags += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": thinking})]
+    return flags
+
+
+def serving_flags(target: Target) -> list[str]:
+    """A hybrid needs a cache block for each sequence, and vLLM won't start if its default of up to 1,024 don't fit."""
+    return ["--max-num-seqs=64"] * target.hybrid + ["--trust-remote-code"] * target.trust_remote_code

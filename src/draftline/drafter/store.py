@@ -96,8 +96,7 @@ def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = No
 
 
 def _shards(name: str) -> list[Path]:
-    index = files.read_json(name, "model.safetensors.index.json").get("weight_map", {})
-    found = {shard: files.find(name, shard) for shard in sorted({*index.values()}) or ["model.safetensors"]}
+    found = {shard: files.find(name, shard) for shard in files.shard_names(name)}
     if missing := [shard for shard, path in found.items() if not path]:
         raise BadInput(f"{name} has no {missing[0]}. Only safetensors weights are loaded.")
     return [path for path in found.values() if path]

@@ -15,23 +15,23 @@ from draftline.run import node, preflight
 from draftline.target import files
 from draftline.target.checkpoint import Target, read_target
 
+Names = str | Path | Sequence[str | Path]
 _DEFAULTS = Options()
 
 
 def evaluate(drafter: str, model: str, prompts_file: Path, max_new_tokens: int, max_samples: int | None) -> Evaluation:
-    """One drafter, greedily."""
+    """`compare`, for one drafter and greedily."""
     return compare([drafter], model, [str(prompts_file)], Options(max_new_tokens, max_samples))[0]
 
 
-def compare(
-    drafters: Sequence[str], model: str, prompt_files: Sequence[str], options: Options = _DEFAULTS
-) -> list[Evaluation]:
+def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Options = _DEFAULTS) -> list[Evaluation]:
     """Each drafter on the same responses. The prompts are rendered in the first one's thinking mode."""
+    drafters, prompt_files = _listed(drafters, "drafter"), _listed(prompt_files, "file of prompts")
     check_files(list(map(node.data_path, prompt_files)))
     preflight.require("train", "torch", "accelerate")
-    target = read_target(node.located(model), options.trust_remote_code)
+    target = read_target(node.placed_model(str(model)), options.trust_remote_code)
     _check(options, target)
-    specs = {name: read_spec(name, target) for name in map(files.locate, map(node.located, drafters))}
+    specs = {name: read_spec(name, target) for name in map(node.placed_model, drafters)}
     thinking = files.read_json(next(iter(specs)), "config.json").get("draftline_thinking")
     renderer, room = (
         Renderer(target.name, thinking, target.trust_remote_code),
@@ -51,7 +51,16 @@ def compare(
     ]
 
 
+def _listed(names: Names, what: str) -> list[str]:
+    if not (listed := [str(names)] if isinstance(names, str | Path) else list(map(str, names))):
+        raise BadInput(f"Name at least one {what}.")
+    return listed
+
+
 def _check(options: Options, target: Target) -> None:
+    for name, least in (("max_new_tokens", 2), ("max_samples", 1), ("tree_nodes", 1), ("seed", 0)):
+        if (value := getattr(options, name)) is not None and value < least:
+            raise BadInput(f"{name} is {value}, and must be {least} at least.")
     if not 0 <= options.temperature < math.inf:
         raise BadInput(f"--temperature is {options.temperature}. Give a number, or 0 for greedy decoding.")
     if options.decode and (options.temperature or not options.tree_nodes):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from draftline.drafter.spec import DrafterSpec
+from draftline.errors import RunFailed
 from draftline.evaluate.proposer import Proposer
 from draftline.evaluate.results import Attempt, Options, Trial
 from draftline.evaluate.rounds import chain_rounds, tree_rounds
@@ -15,7 +16,7 @@ from draftline.target.checkpoint import Target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 
-_PROMPTS_AT_ONCE = 64
+_PROMPTS_AT_ONCE, _TOKENS_AT_ONCE = 32, 32768
 
 
 def run_trials(
@@ -48,11 +49,27 @@ def run_trials(
                 is_exact = text == response
             yield Attempt(chain_rounds(response, candidates), tree, is_exact)
 
-    trials, by_length = [], sorted(prompts, key=lambda prompt: len(prompt[1]))
-    for first in range(0, len(by_length), _PROMPTS_AT_ONCE):
-        sources, batch = zip(*by_length[first : first + _PROMPTS_AT_ONCE], strict=True)
-        responses = model.generate(batch, [options.max_new_tokens] * len(batch), options.temperature)
-        for source, prompt, response in zip(sources, batch, responses, strict=True):
-            trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response))))
-        on_progress(len(trials))
+    trials = []
+    try:
+        for group in _batches(prompts, options.max_new_tokens):
+            sources, batch = zip(*group, strict=True)
+            responses = model.generate(batch, [options.max_new_tokens] * len(batch), options.temperature)
+            for source, prompt, response in zip(sources, batch, responses, strict=True):
+                trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response))))
+            on_progress(len(trials))
+    except torch.OutOfMemoryError:
+        raise RunFailed("The GPU is too small for these drafters and prompts. Give fewer, or shorter ones.") from None
     return trials
+
+
+def _batches(prompts: Sequence[tuple[str, list[int]]], new_tokens: int) -> Iterator[list[tuple[str, list[int]]]]:
+    """Of like lengths, and few enough to fit beside a large target."""
+    batch: list[tuple[str, list[int]]] = []
+    for source, prompt in sorted(prompts, key=lambda its: len(its[1])):
+        if batch and (
+            len(batch) == _PROMPTS_AT_ONCE or (len(batch) + 1) * (len(prompt) + new_tokens) > _TOKENS_AT_ONCE
+        ):
+            yield batch
+            batch = []
+        batch.append((source, prompt))
+    yield batch

@@ -1,6 +1,7 @@
 """Asks the server ahead for what the schedule needs, as far as the quota allows."""
 
 import heapq
+import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -42,11 +43,11 @@ class Fetcher:
         self._pool = client if isinstance(client, Pool) else Pool([client])
         self._volume, self._orders, self._rewrite, self._recovery = volume, iter(orders), rewrite, recovery
         self._janitor = recovery.janitor if recovery else Janitor(volume)
-        self._free, self.skipped = quota, 0
+        self._free, self.fetched, self.skipped = quota, 0, 0
         self._held: list[tuple[int, str, int]] = []  # a heap of (last step, key, size)
         self._closed = threading.Event()
         self._turn = threading.Lock()  # held by the thread whose order is next
-        self._room = threading.Condition()  # guards _free, _held and skipped
+        self._room = threading.Condition()  # guards _free, _held and the counts
         self._deleter = ThreadPoolExecutor(1, "deleter")
         for work in (self._keep_sweeping, *[self._keep_fetching] * requests):
             threading.Thread(target=self._or_fail, args=[work], name="fetcher", daemon=True).start()
@@ -73,12 +74,12 @@ class Fetcher:
         while order := self._reserve_next():
             self._fetch_or_skip(order)
             with self._room:
-                self._free += order.in_transit
+                self._free, self.fetched = self._free + order.in_transit, self.fetched + 1
                 self._room.notify_all()
 
     def _keep_sweeping(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):
-            self._janitor.sweep()
+            self._janitor.sweep(patience_seconds=math.inf)
 
     def _or_fail(self, action: Callable[[], None]) -> None:
         try:

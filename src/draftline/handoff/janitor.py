@@ -1,6 +1,7 @@
 """Deletes the files of requests that nobody awaits: those of a crashed server, or that it answered too late."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,11 +28,16 @@ class Janitor:
                 self._requests.remove(request)
                 self._change.notify_all()
 
-    def sweep(self) -> None:
-        if not (suspects := self._volume.unclaimed()):
-            return
+    def sweep(self, patience_seconds: float = 15) -> None:
+        """Leaves it to a later sweep if a request outlasts that time, as one to a stalled server does."""
+        suspects, deadline = self._volume.unclaimed(), time.monotonic() + patience_seconds
         with self._change:
             owners = set(self._requests)
-            self._change.wait_for(lambda: owners.isdisjoint(self._requests))
+        while suspects := [path for path in suspects if path.exists()]:
+            with self._change:
+                if self._change.wait_for(lambda: owners.isdisjoint(self._requests), timeout=0.05):
+                    break
+            if time.monotonic() > deadline:
+                return
         for path in suspects:
             path.unlink(missing_ok=True)

@@ -18,6 +18,7 @@ from draftline.monitor.history import History
 from draftline.monitor.prometheus import exposition
 from draftline.monitor.snapshot import Snapshot
 from draftline.run import machine
+from draftline.run.checkpoints import step_of
 from draftline.run.diagnosis import take_apart
 from draftline.run.folder import RunFolder
 from draftline.run.job import local_url
@@ -74,7 +75,7 @@ class Monitor(ThreadingHTTPServer):
             | {
                 "curves": curves,
                 "failure": error and dict(zip(("cause", "remedy", "details"), take_apart(error), strict=True)),
-                "last_checkpoint": int(saved[-1].name.removeprefix("step-")) if saved else None,
+                "last_checkpoint": step_of(saved[-1]) if saved else None,
                 "logs": {name: "\n".join(tail(folder.log(name), 2**14)[-100:]) for name in ("run", "server")},
             }
         )

@@ -38,6 +38,10 @@ class Manifest(BaseModel, frozen=True):
         return None
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -89,6 +91,19 @@ class Service:
 def stop_with_parent() -> None:
     """Has the kernel send SIGTERM to this process when its parent ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def end_after_parent(seconds: float) -> None:
+    """Ends this process so long after its parent, whatever it hangs in by then."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        time.sleep(seconds)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
 
 
 def adopt_orphans() -> None:

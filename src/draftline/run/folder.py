@@ -1,6 +1,9 @@
 """A run's folder: what lives where."""
 
+import fcntl
+import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,7 +27,8 @@ if TYPE_CHECKING:
     from draftline.config import Config
 
 RUN_FORMAT = 1
-_LOCK = ".run.lock"
+_LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
+_ORPHAN_SECONDS = 30
 KILLED = (
     "The trainer was killed outright. If no one did that, the kernel did, for want of RAM: see `dmesg`. "
     "Starting again resumes from the last checkpoint."
@@ -68,7 +72,16 @@ class RunFolder:
     def owned(self) -> Iterator[None]:
         """NFS keeps a folder's lock to one host, so a file in it is locked too."""
         with owning(self.path, "run.dir"), owning(self.path, "run.dir", through=_LOCK):
+            deadline = time.monotonic() + _ORPHAN_SECONDS
+            while is_locked(self.path / _WORKERS_LOCK, shared_too=True):
+                if time.monotonic() > deadline:
+                    raise BadInput(f"The workers of a killed run are still saving in {self.path}. Try again soon.")
+                time.sleep(0.1)
             yield
+
+    def enter_as_worker(self) -> None:
+        """For the rest of this process's life, which may outlast its launcher's by a checkpoint."""
+        fcntl.flock(os.open(self.path / _WORKERS_LOCK, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
 
     def observe(self) -> Status:
         """status.json, corrected for a run that is killed or frozen, and so can't say so."""
@@ -151,7 +164,7 @@ class RunFolder:
         ):
             stale.unlink(missing_ok=True)
         for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
-            shutil.rmtree(unfinished)
+            shutil.rmtree(unfinished, ignore_errors=True)
         self.status.reset()
 
     def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:

@@ -88,6 +88,19 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
+def interface_towards(host: str) -> str | None:
+    """The network interface by which this machine would reach that host, unless it is loopback. Nothing is sent."""
+    with suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if not is_loopback(own) and own in (its.address for its in addresses):
+                return name
+    return None
+
+
 def free_port(in_a_row: int = 1) -> int:
     """The first of so many."""
     while True:

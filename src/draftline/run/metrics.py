@@ -23,6 +23,10 @@ class MetricsFile:
     def read(self) -> list[dict[str, Any]]:
         return list(self.lines_from(0)[0])
 
+    def validations(self) -> dict[int, dict[str, Any]]:
+        """By step."""
+        return {line["step"]: line for line in self.read() if "acceptance_length" in line}
+
     def tail(self) -> list[dict[str, Any]]:
         """The last few hundred lines, however long the file is."""
         size = self.path.stat().st_size if self.path.exists() else 0

@@ -73,10 +73,10 @@ def data_path(name: str) -> Path:
 
 
 def model_name(config: Config) -> str:
-    return located(config.target.model)
+    return placed_model(config.target.model)
 
 
-def located(model: str) -> str:
+def placed_model(model: str) -> str:
     """A model's name, as a path if it can only be one or is one here."""
     is_path = model.startswith(("/", ".", "~")) or model.count("/") > 1 or place(model).is_dir()
     return str(place(model).resolve()) if is_path else model

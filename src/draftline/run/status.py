@@ -1,5 +1,6 @@
 """status.json: where a run stands, as data."""
 
+import errno
 import fcntl
 import os
 import time
@@ -49,7 +50,8 @@ class Status(BaseModel, frozen=True):
     proof: str | None = None  # what the start's check of the states showed
     step_seconds: float | None = None  # how long the last one took, once its states had come
     checkpoint_step: int | None = None  # the last that this start has saved
-    skipped_documents: int = 0  # by this start
+    fetched_documents: int = 0  # by this start, the skipped ones included
+    skipped_documents: int = 0
     skipped_steps: int = 0
     error: str | None = None
     exit_status: int | None = None  # of a run that failed
@@ -76,7 +78,13 @@ class StatusFile:
         self.path = path
 
     def read(self) -> Status:
-        return Status.model_validate_json(self.path.read_bytes())
+        while True:
+            try:
+                return Status.model_validate_json(self.path.read_bytes())
+            except OSError as error:
+                if error.errno != errno.ESTALE or not self.path.parent.exists():
+                    raise
+                time.sleep(0.05)  # on NFS, another host has just replaced it
 
     def reset(self) -> None:
         self._write(Status(pid=os.getpid(), started=time.time()))

@@ -70,13 +70,13 @@ def in_use(folder: Path, key: str) -> BadInput:
     return BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
 
 
-def is_locked(path: Path) -> bool:
+def is_locked(path: Path, shared_too: bool = False) -> bool:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDWR if shared_too else os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
         return False
     try:
-        return not try_lock(descriptor, fcntl.LOCK_SH)
+        return not try_lock(descriptor, fcntl.LOCK_EX if shared_too else fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
 

@@ -20,7 +20,7 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
     """The config with that shape filled in. Or, with the reason, one that starts from scratch after all."""
     if not config.drafter.init:
         return config, None
-    name, from_scratch = node.located(config.drafter.init), config.with_values({"drafter.init": None})
+    name, from_scratch = node.placed_model(config.drafter.init), config.with_values({"drafter.init": None})
     if checkpoint := RunFolder(node.run_dir(config)).latest_checkpoint():  # it no longer needs the starting drafter
         began = checkpoint.settings
         if began["drafter.init"]:

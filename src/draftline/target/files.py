@@ -53,3 +53,9 @@ def read_json(model: str, name: str) -> dict[str, Any]:
         return json.loads(path.read_bytes()) if path else {}
     except ValueError as error:
         raise BadInput(f"{path} is not valid JSON: {error}.") from error
+
+
+def shard_names(model: str) -> list[str]:
+    """The safetensors files of a located model."""
+    index = read_json(model, "model.safetensors.index.json")
+    return sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]

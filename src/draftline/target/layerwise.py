@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from draftline.target import files
 from draftline.target.checkpoint import Target
-from draftline.target.shared import Checkpoint
+from draftline.target.shared import Tensors
 
 
 class Unsupported(Exception):
@@ -23,17 +23,17 @@ def every_state(
     target: Target, input_ids: Sequence[int], device: torch.device, on_layer: Callable[[int], None] = lambda _: None
 ) -> Tensor:
     """[tokens, layers + 2, width], on the CPU: the embedding, each layer's output, and the last one's final norm."""
-    decoder, checkpoint = _hollow_decoder(target), Checkpoint(target)
+    decoder, tensors = _hollow_decoder(target), Tensors(target)
     parts = {f"layers.{n}": layer for n, layer in enumerate(decoder.layers)}
     parts = {"embed_tokens": decoder.embed_tokens, **parts, "norm": decoder.norm}
-    if absent := [name for name, _ in decoder.named_parameters() if name not in checkpoint]:
+    if absent := [name for name, _ in decoder.named_parameters() if name not in tensors]:
         raise Unsupported(f"its checkpoint stores {absent[0]} in another form")
     states: list[Tensor] = []
 
     def fill(name: str, part: nn.Module, _inputs: Any) -> None:
         on_layer(len(states))
-        stored = [key for key in part.state_dict() if f"{name}.{key}" in checkpoint]
-        weights = {key: checkpoint.read(f"{name}.{key}").to(device).float() for key in stored}
+        stored = [key for key in part.state_dict() if f"{name}.{key}" in tensors]
+        weights = {key: tensors.read(f"{name}.{key}").to(device).float() for key in stored}
         part.load_state_dict(weights, strict=False, assign=True)
 
     def empty(part: nn.Module, _inputs: Any, output: Any) -> None:

@@ -30,7 +30,7 @@ class SharedWeights:
         return F.rms_norm(states.float(), self.norm_gain.shape, self.norm_gain, self.norm_eps).to(self.head.dtype)
 
 
-class Checkpoint:
+class Tensors:
     """A target's tensors, by their names within its decoder. Only the shards that are read are downloaded."""
 
     def __init__(self, target: Target) -> None:
@@ -49,10 +49,10 @@ class Checkpoint:
 
 
 def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> SharedWeights:
-    checkpoint = Checkpoint(target)
+    tensors = Tensors(target)
 
     def read(name: str) -> Tensor:
-        tensor = checkpoint.read(name)
+        tensor = tensors.read(name)
         if tensor.itemsize < 2 or not tensor.is_floating_point():
             raise BadInput(f"{name} of {target.name} is quantised. Use a checkpoint that keeps it in 16 bits.")
         return tensor.to(device)
@@ -65,9 +65,9 @@ def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> Sha
 
 def weights_digest(target: Target) -> str:
     """Of the final norm and the embedding's first rows: quick to read, and changed by nearly any training."""
-    checkpoint, digest = Checkpoint(target), hashlib.sha256()
+    tensors, digest = Tensors(target), hashlib.sha256()
     for name in ("norm.weight", "embed_tokens.weight"):
-        digest.update(checkpoint.read(name, slice(256)).float().numpy().tobytes())
+        digest.update(tensors.read(name, slice(256)).float().numpy().tobytes())
     return digest.hexdigest()
 
 

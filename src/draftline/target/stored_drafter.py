@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from draftline.errors import BadInput
 from draftline.target import files
@@ -17,6 +17,8 @@ _FIXED = {
     "hidden_act": "silu",
     "rope_type": "default",
     "is_neox_style": True,
+    "output_multiplier": 1,
+    "final_logit_softcapping": 0,
     "use_aux_hidden_state": True,
     **dict.fromkeys(("partial_rotary_factor", "logit_scale", "input_embedding_scale", "attention_value_scale"), 1),
     **dict.fromkeys(
@@ -29,7 +31,7 @@ class StoredDrafter(BaseModel, frozen=True):
     """Its names are those of the `drafter` section, where that has one."""
 
     layers: PositiveInt
-    block_size: PositiveInt
+    block_size: int = Field(ge=2)
     heads: PositiveInt
     kv_heads: PositiveInt
     head_dim: PositiveInt
@@ -41,7 +43,7 @@ class StoredDrafter(BaseModel, frozen=True):
     mask_token_id: NonNegativeInt
     vocab_size: PositiveInt
     width: PositiveInt
-    taps: tuple[NonNegativeInt, ...]
+    taps: tuple[NonNegativeInt, ...] = Field(min_length=1)
     target_vocab_size: PositiveInt
     target_layers: PositiveInt | None
 
@@ -60,7 +62,8 @@ class StoredDrafter(BaseModel, frozen=True):
             all_causal = (
                 config["dflash_config"].get("causal") if config.get("is_causal") is None else config["is_causal"]
             )
-        said |= said.get("rope_parameters") or said.get("rope_scaling") or {}
+        said |= (said.get("rope_parameters") or {}) | (said.get("rope_scaling") or {})
+        said["rope_type"] = (said.get("rope_scaling") or {}).get("type") or said.get("rope_type")  # its older name
         for key, computed in _FIXED.items():
             if said.get(key) not in (None, computed):
                 raise BadInput(f"This drafter's {key} is {said[key]}, and draftline computes only {computed}.")
@@ -91,7 +94,7 @@ class StoredDrafter(BaseModel, frozen=True):
     @classmethod
     def read(cls, name: str, target: Target) -> Self:
         try:
-            drafter = cls.parse(files.read_json(name, "config.json"))
+            drafter = cls.parse(files.read_json(files.locate(name), "config.json"))
         except KeyError as error:
             raise BadInput(
                 f"{name} is not a DFlash drafter: it has no config.json with {error}. A run's is in its drafter/."
@@ -107,4 +110,6 @@ class StoredDrafter(BaseModel, frozen=True):
                 f"{name} is for a target of width {drafter.width}, vocabulary {drafter.target_vocab_size} and {depth} "
                 f"layers. {target.name} has width {target.width}, vocabulary {target.vocab_size} and {target.layers}."
             )
+        if drafter.mask_token_id >= target.vocab_size or len(drafter.windows) != drafter.layers:
+            raise BadInput(f"The config.json of {name} is not valid: check its mask_token_id and its layer_types.")
         return drafter

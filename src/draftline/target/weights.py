@@ -18,8 +18,7 @@ class Weights:
 @cache
 def read_weights(model: str) -> Weights:
     index = files.read_json(model, "model.safetensors.index.json")
-    shards = sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]
-    paths = {shard: _local(model, shard) for shard in shards}
+    paths = {shard: _local(model, shard) for shard in files.shard_names(model)}
     here = sum(path.stat().st_size for path in paths.values() if path)
     missing = [shard for shard, path in paths.items() if not path]
     if not missing:

@@ -25,17 +25,17 @@ _SECONDS_TO_FINISH = 30
 def boards(job: Job, done: int) -> Iterator[None]:
     """Call it once the metrics have been wound back to step `done`."""
     over, monitor = threading.Event(), job.config.monitor
-    wanted = {
-        "TensorBoard": monitor.tensorboard and _tensorboard(job),
-        "Weights & Biases": monitor.wandb and _wandb(job, done),
-    }
     with ExitStack() as stack:
-        for name, board in wanted.items():
-            if board:
-                (
-                    thread := threading.Thread(target=_copy, args=[job, name, board, over], name=name, daemon=True)
-                ).start()
-                stack.callback(thread.join, _SECONDS_TO_FINISH)
+
+        def start(name: str, board: AbstractContextManager[Log]) -> None:
+            thread = threading.Thread(target=_copy, args=[job, name, board, over], name=name, daemon=True)
+            thread.start()
+            stack.callback(thread.join, _SECONDS_TO_FINISH)
+
+        if monitor.tensorboard:
+            start("TensorBoard", _tensorboard(job))
+        if monitor.wandb:
+            start("Weights & Biases", _wandb(job, done))
         stack.callback(over.set)
         yield
 

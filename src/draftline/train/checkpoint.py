@@ -11,11 +11,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from draftline.drafter.checkpoint_tensors import open_tensors
 from draftline.errors import RunFailed
 from draftline.run.checkpoints import Manifest, checksum, prune
 from draftline.run.folder import RunFolder
 from draftline.run.storage import flush, publish
-from draftline.train.parts import open_tensors
 from draftline.train.zero import Learner
 
 

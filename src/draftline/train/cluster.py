@@ -27,6 +27,8 @@ class Cluster:
     def __init__(self) -> None:
         from torch import distributed  # takes seconds, which bad input on one node should not wait for
 
+        if interface := machine.interface_towards(os.environ["MASTER_ADDR"]):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # or it takes the host's name, often 127.0.1.1
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self._address = local_url(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).replace("http", "tcp", 1)
         try:

@@ -1,7 +1,6 @@
 """What a run shows: its settings, its progress, and how to serve the result."""
 
 import json
-import shlex
 import time
 from contextlib import suppress
 from textwrap import TextWrapper
@@ -13,11 +12,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from draftline import __version__
 from draftline.drafter.spec import DrafterSpec
-from draftline.run.checkpoints import best_of
 from draftline.run.job import Job
 from draftline.run.logs import Follower
 from draftline.run.rates import Rates
 from draftline.run.status import Status
+from draftline.train.verdict import serve_command as serve_command
+from draftline.train.verdict import verdict
 
 _LINE_EVERY_SECONDS = 30
 _LOW_AGREEMENT = 0.8
@@ -111,17 +111,7 @@ class Display:
             (self._plain if self._bar.disable else self.record)(line)
 
     def result(self) -> None:
-        folder = self.job.folder
-        if (status := folder.status.read()).skipped_documents or status.skipped_steps:
-            self.say(f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped.")
-        scores = {
-            line["step"]: line["acceptance_length"] for line in folder.metrics.read() if "acceptance_length" in line
-        }
-        start, last = "the starting drafter" if self.job.config.drafter.init else "untrained", scores[max(scores)]
-        self._plain(f"\nAcceptance length on held-out documents: {last:.2f} ({start}: {scores[0]:.2f}).")
-        for line in better_drafters(self.job, scores):
-            self._plain(line)
-        self._plain(f"Serve the drafter with:\n\n  {shlex.join(serve_command(self.job))}\n")
+        self._plain("\n".join(["", *verdict(self.job), ""]))
 
     def _say_rates(self) -> None:
         if rates := Rates.of(self.job.folder):
@@ -135,29 +125,3 @@ class Display:
         self.record(text)
         with suppress(OSError):  # the terminal may have closed
             self._console.print(text, soft_wrap=True)
-
-
-def better_drafters(job: Job, scores: dict[int, float]) -> list[str]:
-    """Warnings, from the held-out acceptance length at each step that was validated."""
-    last, warnings = scores[max(scores)], []
-    if job.config.drafter.init and scores[0] > last:
-        warnings.append(
-            f"WARNING: The starting drafter scored better than the last step: {scores[0]:.3f} against {last:.3f}. "
-            "Keep it, or train again with a lower train.lr or more data."
-        )
-    if (best := best_of(job.folder.checkpoints())) and (best.acceptance_length or 0) > last:
-        command = shlex.join(["draftline", "export", str(job.folder.path), "OUT", "--checkpoint", "best"])
-        warnings.append(
-            f"WARNING: Step {best.step:,} scored better than the last: {best.acceptance_length:.3f} against "
-            f"{last:.3f}. To have that drafter: {command}"
-        )
-    return warnings
-
-
-def serve_command(job: Job) -> list[str]:
-    tokens = job.config.drafter.block_size - 1
-    speculative = {"method": "dflash", "model": str(job.folder.drafter), "num_speculative_tokens": tokens}
-    command = ["vllm", "serve", job.target.name, "--speculative-config", json.dumps(speculative)]
-    if (thinking := job.config.data.thinking) is not None:
-        command += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": thinking})]
-    return command

@@ -135,6 +135,10 @@ class Launcher:
         if checkpoint := resume.last_whole_checkpoint(folder, self.display.say):
             resume.check_settings(job, checkpoint)
             resume.check_data(job, checkpoint, data_fingerprint)
+            if any(job.config.drafter.windows) and not checkpoint.checksums:  # which came with the correction
+                self.display.say(
+                    "This run counted its windows from the anchor. It now counts from each slot, as vLLM does."
+                )
         folder.write_config(job.config, data_fingerprint)
         folder.metrics.rewind(done := checkpoint.step if checkpoint else 0)
         return done

@@ -116,8 +116,10 @@ class Loop:
                 raise _Stopped
             if ready and not waiting:
                 return ready
-            away = ", ".join(self.supply.pool.awaited()) if self.supply else ""
-            self._voice.status(activity=WAITING + (f" from {away}: {time.monotonic() - began:.0f} s" if away else ""))
+            if self.supply:
+                away = ", ".join(self.supply.pool.awaited())
+                activity = WAITING + (f" from {away}: {time.monotonic() - began:.0f} s" if away else "")
+                self._voice.status(activity=activity, **self.supply.counts())
 
     def _record(self, batch: Batch, keeper: Keeper, **measured: float) -> None:
         if not self.supply:
@@ -138,6 +140,6 @@ class Loop:
             step=batch.step,
             loss=measured["loss"],
             step_seconds=measured["seconds"] - measured["waited"],
-            skipped_documents=self.supply.skipped,
             skipped_steps=keeper.skipped_steps,
+            **self.supply.counts(),
         )

@@ -11,27 +11,11 @@ from draftline.run.job import Job
 # Keys, by their start, that shape neither the drafter nor what it is shown. The data is judged by its
 # fingerprint instead, so that its files may move.
 _HARMLESS = (
-    *(
-        "run.dir",
-        "run.device",
-        "run.skip_checks",
-        "server.",
-        "handoff.",
-        "bench.",
-        "monitor.",
-        "data.files",
-        "data.cache_dir",
-    ),
-    *(
-        "target.trust_remote_code",
-        "drafter.init_optional",
-        "data.max_bad_share",
-        "train.max_skipped",
-        "train.stall_seconds",
-    ),
-    *("train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_"),
-    *("train.validate_every", "train.checkpoint_", "train.keep_checkpoints"),
-)
+    "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
+    "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir", "data.max_bad_share",
+    "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_",
+    "train.validate_every", "train.checkpoint_", "train.keep_checkpoints", "train.max_skipped", "train.stall_seconds",
+)  # fmt: skip
 
 
 def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Manifest | None:

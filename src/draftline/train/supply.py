@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 import torch
 
+from draftline.errors import Setback
 from draftline.handoff.fetcher import Fetcher
 from draftline.handoff.janitor import Janitor
 from draftline.handoff.offline import Shelf
@@ -26,7 +27,8 @@ class Supply:
         else:
             self.pool = Pool.at(job.server_urls, handoff.timeout_seconds)
         self._proof = Proof.of(job, plan.probe, shared.head.device, lambda text: status.update(activity=text))
-        status.update(proof=self._proof.prove(self.pool.clients, shared))
+        self._present = [client for client in self.pool.clients if client.is_ready()] or list(self.pool.clients)
+        status.update(proof=self._proof.prove(self._present, shared))
         torch.cuda.empty_cache()
 
     @contextmanager
@@ -41,6 +43,8 @@ class Supply:
             handoff.max_skipped,
             job.folder.report_fault,
         )
+        for absent in {*self.pool.clients} - {*self._present}:
+            recovery.bench(absent, Setback(f"The server at {absent.url} is not ready, and the run starts without it."))
         orders, requests = self._plan.orders(done), handoff.requests * len(self.pool.clients)
         quota = self._plan.quota_for_orders
         self._fetcher = Fetcher(self.pool, feed.volume, orders, quota, requests, feed.admit, recovery)
@@ -50,9 +54,9 @@ class Supply:
     def release(self, step: int) -> None:
         self._fetcher.release_soon(step)
 
-    @property
-    def skipped(self) -> int:
-        return self._fetcher.skipped
+    def counts(self) -> dict[str, int]:
+        """As status.json has them."""
+        return {"fetched_documents": self._fetcher.fetched, "skipped_documents": self._fetcher.skipped}
 
     def _probe(self, client: Supplier) -> None:
         self._proof.probe(client)

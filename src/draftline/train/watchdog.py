@@ -13,13 +13,13 @@ STACKS_SIGNAL = signal.SIGUSR1
 
 
 class Watchdog:
-    """Progress is a new step or a new activity. Workers move in step, so worker 0 speaks for all."""
+    """Progress is a new step, activity or document. Workers move in step, so worker 0 speaks for all."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._seen, self._since = job, (-1, ""), time.monotonic()
+        self._job, self._seen, self._since = job, (-1, "", 0), time.monotonic()
 
     def is_stalled(self, status: Status) -> bool:
-        if (seen := (status.step, status.activity)) != self._seen:
+        if (seen := (status.step, status.activity, status.fetched_documents)) != self._seen:
             self._seen, self._since = seen, time.monotonic()
         config = self._job.config
         limit = config.train.stall_seconds
@@ -37,7 +37,7 @@ class Watchdog:
             workers[rank].process.send_signal(STACKS_SIGNAL)
         time.sleep(1)
         silent = [str(rank) for rank in workers if not _has_text(logs[rank])]
-        step, activity = self._seen
+        step, activity, _ = self._seen
         return (
             f"The run made no progress for {time.monotonic() - self._since:.0f} s after step {step:,} ({activity}). "
             + (f"Worker {', '.join(silent)} does not even answer a signal. " if silent else "")

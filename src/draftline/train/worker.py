@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from draftline.data.corpus import Corpus
+from draftline.drafter.checkpoint_tensors import open_tensors
 from draftline.drafter.fp8_check import fp8_fault
 from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
@@ -22,12 +23,12 @@ from draftline.drafter.store import load_drafter
 from draftline.errors import DraftlineError, ServerFault
 from draftline.handoff.volume import Volume
 from draftline.run import machine
+from draftline.run.children import end_after_parent
 from draftline.run.status import STOP_GRACE_SECONDS
 from draftline.target.shared import SharedWeights, load_shared
 from draftline.train.checkpoint import load_checkpoint
 from draftline.train.feed import Feed
 from draftline.train.loop import Loop
-from draftline.train.parts import open_tensors
 from draftline.train.plan import Plan
 from draftline.train.supply import Supply
 from draftline.train.team import SharedFailure
@@ -38,9 +39,10 @@ from draftline.train.zero import Learner, join_workers
 
 
 def work(brief: Brief) -> None:
-    faulthandler.register(
-        STACKS_SIGNAL, os.open(brief.job.folder.log(f"stacks-{brief.rank}"), os.O_WRONLY | os.O_CREAT, 0o666)
-    )
+    folder = brief.job.folder
+    folder.enter_as_worker()
+    faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{brief.rank}"), os.O_WRONLY | os.O_CREAT, 0o666))
+    end_after_parent(STOP_GRACE_SECONDS)  # the watchdog has then gone too
     loop = assemble(brief)
     # Until now there was nothing to save, and SIGTERM simply ended the process.
     signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
@@ -117,20 +119,21 @@ def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -
 
 def main() -> None:
     brief = Brief.model_validate_json(sys.argv[1])
-    exit_status = 0
+    exit_status = 1
     try:
         work(brief)
+        exit_status = 0
     except DraftlineError as error:
         root = error.__cause__ if isinstance(error, SharedFailure) else error
         exit_status = SERVER_S_FAULT if isinstance(root, ServerFault) else error.exit_status
         print(error, file=sys.stderr)  # a full disk may refuse the status
         brief.job.folder.status.fail(str(error))
     except Exception as error:
-        exit_status = 1
         traceback.print_exc()
         log = brief.job.folder.log(f"worker-{brief.rank}")
         brief.job.folder.status.fail(f"Worker {brief.rank} failed: {type(error).__name__}: {error} See {log}.")
-    os._exit(exit_status)  # tearing down a process group hangs if a peer is gone
+    finally:
+        os._exit(exit_status)  # tearing down a process group hangs if a peer is gone
 
 
 if __name__ == "__main__":

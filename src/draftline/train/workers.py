@@ -1,7 +1,7 @@
 """Starts the worker processes and sees them to their end.
 
-They are always our own children, also under DeepSpeed's launcher or torchrun: both kill their children 30 s after
-asking them to stop, and a full-size checkpoint takes longer.
+They are our own children, since DeepSpeed's launcher and torchrun kill theirs 30 s after asking them to stop, and a
+full-size checkpoint takes longer.
 """
 
 import os

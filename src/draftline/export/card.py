@@ -1,6 +1,5 @@
 """An exported drafter's model card. It is meant to be published, so local paths lose their folders."""
 
-import json
 import re
 import shlex
 from pathlib import PurePath
@@ -10,7 +9,7 @@ import yaml
 
 from draftline import __version__
 from draftline.config import Config
-from draftline.drafter.formats import Form
+from draftline.drafter.formats import Form, speculation_flags
 from draftline.drafter.spec import DrafterSpec
 
 _SHOWN = {
@@ -29,7 +28,7 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
         "drafter": config.drafter.model_dump(mode="json", exclude={"init_optional"}) | {"init": init},
         **{name: getattr(config, name).model_dump(mode="json", include=set(keys)) for name, keys in _SHOWN.items()},
     }
-    speculative = {"method": "dflash", "model": "THIS_DRAFTER", "num_speculative_tokens": spec.block_size - 1}
+    serve = ["vllm", "serve", model, *speculation_flags("THIS_DRAFTER", spec.block_size - 1, config.data.thinking)]
     tokens = next((line["target_tokens"] for line in metrics if line["step"] == step and "loss" in line), None)
     return "\n\n".join(
         [
@@ -38,7 +37,7 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
             f"It has {spec.parameters / 1e6:,.1f}M parameters, proposes {spec.block_size - 1} tokens at once, and is "
             f"in the {form} format. draftline {__version__} trained it from {_code(init) if init else 'scratch'}, for "
             f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It is of use only beside its target.",
-            f"```sh\n{shlex.join(['vllm', 'serve', model, '--speculative-config', json.dumps(speculative)])}\n```",
+            f"```sh\n{shlex.join(serve)}\n```",
             "## Scores",
             _scores(metrics, step),
             "## Data",

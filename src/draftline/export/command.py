@@ -8,12 +8,12 @@ from draftline.config import Config, load_config, parse_config
 from draftline.drafter.formats import Form, check_form, format_for
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
+from draftline.export.card import model_card
 from draftline.run import node, preflight
-from draftline.run.checkpoints import Manifest, best_of, damage
+from draftline.run.checkpoints import Manifest, best_of, damage, step_of
 from draftline.run.folder import RunFolder
 from draftline.run.storage import make_folder
 from draftline.target.checkpoint import read_target
-from draftline.train.card import model_card
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,25 @@ class _Source:
 
     @classmethod
     def choose(cls, folder: RunFolder, choice: str) -> Self:
-        saved = {int(path.name.removeprefix("step-")): path for path in folder.checkpoints()}
+        saved = {step_of(path): path for path in folder.checkpoints()}
         if not saved and choice == "last" and folder.drafter.is_dir():
-            return cls(load_config(folder.config), folder.status.read().step, None)
+            return cls(load_config(folder.config), max(folder.metrics.validations(), default=0), None)
         best = best_of(folder.checkpoints())
-        named = {"last": max(saved, default=None), "best": best and best.step}
-        if (step := int(choice) if choice.isdecimal() else named.get(choice)) not in saved or step is None:
+        named = {"last": max(saved, default=-1), "best": best.step if best else -1}
+        if (step := int(choice) if choice.isdecimal() else named.get(choice, -1)) not in saved:
             steps = f"It has those of steps {', '.join(map(str, saved))}" if saved else "It has none yet"
             raise BadInput(f"{folder.path} has no checkpoint `{choice}`. {steps}. Give last, best or a step.")
-        if (found := damage(saved[step])) or not (manifest := Manifest.read(saved[step])):
-            raise BadInput(f"{saved[step]} is damaged: {found}. Choose another with --checkpoint.")
+        return cls.of(saved[step])
+
+    @classmethod
+    def of(cls, checkpoint: Path) -> Self:
+        if (found := damage(checkpoint)) or not (manifest := Manifest.read(checkpoint)):
+            raise BadInput(f"{checkpoint} is damaged: {found}. Choose another with --checkpoint.")
         sections: dict[str, Any] = {}
         for dotted, value in manifest.settings.items():
             section, key = dotted.split(".")
             sections.setdefault(section, {})[key] = value
-        return cls(parse_config(sections), step, saved[step])
+        return cls(parse_config(sections), manifest.step, checkpoint)
 
 
 def export(
@@ -50,16 +54,15 @@ def export(
     model: str | None = None,
 ) -> str:
     """`run_dir` may be one of a run's checkpoints, and `model` the target's new place. Returns what was done."""
-    run_dir, out = node.place(run_dir), node.place(out)
+    run_dir, out = node.place(run_dir).resolve(), node.place(out)
+    _check_folders(run_dir, out)
     if (run_dir / "manifest.json").is_file():
-        run_dir, checkpoint = run_dir.resolve().parents[1], run_dir.resolve().name.removeprefix("step-")
-    if not run_dir.is_dir():
-        raise BadInput(f"{run_dir} is not a run's folder.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise BadInput(f"{out} exists, and is not an empty folder. Choose another.")
-    folder = RunFolder(run_dir)
-    source = _Source.choose(folder, checkpoint)
-    config, target = source.config, read_target(model or source.config.target.model)
+        in_a_run = run_dir.parent.name == "checkpoints"
+        folder, source = RunFolder(run_dir.parents[1] if in_a_run else run_dir), _Source.of(run_dir)
+    else:
+        source = _Source.choose(folder := RunFolder(run_dir), checkpoint)
+    target = read_target(node.placed_model(model or source.config.target.model))
+    config = source.config.with_values({"target.model": target.name})
     spec = DrafterSpec.of(config, target)
     check_form(form := form or format_for(spec, target), spec, target)
     make_folder(out.parent, "folder")
@@ -67,9 +70,9 @@ def export(
 
     import torch
 
+    from draftline.drafter.checkpoint_tensors import open_tensors
     from draftline.drafter.store import Contents, load_drafter, write_drafter
     from draftline.target.shared import load_shared
-    from draftline.train.parts import open_tensors
 
     if source.checkpoint:
         weights = {key.removeprefix("weight/"): its for key, its in open_tensors(source.checkpoint, "weight/").items()}
@@ -79,9 +82,20 @@ def export(
         weights = drafter.state_dict()
     if (width := len(weights["norm.weight"])) != target.width:
         raise BadInput(f"This drafter has width {width}, and {target.name} has {target.width}.")
+    if dtype not in (None, "bfloat16", "float32"):
+        raise BadInput(f"The dtype is {dtype!r}. Give bfloat16 or float32.")
     as_trained = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), as_trained).head[tokens]
     weights = {name: weight.to(as_trained) for name, weight in weights.items()}
     card = model_card(config, spec, form, source.step, folder.metrics.read())
     write_drafter(out.resolve(), Contents(spec, weights, tokens, head, config.data.thinking, card), target, form)
     return f"Exported step {source.step:,} to {out}, in the {form} format."
+
+
+def _check_folders(run_dir: Path, out: Path) -> None:
+    if not run_dir.is_dir():
+        raise BadInput(f"{run_dir} is not a run's folder.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadInput(f"{out} exists, and is not an empty folder. Choose another.")
+    if node.volume() and not out.resolve().is_relative_to(node.place("runs")):
+        raise BadInput(f"{out} would be lost with this container. Export to a folder under runs/.")

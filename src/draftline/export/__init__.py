@@ -1,0 +1,1 @@
+"""From a checkpoint to a drafter that can be published."""
