@@ -58,7 +58,7 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
     documents = [(Document(rng.integers(TARGET.vocab_size, size=TOKENS), mask), i) for i in range(CORPUS)]
     write_corpus(folder / "documents.arrow", [documents])
     settings = [
-        *(f"run.dir={folder}/run", f"target.model={folder}/target", "target.layers=[0,1,2,3,4]"),
+        *(f"run.dir={folder}/run", f"target.model={folder}/target", "target.layers=[0,1,2,3,4]", "drafter.init=null"),
         *(f"drafter.{key}={getattr(SPEC, key)}" for key in ("heads", "kv_heads", "ffn_size", "mask_token_id")),
         *("server.engine=transformers", "server.tensor_parallel=1", f"server.port={machine.free_port()}"),
         *(f"handoff.dir={folder}/states", "handoff.quota=8GiB", "train.lr=1e-5"),

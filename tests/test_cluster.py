@@ -26,12 +26,12 @@ def hosts(folder):
     if not succeeds("unshare", "--net", "--uts", "--mount", "ip", "link", "add", "switch", "type", "bridge"):
         pytest.skip("making hosts needs root and iproute2")
     names = "".join(f"{address} {name}\n" for name, address in {"localhost": "127.0.0.1", **ADDRESSES}.items())
-    (folder / "hosts").write_text(names)
+    (folder / "hosts").write_text(names + "127.0.1.1 own-node-0 own-node-1\n")  # as Debian names a machine to itself
     with ExitStack() as stack:
 
         def boot(name):
             script = (
-                'hostname "$0" && mount --bind "$1" /etc/hosts && mount -t tmpfs none /dev/shm && ip link set lo up'
+                'hostname "own-$0" && mount --bind "$1" /etc/hosts && mount -t tmpfs none /dev/shm && ip link set lo up'
             )
             command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", f"{script} && echo up && exec sleep 9999"]
             host = stack.enter_context(background([*command, name, folder / "hosts"], log := folder / f"{name}.boot"))
@@ -122,14 +122,14 @@ def test_a_worker_s_death_on_the_other_node_ends_both_and_is_named(tmp_path, clu
         wait_until(lambda: read_status(tmp_path / "run").get("step"), nodes[0], tmp_path / "0.log")
         next(child for child in nodes[1].children(recursive=True) if "draftline.train.worker" in child.cmdline()).kill()
         assert [node.wait(30) for node in nodes] == [1, 1]
-    assert "On node-1: Worker 1 was killed by SIGKILL" in read_status(tmp_path / "run")["error"]
+    assert "On own-node-1: Worker 1 was killed by SIGKILL" in read_status(tmp_path / "run")["error"]
 
 
 @pytest.mark.long
 def test_a_volume_that_the_nodes_don_t_share_is_named(tmp_path, cluster):
     with on_two_nodes(cluster, torchrun, tmp_path, "handoff.dir=/dev/shm/states") as nodes:
         assert [node.wait(120) for node in nodes] == [1, 1]
-    assert "On node-1: handoff.dir (/dev/shm/states) is not the folder" in read_status(tmp_path / "run")["error"]
+    assert "On own-node-1: handoff.dir (/dev/shm/states) is not the folder" in read_status(tmp_path / "run")["error"]
 
 
 def test_a_trainer_without_the_key_is_refused(tmp_path, cluster):

@@ -106,7 +106,7 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
 def test_the_reference_configs_describe_the_published_drafter_on_eight_gpus(tmp_path, monkeypatch, name):
     targets.save_reference_config(tmp_path)
     monkeypatch.setattr(machine, "visible_gpus", lambda: EIGHT_GPUS)
-    config = load_config(ROOT / "configs" / f"{name}.yaml", [f"target.model={tmp_path}"])
+    config = load_config(ROOT / "configs" / f"{name}.yaml", [f"target.model={tmp_path}", "drafter.init=null"])
     placement = Placement.of(config, together=True)
     job = resolve(config, placement)
     spec = DrafterSpec.of(job.config, job.target)
@@ -129,7 +129,7 @@ def test_the_node_s_settings_stand_between_the_config_and_the_command_line(tmp_p
     for name, value in variables.items():
         monkeypatch.setenv(f"DRAFTLINE_{name}", str(value))
     small = [f"target.model={dense}", "drafter.mask_token_id=3", "data.max_tokens=64", "target.layers=[1]"]
-    small.append("data.files=[data/train.jsonl]")
+    small += ["data.files=[data/train.jsonl]", "drafter.init=null"]
 
     def sizes(*overrides):
         config = node.load(ROOT / "configs/qwen3.6-27b.yaml", [*small, *overrides])

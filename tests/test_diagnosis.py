@@ -9,6 +9,7 @@ from draftline.train.server import Server
 SIGNS = [
     ("ValueError: Hybrid KV cache manager is disabled but failed to convert the KV cache specs", "hybrid"),
     ("OSError: You are trying to access a gated repo.", "HF_TOKEN"),
+    ("ValueError: The repository contains custom code which must be executed", "trust_remote_code"),
     ("SafetensorError: I/O error: No space left on device (os error 28)", "Free space"),
     ("ValueError: Free memory on device cuda:0 (9.1/95.0 GiB) on startup is less than desired GPU memory", "names it"),
     ("ValueError: (14.20 GiB KV cache is needed, which is larger than the available", "Lower data.max_tokens"),

@@ -96,7 +96,7 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
         ({"ram": 64 * GIB}, [], "64.0 GiB of it for states", "Lower handoff.quota"),
         ({"free": {"draftline": GIB}}, [], "for a quota of 64.0 GiB", "on a fast disk"),
         ({"free": {"shm": 2**26}}, [], "NCCL needs", "--shm-size"),
-        ({"free": {"run": 50 * GIB}}, [], "61.2 GiB is needed for checkpoints", "RUNS_DIR"),
+        ({"free": {"run": 50 * GIB}}, [], "80.6 GiB is needed for checkpoints", "RUNS_DIR"),
     ],
 )
 def test_each_fault_is_found_with_its_fix(node, admitted, facts, overrides, finding, fix):

@@ -134,7 +134,10 @@ def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint_that_resumes_ex
     assert "has not recovered in" in failed.stderr
     assert_saved_at_its_last_step(tmp_path)
     assert read_status(tmp_path)["skipped_documents"] == 0
-    draftline(*rig.command(tmp_path, None))
+    with Saboteur(rig.port) as absent:  # and a start goes on without one of its servers
+        absent.healthy = False
+        urls = f"server.urls=[{absent.url},http://127.0.0.1:{rig.port}]"
+        assert "starts without it" in draftline(*rig.command(tmp_path, None, urls, "handoff.recovery_seconds=1")).stdout
     assert_same_bits(tmp_path, undisturbed)
 
 
@@ -200,3 +203,12 @@ def test_a_full_volume_heals_when_it_is_freed_and_else_ends_the_run_with_a_check
         assert [path.name for path in volume.iterdir()] == ["ballast"]
     assert "A disk or the shared volume is full" in read_status(run)["error"]
     assert_saved_at_its_last_step(run)
+
+
+def test_regenerating_sits_out_failed_requests(rig):
+    with Saboteur(
+        rig.port, lambda number, _: {2: refuse(500), 3: saboteur.crash}.get(number, saboteur.stall(0))
+    ) as server:
+        overrides = ("data.regenerate=true", "data.max_samples=4", "data.max_new_tokens=5", f"server.urls={server.url}")
+        assert "20 of them supervised" in draftline("prepare", rig.config, *overrides).stdout
+    assert server.count == 6

@@ -1,4 +1,5 @@
 import fcntl
+import math
 import re
 import threading
 import time
@@ -18,6 +19,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.errors import RunFailed
 from draftline.handoff.fetcher import Fetcher, Order
+from draftline.handoff.janitor import Janitor
 from draftline.handoff.narrow import widen
 from draftline.handoff.states import StateShape, narrow_file, read_rows, read_states, write_states
 from draftline.handoff.volume import Volume
@@ -204,3 +206,19 @@ def test_states_are_read_whole_or_not_at_all(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(RunFailed, match="Can't read the state file"):
         read_states(path, np.array(IDS), SHAPE)
+
+
+def test_the_janitor_takes_only_what_no_request_can_own_and_never_waits_for_nothing(volume):
+    janitor, orphan = Janitor(volume), volume.folder / "cmpl-1.safetensors"
+    for name in ("cmpl-1.safetensors", "cmpl-2.safetensors.lock", ".tmpAb3xYz", "doc-1.safetensors"):
+        (volume.folder / name).touch()
+    with janitor.awaiting_a_file():
+        janitor.sweep(patience_seconds=0.1)
+        assert len(names(volume)) == 4
+    janitor.sweep()
+    assert names(volume) == ["doc-1.safetensors"]
+    orphan.touch()
+    with janitor.awaiting_a_file():  # a stalled request, and another's file that is soon claimed
+        threading.Timer(0.1, volume.show, [orphan, "2"]).start()
+        janitor.sweep(patience_seconds=math.inf)
+    assert names(volume) == ["doc-1.safetensors", "doc-2.safetensors"]

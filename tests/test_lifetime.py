@@ -5,15 +5,19 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
-from commands import DRAFTLINE, background, draftline, read_status, wait_until, write_config
-from draftline.errors import RunFailed
+from commands import DRAFTLINE, background, draftline, read_status, small_job, wait_until, write_config
+from draftline.errors import BadInput, RunFailed
 from draftline.run import beacon
 from draftline.run.beacon import Beacon
+from draftline.run.folder import RunFolder
+from draftline.run.status import WAITING, Status
 from draftline.serve.paired import serve_paired
+from draftline.train import watchdog
 
 
 def alive(processes):
@@ -142,3 +146,34 @@ def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_pa
         assert server.is_alive()
     server.join(10)
     assert results == [None]
+
+
+def test_a_start_keeps_out_of_the_way_of_a_killed_run_s_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr("draftline.run.folder._ORPHAN_SECONDS", 0.2)
+    script = (
+        "import sys, time, pathlib, draftline.run.folder as f; f.RunFolder(pathlib.Path(sys.argv[1])).enter_as_worker()"
+    )
+    with background(
+        [sys.executable, "-uc", f"{script}; print('in'); time.sleep(99)", tmp_path], log := tmp_path / "log"
+    ) as orphan:
+        wait_until(log.read_text, orphan, log)
+        with pytest.raises(BadInput, match="are still saving"), RunFolder(tmp_path).owned():
+            pass
+    with RunFolder(tmp_path).owned():
+        assert RunFolder(tmp_path).is_live
+
+
+def test_the_watchdog_takes_arriving_documents_for_progress_and_waits_longer_for_a_request(
+    tmp_path, dense, monkeypatch
+):
+    now = [0]
+    monkeypatch.setattr(watchdog, "time", Mock(monotonic=lambda: now[0], time=lambda: now[0]))
+    dog = watchdog.Watchdog(small_job(tmp_path, dense))
+
+    def is_stalled(at, **changes):
+        now[0] = at
+        return dog.is_stalled(Status(**{"state": "TRAINING", "activity": WAITING, "updated": at} | changes))
+
+    assert not any(is_stalled(800 * n, fetched_documents=n) for n in range(5))
+    assert [is_stalled(at, fetched_documents=4) for at in (4000, 4200)] == [False, True]
+    assert [is_stalled(at, activity="training", updated=5000) for at in (5000, 5290, 5310)] == [False, False, True]

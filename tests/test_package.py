@@ -66,7 +66,7 @@ def test_the_manual_s_links_commands_and_targets_exist(page):
         assert (linked := page.parent / file if file else page).exists(), file
         assert not anchor or anchor in headings(linked), f"{file}#{anchor}"
     for name, rest in re.findall(
-        r"(?:^|`|\$ |bin/)draftline ([a-z-]+)([^`#\n]*)", "\n".join(re.findall(r"```.*?```|`.*?`", text, re.S)), re.M
+        r"(?:^|`|\$ |bin/)draftline ([a-z-]+)([^`#&\n]*)", "\n".join(re.findall(r"```.*?```|`.*?`", text, re.S)), re.M
     ):
         assert set(re.findall(r" (--[a-z-]+)", rest)) <= {flag for its in commands[name].params for flag in its.opts}
     targets = re.search(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.M)[1].split()

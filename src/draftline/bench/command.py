@@ -114,8 +114,9 @@ def _setting(setup: Setup, prompts: int) -> str:
     how = f"at temperature {bench.temperature:g}" if bench.temperature else "greedy"
     trained_on = {node.data_path(source.path) for source in config.data.sources if source.path}
     is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
+    files = ", ".join(Path(name).name for name in bench.prompts)
     return (
-        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends {bench.requests_per_stream} of "
-        f"{prompts:,} prompts from {', '.join(Path(name).name for name in bench.prompts)}, for up to "
-        f"{bench.max_new_tokens} new tokens, {how}.{_FLATTERED * is_seen}"
+        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends "
+        f"{bench.requests_per_stream} of {prompts:,} prompts from {files}, for up to {bench.max_new_tokens} "
+        f"new tokens, {how}.{_FLATTERED * is_seen}"
     )

@@ -33,7 +33,9 @@ class Manifest(BaseModel, frozen=True):
         except ValidationError as error:
             if any(problem["type"] == "less_than_equal" for problem in error.errors()):
                 raise BadInput(f"{checkpoint} is from a later version of draftline. Upgrade to use it.") from error
-        except (FileNotFoundError, NotADirectoryError):
+        except PermissionError as error:
+            raise BadInput(f"Can't read {error.filename}: {error.strerror}.") from error
+        except OSError:
             pass
         return None
 
@@ -56,9 +58,13 @@ def damage(checkpoint: Path) -> str | None:
         return "its manifest.json is missing or unreadable"
 
     def damage_to(name: str) -> str | None:
-        if not (part := checkpoint / name).is_file():
-            return f"{name} is missing"
-        intact = checksum(part) == manifest.checksums[name] if manifest.checksums else _has_its_length(part)
+        part = checkpoint / name
+        try:
+            intact = checksum(part) == manifest.checksums[name] if manifest.checksums else _has_its_length(part)
+        except PermissionError as error:
+            raise BadInput(f"Can't read {part}: {error.strerror}.") from error
+        except OSError as error:
+            return f"{name} can't be read ({error.strerror})"
         return None if intact else f"{name} has been changed or cut short"
 
     names = manifest.checksums or [f"part-{rank}.safetensors" for rank in range(manifest.settings["train.workers"])]
@@ -77,7 +83,7 @@ def prune(checkpoints: list[Path], keep: int) -> None:
     best = best_of(checkpoints)
     for old in checkpoints[:-keep]:
         if not (best and Manifest.read(old) == best):
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}")), ignore_errors=True)
 
 
 def _has_its_length(part: Path) -> bool:

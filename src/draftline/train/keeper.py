@@ -39,8 +39,9 @@ class Keeper:
     def is_due(self) -> bool:
         """By steps, by any worker's clock, or as the best so far."""
         config = self._job.config.train
-        (overdue,) = self._learner.team.anyone(time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes)
-        return overdue or self.step % config.checkpoint_every == 0 or self._scores.get(self.step, 0) > self._best
+        is_overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
+        is_best = self._scores.get(self.step, 0) > self._best
+        return any(self._learner.team.anyone(self.step % config.checkpoint_every == 0, is_overdue, is_best))
 
     def save(self) -> None:
         if self.step == self._saved_step:

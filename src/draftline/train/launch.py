@@ -107,7 +107,7 @@ class Launcher:
             f"{len(plan.split.validation):,} held out." + (f" Resuming after step {done:,}." if done else "")
         )
 
-        self.await_server()
+        self.await_server(or_some=True)
         folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
         brief = Brief(job=job, corpus=str(corpus.folder), data_fingerprint=report.fingerprint, done=done)
         with boards(job, done):
@@ -169,10 +169,10 @@ class Launcher:
             prompts, limits, lambda done: self.report(f"the target is writing responses: {done}/{len(prompts)}")
         )
 
-    def await_server(self) -> None:
+    def await_server(self, or_some: bool = False) -> None:
         urls = ", ".join(self.job.server_urls)
         self.server.wait_until_ready(
-            lambda: self.report(f"waiting for the server at {urls} to load {self.job.target.name}")
+            lambda: self.report(f"waiting for the server at {urls} to load {self.job.target.name}"), or_some
         )
 
     def report(self, activity: str) -> None:

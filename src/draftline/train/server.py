@@ -1,13 +1,15 @@
 """The server as the launcher sees it: another's, its own child, or the stack's other container."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import TimeoutExpired
+from typing import TypeVar
 
-from draftline.errors import BadInput, RunFailed, ServerFault
+from draftline.errors import BadInput, RunFailed, ServerFault, Setback
 from draftline.handoff.client import Client
 from draftline.handoff.own_server import start_server
 from draftline.handoff.pool import Pool
@@ -19,6 +21,7 @@ from draftline.run.job import Job
 from draftline.run.logs import last_words
 from draftline.run.threads import in_order
 
+Answer = TypeVar("Answer")
 _GENERATIONS_IN_FLIGHT = 256
 
 
@@ -46,36 +49,55 @@ class Server:
             self.check_alive(wait_seconds=2)
         except RunFailed as death:
             return death
-        if isinstance(error, ServerFault) and (words := last_words(self.job.folder.log("server"))):
+        is_its_fault = isinstance(error, ServerFault) or str(error).startswith("The server")
+        if is_its_fault and (words := last_words(self.job.folder.log("server"))):
             return RunFailed(f"{error}\n{words.lstrip()}")
         return error
 
-    def wait_until_ready(self, tick: Callable[[], None]) -> None:
+    def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
+        """`or_some`: once one is ready, the others are waited for only as long as a lost one would be."""
         self.start()
-        seconds = self.job.config.server.startup_seconds
-        deadline = time.monotonic() + seconds
-        for client in self._clients:
-            while not client.is_ready():
-                self.check_alive()
-                tick()
-                if time.monotonic() > deadline:
-                    raise ServerFault(
-                        f"The server at {client.url} was not ready in {seconds:g} s. If it is still loading, raise "
-                        "server.startup_seconds. `draftline train` needs a `draftline serve` on the same config."
-                    )
-                time.sleep(0.2)
-            client.check_model(self.job.target.name)
-        self.check_alive()
+        config, loading = self.job.config, list(self._clients)
+        deadline = time.monotonic() + (seconds := config.server.startup_seconds)
+        while True:
+            for client in [client for client in loading if client.is_ready()]:
+                client.check_model(self.job.target.name)
+                loading.remove(client)
+                deadline = min(deadline, time.monotonic() + config.handoff.recovery_seconds) if or_some else deadline
+            self.check_alive()
+            is_late = time.monotonic() > deadline
+            if not loading or (is_late and or_some and len(loading) < len(self._clients)):
+                return
+            if is_late:
+                raise ServerFault(
+                    f"The server at {loading[0].url} was not ready in {seconds:g} s. If it is still loading, raise "
+                    "server.startup_seconds. `draftline train` needs a `draftline serve` on the same config."
+                )
+            tick()
+            time.sleep(0.2)
 
     def states(self, input_ids: list[int]) -> Path:
         """Their file, which is the caller's to move or delete."""
-        return self._volume.await_file(self.pool.request_states(input_ids))
+        return self._insist(lambda: self._volume.await_file(self.pool.request_states(input_ids)))
 
     def respond(self, prompt: list[int], limit: int, temperature: float = 0) -> list[int]:
-        tokens, states_path = self.pool.generate(prompt, limit, temperature)
+        tokens, states_path = self._insist(lambda: self.pool.generate(prompt, limit, temperature))
         if states_path:
             self._volume.discard(states_path)
         return tokens
+
+    def _insist(self, ask: Callable[[], Answer]) -> Answer:
+        """Sits out a failed request, or a restart."""
+        handoff = self.job.config.handoff
+        deadline = math.inf
+        for _ in range(handoff.retries):
+            with suppress(Setback):
+                return ask()
+            deadline = min(deadline, time.monotonic() + handoff.recovery_seconds)
+            time.sleep(0.5)
+            while not all(client.is_ready() for client in self._clients) and time.monotonic() < deadline:
+                time.sleep(1)
+        return ask()
 
     def generate(
         self, prompts: Sequence[list[int]], limits: Sequence[int], on_progress: Callable[[int], None]
@@ -94,7 +116,7 @@ class Server:
 class NoServer(Server):
     """For handoff.offline."""
 
-    def wait_until_ready(self, tick: Callable[[], None]) -> None:
+    def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
         pass
 
     def respond(self, prompt: list[int], limit: int, temperature: float = 0) -> list[int]:
