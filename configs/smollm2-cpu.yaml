@@ -27,3 +27,4 @@ train:
   position_weights: decay
   lr: 8e-4
   weight_decay: 0.1
+  validate_every: 50
