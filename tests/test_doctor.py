@@ -66,7 +66,13 @@ def admitted(tmp_path, node):
     model = targets.save_reference_config(tmp_path / "model")
     with (model / "model.safetensors").open("w") as sparse:
         sparse.truncate(52 * GIB)
-    fixed = [f"target.model={model}", f"run.dir={tmp_path}/run", "server.port=null", "run.skip_checks=all_reduce"]
+    fixed = [
+        "drafter.init=null",
+        f"target.model={model}",
+        f"run.dir={tmp_path}/run",
+        "server.port=null",
+        "run.skip_checks=all_reduce",
+    ]
     return lambda *overrides: admit(load_config(CONFIG, [*fixed, *overrides]), "own")
 
 

@@ -22,7 +22,8 @@ from draftline.monitor.status import show_status, wait_for
 from draftline.monitor.web import Monitor
 from draftline.run.diagnosis import explain
 from draftline.run.folder import RunFolder
-from draftline.run.gauges import Gauges, GpuReading, gpu_labels
+from draftline.run.gauges import Gauges, GpuReading
+from draftline.run.heartbeat import gpu_labels
 from draftline.run.status import SAVING, State
 from draftline.train.boards import boards
 

@@ -88,6 +88,7 @@ def status(
     timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For --wait.")] = None,
 ) -> None:
     """Say where a run stands, or why it failed."""
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # looking for them reads every installed package's metadata
     from draftline.monitor.status import show_status, wait_for
 
     show_status(wait_for(run_dir, wait, timeout) if wait else RunFolder.find(run_dir), as_json)

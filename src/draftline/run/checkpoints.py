@@ -14,7 +14,7 @@ from draftline.errors import BadInput
 CHECKPOINT_FORMAT = 1
 
 
-class Manifest(BaseModel, frozen=True):
+class Manifest(BaseModel, frozen=True, defer_build=True):
     """What a checkpoint says about itself."""
 
     format: int = Field(default=CHECKPOINT_FORMAT, le=CHECKPOINT_FORMAT)

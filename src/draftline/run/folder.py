@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import yaml
 from pydantic import ValidationError
 
 from draftline import __version__
 from draftline.errors import BadInput
-from draftline.run import machine, node
+from draftline.run import node
 from draftline.run.checkpoints import CHECKPOINT_FORMAT as CHECKPOINT_FORMAT
 from draftline.run.checkpoints import Manifest as Manifest
 from draftline.run.gauges import read_gauges
@@ -168,6 +167,10 @@ class RunFolder:
         self.status.reset()
 
     def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
+        import yaml  # these two are for writing alone, and `draftline status` is quicker without them
+
+        from draftline.run import machine
+
         packages = ("torch", "transformers", "deepspeed", "vllm")
         versions = {"draftline": __version__} | {name: machine.installed(name) for name in packages}
         recorded = {"format": RUN_FORMAT, "versions": versions, "data_fingerprint": data_fingerprint}

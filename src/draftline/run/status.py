@@ -31,7 +31,7 @@ class State(StrEnum):
         return self in (State.DONE, State.FAILED, State.STOPPED)
 
 
-class Status(BaseModel, frozen=True):
+class Status(BaseModel, frozen=True, defer_build=True):
     format: int = 1
     state: State = State.LOADING
     activity: str = "starting"

@@ -15,7 +15,7 @@ from draftline.handoff.own_server import start_server
 from draftline.run import machine
 from draftline.run.beacon import PATIENCE_SECONDS, Beacon
 from draftline.run.folder import RunFolder
-from draftline.run.gauges import beating, gpu_labels
+from draftline.run.heartbeat import beating, gpu_labels
 from draftline.run.logs import Follower
 
 

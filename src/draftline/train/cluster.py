@@ -16,7 +16,7 @@ from typing import Self
 from draftline.errors import BadInput, RunFailed
 from draftline.handoff.volume import Volume
 from draftline.run import machine
-from draftline.run.gauges import beating, gpu_labels
+from draftline.run.heartbeat import beating, gpu_labels
 from draftline.run.job import local_url
 from draftline.train.workers import Brief, PeerFailed, run_workers
 

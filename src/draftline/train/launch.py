@@ -18,7 +18,7 @@ from draftline.handoff.volume import Volume
 from draftline.run import machine, preflight
 from draftline.run.diagnosis import explain
 from draftline.run.folder import RunFolder
-from draftline.run.gauges import beating, gpu_labels
+from draftline.run.heartbeat import beating, gpu_labels
 from draftline.run.job import Job, resolve, volume_dir
 from draftline.run.placement import Placement
 from draftline.run.status import State
