@@ -37,28 +37,33 @@ FOR_TEXT_ALONE = {"server.text_only": True, "handoff.offline": None, "drafter.in
 
 def launch(job: Job, placement: Placement, serving: Serving, cluster: Cluster | None = None) -> None:
     """Runs a job that `admit` has passed."""
-    config = job.config
-    if config.handoff.offline:
-        server: Server = NoServer(job)
-    elif serving == "foreign" or config.server.urls:
-        server = Server(job)
-    else:
-        server = OwnServer(job, placement.server) if serving == "own" else PairedServer(job)
-    gpus = gpu_labels("trainer", placement.trainer[: 1 if cluster else None], config.train.gpus)
-    if isinstance(server, OwnServer):
-        gpus = gpu_labels("server", placement.server) | (
-            gpu_labels("both", placement.trainer) if placement.shared else gpus
-        )
+    config, server = job.config, _server_for(job, placement, serving)
+    gpus = _gpus_to_watch(job, placement, server, in_cluster=cluster is not None)
+    heartbeat = beating(job.folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota)
     shared_device = placement.shared or (config.run.device == "cpu" and config.has_own_server)
-    with (
-        _launcher(job, server) as launcher,
-        beating(job.folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota),
-    ):
+    with _launcher(job, server) as launcher, heartbeat:
         job.folder.status.update(shared_device=shared_device)
         launcher.display.banner()
         launcher.server.start()  # it loads while the data is prepared
         launcher.train(placement.trainer, cluster)
         launcher.display.result()
+
+
+def _server_for(job: Job, placement: Placement, serving: Serving) -> Server:
+    if job.config.handoff.offline:
+        return NoServer(job)
+    if serving == "foreign" or job.config.server.urls:
+        return Server(job)
+    return OwnServer(job, placement.server) if serving == "own" else PairedServer(job)
+
+
+def _gpus_to_watch(job: Job, placement: Placement, server: Server, in_cluster: bool) -> dict[str, str]:
+    """The stack's server and a cluster's other ranks watch their own."""
+    if not isinstance(server, OwnServer):
+        return gpu_labels("trainer", placement.trainer[:1] if in_cluster else placement.trainer, job.config.train.gpus)
+    return gpu_labels("server", placement.server) | gpu_labels(
+        "shared" if placement.shared else "trainer", placement.trainer
+    )
 
 
 def prepare_only(config: Config) -> None:

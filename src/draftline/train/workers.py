@@ -63,9 +63,8 @@ def run_workers(brief: Brief, gpus: tuple[str, ...], tick: Callable[[], None], s
                 try:
                     tick()
                 except RunFailed as error:
-                    _wind_down(
-                        workers.values(), job, 1 if isinstance(error, PeerFailed) else job.config.train.stall_seconds
-                    )
+                    can_save = not isinstance(error, PeerFailed)
+                    _wind_down(workers.values(), job, job.config.train.stall_seconds if can_save else 1)
                     raise
                 time.sleep(0.2)
         except KeyboardInterrupt:
