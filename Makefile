@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most of a test's time is one process's imports, so two files run at once.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # DeepSpeed is used with torch's own optimizer, so none of its extensions is built.
 INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)

@@ -15,6 +15,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that neither of `make test`'s two processes is left alone with one at the end."""
+    longest = ["test_stack", "test_faults", "test_lifetime", "test_serving", "test_server", "test_training"]
+    longest += ["test_make", "test_resume", "test_bench", "test_cluster"]
+    items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -64,7 +64,9 @@ def hosts(folder):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, dense):
-    config = write_config(folder := tmp_path_factory.mktemp("cluster"), dense, data={"max_samples": 24})
+    config = write_config(
+        folder := tmp_path_factory.mktemp("cluster"), dense, data={"max_samples": 24}, handoff={"requests": 2}
+    )
     with hosts(folder) as on, ExitStack() as stack:
         command = [*DRAFTLINE, "serve", config, "server.host=0.0.0.0"]
         servers = [

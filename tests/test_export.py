@@ -73,7 +73,7 @@ def make_run(folder, model, **sections):
         save_file(tensors | small, path / "part-0.safetensors")
         manifest = Manifest(step=step, data_fingerprint="", settings=job.config.flat(), acceptance_length=score)
         (path / "manifest.json").write_text(manifest.model_dump_json())
-        job.folder.metrics.append(step=step, acceptance_length=score, by_position=[0.5, 0.25])
+        job.folder.metrics.append(step=step, acceptance_length=score, accepted_at_1=0.5, accepted_at_2=0.25)
     return job, weights
 
 

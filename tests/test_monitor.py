@@ -47,7 +47,7 @@ def made_up_run(path, steps=50, **status):
             if step:
                 file.write(json.dumps({"step": step, "loss": 1 + 9 / step, **STEP}) + "\n")
             if step % 25 == 0:
-                scores = {"acceptance_length": 2 + step / steps, "validation_loss": 2.0, "by_position": [0.7, 0.4]}
+                scores = {"acceptance_length": 2 + step / steps, "validation_loss": 2.0, "accepted_at_1": 0.7}
                 file.write(json.dumps({"step": step, **scores}) + "\n")
     known = {"state": State.TRAINING, "activity": "training", "step": steps, "steps": 2 * steps, "loss": 1.25}
     folder.status.update(**known | {"startup_seconds": 9, "step_seconds": 1} | status)

@@ -47,7 +47,10 @@ def serve_and_count(tmp_path, printed, dtype, prompts):
 
 @pytest.mark.parametrize(
     ("model", "engine", "drafter", "dtype"),
-    [("dense", "vllm", {"vocab_size": 300}, "float32"), ("hybrid", "transformers", {}, "bfloat16")],
+    [
+        ("dense", "vllm", {"vocab_size": 300}, "float32"),
+        pytest.param("hybrid", "transformers", {}, "bfloat16", marks=pytest.mark.long),
+    ],
     ids=["dense", "hybrid"],
 )
 def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_path, model, engine, drafter, dtype):

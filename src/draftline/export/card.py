@@ -11,6 +11,7 @@ from draftline import __version__
 from draftline.config import Config
 from draftline.drafter.formats import Form, speculation_flags
 from draftline.drafter.spec import DrafterSpec
+from draftline.run.metrics import by_position
 
 _SHOWN = {
     "data": ("max_samples", "max_tokens", "thinking", "regenerate"),
@@ -56,7 +57,7 @@ def _scores(metrics: list[dict[str, Any]], step: int) -> str:
     lines = {line["step"]: line for line in metrics if "acceptance_length" in line and line["step"] <= step}
     rows = [
         f"| {at:,}{' (this drafter)' * (at == step)} | {lines[at]['acceptance_length']:.3f} | "
-        f"{' '.join(f'{share:.0%}' for share in lines[at].get('by_position', []))} |"
+        f"{' '.join(f'{share:.0%}' for share in by_position(lines[at]))} |"
         for at in sorted({min(lines), max(lines)} if lines else ())
     ]
     return "\n".join(

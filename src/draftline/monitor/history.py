@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from draftline.run.metrics import MetricsFile
+from draftline.run.metrics import MetricsFile, by_position
 
 POINTS = 300
 
@@ -37,6 +37,6 @@ class History:
             "loss": [[span[-1, 0], span[:, 1].mean()] for span in spans],
             "validation_loss": [[line["step"], line["validation_loss"]] for line in validations],
             "acceptance": [[line["step"], line["acceptance_length"]] for line in validations],
-            "by_position": validations[-1].get("by_position", []) if validations else [],
-            "by_position_at_start": validations[0].get("by_position", []) if validations else [],
+            "by_position": by_position(validations[-1]) if validations else [],
+            "by_position_at_start": by_position(validations[0]) if validations else [],
         }

@@ -1,7 +1,7 @@
 """metrics.jsonl: one line an optimizer step, and one a validation."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,20 @@ from draftline.run.storage import write_whole
 _TAIL_BYTES = 2**17
 
 
+def position_keys(shares: Sequence[float]) -> dict[str, float]:
+    """Acceptance by position, for a line, which holds only numbers."""
+    return {f"accepted_at_{slot}": share for slot, share in enumerate(shares, 1)}
+
+
+def by_position(line: dict[str, Any]) -> list[float]:
+    return [share for key, share in line.items() if key.startswith("accepted_at_")]
+
+
 class MetricsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def append(self, **values: float | list[float] | None) -> None:
+    def append(self, **values: float | None) -> None:
         with self.path.open("a") as file:
             file.write(json.dumps(values) + "\n")
 

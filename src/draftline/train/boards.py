@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from draftline.run.job import Job
+from draftline.run.metrics import by_position, position_keys
 
 Log = Callable[[int, dict[str, float]], None]
 _SHOWN = (
@@ -49,8 +50,7 @@ def _copy(job: Job, name: str, board: AbstractContextManager[Log], over: threadi
                 lines, offset = job.folder.metrics.lines_from(offset)
                 for line in lines:
                     values = {key: line[key] for key in _SHOWN if line.get(key) is not None}
-                    values |= {f"by_position/{slot}": its for slot, its in enumerate(line.get("by_position", ()), 1)}
-                    log(line["step"], values)
+                    log(line["step"], values | position_keys(by_position(line)))
     except Exception as error:
         said = str(error).replace(key, "...") if (key := os.environ.get("WANDB_API_KEY")) else error
         job.folder.report_fault(f"WARNING: {name} gets no more metrics, and the run goes on: {said}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from draftline.drafter.acceptance import Tally, agreement, measure
 from draftline.drafter.pack import Example
 from draftline.errors import RunFailed
+from draftline.run.metrics import position_keys
 from draftline.train.feed import Feed
 from draftline.train.voice import Voice
 from draftline.train.zero import Learner
@@ -34,7 +35,9 @@ class Validation:
             raise RunFailed(f"The held-out loss is not finite at step {step}. Try a lower train.lr.")
         length, rate = tally.acceptance_length, tally.tokens / (time.monotonic() - began)
         if record:
-            self.voice.metrics(step=step, acceptance_length=length, validation_loss=loss, by_position=tally.by_position)
+            self.voice.metrics(
+                step=step, acceptance_length=length, validation_loss=loss, **position_keys(tally.by_position)
+            )
         self.voice.status(acceptance_length=length, validated_step=step, validation_rate=rate)
         return length
 
