@@ -25,9 +25,9 @@ class Rates:
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self | None:
-        """Over the last few hundred steps."""
+        """Over the last hundred steps."""
         measured = measured_steps(folder, recent=True)
-        if not (steps := measured[WARM_UP_STEPS:] or measured):
+        if not (steps := measured[WARM_UP_STEPS:][-100:] or measured):
             return None
         seconds, last = sum(line["seconds"] for line in steps), steps[-1]
         tokens, waited, flops = (sum(line[key] for line in steps) / seconds for key in ("tokens", "waited", "flops"))
