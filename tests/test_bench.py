@@ -11,6 +11,7 @@ import targets
 from commands import DRAFTLINE, background, draftline, small_config, wait_until, write_config
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
 from draftline.bench.arms import Arm, Setup
+from draftline.bench.command import bench
 from draftline.bench.report import Report, Row
 from draftline.bench.serving import speculative_tokens
 from draftline.config import parse_config
@@ -54,6 +55,8 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
     arms = setup(drafter={"init": init}, bench={"mtp_tokens": [2]}).arms()
     assert arms == [Arm("none"), Arm("mtp", 2), Arm("dflash", 3, own), Arm("dflash", 5, own), Arm("dflash", 3, init)]
     assert "Leaving out drafter.init" in setup(drafter={"init": "./absent"}).notes[0]
+    with pytest.raises(BadInput, match="any temperature but 0"):
+        bench(parse_config(small_config(tmp_path, model, bench={"temperature": 0.7})))
     with pytest.raises(BadInput, match="CPU build can't serve"):
         setup(bench={"drafters": save_random_drafter(tmp_path / "mixed", target)})
 

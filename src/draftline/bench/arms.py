@@ -14,6 +14,8 @@ from draftline.run.job import Job, resolve
 from draftline.serve import vllm_engine
 from draftline.target.weights import read_weights
 
+GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
+
 
 @dataclass(frozen=True)
 class Arm:

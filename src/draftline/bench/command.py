@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from draftline.bench.arms import Arm, Setup
+from draftline.bench.arms import GREEDY_ONLY, Arm, Setup
 from draftline.bench.load import Measurement, measure
 from draftline.bench.report import Report, Row
 from draftline.config import Config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
-from draftline.errors import RunFailed
+from draftline.errors import BadInput, RunFailed
 from draftline.handoff.client import Client
 from draftline.run import machine, node, preflight
 from draftline.run.diagnosis import explain
@@ -27,6 +27,8 @@ def bench(config: Config) -> Report:
     """An arm that fails is reported, and the others go on. The results are saved after each."""
     check_files(list(map(node.data_path, config.bench.prompts)))
     setup = Setup.of(config.with_values({"server.host": "127.0.0.1"}))
+    if config.bench.temperature and setup.job.config.run.device == "cpu":
+        raise BadInput(f"{GREEDY_ONLY} Set bench.temperature=0, or use `draftline evaluate --temperature`.")
     setup.job.folder.check_free()  # a live run would disturb the timing
     preflight.require("train", "matplotlib")
     from draftline.bench.plot import plot

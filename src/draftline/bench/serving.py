@@ -2,7 +2,7 @@
 
 import shlex
 
-from draftline.bench.arms import Arm, Setup
+from draftline.bench.arms import GREEDY_ONLY, Arm, Setup
 from draftline.bench.report import Report
 from draftline.config import Config
 from draftline.drafter.formats import serving_flags
@@ -22,6 +22,8 @@ def serve_drafter(config: Config) -> None:
     own += serving_flags(job.target)
     arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *own)
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
+    if job.config.run.device == "cpu":
+        print(f"WARNING: {GREEDY_ONLY} Send a temperature of 0 with each request.", flush=True)
     server = start_vllm(arguments, setup.environment())
     try:
         server.process.wait()
