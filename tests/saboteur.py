@@ -32,7 +32,7 @@ class Saboteur(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Request)
         self.url, self.choose, self.healthy = f"http://127.0.0.1:{self.server_port}", choose, True
         self.real = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
-        self.lock, self.count, self.done = threading.Lock(), 0, []
+        self.lock, self.count = threading.Lock(), 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -48,8 +48,7 @@ class Request(BaseHTTPRequestHandler):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with self.server.lock:
             self.server.count += 1
-            if fault := self.server.choose(self.server.count, self.body["prompt"]):
-                self.server.done.append(fault)
+            fault = self.server.choose(self.server.count, self.body["prompt"])
         (fault or spoil_file(lambda _: None))(self)
 
     def forward(self):

@@ -17,11 +17,12 @@ from draftline.handoff.offline import Provenance, states_file
 from draftline.handoff.proof import Proof
 from draftline.handoff.states import StateShape, read_states
 from draftline.run import node
-from draftline.run.job import PROBE_TOKENS, Job
+from draftline.run.job import Job
 from draftline.run.storage import owning, write_whole
 from draftline.run.threads import in_order
 from draftline.target.shared import load_shared
 from draftline.train.launch import side_job
+from draftline.train.plan import choose_probe
 
 _FILE_OVERHEAD = 4096
 
@@ -63,11 +64,8 @@ def extract(config: Config) -> None:
         launcher.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
         if missing:
             launcher.await_server()
-            cpu, probe = (
-                torch.device("cpu"),
-                corpus[np.abs(corpus.lengths - PROBE_TOKENS).argmin()],
-            )  # the GPUs are full
-            proof = Proof.of(job, probe.input_ids.tolist(), cpu, launcher.report)
+            cpu = torch.device("cpu")  # the GPUs are full
+            proof = Proof.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, launcher.report)
             launcher.display.say(proof.prove(launcher.server.pool.clients, load_shared(job.target, cpu, torch.float32)))
             threads = job.config.handoff.requests * len(job.server_urls)
             for _ in in_order(fetch, iter(missing), threads, show_progress):

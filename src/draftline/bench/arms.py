@@ -58,7 +58,7 @@ class Setup:
                 notes.append(f"Leaving out drafter.init: {error}")
         if not specs:
             raise BadInput(f"{job.folder.path} has no drafter yet. Train or export one, and name it in bench.drafters.")
-        if not any(name in specs for name in names):
+        if not names:
             notes.append(f"{job.folder.path} has no drafter yet.")
         for name, spec in specs.items():
             if job.config.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:

@@ -43,10 +43,12 @@ def run_trials(
         for proposer in proposers:
             taps = states[:, [layers.index(tap) for tap in proposer.spec.taps]]
             candidates = proposer.propose(prompt + response, taps, anchors, nodes or 1)
-            tree, is_exact = tree_rounds(response, candidates, nodes) if nodes else None, None
+            tree, is_exact = None, None
             if nodes and options.decode:
                 text, tree = decode_with_trees(model, proposer, prompt, options.max_new_tokens, nodes)
                 is_exact = text == response
+            elif nodes:
+                tree = tree_rounds(response, candidates, nodes)
             yield Attempt(chain_rounds(response, candidates), tree, is_exact)
 
     trials = []

@@ -21,7 +21,7 @@ from draftline.run.job import PROBE_TOKENS, Job
 from draftline.target.layerwise import Unsupported, every_state
 from draftline.target.shared import SharedWeights
 
-# docs/faults.md has the noise that these were measured against.
+# docs/performance.md has the noise that these were measured against.
 LIMITS = {"float32": 0.02, "bfloat16": 0.35}
 MOST_DIVERGENCE = 0.25  # nats a token
 _FIRST_TRIES = (0.2, 1, 4)  # seconds between them

@@ -19,7 +19,7 @@ class Recovery:
 
     pool: Pool
     janitor: Janitor
-    probe: Callable[[Supplier], None]
+    probe: Callable[[Supplier], object]  # raises if it fails
     seconds: float  # for a server to come back
     retries: int  # for each document
     max_skipped: int

@@ -53,8 +53,7 @@ class Plan:
     @property
     def probe(self) -> list[int]:
         """The document on which servers are proved."""
-        held_out = self.split.validation
-        return self.corpus[held_out[np.abs(self.corpus.lengths[held_out] - PROBE_TOKENS).argmin()]].input_ids.tolist()
+        return choose_probe(self.corpus, self.split.validation)
 
     @property
     def quota_for_orders(self) -> int:
@@ -104,6 +103,11 @@ class Plan:
         """The ids of a smaller draft vocabulary, if there is one."""
         count, vocab_size = self.job.config.drafter.vocab_size, self.job.target.vocab_size
         return None if count == vocab_size else self.corpus.commonest_tokens(self.split.training, count, vocab_size)
+
+
+def choose_probe(corpus: Corpus, among: np.ndarray) -> list[int]:
+    """Of these documents, the one nearest in length to what is held against transformers."""
+    return corpus[among[np.abs(corpus.lengths[among] - PROBE_TOKENS).argmin()]].input_ids.tolist()
 
 
 def share_out(tasks: list[Task], workers: int, spec: DrafterSpec | None = None) -> list[list[Task]]:

@@ -9,7 +9,7 @@ from draftline.errors import Setback
 from draftline.handoff.fetcher import Fetcher
 from draftline.handoff.janitor import Janitor
 from draftline.handoff.offline import Shelf
-from draftline.handoff.pool import Pool, Supplier
+from draftline.handoff.pool import Pool
 from draftline.handoff.proof import Proof
 from draftline.handoff.recovery import Recovery
 from draftline.target.shared import SharedWeights
@@ -37,7 +37,7 @@ class Supply:
         recovery = Recovery(
             self.pool,
             Janitor(feed.volume),
-            self._probe,
+            self._proof.probe,
             handoff.recovery_seconds,
             handoff.retries,
             handoff.max_skipped,
@@ -57,6 +57,3 @@ class Supply:
     def counts(self) -> dict[str, int]:
         """As status.json has them."""
         return {"fetched_documents": self._fetcher.fetched, "skipped_documents": self._fetcher.skipped}
-
-    def _probe(self, client: Supplier) -> None:
-        self._proof.probe(client)
