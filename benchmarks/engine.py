@@ -21,10 +21,10 @@ from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 from draftline.config import parse_config
-from draftline.handoff.states import StateShape, read_states
-from draftline.run.job import resolve
-from draftline.run.placement import Placement
-from draftline.serve.transformers_engine import Engine
+from draftline.hidden_states.files import StateShape, read_states
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.server.transformers_engine import Engine
 from draftline.target.decoding import ATTENTION
 from draftline.target.model import TargetModel
 from reference import SPEC, TARGET, TOKENS, card, save_tokenizer
@@ -35,7 +35,7 @@ SWAPPED = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")  # for quicker ke
 def random_engine(folder: Path, layers: int) -> Engine:
     config = Qwen3_5TextConfig(
         vocab_size=TARGET.vocab_size,
-        hidden_size=TARGET.width,
+        hidden_size=TARGET.hidden_size,
         intermediate_size=TARGET.ffn_size,
         num_hidden_layers=layers,
         num_attention_heads=TARGET.heads,

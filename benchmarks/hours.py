@@ -11,7 +11,7 @@ import argparse
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
 from reference import DOCUMENTS, SPEC, TOKENS
 
-WORK = Workload(SPEC, tokens=900e6, supervised=0.75, documents=900e3, tokens_a_step=49_152)
+WORK = Workload(SPEC, tokens=900e6, supervised=0.75, documents=900e3, tokens_per_step=49_152)
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     ):
         costs = Costs(1 / given.server, ms / 1000 / SPEC.flops(512, DOCUMENTS * TOKENS), given.overhead / 1000)
         setup = Setup(server_gpus=2, workers=6, epochs=epochs, passes=passes, anchors_per_token=0.125)
-        for its in (forecast(costs, WORK, setup), best_split(costs, WORK, setup, gpus_a_server=1)):
+        for its in (forecast(costs, WORK, setup), best_split(costs, WORK, setup, gpus_per_server=1)):
             split = f"{its.setup.server_gpus} + {its.setup.workers}"
             print(f"{name:12} {split}  {its.hours:5.1f} modelled hours; the trainer waits {its.waiting:.0%}")
 

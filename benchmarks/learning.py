@@ -24,14 +24,13 @@ from draftline.config.schema import TrainConfig
 from draftline.data.schedule import Schedule
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors, sample_anchors
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec, LayerAttention
-from draftline.drafter.step import Step
-from draftline.handoff.narrow import narrow, widen
-from draftline.run import machine
-from draftline.target.checkpoint import read_target
+from draftline.drafter.step import Objective, Step
+from draftline.hidden_states.fp8 import dequantize, quantize
+from draftline.system import machine
+from draftline.target.config import read_target
 from draftline.target.shared import SharedWeights, load_shared
 from draftline.train.loop import learning_rate
 from small_target import LENGTH, PROMPT, TAPS, VOCAB, WIDTH, Documents
@@ -42,7 +41,7 @@ BATCH, HELD_OUT = 24, 1024 if CUDA else 2  # documents
 MASK = np.arange(LENGTH) >= PROMPT
 TRAIN = TrainConfig(lr=2e-3)
 SPEC = DrafterSpec(
-    width=WIDTH,
+    hidden_size=WIDTH,
     ffn_size=1024,
     heads=6,
     kv_heads=2,
@@ -125,7 +124,7 @@ def acceptance_length(documents: Documents, arm: Arm, steps: int, seed: int) -> 
         pack = PACKER.pack(examples)
         slots, pack = int(pack.labelled.sum()), pack.to(DEVICE)
         if arm.fp8_states:
-            pack = pack._replace(states=widen(narrow(pack.states), WIDTH))
+            pack = pack._replace(states=dequantize(quantize(pack.states), WIDTH))
         torch._foreach_copy_([m.grad for m in masters], torch.autograd.grad(step(pack).loss / slots, weights))
         torch.nn.utils.clip_grad_norm_(masters, TRAIN.clip_norm)
         adamw.param_groups[0]["lr"] = learning_rate(TRAIN, number, steps)

@@ -24,17 +24,19 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from draftline.config import load_config
 from draftline.data.corpus import write_corpus
 from draftline.data.render import Document
-from draftline.doctor.memory import trainer_bytes
-from draftline.handoff.states import read_states, write_states
-from draftline.run import machine
-from draftline.run.job import Job, resolve
-from draftline.run.placement import Placement
-from draftline.run.rates import WARM_UP_STEPS, measured_steps
-from draftline.train.keeper import Keeper
+from draftline.hidden_states.files import read_states, write_states
+from draftline.hidden_states.sources import OwnServer
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.launch.doctor.memory import trainer_bytes
+from draftline.launch.workers import worker_environment
+from draftline.runs.rates import WARM_UP_STEPS, measured_steps
+from draftline.system import machine
+from draftline.train.args import WorkerArgs
+from draftline.train.checkpoints import CheckpointManager
 from draftline.train.loop import Loop
-from draftline.train.server import OwnServer
 from draftline.train.worker import assemble
-from draftline.train.workers import Brief, worker_environment
 from reference import DOCUMENTS, SPEC, TARGET, TOKENS, card, save_tokenizer, workload
 
 ANCHORS, CORPUS = 512, 100
@@ -44,7 +46,7 @@ REFERENCE_CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml"
 def make_job(folder: Path, overrides: list[str]) -> Job:
     shallow = LlamaConfig(
         vocab_size=TARGET.vocab_size,
-        hidden_size=TARGET.width,
+        hidden_size=TARGET.hidden_size,
         intermediate_size=256,
         num_hidden_layers=6,
         num_attention_heads=4,
@@ -74,17 +76,17 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
 
 def bare_seconds(loop: Loop) -> tuple[float, float]:
     """An update, and the part of it that is forward and backward."""
-    learner = loop.learner
-    examples = [replace(e, labels=learner.step.labels(e.states[:, -1].cuda()).cpu().numpy()) for e in workload(ANCHORS)]
-    pack = loop.feed.packer.pack(examples).to(learner.device)
+    engine = loop.engine
+    examples = [replace(e, labels=engine.step.labels(e.states[:, -1].cuda()).cpu().numpy()) for e in workload(ANCHORS)]
+    pack = loop.loader.packer.pack(examples).to(engine.device)
     began = math.nan
     for index in range(-3, repeats := 20):
         if index == 0:
             torch.cuda.synchronize()
             began = time.perf_counter()
-        learner.update([pack], int(pack.labelled.numel()), lr=0.0)
+        engine.update([pack], int(pack.labelled.numel()), lr=0.0)
     torch.cuda.synchronize()
-    return (time.perf_counter() - began) / repeats, learner.computing_seconds
+    return (time.perf_counter() - began) / repeats, engine.computing_seconds
 
 
 def read_rate(loop: Loop, folder: Path) -> float:
@@ -95,10 +97,10 @@ def read_rate(loop: Loop, folder: Path) -> float:
             write_states(folder / str(i), example.input_ids.tolist(), example.states)
         began = time.perf_counter()
         read = [
-            replace(e, states=read_states(folder / str(i), e.input_ids, loop.feed.shape))
+            replace(e, states=read_states(folder / str(i), e.input_ids, loop.loader.shape))
             for i, e in enumerate(examples)
         ]
-        size = loop.feed.packer.pack(read).states.nbytes
+        size = loop.loader.packer.pack(read).states.nbytes
         del read
         rates.append(size / (time.perf_counter() - began))
     return statistics.median(rates)
@@ -115,11 +117,11 @@ def main() -> None:
         try:
             os.environ.update(worker_environment(job, 0, ("0",)))
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-            brief = Brief(job=job, corpus=scratch, data_fingerprint="", done=0, rendezvous=f"file://{scratch}/meet")
+            args = WorkerArgs(job=job, corpus=scratch, data_fingerprint="", done=0, rendezvous=f"file://{scratch}/meet")
             server.wait_until_ready(lambda: None)
-            loop = assemble(brief)
+            loop = assemble(args)
             (bare, computing), reading = bare_seconds(loop), read_rate(loop, Path(scratch))
-            with patch.object(Keeper, "save"):  # 21 GB, after the last step
+            with patch.object(CheckpointManager, "save"):  # 21 GB, after the last step
                 loop.run(0)
         finally:
             server.stop()

@@ -18,12 +18,11 @@ import torch
 
 from draftline.data.render import Renderer, join_turns
 from draftline.data.rows import read_conversations
-from draftline.handoff.comparison import Comparison
-from draftline.handoff.proof import LIMITS
-from draftline.run.job import PROBE_TOKENS
-from draftline.run.node import data_path
-from draftline.target.checkpoint import read_target
-from draftline.target.layerwise import every_state
+from draftline.hidden_states.parity import LIMITS, Comparison
+from draftline.jobs.job import PROBE_TOKENS
+from draftline.system.node import data_path
+from draftline.target.config import read_target
+from draftline.target.layerwise import reference_states
 from draftline.target.shared import load_shared
 from draftline.target.taps import default_taps, served_layers
 
@@ -50,7 +49,7 @@ def serve(folder: Path, name: str | None) -> None:
 def compare(folder: Path, name: str | None) -> None:
     target, (ids, served) = read_target(name or str(folder)), torch.load(folder / "served.pt")
     began = time.perf_counter()
-    reference = every_state(target, ids, DEVICE)
+    reference = reference_states(target, ids, DEVICE)
     memory = f", in {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB of the GPU" if DEVICE.type == "cuda" else ""
     print(f"The reference for {len(ids):,} tokens took {time.perf_counter() - began:.0f} s{memory}.")
     for layer in served_layers(default_taps(target.layers), target.layers):

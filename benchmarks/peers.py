@@ -58,7 +58,7 @@ def specforge(examples: list[Example]) -> Contender:
     from specforge.modeling.draft.dflash import DFlashDraftModel
 
     config = Qwen3Config(
-        hidden_size=SPEC.width,
+        hidden_size=SPEC.hidden_size,
         intermediate_size=SPEC.ffn_size,
         num_hidden_layers=len(SPEC.layers),
         num_attention_heads=SPEC.heads,
@@ -72,8 +72,8 @@ def specforge(examples: list[Example]) -> Contender:
     )
     config.update({"block_size": SPEC.block_size, "num_target_layers": TARGET.layers})
     with torch.device("cuda"):
-        head = torch.nn.Linear(SPEC.width, SPEC.vocab_size, bias=False).requires_grad_(False)
-        embedding = torch.nn.Embedding(SPEC.vocab_size, SPEC.width).requires_grad_(False)
+        head = torch.nn.Linear(SPEC.hidden_size, SPEC.vocab_size, bias=False).requires_grad_(False)
+        embedding = torch.nn.Embedding(SPEC.vocab_size, SPEC.hidden_size).requires_grad_(False)
         options = {"num_anchors": len(examples[0].anchors), "loss_type": "dpace"}
         model = OnlineDFlashModel(DFlashDraftModel(config), head, embedding, SPEC.mask_token_id, **options)
     model.to(torch.bfloat16)

@@ -18,10 +18,10 @@ from pathlib import Path
 import psutil
 
 from draftline.data.rows import read_conversations
-from draftline.handoff.client import Client
-from draftline.run import machine
-from draftline.run.children import Child
-from draftline.run.node import data_path
+from draftline.hidden_states.client import Client
+from draftline.system import machine
+from draftline.system.node import data_path
+from draftline.system.processes import Child
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = Path(__file__).parents[1] / "configs/smollm2-cpu.yaml"
@@ -64,7 +64,7 @@ def speculators(rows: Path) -> tuple[float, float]:
     try:
         while not Client(url, 5).is_ready():
             if server.exit_status is not None:
-                sys.exit(server.obituary())
+                sys.exit(server.exit_message())
             time.sleep(0.5)
         options = ["--model", MODEL, "--data", rows, "--output", rows.with_suffix(""), "--seq-length", 512]
         options += ["--render-endpoint", url, "--num-preprocessing-workers", machine.cores()]

@@ -14,14 +14,14 @@ from transformers import PreTrainedTokenizerFast
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
 from draftline.drafter.spec import DrafterSpec, LayerAttention
-from draftline.target.checkpoint import Target
+from draftline.target.config import Target
 
 DOCUMENTS, TOKENS = 8, 1024
 TARGET = Target(
     name="",
     architectures=(),
     layers=64,
-    width=5120,
+    hidden_size=5120,
     ffn_size=17_408,
     heads=24,
     kv_heads=4,
@@ -38,7 +38,7 @@ TARGET = Target(
     linear_heads=(16, 48),
 )
 SPEC = DrafterSpec(
-    width=TARGET.width,
+    hidden_size=TARGET.hidden_size,
     ffn_size=TARGET.ffn_size,
     heads=32,
     kv_heads=8,
@@ -60,7 +60,7 @@ def workload(anchors: int) -> list[Example]:
         Example(
             rng.integers(TARGET.vocab_size, size=TOKENS),
             mask,
-            torch.randn(TOKENS, len(SPEC.taps) + 1, SPEC.width, dtype=torch.bfloat16),
+            torch.randn(TOKENS, len(SPEC.taps) + 1, SPEC.hidden_size, dtype=torch.bfloat16),
             np.sort(rng.choice(whole_blocks, anchors // DOCUMENTS, replace=False)),
         )
         for _ in range(DOCUMENTS)

@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedTokenizerFast
 
-from draftline.target.checkpoint import read_target
+from draftline.target.config import read_target
 from draftline.target.decoding import ATTENTION
 from draftline.target.model import TargetModel
 

@@ -19,10 +19,9 @@ import torch
 from triton.testing import do_bench
 
 from draftline.drafter import fp8
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.step import Step
+from draftline.drafter.step import Objective, Step
 from draftline.target.shared import SharedWeights
 from peers import Contender, specforge, speculators
 from reference import DOCUMENTS, SPEC, TARGET, TOKENS, card, workload
@@ -40,8 +39,10 @@ def draftline(
     examples: list[Example], in_fp8: bool = False, cached: bool = False, torchao: bool = False, vocabulary: int = 0
 ) -> Contender:
     with torch.device("cuda"):
-        embedding, head = (torch.randn(TARGET.vocab_size, SPEC.width, dtype=torch.bfloat16) * 0.02 for _ in range(2))
-        shared = SharedWeights(embedding, head, torch.ones(SPEC.width), SPEC.norm_eps)
+        embedding, head = (
+            torch.randn(TARGET.vocab_size, SPEC.hidden_size, dtype=torch.bfloat16) * 0.02 for _ in range(2)
+        )
+        shared = SharedWeights(embedding, head, torch.ones(SPEC.hidden_size), SPEC.norm_eps)
         tokens = torch.arange(vocabulary) if vocabulary else None
         step = Step(Drafter(SPEC).to(torch.bfloat16), shared, Objective(), tokens, tuned=True, in_fp8=in_fp8)
     if torchao:  # for the layers. It has nothing for a frozen head, so that stays ours.
@@ -73,7 +74,7 @@ CONTENDERS: dict[str, Callable[[list[Example]], Contender]] = {
 
 def card_limits() -> dict[str, float]:
     """FLOP/s of one of the drafter's largest products, on random numbers, kept up for a second."""
-    x, w = (torch.randn(rows, SPEC.width, device="cuda", dtype=torch.bfloat16) for rows in (8192, SPEC.ffn_size))
+    x, w = (torch.randn(rows, SPEC.hidden_size, device="cuda", dtype=torch.bfloat16) for rows in (8192, SPEC.ffn_size))
     x8, w8 = fp8.Scaled.of(x, fp8.VALUES), fp8.Scaled.of(w, fp8.VALUES)
     products = {"bf16": lambda: x @ w.T, "fp8": lambda: x8.dot(w8, torch.bfloat16, fast=True)}
     work = 2 * len(x) * w.numel()

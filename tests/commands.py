@@ -13,8 +13,8 @@ import yaml
 from safetensors.torch import load_file
 
 from draftline.config import parse_config
-from draftline.run.job import resolve
-from draftline.run.placement import Placement
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 

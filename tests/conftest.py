@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from draftline.run.machine import installed
+from draftline.system.machine import installed
 
 # Before any model's code is imported, or transformers would use these GPU kernels for the references on the CPU.
 sys.modules["fla"] = None

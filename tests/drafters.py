@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from draftline.drafter.anchors import all_anchors, sample_anchors
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec, LayerAttention
-from draftline.drafter.step import Step
+from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, save_drafter, write_drafter
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
@@ -24,7 +23,7 @@ SLIDING_CAUSAL = LayerAttention(window=12, causal=True)
 
 def small_spec(target, **changes):
     spec = DrafterSpec(
-        width=target.width,
+        hidden_size=target.hidden_size,
         ffn_size=192,
         heads=4,
         kv_heads=2,
@@ -55,7 +54,7 @@ def random_examples(target, spec, lengths, per_token=0.3, dtype=torch.float32, s
     torch.manual_seed(seed)
     for length in lengths:
         mask = (np.arange(length) >= length // 3) & (np.arange(length) < length - 1)
-        states = torch.randn(length, len(served_layers(spec.taps, target.layers)), spec.width).to(dtype)
+        states = torch.randn(length, len(served_layers(spec.taps, target.layers)), spec.hidden_size).to(dtype)
         anchors = sample_anchors(mask, per_token, (seed, length), 0)
         examples.append(Example(rng.integers(4, target.vocab_size, length), mask, states, anchors))
     return examples

@@ -81,8 +81,10 @@ def _import_base(root, env):
 
 def copy_project(destination):
     """What a fresh clone holds, with any changes that are not yet committed."""
-    left_out = shutil.ignore_patterns(".git", ".venv", ".env", ".draftline", ".*_cache", "__pycache__", "runs")
+    left_out = shutil.ignore_patterns(".git", ".venv", ".env", ".draftline", ".*_cache", "__pycache__")
     root = Path(__file__).parents[1]
     return shutil.copytree(
-        root, destination, ignore=lambda at, names: left_out(at, names) | ({"data"} if Path(at) == root else set())
+        root,
+        destination,
+        ignore=lambda at, names: left_out(at, names) | ({"data", "runs"} if Path(at) == root else set()),
     )

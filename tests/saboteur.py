@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from commands import DRAFTLINE, background, wait_until
-from draftline.handoff.client import Client
+from draftline.hidden_states.client import Client
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from transformers import (
     Qwen3_5ForConditionalGeneration,
 )
 
-from draftline.run.node import data_path
+from draftline.system.node import data_path
 
 VOCAB = 512
 END = 2

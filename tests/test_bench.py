@@ -10,19 +10,19 @@ import pytest
 import targets
 from commands import DRAFTLINE, background, draftline, small_config, wait_until, write_config
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
-from draftline.bench.arms import Arm, Setup
-from draftline.bench.command import bench
-from draftline.bench.report import Report, Row
-from draftline.bench.serving import speculative_tokens
+from draftline.commands.evaluate import compare
+from draftline.commands.serve_drafter import speculative_tokens
 from draftline.config import parse_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.errors import BadInput
-from draftline.evaluate.command import compare
-from draftline.evaluate.results import Options
-from draftline.handoff.client import Client
-from draftline.run.machine import free_port
-from draftline.target.checkpoint import read_target
+from draftline.evaluation.bench.arms import Arm, Setup
+from draftline.evaluation.bench.report import Report, Row
+from draftline.evaluation.bench.run import bench
+from draftline.evaluation.results import Options
+from draftline.hidden_states.client import Client
+from draftline.system.machine import free_port
+from draftline.target.config import read_target
 
 pytestmark = pytest.mark.vllm
 

@@ -7,12 +7,13 @@ import yaml
 import targets
 from commands import small_config, small_job
 from draftline.config import load_config, parse_config
-from draftline.config.load import KEYS
+from draftline.config.load import KEYS, load_for_node
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
-from draftline.run import machine, node, preflight
-from draftline.run.job import resolve
-from draftline.run.placement import Placement
+from draftline.jobs import preflight
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.system import machine
 
 ROOT = Path(__file__).parents[1]
 EIGHT_GPUS = tuple("01234567")
@@ -132,7 +133,7 @@ def test_the_node_s_settings_stand_between_the_config_and_the_command_line(tmp_p
     small += ["data.files=[data/train.jsonl]", "drafter.init=null"]
 
     def sizes(*overrides):
-        config = node.load(ROOT / "configs/qwen3.6-27b.yaml", [*small, *overrides])
+        config = load_for_node(ROOT / "configs/qwen3.6-27b.yaml", [*small, *overrides])
         config = resolve(config, placement := Placement.of(config, together=True)).config
         assert placement == Placement(("7",), ("1", "2", "3"))
         assert (config.run.dir, config.data.files) == (tmp_path / "r/qwen3.6-27b", (f"{tmp_path}/d/train.jsonl",))

@@ -11,7 +11,7 @@ from draftline.data.prepare import prepare
 from draftline.data.render import Renderer, join_turns
 from draftline.data.rows import Conversation, read_conversations
 from draftline.errors import BadInput
-from draftline.run.node import data_path
+from draftline.system.node import data_path
 
 
 @pytest.fixture(scope="module")

@@ -2,9 +2,9 @@ import pytest
 
 from commands import small_job
 from draftline.errors import RunFailed
-from draftline.run.diagnosis import KNOWN, explain, recognise
-from draftline.run.logs import Follower, last_words
-from draftline.train.server import Server
+from draftline.hidden_states.sources import Server
+from draftline.system.known_failures import KNOWN, explain, recognise
+from draftline.system.logs import LogFollower, error_excerpt
 
 SIGNS = [
     ("ValueError: Hybrid KV cache manager is disabled but failed to convert the KV cache specs", "hybrid"),
@@ -27,7 +27,7 @@ def test_a_failure_is_translated_though_buried_under_those_that_it_caused(tmp_pa
     noise = ["INFO loading"] * 50
     lines = [*noise, "ImportError: harmless", f"\x1b[1m(Worker pid=7)\x1b[0m {sign}", *noise, "BrokenPipeError: 32"]
     log.write_text("\n".join(lines) + "\n")
-    said, _, evidence = explain("The server ended with status 1." + last_words(log)).partition("\n\n")
+    said, _, evidence = explain("The server ended with status 1." + error_excerpt(log)).partition("\n\n")
     assert advice in said
     assert f"(Worker pid=7) {sign}" in evidence
 
@@ -49,7 +49,7 @@ def test_a_server_that_answers_500_before_it_dies_is_explained_from_its_log(tmp_
 
 def test_a_log_is_followed_in_whole_plain_lines(tmp_path):
     log = tmp_path / "log"
-    follower = Follower(log)
+    follower = LogFollower(log)
     assert follower.new_lines() == []
     log.write_bytes(b"10%\r100%\n\nhal")
     assert follower.new_lines() == ["100%", ""]

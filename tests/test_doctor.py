@@ -16,14 +16,14 @@ import pytest
 import targets
 from commands import draftline, write_config
 from draftline.config import load_config
-from draftline.doctor import gpus, host, memory
-from draftline.doctor.all_reduce import Probe
-from draftline.doctor.command import doctor
 from draftline.errors import BadInput
-from draftline.run import machine
-from draftline.run.children import Child
-from draftline.target import files, weights
-from draftline.train.admission import admit
+from draftline.launch.admission import admit
+from draftline.launch.doctor import gpus, host, memory
+from draftline.launch.doctor.all_reduce import Probe
+from draftline.launch.doctor.run import doctor
+from draftline.system import machine
+from draftline.system.processes import Child
+from draftline.target import files
 
 GIB = 2**30
 CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b-test.yaml"
@@ -130,7 +130,7 @@ def test_the_kv_model_covers_what_vllm_s_planner_gives_the_reference_job(admitte
 
 def test_gated_and_missing_weights(tmp_path, monkeypatch):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "part-1.safetensors"}}))
-    assert "lacks part-1.safetensors" in weights.read_weights(str(tmp_path)).refusal
+    assert "lacks part-1.safetensors" in files.read_weights(str(tmp_path)).refusal
 
     def refuse(url, **_):
         response = httpx.Response(403, request=httpx.Request("HEAD", url))
@@ -138,7 +138,7 @@ def test_gated_and_missing_weights(tmp_path, monkeypatch):
 
     monkeypatch.setattr(files, "read_json", lambda *_: {})
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
-    assert "HF_TOKEN" in weights.read_weights("some/gated-model").remedy
+    assert "HF_TOKEN" in files.read_weights("some/gated-model").remedy
 
 
 def test_the_command_on_this_machine(tmp_path, dense):
@@ -155,7 +155,7 @@ def test_the_command_on_this_machine(tmp_path, dense):
 def test_a_real_all_reduce_passes_hangs_or_fails(tmp_path, size, device, text):
     """Two ranks run. Told that they are three, they wait for ever."""
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = [["draftline.doctor.rank", str(tmp_path), device, str(rank), str(size)] for rank in range(2)]
+    commands = [["draftline.launch.doctor.rank", str(tmp_path), device, str(rank), str(size)] for rank in range(2)]
     probe = Probe("the group", tmp_path, [Child("", c, env, tmp_path / f"{i}.log") for i, c in enumerate(commands)])
     try:
         finding = probe.finding(seconds=2 if text == "hung" else 60)

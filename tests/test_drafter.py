@@ -9,11 +9,10 @@ from draftline.drafter import head
 from draftline.drafter.acceptance import follow_chain
 from draftline.drafter.anchors import all_anchors, labelled_slots, sample_anchors
 from draftline.drafter.attention import TILE
-from draftline.drafter.loss import Objective
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import LayerAttention
-from draftline.drafter.step import Step
-from draftline.target.checkpoint import read_target
+from draftline.drafter.step import Objective, Step
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 
 masks = st.lists(st.booleans(), min_size=2, max_size=60).map(np.array)
@@ -67,7 +66,7 @@ def test_padding_to_tiles_changes_neither_loss_nor_gradients(target, step):
     spec = step.drafter.spec
     examples = random_examples(target, spec, [50, 31])
     padded = Packer(spec, 1000, 1000, sparse=True).pack(examples)
-    padded = padded._replace(sights=tuple(sight._replace(tiles=()) for sight in padded.sights))
+    padded = padded._replace(masks=tuple(mask._replace(tiles=()) for mask in padded.masks))
     assert len(padded.states) == len(padded.tokens) == 2 * TILE
     whole = loss_and_gradients(step, Packer(spec, 1000, 1000).packs(examples))
     torch.testing.assert_close(loss_and_gradients(step, [padded]), whole, rtol=1e-4, atol=1e-4)
@@ -97,9 +96,9 @@ def test_a_blank_pack_gives_every_weight_a_zero_gradient(step):
     st.builds(LayerAttention, st.sampled_from([None, 5, 300]), st.booleans()),
 )
 def test_tiles_are_those_of_the_dense_mask(target, lengths, block_size, layer):
-    spec = small_spec(target, layers=(layer,), block_size=block_size, width=2)
+    spec = small_spec(target, layers=(layer,), block_size=block_size, hidden_size=2)
     pack = Packer(spec, 10_000, 10_000, sparse=True).pack(random_examples(target, spec, lengths, per_token=0.1))
-    (runs, tiles), keys = pack.sights[0], torch.arange(len(pack.positions))
+    (runs, tiles), keys = pack.masks[0], torch.arange(len(pack.positions))
     a, b, c, d = (bounds[:, None] for bounds in runs)
     seen = ((a <= keys) & (keys < b)) | ((c <= keys) & (keys < d))
     share = seen.view(-1, TILE, len(keys) // TILE, TILE).float().mean((1, 3))

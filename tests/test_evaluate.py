@@ -13,18 +13,16 @@ from hypothesis import strategies as st
 import targets
 from commands import draftline, write_rows
 from drafters import save_random_drafter, save_trained_drafter
+from draftline.commands.evaluate import compare
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter.formats import read_spec
 from draftline.errors import BadInput
-from draftline.evaluate import table
-from draftline.evaluate.command import compare
-from draftline.evaluate.greedy import evaluate_greedy
-from draftline.evaluate.results import Estimate, Options
-from draftline.evaluate.rounds import chain_rounds, tree_rounds
-from draftline.evaluate.tree import Candidates, Tree
-from draftline.evaluate.trials import run_trials
-from draftline.target.checkpoint import read_target
+from draftline.evaluation import table
+from draftline.evaluation.results import Estimate, Options
+from draftline.evaluation.tree import Candidates, Tree
+from draftline.evaluation.trials import chain_rounds, run_trials, tree_rounds
+from draftline.target.config import read_target
 from draftline.target.decoding import choose
 
 NEW_TOKENS = 40
@@ -127,7 +125,7 @@ def test_drafters_stand_side_by_side_by_source_and_by_position(tmp_path, trained
 
 
 def test_a_hybrid_is_scored_greedily_at_a_temperature_and_with_trees(tmp_path, hybrid):
-    target, prompts, drafter = trained_for(tmp_path, hybrid)
+    target, _, drafter = trained_for(tmp_path, hybrid)
 
     def score(**options):
         return compare(drafter, target.name, "sample:code", Options(NEW_TOKENS, 6, **options))[0]
@@ -135,7 +133,6 @@ def test_a_hybrid_is_scored_greedily_at_a_temperature_and_with_trees(tmp_path, h
     greedy, hot = score(tree_nodes=16), score(temperature=16)
     assert hot == score(temperature=16)
     assert hot.acceptance_length < 1.05 < greedy.acceptance_length < greedy.tree.acceptance_length
-    assert evaluate_greedy(drafter, read_spec(drafter, target), target, prompts, NEW_TOKENS).rounds == greedy.rounds
     assert all(words in table.as_text([greedy, hot]) for words in ("With a tree of 16 nodes", "Accepted at position 3"))
     with pytest.raises(BadInput, match="recurrent layers"):
         score(tree_nodes=4, decode=True)

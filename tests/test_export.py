@@ -14,15 +14,15 @@ from transformers import AutoModelForCausalLM
 
 from commands import draftline, small_job
 from drafters import FULL, SLIDING_CAUSAL, random_drafter, save_random_drafter, save_trained_drafter
+from draftline.commands.export import export
 from draftline.drafter.formats import read_spec
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput
-from draftline.evaluate.proposer import Proposer
-from draftline.evaluate.results import Options
-from draftline.evaluate.trials import run_trials
-from draftline.export.command import export
-from draftline.run.checkpoints import Manifest
-from draftline.target.checkpoint import read_target
+from draftline.evaluation.proposer import Proposer
+from draftline.evaluation.results import Options
+from draftline.evaluation.trials import run_trials
+from draftline.runs.checkpoints import Manifest
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 
 CAUSALITIES = {"none": lambda _: False, "all": lambda _: True, "sliding": bool}

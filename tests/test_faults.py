@@ -20,10 +20,10 @@ from commands import (
     write_config,
 )
 from draftline.data.prepare import prepare
-from draftline.run.checkpoints import Manifest, damage
-from draftline.run.folder import RunFolder
-from draftline.run.machine import free_port
-from draftline.train.plan import Plan
+from draftline.runs.checkpoints import Manifest, damage
+from draftline.runs.folder import RunFolder
+from draftline.system.machine import free_port
+from draftline.train.plan import DataPlan
 from saboteur import Saboteur, refuse, serving
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ class Rig:
     def __init__(self, folder, dense):
         self.port, self.config = free_port(), write_config(folder, dense, **SETTINGS)
         job = small_job(folder, dense, **SETTINGS)
-        self.plan, self.volume = Plan(job, prepare(job, None, lambda _: None)[0]), job.config.handoff.dir
+        self.plan, self.volume = DataPlan(job, prepare(job, None, lambda _: None)[0]), job.config.handoff.dir
         self.documents = [order.input_ids for order in self.plan.orders(0) if not order.key.startswith("held")]
 
     def command(self, run, server, *overrides):

@@ -8,12 +8,11 @@ import torch
 
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, random_drafter, small_spec
 from draftline.drafter.formats import format_for, read_spec, to_config
-from draftline.drafter.loss import Objective
 from draftline.drafter.spec import LayerAttention
-from draftline.drafter.step import Step
+from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, save_drafter
 from draftline.errors import BadInput
-from draftline.target.checkpoint import read_target
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 
 FULL_CAUSAL = LayerAttention(window=None, causal=True)
@@ -126,6 +125,6 @@ def test_a_drafter_for_another_target_is_refused(tmp_path, target):
     with pytest.raises(BadInput, match="is not a DFlash drafter"):
         read_spec(target.name, target)
     with pytest.raises(BadInput, match="is for a target of width 64"):
-        read_spec(save_config(tmp_path, small_spec(target, width=64), target), target)
+        read_spec(save_config(tmp_path, small_spec(target, hidden_size=64), target), target)
     with pytest.raises(BadInput, match="is a drafter"):
         read_target(str(tmp_path))

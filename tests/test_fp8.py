@@ -6,11 +6,10 @@ import torch
 from commands import small_job
 from drafters import relative_error, small_spec
 from draftline.drafter import fp8, head
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Packer
-from draftline.drafter.step import Step
-from draftline.target.checkpoint import read_target
+from draftline.drafter.step import Objective, Step
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 from draftline.train.worker import choose_precision
 

@@ -33,21 +33,20 @@ from draftline.config import load_config
 from draftline.data.prepare import prepare
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.doctor.memory import trainer_bytes
 from draftline.drafter import fp8, head
 from draftline.drafter.formats import read_spec
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec, LayerAttention
-from draftline.drafter.step import Step
-from draftline.run.machine import free_port
-from draftline.target.checkpoint import read_target
+from draftline.drafter.step import Objective, Step
+from draftline.launch.admission import admit
+from draftline.launch.doctor.memory import trainer_bytes
+from draftline.system.machine import free_port
+from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
-from draftline.train.admission import admit
 from draftline.train.loop import learning_rate
-from draftline.train.plan import Plan
+from draftline.train.plan import DataPlan
 
 pytestmark = pytest.mark.gpu
 
@@ -138,19 +137,19 @@ def test_the_cast_kernel_equals_torch_s_cast_in_both_layouts():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("narrowed", [False, True], ids=["bf16-states", "fp8-states"])
-def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path, target, narrowed):
+def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path, target, quantized):
     """So the engine's quick kernels, the feed's streams and the stored labels are all held to a run with none."""
     config = write_config(
         tmp_path,
         target.name,
         run={"device": "cuda", "skip_checks": ["gpus", "gpu_memory", "all_reduce"]},
-        data={"max_samples": 20, "regenerate": narrowed, "max_new_tokens": 24},
-        handoff={"quota": "1GiB", "fp8": narrowed},
-        train={"passes": 4, "lr": 1e-4, "pack_anchors": 32 if narrowed else 512},
+        data={"max_samples": 20, "regenerate": quantized, "max_new_tokens": 24},
+        handoff={"quota": "1GiB", "fp8": quantized},
+        train={"passes": 4, "lr": 1e-4, "pack_anchors": 32 if quantized else 512},
     )
     assert "Training in FP8." in draftline("run", config).stdout
     job = admit(load_config(config), "own")[0]
-    plan, cpu = Plan(job, prepare(job, None, lambda _: None)[0]), torch.device("cpu")
+    plan, cpu = DataPlan(job, prepare(job, None, lambda _: None)[0]), torch.device("cpu")
     model, spec = TargetModel(target, cpu, torch.float32), DrafterSpec.of(job.config, target)
     torch.manual_seed(0)
     with torch.device("cuda"):

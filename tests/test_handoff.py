@@ -12,23 +12,21 @@ import torch
 from commands import small_job
 from drafters import relative_error
 from draftline.data.prepare import prepare
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import DrafterSpec
-from draftline.drafter.step import Step
+from draftline.drafter.step import Objective, Step
 from draftline.errors import RunFailed
-from draftline.handoff.fetcher import Fetcher, Order
-from draftline.handoff.janitor import Janitor
-from draftline.handoff.narrow import widen
-from draftline.handoff.states import StateShape, narrow_file, read_rows, read_states, write_states
-from draftline.handoff.volume import Volume
+from draftline.hidden_states.files import StateShape, quantize_file, read_rows, read_states, write_states
+from draftline.hidden_states.fp8 import dequantize
+from draftline.hidden_states.prefetch import Prefetcher, StateRequest
+from draftline.hidden_states.volume import OrphanCleanup, Volume
 from draftline.target.shared import load_shared
-from draftline.train.feed import Feed
-from draftline.train.plan import Plan
+from draftline.train.loader import BatchLoader
+from draftline.train.plan import DataPlan
 
 IDS = [5, 6, 7]
-SHAPE = StateShape(layers=2, width=4, dtype=torch.bfloat16)
+SHAPE = StateShape(layers=2, hidden_size=4, dtype=torch.bfloat16)
 
 
 @pytest.fixture
@@ -59,15 +57,15 @@ class Writer:
 def test_the_fetcher_fills_the_quota_in_order_and_never_exceeds_it(volume):
     sizes = np.random.default_rng(0).integers(1, 60, 60).tolist()
     writer, quota = Writer(volume), 100
-    orders = (Order(str(n), [n] * size, size, last_step=n) for n, size in enumerate(sizes))
-    fetcher = Fetcher(writer, volume, orders, quota, requests=8)
+    orders = (StateRequest(str(n), [n] * size, size, last_step=n) for n, size in enumerate(sizes))
+    prefetcher = Prefetcher(writer, volume, orders, quota, requests=8)
     for step in range(len(sizes)):
         fitting = range(step, step + np.searchsorted(np.cumsum(sizes[step:]), quota, side="right"))
         for number in fitting:
             volume.wait_for(str(number))
         assert sorted(writer.asked) == list(range(fitting.stop))
         assert names(volume) == sorted(f"doc-{number}.safetensors" for number in fitting)
-        fetcher.release(step)
+        prefetcher.release(step)
     assert names(volume) == []
 
 
@@ -78,11 +76,11 @@ def test_a_file_s_room_in_transit_is_free_again_once_it_is_rewritten(volume):
         most.append(sum(file.stat().st_size for file in volume.folder.iterdir()))
         path.write_bytes(bytes(10))
 
-    orders = (Order(str(n), [n] * 40, 10, last_step=n, in_transit=40) for n in range(9))
-    fetcher = Fetcher(Writer(volume), volume, orders, quota=80, requests=4, rewrite=shrink)
+    orders = (StateRequest(str(n), [n] * 40, 10, last_step=n, in_transit=40) for n in range(9))
+    prefetcher = Prefetcher(Writer(volume), volume, orders, quota=80, requests=4, rewrite=shrink)
     for step in range(6):
         assert volume.wait_for(str(step + 3)).stat().st_size == 10
-        fetcher.release_soon(step)
+        prefetcher.release_soon(step)
     assert max(most) == 70
 
 
@@ -92,9 +90,9 @@ def test_fp8_states_keep_small_tokens_beside_huge_ones_and_the_last_layer_whole(
     torch.manual_seed(0)
     states = torch.randn(3, len(job.served_layers), 128) * torch.tensor([1e4, 1e-3, 0])[:, None, None]
     write_states(tmp_path / "file", IDS, states := states.to(dtype))
-    narrow_file(tmp_path / "file", IDS, StateShape(*states.shape[1:], dtype), torch.device("cpu"))
+    quantize_file(tmp_path / "file", IDS, StateShape(*states.shape[1:], dtype), torch.device("cpu"))
     rows = read_rows(tmp_path / "file", np.array(IDS))
-    widened = widen(rows, 128)
+    widened = dequantize(rows, 128)
     assert rows.shape[1] + 8 == job.held_bytes_per_token
     assert all(0.01 < relative_error(widened[token, :-1], states[token, :-1]) < 0.04 for token in (0, 1))
     assert not widened[2].any()
@@ -103,17 +101,17 @@ def test_fp8_states_keep_small_tokens_beside_huge_ones_and_the_last_layer_whole(
 
 def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path, dense, monkeypatch):
     job = small_job(tmp_path, dense, train={"passes": 6, "workers": 2})
-    plan, spec = Plan(job, prepare(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
+    plan, spec = DataPlan(job, prepare(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
     job.config.handoff.dir.mkdir()
     volume = Volume(job.config.handoff.dir, 5)
     for order in plan.orders(0):
-        states = torch.randn(len(order.input_ids), len(job.served_layers), spec.width)
+        states = torch.randn(len(order.input_ids), len(job.served_layers), spec.hidden_size)
         write_states(tmp_path / "file", order.input_ids, states)
         volume.show(tmp_path / "file", order.key)
     step = Step(Drafter(spec), load_shared(job.target, torch.device("cpu"), torch.float32), Objective())
     monkeypatch.setattr(step, "labels", counted := Mock(wraps=step.labels))
-    feeds = [Feed(plan, volume, Packer(spec, 300, 16), rank, step) for rank in range(2)]
-    packs = [pack for feed in feeds for batch in feed.batches(0) for pack in batch.packs if pack.labelled.any()]
+    feeds = [BatchLoader(plan, volume, Packer(spec, 300, 16), rank, step) for rank in range(2)]
+    packs = [pack for loader in feeds for batch in loader.batches(0) for pack in batch.packs if pack.labelled.any()]
     assert counted.call_count == len(plan.split.training)
     for pack in packs[::5]:
         assert torch.equal(step(pack).loss, step(pack._replace(labels=None)).loss)
@@ -123,7 +121,9 @@ def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path,
 
 
 def test_a_failed_request_reaches_whoever_waits(volume):
-    Fetcher(Writer(volume, fail_on=1), volume, (Order(str(n), [n], 1, n) for n in range(3)), quota=10, requests=1)
+    Prefetcher(
+        Writer(volume, fail_on=1), volume, (StateRequest(str(n), [n], 1, n) for n in range(3)), quota=10, requests=1
+    )
     with pytest.raises(RunFailed, match="the server fell over"):
         Volume(volume.folder, 5).wait_for("2")
 
@@ -209,16 +209,16 @@ def test_states_are_read_whole_or_not_at_all(tmp_path):
 
 
 def test_the_janitor_takes_only_what_no_request_can_own_and_never_waits_for_nothing(volume):
-    janitor, orphan = Janitor(volume), volume.folder / "cmpl-1.safetensors"
+    cleanup, orphan = OrphanCleanup(volume), volume.folder / "cmpl-1.safetensors"
     for name in ("cmpl-1.safetensors", "cmpl-2.safetensors.lock", ".tmpAb3xYz", "doc-1.safetensors"):
         (volume.folder / name).touch()
-    with janitor.awaiting_a_file():
-        janitor.sweep(patience_seconds=0.1)
+    with cleanup.awaiting_a_file():
+        cleanup.sweep(patience_seconds=0.1)
         assert len(names(volume)) == 4
-    janitor.sweep()
+    cleanup.sweep()
     assert names(volume) == ["doc-1.safetensors"]
     orphan.touch()
-    with janitor.awaiting_a_file():  # a stalled request, and another's file that is soon claimed
+    with cleanup.awaiting_a_file():  # a stalled request, and another's file that is soon claimed
         threading.Timer(0.1, volume.show, [orphan, "2"]).start()
-        janitor.sweep(patience_seconds=math.inf)
+        cleanup.sweep(patience_seconds=math.inf)
     assert names(volume) == ["doc-1.safetensors", "doc-2.safetensors"]

@@ -12,12 +12,12 @@ import pytest
 
 from commands import DRAFTLINE, background, draftline, read_status, small_job, wait_until, write_config
 from draftline.errors import BadInput, RunFailed
-from draftline.run import beacon
-from draftline.run.beacon import Beacon
-from draftline.run.folder import RunFolder
-from draftline.run.status import WAITING, Status
-from draftline.serve.paired import serve_paired
-from draftline.train import watchdog
+from draftline.launch import watchdog
+from draftline.runs.folder import RunFolder
+from draftline.runs.status import WAITING, Status
+from draftline.server.paired import serve_paired
+from draftline.system import liveness
+from draftline.system.liveness import LivenessLock
 
 
 def alive(processes):
@@ -129,9 +129,9 @@ def test_a_run_that_died_with_its_guardian_is_not_shown_as_live_and_stop_frees_i
 
 
 def test_a_paired_server_ends_if_its_trainer_never_comes_and_heeds_no_earlier_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(beacon, "PATIENCE_SECONDS", 0.3)
-    with Beacon(tmp_path, "trainer").lit():
-        Beacon(tmp_path, "trainer").say("an earlier run's folder")
+    monkeypatch.setattr(liveness, "PATIENCE_SECONDS", 0.3)
+    with LivenessLock(tmp_path, "trainer").held():
+        LivenessLock(tmp_path, "trainer").say("an earlier run's folder")
     with pytest.raises(RunFailed, match="No trainer was seen"):
         serve_paired(tmp_path)
 
@@ -139,9 +139,9 @@ def test_a_paired_server_ends_if_its_trainer_never_comes_and_heeds_no_earlier_on
 def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_path):
     results = []
     server = threading.Thread(target=lambda: results.append(serve_paired(tmp_path)))
-    with Beacon(tmp_path, "trainer").lit():
+    with LivenessLock(tmp_path, "trainer").held():
         server.start()
-        assert Beacon(tmp_path, "server").appears()
+        assert LivenessLock(tmp_path, "server").appears()
         server.join(1)
         assert server.is_alive()
     server.join(10)
@@ -149,10 +149,9 @@ def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_pa
 
 
 def test_a_start_keeps_out_of_the_way_of_a_killed_run_s_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr("draftline.run.folder._ORPHAN_SECONDS", 0.2)
-    script = (
-        "import sys, time, pathlib, draftline.run.folder as f; f.RunFolder(pathlib.Path(sys.argv[1])).enter_as_worker()"
-    )
+    monkeypatch.setattr("draftline.runs.folder._ORPHAN_SECONDS", 0.2)
+    script = "import sys, time, pathlib, draftline.runs.folder as f; "
+    script += "f.RunFolder(pathlib.Path(sys.argv[1])).enter_as_worker()"
     with background(
         [sys.executable, "-uc", f"{script}; print('in'); time.sleep(99)", tmp_path], log := tmp_path / "log"
     ) as orphan:

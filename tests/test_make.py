@@ -16,7 +16,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from commands import background, read_status, small_config, wait_until
-from draftline.run.machine import free_port, installed, visible_gpus
+from draftline.system.machine import free_port, installed, visible_gpus
 from engine import copy_project, must, succeeds
 
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}

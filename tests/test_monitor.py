@@ -16,16 +16,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from commands import DRAFTLINE, background, draftline, read_metrics, read_status, small_job, wait_until, write_config
+from draftline.commands.status import show_status, wait_for
 from draftline.errors import BadInput, RunFailed
-from draftline.monitor.history import POINTS, History
-from draftline.monitor.status import show_status, wait_for
-from draftline.monitor.web import Monitor
-from draftline.run.diagnosis import explain
-from draftline.run.folder import RunFolder
-from draftline.run.gauges import Gauges, GpuReading
-from draftline.run.heartbeat import gpu_labels
-from draftline.run.status import SAVING, State
-from draftline.train.boards import boards
+from draftline.launch.trackers import trackers
+from draftline.runs.folder import RunFolder
+from draftline.runs.gauges import Gauges, GpuReading
+from draftline.runs.heartbeat import gpu_labels
+from draftline.runs.monitor.history import POINTS, History
+from draftline.runs.monitor.web import Monitor
+from draftline.runs.status import SAVING, State
+from draftline.system.known_failures import explain
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
 STEP = {
@@ -160,7 +160,7 @@ def test_the_monitor_only_reads_and_only_for_loopback_and_serves_prometheus(tmp_
 def test_a_board_that_fails_is_reported_and_ends_nothing(tmp_path, dense):
     job = small_job(tmp_path, dense, monitor={"tensorboard": True})
     (made_up_run(job.folder.path).path / "tensorboard").write_text("in the way")
-    with boards(job, 0):
+    with trackers(job, 0):
         pass
     assert "TensorBoard gets no more metrics" in job.folder.log("faults").read_text()
 

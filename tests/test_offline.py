@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from commands import DRAFTLINE, background, draftline, read_status, small_job, wait_until, write_config
-from draftline.batch import extract as extracting
 from draftline.config import load_config
 from draftline.data.prepare import prepare
 from draftline.errors import BadInput
-from draftline.handoff.client import Client
-from draftline.handoff.offline import Provenance, Shelf, states_file
-from draftline.run.machine import free_port
+from draftline.hidden_states.client import Client
+from draftline.hidden_states.offline import OfflineStore, Provenance, states_file
+from draftline.launch import extract as extracting
+from draftline.system.machine import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def test_states_of_another_target_other_taps_or_other_data_are_refused(tmp_path,
     with pytest.raises(BadInput, match=r"target\.layers is \[0, 2, 3\]"):
         provenance.check(small_job(tmp_path, dense, target={"layers": [0, 2, 3]}), shelf)
     with pytest.raises(BadInput, match="extracted from other data: 1 of"):
-        Shelf(small_job(tmp_path, dense), shelf).check_holds([np.array([5, 6, 7])])
+        OfflineStore(small_job(tmp_path, dense), shelf).check_holds([np.array([5, 6, 7])])
 
 
 def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(tmp_path, dense, served, shelf):
@@ -106,7 +106,7 @@ def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(t
         tensors = load_file(states_file(shelf, old))
         save_file(tensors | {"hidden_states": tensors["hidden_states"].bfloat16()}, states_file(theirs, new))
     job = small_job(tmp_path, dense, data={"files": [str(theirs)], "max_samples": None})
-    corpus, ours = prepare(job, None, lambda _: None)[0], Shelf(job, theirs)
+    corpus, ours = prepare(job, None, lambda _: None)[0], OfflineStore(job, theirs)
     ours.check_holds(corpus[i].input_ids for i in range(3))
     job.config.handoff.dir.mkdir()
     got, expected = load_file(ours.request_states(corpus[1].input_ids.tolist())), load_file(states_file(shelf, 2))

@@ -11,7 +11,7 @@ import typer.main
 
 from commands import small_config
 from draftline import api, cli
-from draftline.run.diagnosis import KNOWN
+from draftline.system.known_failures import KNOWN
 from engine import copy_project, must
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ print(api.evaluate(["out"], {str(dense)!r}, ["sample:code"], api.Options(8, 2))[
 """
     said = must(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert all(words in said for words in ("DONE Exported step", "2 prompts"))
-    assert {path.name for path in (site / "draftline/monitor/page").iterdir()} >= {"index.html", "page.js"}
+    assert {path.name for path in (site / "draftline/runs/monitor/page").iterdir()} >= {"index.html", "page.js"}
     assert list(site.glob("draftline-*.dist-info/licenses/LICENSE"))
 
 
@@ -47,8 +47,8 @@ def test_the_api_raises_what_the_command_line_would_say(tmp_path, dense):
 
 def test_looking_at_a_run_imports_nothing_heavy():
     heavy = "{'torch', 'transformers', 'numpy', 'pyarrow', 'httpx', 'yaml', 'psutil', 'pynvml', 'draftline.config'}"
-    script = f"import sys, draftline.cli, draftline.monitor.status; print({heavy} & sys.modules.keys())"
-    script += "; import draftline.monitor.web; print('torch' in sys.modules)"
+    script = f"import sys, draftline.cli, draftline.commands.status; print({heavy} & sys.modules.keys())"
+    script += "; import draftline.runs.monitor.web; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["set()", "False"]
 
 

@@ -11,23 +11,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from commands import small_config, small_job
 from drafters import FULL, random_drafter, random_examples, small_spec
+from draftline.commands.plan import plan
 from draftline.config import parse_config
 from draftline.data.prepare import prepare
-from draftline.drafter.loss import Objective
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import DrafterSpec
-from draftline.drafter.step import Step
+from draftline.drafter.step import Objective, Step
 from draftline.errors import BadInput
-from draftline.planning.command import plan
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast, use_idle_time, with_replay
 from draftline.planning.measured import Measured
-from draftline.run.rates import WARM_UP_STEPS, Rates
-from draftline.target.checkpoint import read_target
+from draftline.runs.rates import WARM_UP_STEPS, Rates
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
-from draftline.train.plan import Plan
+from draftline.train.plan import DataPlan
 
 SPEC = DrafterSpec(5120, 17408, 32, 8, 128, (FULL,) * 5, 1e7, 1e-6, 16, (1, 16, 31, 46, 61), 0, 248320)
-WORK = Workload(SPEC, tokens=9e8, supervised=0.75, documents=9e5, tokens_a_step=49152)
+WORK = Workload(SPEC, tokens=9e8, supervised=0.75, documents=9e5, tokens_per_step=49152)
 SETUP = Setup(server_gpus=2, workers=6, epochs=1, passes=6, anchors_per_token=0.125)
 COSTS = st.builds(Costs, st.floats(1e-6, 1e-2), st.floats(1e-16, 1e-14), st.floats(0, 1))
 
@@ -53,14 +52,14 @@ def test_the_slower_side_sets_the_hours_unless_they_share_a_device():
 
 
 @given(COSTS, st.sampled_from([1, 2]))
-def test_advice_never_takes_longer_nor_trains_less(costs, gpus_a_server):
+def test_advice_never_takes_longer_nor_trains_less(costs, gpus_per_server):
     configured = forecast(costs, WORK, setup := replace(SETUP, epochs=3, passes=1))
-    split = best_split(costs, WORK, with_replay(setup), gpus_a_server)
+    split = best_split(costs, WORK, with_replay(setup), gpus_per_server)
     best = use_idle_time(costs, WORK, split)
     assert best.hours == pytest.approx(split.hours)
     assert split.hours <= configured.hours
     assert best.setup.server_gpus + best.setup.workers == 8
-    assert best.setup.server_gpus % gpus_a_server == 0
+    assert best.setup.server_gpus % gpus_per_server == 0
     assert best.steps >= configured.steps
     assert 0.125 <= best.setup.anchors_per_token <= 1
 
@@ -117,7 +116,9 @@ def test_a_plan_counts_the_job_s_own_steps_from_the_newest_run_of_its_target(tmp
     job = small_job(tmp_path, dense, data={"max_samples": None}, train={"passes": 6})
     advice = plan(job.config, None)
     assert advice.measured.folder == folder
-    assert advice.configured.steps == pytest.approx(Plan(job, prepare(job, None, lambda _: None)[0]).steps, rel=0.03)
+    assert advice.configured.steps == pytest.approx(
+        DataPlan(job, prepare(job, None, lambda _: None)[0]).steps, rel=0.03
+    )
     assert "No other split" in str(advice)
     assert json.loads(json.dumps(advice.as_json()))["hours"] == advice.configured.hours
 
@@ -142,7 +143,7 @@ def test_on_a_node_the_advice_is_settings_that_resolve_and_missing_data_is_said(
 @pytest.mark.parametrize("batch_tokens", [50, 600, 10_000])
 def test_min_steps_adds_passes_and_no_work_for_the_target(tmp_path, dense, batch_tokens):
     jobs = [small_job(tmp_path, dense, train={"batch_tokens": batch_tokens, "min_steps": n}) for n in (1, 40)]
-    short, long = (Plan(job, prepare(job, None, lambda _: None)[0]) for job in jobs)
+    short, long = (DataPlan(job, prepare(job, None, lambda _: None)[0]) for job in jobs)
     assert short.passes == 2
     assert short.steps < 40 <= long.steps
     assert long.schedule.target_tokens(long.steps) == short.schedule.target_tokens(short.steps)

@@ -19,7 +19,7 @@ from draftline.data.mixing import choose_rows, shares
 from draftline.data.prepare import prepare
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
-from draftline.run.folder import Manifest
+from draftline.runs.folder import Manifest
 
 SAMPLES = ["sample:instructions", "sample:code", "sample:tools"]
 

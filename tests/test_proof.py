@@ -12,13 +12,12 @@ from transformers import AutoModelForCausalLM
 import targets
 from commands import draftline, read_status, small_job, write_config
 from draftline.errors import ServerFault
-from draftline.handoff import proof as proving
-from draftline.handoff.client import Client
-from draftline.handoff.comparison import Comparison
-from draftline.handoff.proof import Proof
-from draftline.run.machine import free_port
-from draftline.target.checkpoint import read_target
-from draftline.target.layerwise import every_state
+from draftline.hidden_states import parity
+from draftline.hidden_states.client import Client
+from draftline.hidden_states.parity import Comparison, ParityCheck
+from draftline.system.machine import free_port
+from draftline.target.config import read_target
+from draftline.target.layerwise import reference_states
 from draftline.target.shared import load_shared
 from saboteur import Saboteur, serving, spoil_states
 
@@ -30,13 +29,13 @@ def test_a_layer_at_a_time_equals_the_whole_model_and_holds_one_layer(request, m
     from draftline.target import layerwise
 
     folder, decoders, most = request.getfixturevalue(model), [], []
-    hollow = layerwise._hollow_decoder
+    hollow = layerwise._meta_decoder
     monkeypatch.setattr(layerwise, "_hollow_decoder", lambda target: decoders.append(hollow(target)) or decoders[0])
 
     def count_weights(_):
         most.append(sum(not weight.is_meta for weight in decoders[0].parameters()))
 
-    states = every_state(read_target(str(folder)), IDS, CPU, count_weights)
+    states = reference_states(read_target(str(folder)), IDS, CPU, count_weights)
     whole = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     *layers, normed = whole(torch.tensor([IDS]), output_hidden_states=True).hidden_states
     torch.testing.assert_close(states[:, :-2], torch.cat(layers).transpose(0, 1))
@@ -52,8 +51,8 @@ def test_under_noise_that_exceeds_a_layer_s_step_the_right_tap_passes_and_its_ne
         states = reference[:, layer + 1 : layer + 2]
         return Comparison(states + 0.15 * states.std() * torch.randn_like(states), reference, [61])
 
-    assert served(61).diagnosis(proving.LIMITS["bfloat16"]) is None
-    assert "the output of layer 60" in served(60).diagnosis(proving.LIMITS["bfloat16"])
+    assert served(61).diagnosis(parity.LIMITS["bfloat16"]) is None
+    assert "the output of layer 60" in served(60).diagnosis(parity.LIMITS["bfloat16"])
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +63,11 @@ def real(tmp_path_factory, dense):
         yield config, port, small_job(folder, dense, target={"layers": TAPS})
 
 
-def prove(real, choose=lambda *_: None, job=None, shared=None):
+def check_servers(real, choose=lambda *_: None, job=None, shared=None):
     job = job or real[2]
     with Saboteur(real[1], choose) as server:
-        proof = Proof.of(job, IDS, CPU, lambda _: None)
-        return proof.prove([Client(server.url, 30)], shared or load_shared(job.target, CPU, torch.float32))
+        proof = ParityCheck.of(job, IDS, CPU, lambda _: None)
+        return proof.check_servers([Client(server.url, 30)], shared or load_shared(job.target, CPU, torch.float32))
 
 
 WRONG = {
@@ -87,20 +86,20 @@ WRONG = {
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fault):
-    monkeypatch.setattr(proving, "_FIRST_TRIES", ())
-    (change, diagnosis), every = WRONG[fault], every_state(real[2].target, IDS, CPU)
+    monkeypatch.setattr(parity, "_FIRST_TRIES", ())
+    (change, diagnosis), every = WRONG[fault], reference_states(real[2].target, IDS, CPU)
     with pytest.raises(ServerFault, match=re.escape(diagnosis)) as failure:
-        prove(real, lambda *_: spoil_states(lambda states: change(states, every)))
+        check_servers(real, lambda *_: spoil_states(lambda states: change(states, every)))
     assert all(way in str(failure.value) for way in ("VLLM_USE_V2_MODEL_RUNNER", "server.engine=transformers"))
     assert not list(real[2].config.handoff.dir.iterdir())
 
 
 @pytest.mark.slow
 def test_right_states_pass_and_a_prefix_cache_does_not(real, monkeypatch):
-    monkeypatch.setattr(proving, "_FIRST_TRIES", ())
-    assert "match transformers'" in prove(real)
+    monkeypatch.setattr(parity, "_FIRST_TRIES", ())
+    assert "match transformers'" in check_servers(real)
     with pytest.raises(ServerFault, match="no prefix caching"):
-        prove(real, lambda number, _: spoil_states(lambda states: states[96:]) if number > 1 else None)
+        check_servers(real, lambda number, _: spoil_states(lambda states: states[96:]) if number > 1 else None)
 
 
 @pytest.mark.slow
@@ -109,11 +108,11 @@ def test_other_weights_fail_and_so_does_a_final_norm_that_we_read_wrongly(real, 
     model.model.layers[2].mlp.down_proj.weight.data.normal_(std=0.05)
     targets._save(model, tmp_path, targets.PLAIN_TEMPLATE)
     with pytest.raises(ServerFault, match=r"Layer 3 is off by .* other weights"):
-        prove(real, job=replace(job, target=read_target(str(tmp_path))))
+        check_servers(real, job=replace(job, target=read_target(str(tmp_path))))
     shared = load_shared(job.target, CPU, torch.float32)
     sharp = replace(shared, head=shared.head * 10)  # as a trained head is
     with pytest.raises(ServerFault, match="predicts other text"):
-        prove(real, shared=replace(sharp, norm_gain=sharp.norm_gain + 1))
+        check_servers(real, shared=replace(sharp, norm_gain=sharp.norm_gain + 1))
 
 
 @pytest.mark.slow
@@ -123,13 +122,13 @@ def test_a_quantised_target_must_at_least_predict_its_text_and_the_check_can_be_
     (folder / "config.json").write_text(json.dumps(config))
     job = replace(job, target=read_target(str(folder)))
     with pytest.raises(ServerFault, match="does not predict the text"):  # as no random model does
-        prove(real, job=job)
+        check_servers(real, job=job)
     shared = load_shared(job.target, CPU, torch.float32)
     knowing = spoil_states(lambda states: shared.head[IDS[1:] + IDS[:1], None].expand_as(states) / shared.norm_gain)
-    assert "NOT held against transformers: the target can't" in prove(
+    assert "NOT held against transformers: the target can't" in check_servers(
         real, lambda *_: knowing, job, replace(shared, head=shared.head * 10)
     )
-    assert "run.skip_checks" in prove(real, job=job.with_values({"run.skip_checks": ("states",)}))
+    assert "run.skip_checks" in check_servers(real, job=job.with_values({"run.skip_checks": ("states",)}))
 
 
 @pytest.mark.slow

@@ -9,10 +9,6 @@ import pytest
 import torch
 
 from commands import draftline, small_config, small_job, write_config, write_rows
-from draftline.batch import authors, gpus
-from draftline.batch.authors import TokenAuthor, Written
-from draftline.batch.regenerate import Options, regenerate
-from draftline.batch.rewriting import rewrite
 from draftline.config import parse_config
 from draftline.data.forms import read_row
 from draftline.data.render import Renderer
@@ -21,10 +17,15 @@ from draftline.drafter.acceptance import agreement
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
 from draftline.errors import BadInput, RunFailed
-from draftline.run import machine
-from draftline.run.node import data_path
-from draftline.serve import vllm_engine
-from draftline.target.checkpoint import read_target
+from draftline.launch import context
+from draftline.launch.regenerate import Options, regenerate
+from draftline.regeneration import generators
+from draftline.regeneration.generators import GeneratedTurn, TokenGenerator
+from draftline.regeneration.rewriting import rewrite
+from draftline.server import vllm_engine
+from draftline.system import machine
+from draftline.system.node import data_path
+from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 
@@ -38,20 +39,20 @@ def said(text, **more):
 def scripted(*turns):
     histories = []
 
-    def author(history):
+    def generator(history):
         histories.append([message["content"] for message in history.messages])
         turn = turns[len(histories) - 1]
-        return Written(turn, cut_off=turn["content"].endswith("..."))
+        return GeneratedTurn(turn, cut_off=turn["content"].endswith("..."))
 
-    return author, histories
+    return generator, histories
 
 
 CHAT = read_row({"prompt": "Q2", "response": "A2", "history": [["Q1", "A1"]]}, "here")
 
 
 def test_each_turn_follows_the_new_ones_and_nothing_follows_one_that_was_cut_off():
-    author, histories = scripted(said("N1"), said("N2"))
-    assert [m["content"] for m in rewrite(CHAT, author)["messages"]] == ["Q1", "N1", "Q2", "N2"]
+    generator, histories = scripted(said("N1"), said("N2"))
+    assert [m["content"] for m in rewrite(CHAT, generator)["messages"]] == ["Q1", "N1", "Q2", "N2"]
     assert histories == [["Q1"], ["Q1", "N1", "Q2"]]
     row = rewrite(CHAT, scripted(said("N1..."))[0])
     assert (len(row["messages"]), row["regenerated"]["cut_off"], row["regenerated"]["turns_left_out"]) == (2, True, 2)
@@ -76,7 +77,7 @@ def test_a_tool_s_result_always_follows_a_call_of_that_tool(new, stays):
 def test_the_target_s_tokens_come_back_when_the_row_is_rendered_again(hybrid):
     renderer = Renderer(str(hybrid))
     tokens = renderer.tokenizer.encode("R\n</think>\n\nA<|im_end|>")
-    row = rewrite(read_row({"prompt": "Q"}, "here"), TokenAuthor(renderer, lambda *_: tokens, 99, 99))
+    row = rewrite(read_row({"prompt": "Q"}, "here"), TokenGenerator(renderer, lambda *_: tokens, 99, 99))
     assert row["messages"][1] == said("A", reasoning_content="R")
     assert renderer.turns(read_row(row, "here"))[0].response == tokens
 
@@ -103,7 +104,7 @@ def api(monkeypatch):
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(authors, "_RETRY_SECONDS", (0,))
+    monkeypatch.setattr(generators, "_RETRY_SECONDS", (0,))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.bodies, server.faults, server.url = [], {}, f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -137,7 +138,7 @@ def test_through_an_api_it_retries_rejects_marks_and_resumes(tmp_path, dense, ap
 
 def test_an_api_gets_tools_in_its_own_form(api):
     conversation = next(read_conversations([data_path("sample:tools")]))
-    rewrite(conversation, authors.ChatAuthor(api.url, "m", {}, 20))
+    rewrite(conversation, generators.ChatGenerator(api.url, "m", {}, 20))
     _, call, result = api.bodies[1]["messages"]
     assert json.loads(call["tool_calls"][0]["function"]["arguments"]) == {"city": "Dublin"}
     assert (result["tool_call_id"], api.bodies[1]["tools"]) == (call["tool_calls"][0]["id"], conversation.tools)
@@ -148,7 +149,7 @@ def test_every_gpu_gets_a_server_and_vllm_writes_no_states(tmp_path, dense, monk
     monkeypatch.setattr(machine, "visible_gpus", lambda: tuple("01234567"))
     server = {"engine": "vllm", "text_only": True, "gpus": lists[0], "tensor_parallel": 1}
     sections = {"run": {"device": "cuda"}, "server": server, "train": {"gpus": lists[1]}}
-    assert gpus.on_every_gpu(parse_config(small_config(tmp_path, dense, **sections))).server.replicas == expected
+    assert context.on_every_gpu(parse_config(small_config(tmp_path, dense, **sections))).server.replicas == expected
     assert "--kv-transfer-config" not in vllm_engine.arguments(small_job(tmp_path, dense, **sections))
 
 

@@ -21,10 +21,10 @@ from commands import (
     write_config,
 )
 from draftline.errors import BadInput
-from draftline.run.checkpoints import Manifest, checksum, prune
-from draftline.run.folder import RunFolder
-from draftline.run.machine import free_port
-from draftline.train.resume import last_whole_checkpoint
+from draftline.jobs.resume import last_whole_checkpoint
+from draftline.runs.checkpoints import Manifest, checksum, prune
+from draftline.runs.folder import RunFolder
+from draftline.system.machine import free_port
 from saboteur import serving
 
 TRAIN = {"workers": 2, "passes": 4, "epochs": 2, "window_tokens": 600, "checkpoint_every": 3, "validate_every": 7}

@@ -19,16 +19,16 @@ import targets
 from commands import DRAFTLINE, background, small_job, wait_until
 from drafters import relative_error
 from draftline.config import load_config
-from draftline.doctor.memory import kv_bytes
 from draftline.errors import BadInput, RunFailed
-from draftline.handoff.client import Client
-from draftline.handoff.states import StateShape, read_states
-from draftline.handoff.volume import Volume
-from draftline.run.job import resolve
-from draftline.run.machine import free_port
-from draftline.run.placement import Placement
-from draftline.serve import vllm_engine
-from draftline.serve.transformers_engine import Request, take_alike, take_batch
+from draftline.hidden_states.client import Client
+from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.volume import Volume
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.launch.doctor.memory import kv_bytes
+from draftline.server import vllm_engine
+from draftline.server.transformers_engine import Request, take_alike, take_batch
+from draftline.system.machine import free_port
 from draftline.target.fusing import causal_convolution
 from draftline.target.shared import load_shared
 from engine import must

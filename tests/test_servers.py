@@ -10,10 +10,11 @@ import pytest
 from commands import DRAFTLINE, background, draftline, read_metrics, small_config, wait_until, write_config
 from draftline.config import load_config, parse_config
 from draftline.errors import BadInput
-from draftline.handoff.pool import Pool
-from draftline.run import machine, preflight
-from draftline.run.job import resolve
-from draftline.run.placement import Placement
+from draftline.hidden_states.pool import Pool
+from draftline.jobs import preflight
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.system import machine
 
 
 class Held:

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from commands import background, draftline, read_metrics, wait_until, write_config, write_rows
+from draftline.commands.evaluate import evaluate
 from draftline.data.render import Renderer
 from draftline.data.rows import read_conversations
-from draftline.evaluate.command import evaluate
-from draftline.handoff.client import Client
-from draftline.run.machine import free_port
-from draftline.run.node import data_path
-from draftline.target.checkpoint import read_target
+from draftline.hidden_states.client import Client
+from draftline.system.machine import free_port
+from draftline.system.node import data_path
+from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]

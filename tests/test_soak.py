@@ -11,7 +11,7 @@ import pytest
 
 import saboteur
 from commands import DRAFTLINE, background, read_metrics, read_status, small_disk, wait_until, write_config, write_rows
-from draftline.run.machine import free_port
+from draftline.system.machine import free_port
 from saboteur import Saboteur, refuse, serving
 
 DOCUMENTS, QUOTA = 20_000, 8 * 2**20

@@ -13,12 +13,11 @@ from speculators.models.dflash import core
 
 from drafters import FULL, random_drafter, random_examples, small_spec
 from draftline.drafter.formats import read_spec
-from draftline.drafter.loss import Objective
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import LayerAttention
-from draftline.drafter.step import Step
+from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, save_drafter
-from draftline.target.checkpoint import read_target
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 
 SLIDING, SLIDING_CAUSAL = (LayerAttention(100, causal) for causal in (False, True))

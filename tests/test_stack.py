@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from commands import read_metrics, read_status, wait_until, write_rows
-from draftline.run.machine import free_port
+from draftline.system.machine import free_port
 from engine import copy_project, docker_engine, must
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import targets
 from draftline.errors import BadInput
-from draftline.target.checkpoint import default_mask_token, read_target
+from draftline.target.config import default_mask_token, read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 from draftline.target.taps import default_taps, from_state_ids, served_layers, to_state_ids

@@ -11,21 +11,20 @@ from safetensors.torch import load_file
 from commands import DRAFTLINE, background, draftline, read_metrics, read_status, wait_until, write_config
 from draftline.config import load_config
 from draftline.data.prepare import prepare
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
-from draftline.drafter.step import Step
-from draftline.handoff.client import Client
-from draftline.run.checkpoints import best_of
-from draftline.run.folder import RunFolder
-from draftline.run.job import resolve
-from draftline.run.machine import free_port
-from draftline.run.placement import Placement
+from draftline.drafter.step import Objective, Step
+from draftline.hidden_states.client import Client
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.runs.checkpoints import best_of
+from draftline.runs.folder import RunFolder
+from draftline.system.machine import free_port
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 from draftline.train.loop import learning_rate
-from draftline.train.plan import Plan
+from draftline.train.plan import DataPlan
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +52,7 @@ def job(config):
 
 @pytest.fixture(scope="module")
 def plan(job):
-    return Plan(job, prepare(job, None, lambda _: None)[0])
+    return DataPlan(job, prepare(job, None, lambda _: None)[0])
 
 
 @pytest.fixture(scope="module")

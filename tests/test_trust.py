@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 from commands import small_job
 from draftline.data.render import Renderer
 from draftline.errors import BadInput
-from draftline.run import node
-from draftline.run.diagnosis import explain
-from draftline.serve import vllm_engine
-from draftline.serve.app import create_app
-from draftline.serve.transformers_engine import Engine
-from draftline.target.checkpoint import read_target
+from draftline.server import vllm_engine
+from draftline.server.app import create_app
+from draftline.server.transformers_engine import Engine
+from draftline.system import node
+from draftline.system.known_failures import explain
+from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 

@@ -21,14 +21,14 @@ from draftline.drafter.formats import format_for, read_spec
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
-from draftline.run.checkpoints import Manifest
-from draftline.run.job import resolve
-from draftline.run.machine import free_port
-from draftline.run.placement import Placement
-from draftline.target.checkpoint import read_target
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.jobs.resume import check_settings
+from draftline.launch.summary import better_drafters
+from draftline.runs.checkpoints import Manifest
+from draftline.system.machine import free_port
+from draftline.target.config import read_target
 from draftline.target.shared import load_shared
-from draftline.train.resume import check_settings
-from draftline.train.verdict import better_drafters
 from saboteur import serving
 
 SHAPE = {"layers": (SLIDING_CAUSAL, FULL), "norm_eps": 1e-3, "mask_token_id": 77}

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import yaml
 
+from draftline.commands.evaluate import compare as evaluate
+from draftline.commands.export import export
 from draftline.config import Config, load_config, parse_config
 from draftline.errors import BadInput, DraftlineError, RunFailed
-from draftline.evaluate.command import compare as evaluate
-from draftline.evaluate.results import Evaluation, Options
-from draftline.export.command import export
-from draftline.run import node
-from draftline.run.folder import RunFolder
-from draftline.run.status import State, Status
+from draftline.evaluation.results import Evaluation, Options
+from draftline.runs.folder import RunFolder
+from draftline.runs.status import State, Status
 
 __all__ = [
     "BadInput",
@@ -50,7 +49,7 @@ def run(config: Config) -> Status:
         )
     if ended.returncode:
         raise (BadInput if ended.returncode == BadInput.exit_status else RunFailed)(ended.stderr.strip())
-    return status(node.run_dir(config))
+    return status(config.run_dir)
 
 
 def status(run_dir: Path | str) -> Status:

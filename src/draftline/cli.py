@@ -7,17 +7,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from draftline import __version__
 from draftline.errors import BadInput, DraftlineError, RunFailed
-from draftline.run import node
-from draftline.run.children import interrupt_on_sigterm
-from draftline.run.diagnosis import explain
-from draftline.run.folder import RunFolder
-from draftline.run.status import State
+from draftline.runs.folder import RunFolder
+from draftline.runs.status import State
+from draftline.system import node
+from draftline.system.known_failures import explain
+from draftline.system.processes import interrupt_on_sigterm
+
+if TYPE_CHECKING:
+    from draftline.config import Config
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -57,25 +60,24 @@ def run(
     detached: Annotated[bool, typer.Option("--detach", help="Return once it has started.")] = False,
 ) -> None:
     """Run the server and the trainer as local processes, to the end."""
-    from draftline.control.detach import detach
-    from draftline.control.guardian import guard
-    from draftline.doctor.command import doctor
-    from draftline.train.admission import admit
-    from draftline.train.launch import launch
+    from draftline.launch.admission import admit
+    from draftline.launch.doctor.run import doctor
+    from draftline.launch.supervisor import detach, supervise
+    from draftline.launch.train import launch
 
     with _stoppable(_RESUMES):
-        job, placement = admit(node.load(config, overrides), "own")
+        job, placement = admit(_load(config, overrides), "own")
         doctor(job, placement, verbose=job.config.run.device == "cuda")
         if detached:
             detach(job.folder)
-        guard(job.folder)
+        supervise(job.folder)
         launch(job, placement, "own")
 
 
 @app.command()
 def stop(run_dir: RunDir = None) -> None:
     """Stop a run with a checkpoint, and wait until it has ended."""
-    from draftline.control.stop import stop
+    from draftline.launch.stop import stop
 
     stop(RunFolder.find(run_dir))
 
@@ -89,7 +91,7 @@ def status(
 ) -> None:
     """Say where a run stands, or why it failed."""
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # looking for them reads every installed package's metadata
-    from draftline.monitor.status import show_status, wait_for
+    from draftline.commands.status import show_status, wait_for
 
     show_status(wait_for(run_dir, wait, timeout) if wait else RunFolder.find(run_dir), as_json)
 
@@ -101,7 +103,7 @@ def monitor(
     host: Annotated[str, typer.Option(help="The page has no login, and shows the logs.")] = "127.0.0.1",
 ) -> None:
     """Serve a live page about a run, and its metrics for Prometheus."""
-    from draftline.monitor.web import monitor
+    from draftline.runs.monitor.web import monitor
 
     with suppress(KeyboardInterrupt):
         monitor(RunFolder.find(run_dir), host, port)
@@ -126,7 +128,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="To the end, and exit as the run does.")] = False,
 ) -> None:
     """Print what a run has said since its last start."""
-    from draftline.monitor.status import show_logs
+    from draftline.commands.status import show_logs
 
     show_logs(RunFolder.find(run_dir), follow)
 
@@ -134,10 +136,10 @@ def logs(
 @app.command()
 def doctor(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check that this machine can run the job, without loading a model."""
-    from draftline.doctor.command import doctor
-    from draftline.train.admission import admit
+    from draftline.launch.admission import admit
+    from draftline.launch.doctor.run import doctor
 
-    doctor(*admit(node.load(config, overrides), "own"), verbose=True)
+    doctor(*admit(_load(config, overrides), "own"), verbose=True)
 
 
 @app.command()
@@ -150,55 +152,55 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Turn a test run's rates into the job's hours, and its best GPU split, passes and anchor budget."""
-    from draftline.planning.command import plan
+    from draftline.commands.plan import plan
 
     with redirect_stdout(sys.stderr):
-        advice = plan(node.load(config, overrides), run_dir)
+        advice = plan(_load(config, overrides), run_dir)
     print(json.dumps(advice.as_json()) if as_json else advice)
 
 
 @app.command()
 def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
     """Serve the target's hidden states, until stopped."""
-    from draftline.control.stop import tidy
-    from draftline.run.job import volume_dir
-    from draftline.serve import serve
-    from draftline.serve.paired import serve_paired
+    from draftline.commands.serve import serve
+    from draftline.jobs.job import volume_dir
+    from draftline.launch.stop import clean_up_killed_run
+    from draftline.server.paired import serve_paired
 
     with suppress(KeyboardInterrupt):
         if not paired:
-            serve(node.load(config, overrides))
-        elif folder := serve_paired(volume_dir(node.load(config, overrides))):
-            tidy(folder)
+            serve(_load(config, overrides))
+        elif folder := serve_paired(volume_dir(_load(config, overrides))):
+            clean_up_killed_run(folder)
 
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
     """Train against servers that `draftline serve` runs. For several nodes, start it with torchrun or deepspeed."""
-    from draftline.control.guardian import guard
-    from draftline.train.command import train
+    from draftline.commands.train import train
+    from draftline.launch.supervisor import supervise
 
-    loaded = node.load(config, overrides)
+    loaded = _load(config, overrides)
     with _stoppable(_RESUMES):
-        guard(RunFolder(node.run_dir(loaded)))
+        supervise(RunFolder(loaded.run_dir))
         train(loaded, paired)
 
 
 @app.command(hidden=True)
 def needs(config: ConfigFile, overrides: Overrides = None) -> None:
     """What a config needs of the host, for the Makefile."""
-    from draftline.control.needs import print_needs
+    from draftline.commands.needs import print_needs
 
-    print_needs(node.load(config, overrides))
+    print_needs(_load(config, overrides))
 
 
 @app.command()
 def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     """Turn the data into tokens and loss masks, and cache them for a later run."""
-    from draftline.train.launch import prepare_only
+    from draftline.launch.train import prepare_only
 
     with _stoppable("Nothing was cached."):
-        prepare_only(node.load(config, overrides))
+        prepare_only(_load(config, overrides))
 
 
 @app.command()
@@ -212,20 +214,20 @@ def regenerate(
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Conversations at once, for each server.")] = 128,
 ) -> None:
     """Write the data anew with the target's own responses, on every GPU or through an API."""
-    from draftline.batch.regenerate import Options, regenerate
+    from draftline.launch.regenerate import Options, regenerate
 
     with _stoppable(_GOES_ON):
-        regenerate(node.load(config, overrides), Options(out, url, model, temperature, concurrency))
+        regenerate(_load(config, overrides), Options(out, url, model, temperature, concurrency))
 
 
 @app.command()
 def extract(config: ConfigFile, overrides: Overrides = None) -> None:
     """Write every document's states to handoff.offline, to train from with no server."""
-    from draftline.run import preflight
+    from draftline.jobs import preflight
 
-    loaded = node.load(config, overrides)
+    loaded = _load(config, overrides)
     preflight.require("train", "torch", "datasets")
-    from draftline.batch.extract import extract
+    from draftline.launch.extract import extract
 
     with _stoppable(_GOES_ON):
         extract(loaded)
@@ -243,7 +245,7 @@ def inspect(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Show a data file as the trainer sees it, with the supervised tokens marked."""
-    from draftline.data.inspect import inspect
+    from draftline.commands.inspect import inspect
 
     columns = dict(pair.partition("=")[::2] for pair in column or ())
     limit = limit or (None if as_json else 5)
@@ -266,9 +268,9 @@ def evaluate(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Measure acceptance lengths on the target's own responses to some prompts."""
-    from draftline.evaluate import table
-    from draftline.evaluate.command import compare
-    from draftline.evaluate.results import Options
+    from draftline.commands.evaluate import compare
+    from draftline.evaluation import table
+    from draftline.evaluation.results import Options
 
     options = Options(max_new_tokens, max_samples, temperature, tree_nodes, decode, seed, dtype, trust_remote_code)
     with redirect_stdout(sys.stderr):
@@ -288,7 +290,7 @@ def export(
     target: Annotated[str | None, typer.Option(metavar="MODEL", help="If it has moved since the run.")] = None,
 ) -> None:
     """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
-    from draftline.export.command import export
+    from draftline.commands.export import export
 
     print(export(run_dir, out, form, checkpoint, dtype, target))
 
@@ -296,19 +298,25 @@ def export(
 @app.command()
 def bench(config: ConfigFile, overrides: Overrides = None) -> None:
     """Time real vLLM with no speculation, with the target's MTP head, and with each drafter."""
-    from draftline.bench.command import bench
+    from draftline.evaluation.bench.run import bench
 
     with _stoppable("The arms that were done are in the run's bench/."):
-        bench(node.load(config, overrides))
+        bench(_load(config, overrides))
 
 
 @app.command()
 def serve_drafter(config: ConfigFile, overrides: Overrides = None) -> None:
     """Serve the target with the trained drafter in vLLM, until stopped."""
-    from draftline.bench.serving import serve_drafter
+    from draftline.commands.serve_drafter import serve_drafter
 
     with suppress(KeyboardInterrupt):
-        serve_drafter(node.load(config, overrides))
+        serve_drafter(_load(config, overrides))
+
+
+def _load(path: Path, overrides: list[str] | None) -> "Config":
+    from draftline.config.load import load_for_node
+
+    return load_for_node(path, overrides)
 
 
 @contextmanager

@@ -21,5 +21,5 @@ class ServerFault(RunFailed):
     """The server, or what it wrote, is the cause. So its log may say more."""
 
 
-class Setback(ServerFault):
+class RetryableError(ServerFault):
     """One that another try may not meet."""

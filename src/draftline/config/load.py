@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from draftline.config.schema import Config, Source, TargetConfig
 from draftline.errors import BadInput
+from draftline.system.node import gpu_list
 
 SECTIONS = {name: section for name, section in Config(target=TargetConfig(model="any")) if name != "recorded"}
 KEYS = tuple(f"{name}.{key}" for name, section in SECTIONS.items() for key, _ in section)
@@ -106,3 +107,17 @@ def _nearest(key: str, value: Any) -> str:
     known = list(SECTIONS if is_section else KEYS)
     misplaced = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
     return difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
+
+
+def load_for_node(path: Path, overrides: Sequence[str] | None) -> Config:
+    """Loads a config with the GPUs from .env, which override the file and are overridden by the command line."""
+    return load_config(path, [*_gpu_overrides(), *(overrides or ())])
+
+
+def _gpu_overrides() -> list[str]:
+    """Each service's size then follows from its list, whatever the config says."""
+    overrides = []
+    for service, section, size in (("SERVER", "server", "tensor_parallel"), ("TRAINER", "train", "workers")):
+        if gpus := gpu_list(service):
+            overrides += [f"{section}.gpus={list(gpus)}", f"{section}.{size}=null"]
+    return overrides

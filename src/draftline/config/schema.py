@@ -21,7 +21,9 @@ from pydantic import (
     model_validator,
 )
 
-# A default that depends on the target or the machine. `run.job.resolve` fills in every one.
+from draftline.system import node
+
+# A default that depends on the target or the machine. `jobs.resolve` fills in every one.
 AUTO: Any = None
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -277,6 +279,16 @@ class Config(Section):
     monitor: MonitorConfig = MonitorConfig()
     # What a run noted in its config.yaml. Accepted so that the file can be run again, and never read.
     recorded: dict[str, Any] = Field(default={}, exclude=True)
+
+    @property
+    def target_name(self) -> str:
+        """The target's Hub name, or the absolute path of its folder on this node."""
+        return node.placed_model(self.target.model)
+
+    @property
+    def run_dir(self) -> Path:
+        """The absolute path of the run's folder on this node, whether or not `run.dir` is given."""
+        return node.place(self.run.dir or Path("runs", node.place(self.target.model).name.lower())).resolve()
 
     @property
     def has_own_server(self) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from draftline.data.conversation import Document
 from draftline.errors import BadInput
+from draftline.jobs.job import PROBE_TOKENS
 
 FORMAT = 1
 _SCHEMA = pa.schema(
@@ -57,7 +58,7 @@ class Corpus:
         held_out = np.isin(groups, order[:count])
         return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out))
 
-    def commonest_tokens(self, indices: np.ndarray, count: int, vocab_size: int) -> np.ndarray:
+    def most_common_tokens(self, indices: np.ndarray, count: int, vocab_size: int) -> np.ndarray:
         """The ids that are most often supervised in these documents, ascending. Ties go to low ids."""
         return np.sort(np.argsort(-self.supervised_counts(indices, vocab_size), kind="stable")[:count])
 
@@ -67,3 +68,8 @@ class Corpus:
             document = self[index]
             np.add.at(uses, document.input_ids[document.loss_mask], 1)
         return uses
+
+
+def choose_probe(corpus: Corpus, among: np.ndarray) -> list[int]:
+    """Of these documents, the one nearest in length to what is held against transformers."""
+    return corpus[among[np.abs(corpus.lengths[among] - PROBE_TOKENS).argmin()]].input_ids.tolist()

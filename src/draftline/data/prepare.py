@@ -23,9 +23,9 @@ from draftline.data.report import Report, SourceReport
 from draftline.data.sources import Located, locate
 from draftline.data.tokenising import Settings, Tokens, renderer_for, tokenise
 from draftline.errors import BadInput
-from draftline.run import machine
-from draftline.run.job import Job
-from draftline.run.storage import make_folder, publish
+from draftline.jobs.job import Job
+from draftline.system import machine
+from draftline.system.storage import make_folder, publish
 
 # Has the target continue each prompt, by at most so many tokens.
 Generate = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]

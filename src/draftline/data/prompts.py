@@ -10,7 +10,7 @@ from draftline.data.mixing import choose_rows
 from draftline.data.render import Renderer
 from draftline.data.sources import Located, locate
 from draftline.errors import BadInput
-from draftline.run import node
+from draftline.system import node
 
 
 def read_prompts(

@@ -13,9 +13,9 @@ from typing import Any
 from draftline.config.schema import DataConfig, Source
 from draftline.data.files import Record, read_records
 from draftline.errors import BadInput
-from draftline.run import preflight
-from draftline.run.node import data_path
-from draftline.run.storage import make_folder, write_whole
+from draftline.jobs import preflight
+from draftline.system.node import data_path
+from draftline.system.storage import make_folder, write_atomically
 
 Row = tuple[str, Any, Mapping[str, str]]  # its origin, itself, and its source's column mapping
 
@@ -98,7 +98,7 @@ def _download(source: Source, cache_dir: Path) -> list[Path]:
             f"Can't load {source.name} from the Hub: {error} If it is gated, accept its terms and set HF_TOKEN."
         ) from error
     make_folder(cache_dir / "hub", "data.cache_dir")
-    write_whole(_memo(source, cache_dir), json.dumps([file["filename"] for file in loaded.cache_files]))
+    write_atomically(_memo(source, cache_dir), json.dumps([file["filename"] for file in loaded.cache_files]))
     return _downloaded(source, cache_dir)
 
 

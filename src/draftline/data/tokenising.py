@@ -16,7 +16,7 @@ from draftline.data.conversation import BadRow, Document
 from draftline.data.forms import read_row
 from draftline.data.render import Renderer, Turn, join_turns
 from draftline.data.sources import Row
-from draftline.run.children import stop_with_parent
+from draftline.system.processes import stop_with_parent
 
 
 @dataclass(frozen=True)

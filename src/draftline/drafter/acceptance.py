@@ -19,7 +19,7 @@ from draftline.target.shared import SharedWeights
 
 
 @dataclass(frozen=True)
-class Tally:
+class AcceptanceStats:
     """Sums, which add up over documents and workers, and are divided once."""
 
     tokens: int = 0
@@ -28,9 +28,9 @@ class Tally:
     slots: int = 0
     reached: tuple[int, ...] = ()  # for each slot of a block, the rounds in which it was accepted
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "AcceptanceStats") -> "AcceptanceStats":
         reached = tuple(map(sum, zip_longest(self.reached, other.reached, fillvalue=0)))
-        return Tally(
+        return AcceptanceStats(
             self.tokens + other.tokens,
             self.rounds + other.rounds,
             self.loss + other.loss,
@@ -65,7 +65,7 @@ def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[
 
 
 @torch.no_grad()
-def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Tally:
+def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> AcceptanceStats:
     """Each example must have all its anchors."""
     step.eval()
     seen: list[tuple[np.ndarray, int]] = []  # each example's anchors and labelled slots, but not its states
@@ -88,7 +88,7 @@ def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Tally:
         for count in visit_chain(anchors.tolist(), its.item)
     ]
     reached = tuple(sum(count >= slot for count in rounds) for slot in range(1, packer.spec.block_size))
-    return Tally(len(accepted), len(rounds), loss, sum(slots for _, slots in seen), reached)
+    return AcceptanceStats(len(accepted), len(rounds), loss, sum(slots for _, slots in seen), reached)
 
 
 @torch.no_grad()

@@ -18,19 +18,19 @@ TILE = 128  # FlexAttention skips or computes a square of this many slots and ke
 _WHOLE_TILES: Any = {"IS_DIVISIBLE": True}  # packs are padded to them, which the compiler can't see in symbolic sizes
 
 
-class Sight(NamedTuple):
+class AttentionMask(NamedTuple):
     runs: tuple[Tensor, ...]  # four of [slots]: where the context run starts and ends, and where the block run does
     tiles: tuple[Tensor, ...]  # the index tensors of a BlockMask, in its order; empty for dense attention
 
 
-def plan_sight(
+def plan_mask(
     starts: np.ndarray,  # [anchors], the row at which each anchor's document starts
     anchors: np.ndarray,  # [anchors], rows
     context_rows: int,
     block_size: int,
     layer: LayerAttention,
     sparse: bool,
-) -> Sight:
+) -> AttentionMask:
     slots = np.arange(len(anchors) * block_size)
     place, own_row = slots % block_size, context_rows + slots
     context_start, context_end = starts.repeat(block_size), anchors.repeat(block_size)
@@ -42,7 +42,7 @@ def plan_sight(
         block_start, block_end = np.maximum(block_start, own_row - reach), np.minimum(block_end, own_row + reach + 1)
     runs = np.stack([context_start, context_end, block_start, block_end])
     tiles = _plan_tiles(runs.T, context_rows + len(slots)) if sparse else ()
-    return Sight(tuple(torch.tensor(bounds, dtype=torch.int32) for bounds in runs), tiles)
+    return AttentionMask(tuple(torch.tensor(bounds, dtype=torch.int32) for bounds in runs), tiles)
 
 
 def _plan_tiles(runs: np.ndarray, keys: int) -> tuple[Tensor, ...]:
@@ -63,9 +63,9 @@ def attend(
     query: Tensor,  # [slots, heads, head_dim]
     key: Tensor,  # [context rows + slots, kv_heads, head_dim]
     value: Tensor,  # like key
-    sight: Sight,
+    mask: AttentionMask,
 ) -> Tensor:  # like query
-    context_start, context_end, block_start, block_end = sight.runs
+    context_start, context_end, block_start, block_end = mask.runs
     slots, keys = query.shape[0], key.shape[0]
 
     def sees(_batch: Tensor | None, _head: Tensor | None, slot: Tensor, row: Tensor) -> Tensor:
@@ -73,10 +73,10 @@ def attend(
         return in_context | ((block_start[slot] <= row) & (row < block_end[slot]))
 
     q, k, v = (x.transpose(0, 1)[None].contiguous() for x in (query, key, value))
-    if sight.tiles:
-        tiles = BlockMask((slots, keys), *sight.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc, arg-type]
+    if mask.tiles:
+        tiles = BlockMask((slots, keys), *mask.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc, arg-type]
         output = flex_attention(q, k, v, block_mask=tiles, enable_gqa=True, kernel_options=_WHOLE_TILES)
     else:
-        mask = sees(None, None, torch.arange(slots, device=q.device)[:, None], torch.arange(keys, device=q.device))
-        output = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        dense = sees(None, None, torch.arange(slots, device=q.device)[:, None], torch.arange(keys, device=q.device))
+        output = F.scaled_dot_product_attention(q, k, v, dense, enable_gqa=True)
     return output[0].transpose(0, 1)

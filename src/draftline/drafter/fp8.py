@@ -75,7 +75,7 @@ class Head:
         return Scaled(gradient, self._unit).dot(self._columns, self._dtype)
 
 
-def narrow(gradient: Tensor) -> Tensor:
+def quantize(gradient: Tensor) -> Tensor:
     """A difference of probabilities is at most 1, so its scale is known without a pass over it."""
     return (gradient.float() * _TOP_GRADIENT).to(GRADIENTS)
 
@@ -93,7 +93,7 @@ def _cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 @torch.library.custom_op("draftline::cast_both_ways", mutates_args=())
 def _cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if matrix.is_cuda:
-        from draftline.drafter.fp8_kernel import cast_both_ways  # a CPU build of torch has no Triton
+        from draftline.drafter.fp8_kernel import cast_both_ways
 
         return cast_both_ways(matrix, scale, dtype)
     data = _cast(matrix, scale, dtype).contiguous()

@@ -45,7 +45,7 @@ def fp8_errors(step: Step, packer: Packer, largest: Pack) -> tuple[float, float]
 
 def _probe(step: Step, dtype: torch.dtype) -> Example:
     spec, rng, mask = step.drafter.spec, np.random.default_rng(0), np.ones(_TOKENS, bool)
-    states = torch.from_numpy(rng.standard_normal((_TOKENS, len(spec.taps) + 1, spec.width), np.float32))
+    states = torch.from_numpy(rng.standard_normal((_TOKENS, len(spec.taps) + 1, spec.hidden_size), np.float32))
     anchors = sample_anchors(mask, 0.125, [0], 0)
     return Example(rng.integers(len(step.shared.embedding), size=_TOKENS), mask, states.to(dtype), anchors)
 

@@ -59,7 +59,7 @@ def loss_and_gradient(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, 
 
 def loss_and_fp8_gradient(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     losses, choices, gradient = loss_and_gradient(logits, teacher)
-    return losses, choices, fp8.narrow(gradient)
+    return losses, choices, fp8.quantize(gradient)
 
 
 class _FusedLosses(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from draftline.drafter import fp8
-from draftline.drafter.attention import Sight, attend
+from draftline.drafter.attention import AttentionMask, attend
 from draftline.drafter.pack import Pack
 from draftline.drafter.spec import DrafterSpec
 
@@ -18,22 +18,22 @@ class Drafter(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.fc = _Linear(len(spec.taps) * spec.width, spec.width)
-        self.hidden_norm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.fc = _Linear(len(spec.taps) * spec.hidden_size, spec.hidden_size)
+        self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
         self.layers = nn.ModuleList(Layer(spec) for _ in spec.layers)
-        self.norm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
 
     def forward(self, pack: Pack, embedding: Tensor) -> Tensor:
-        """The head's input for each slot that predicts: [anchors * (block_size - 1), width]."""
+        """The head's input for each slot that predicts: [anchors * (block_size - 1), hidden_size]."""
         spec = self.spec
         taps = pack.states[:, : len(spec.taps)].flatten(1).to(embedding.dtype)
-        context = self.hidden_norm(self.fc(taps))  # [rows, width]
-        slots = F.embedding(pack.tokens, embedding)  # [anchors * block_size, width]
+        context = self.hidden_norm(self.fc(taps))  # [rows, hidden_size]
+        slots = F.embedding(pack.tokens, embedding)  # [anchors * block_size, hidden_size]
         slots.requires_grad_(torch.is_grad_enabled())  # as for the later layers, so that all share one compilation
         rotation = _rotation(pack.positions, spec)
-        for layer, sight in zip(self.layers, pack.sights, strict=True):
-            slots = layer(slots, context, rotation, sight)
-        return self.norm(slots.view(-1, spec.block_size, spec.width)[:, 1:].flatten(0, 1))
+        for layer, mask in zip(self.layers, pack.masks, strict=True):
+            slots = layer(slots, context, rotation, mask)
+        return self.norm(slots.view(-1, spec.block_size, spec.hidden_size)[:, 1:].flatten(0, 1))
 
     def train_in_fp8(self, on: bool = True) -> None:
         """The layers alone: a target's states have outliers that one scale can't span, so `fc` stays as it is."""
@@ -45,13 +45,13 @@ class Drafter(nn.Module):
 class Layer(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.input_layernorm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
         self.self_attn = Attention(spec)
-        self.post_attention_layernorm = nn.RMSNorm(spec.width, spec.norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
         self.mlp = FeedForward(spec)
 
-    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, sight: Sight) -> Tensor:
-        slots = slots + self.self_attn(self.input_layernorm(slots), context, rotation, sight)
+    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, mask: AttentionMask) -> Tensor:
+        slots = slots + self.self_attn(self.input_layernorm(slots), context, rotation, mask)
         return slots + self.mlp(self.post_attention_layernorm(slots))
 
 
@@ -59,29 +59,29 @@ class Attention(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
-        self.q_proj = _Linear(spec.width, spec.heads * spec.head_dim)
-        self.k_proj = _Linear(spec.width, spec.kv_heads * spec.head_dim)
-        self.v_proj = _Linear(spec.width, spec.kv_heads * spec.head_dim)
-        self.o_proj = _Linear(spec.heads * spec.head_dim, spec.width)
+        self.q_proj = _Linear(spec.hidden_size, spec.heads * spec.head_dim)
+        self.k_proj = _Linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
+        self.v_proj = _Linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
+        self.o_proj = _Linear(spec.heads * spec.head_dim, spec.hidden_size)
         self.q_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
         self.k_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
 
-    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, sight: Sight) -> Tensor:
+    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, mask: AttentionMask) -> Tensor:
         by_head = (-1, self.head_dim)
         query = self.q_proj(slots).unflatten(1, by_head)
         key = torch.cat([self.k_proj(context), self.k_proj(slots)]).unflatten(1, by_head)
         value = torch.cat([self.v_proj(context), self.v_proj(slots)]).unflatten(1, by_head)
         query = _rotate(self.q_norm(query), rotation[context.shape[0] :])
         key = _rotate(self.k_norm(key), rotation)
-        return self.o_proj(attend(query, key, value, sight).flatten(1))
+        return self.o_proj(attend(query, key, value, mask).flatten(1))
 
 
 class FeedForward(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.gate_proj = _Linear(spec.width, spec.ffn_size)
-        self.up_proj = _Linear(spec.width, spec.ffn_size)
-        self.down_proj = _Linear(spec.ffn_size, spec.width)
+        self.gate_proj = _Linear(spec.hidden_size, spec.ffn_size)
+        self.up_proj = _Linear(spec.hidden_size, spec.ffn_size)
+        self.down_proj = _Linear(spec.ffn_size, spec.hidden_size)
 
     def forward(self, slots: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(slots)) * self.up_proj(slots))

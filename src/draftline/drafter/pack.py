@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from draftline.drafter.anchors import labelled_slots
-from draftline.drafter.attention import TILE, Sight, plan_sight
+from draftline.drafter.attention import TILE, AttentionMask, plan_mask
 from draftline.drafter.spec import DrafterSpec
 
 
@@ -21,16 +21,16 @@ class Example:
 
     input_ids: np.ndarray  # [tokens]
     loss_mask: np.ndarray  # [tokens], bool
-    states: Tensor  # [tokens, served layers, width]
+    states: Tensor  # [tokens, served layers, hidden_size]
     anchors: np.ndarray  # positions, ascending
     labels: np.ndarray | None = None  # [tokens], from `Step.labels`; the step works them out if there are none
 
 
 class Pack(NamedTuple):
-    states: Tensor  # [rows, served layers, width]: the taps first, the target's last layer last
+    states: Tensor  # [rows, served layers, hidden_size]: the taps first, the target's last layer last
     positions: Tensor  # [rows + slots], each within its own document
     tokens: Tensor  # [slots]: for each anchor, its token and then mask tokens
-    sights: tuple[Sight, ...]  # one a layer
+    masks: tuple[AttentionMask, ...]  # one a layer
     labelled: Tensor  # [anchors, block_size - 1], bool
     teacher_rows: Tensor  # the rows whose last layer gives a label, each once
     teacher_of: Tensor  # [anchors * (block_size - 1)], indices into teacher_rows
@@ -85,7 +85,7 @@ class Packer:
         # Slot k's label is what the target predicts one token earlier. Blocks that overlap share labels.
         predicting = anchors[:, None] + np.arange(block - 1) * labelled
         teacher_rows, teacher_of = np.unique(predicting.ravel(), return_inverse=True)
-        sights = {k: plan_sight(starts, anchors, rows, block, k, self.sparse) for k in set(self.spec.layers)}
+        masks = {k: plan_mask(starts, anchors, rows, block, k, self.sparse) for k in set(self.spec.layers)}
         known = [e.labels[:length] for e, length in zip(examples, lengths, strict=True) if e.labels is not None]
         labels = np.concatenate(known)[predicting.ravel()] if len(known) == len(examples) else None
 
@@ -98,7 +98,7 @@ class Packer:
             states=states,
             positions=torch.from_numpy(np.concatenate(positions)),
             tokens=torch.from_numpy(tokens.ravel()),
-            sights=tuple(sights[layer] for layer in self.spec.layers),
+            masks=tuple(masks[layer] for layer in self.spec.layers),
             labelled=torch.from_numpy(labelled),
             teacher_rows=torch.from_numpy(teacher_rows),
             teacher_of=torch.from_numpy(teacher_of),
@@ -108,7 +108,7 @@ class Packer:
 
     def blank(self, dtype: torch.dtype, tokens: int = 2, anchors: int = 1) -> Pack:
         """A pack with no labels. Its loss is zero, yet every weight gets a gradient."""
-        states = torch.zeros(tokens, len(self.spec.taps), self.spec.width, dtype=dtype)
+        states = torch.zeros(tokens, len(self.spec.taps), self.spec.hidden_size, dtype=dtype)
         spread = np.linspace(tokens - 1, 0, anchors, dtype=int)[::-1].copy()
         return self.pack([Example(np.zeros(tokens, int), np.zeros(tokens, bool), states, spread)])
 

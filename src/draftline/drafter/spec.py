@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from draftline.config import Config
-from draftline.target.checkpoint import Target
+from draftline.target.config import Target
 
 CHUNK_LOGITS = 2**29  # that the head makes at once. 1 GiB in bf16: about 2,000 slots of a vocabulary of 248,000.
 
@@ -17,7 +17,7 @@ class LayerAttention:
 
 @dataclass(frozen=True)
 class DrafterSpec:
-    width: int
+    hidden_size: int
     ffn_size: int
     heads: int
     kv_heads: int
@@ -35,7 +35,7 @@ class DrafterSpec:
         """The drafter that a resolved config describes."""
         drafter = config.drafter
         return cls(
-            width=target.width,
+            hidden_size=target.hidden_size,
             ffn_size=drafter.ffn_size,
             heads=drafter.heads,
             kv_heads=drafter.kv_heads,
@@ -51,21 +51,24 @@ class DrafterSpec:
 
     @property
     def parameters(self) -> int:
-        attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads) + 2 * self.head_dim
-        layer = attention + 3 * self.width * self.ffn_size + 2 * self.width
-        return len(self.layers) * layer + len(self.taps) * self.width**2 + 2 * self.width
+        attention = 2 * self.hidden_size * self.head_dim * (self.heads + self.kv_heads) + 2 * self.head_dim
+        layer = attention + 3 * self.hidden_size * self.ffn_size + 2 * self.hidden_size
+        return len(self.layers) * layer + len(self.taps) * self.hidden_size**2 + 2 * self.hidden_size
 
     def flops(self, anchors: float, tokens: float) -> float:
         """The useful work of training on so many: every product with a weight, forward and backward.
 
         Attention, padding and the teacher's labels are left out, so a rate from this errs on the low side.
         """
-        keys_and_values = 2 * self.width * self.head_dim * self.kv_heads
-        layer = keys_and_values + 2 * self.width * self.head_dim * self.heads + 3 * self.width * self.ffn_size
+        keys_and_values = 2 * self.hidden_size * self.head_dim * self.kv_heads
+        layer = (
+            keys_and_values + 2 * self.hidden_size * self.head_dim * self.heads + 3 * self.hidden_size * self.ffn_size
+        )
         # A product costs 2 a weight forward, 2 for its input's gradient and 2 for its own. The head is frozen,
         # and the states need no gradient.
         block = (
-            6 * self.block_size * len(self.layers) * layer + 4 * (self.block_size - 1) * self.width * self.vocab_size
+            6 * self.block_size * len(self.layers) * layer
+            + 4 * (self.block_size - 1) * self.hidden_size * self.vocab_size
         )
-        context = 6 * len(self.layers) * keys_and_values + 4 * len(self.taps) * self.width**2
+        context = 6 * len(self.layers) * keys_and_values + 4 * len(self.taps) * self.hidden_size**2
         return anchors * block + tokens * context

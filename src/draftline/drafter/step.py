@@ -1,8 +1,9 @@
-"""From a pack to its loss and its accepted tokens: the tuned step, and its plain twin."""
+"""How much each slot of a block counts. A slot is of use only if all those before it are accepted."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,26 @@ from torch.utils._pytree import tree_leaves
 
 from draftline.drafter import fp8
 from draftline.drafter.head import best_tokens, fused_losses, loss_and_fp8_gradient, loss_and_gradient, plain_losses
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack
 from draftline.target.shared import SharedWeights
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Literal["ce", "kl"] = "ce"
+    position_weights: Literal["dpace", "decay"] = "dpace"
+    decay_gamma: float = 7.0
+    dpace_alpha: float = 0.5
+
+    def weights(self, losses: Tensor, labelled: Tensor) -> Tensor:
+        """Constants for the gradient. All three are [anchors, block_size - 1]."""
+        if self.position_weights == "decay":
+            return labelled * torch.exp(-torch.arange(losses.shape[1], device=losses.device) / self.decay_gamma)
+        # D-PACE: a slot weighs the expected length that is accepted from it on, by smoothed confidence.
+        confidence = self.dpace_alpha + (1 - self.dpace_alpha) * torch.exp(-losses.detach())
+        reached = confidence.cumprod(1) * labelled
+        return reached.flip(1).cumsum(1).flip(1)
 
 
 class Scores(NamedTuple):

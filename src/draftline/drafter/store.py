@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -15,12 +15,12 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.errors import BadInput, RunFailed
-from draftline.run.storage import publish
+from draftline.system.storage import publish
 from draftline.target import files
-from draftline.target.checkpoint import Target
+from draftline.target.config import Target
 from draftline.target.shared import SharedWeights
 
-_NOT_THE_DRAFTER_S = (
+_TARGET_TENSORS = (
     "embed_tokens.weight",
     "lm_head.weight",
     "d2t",
@@ -80,7 +80,7 @@ def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = No
         drafter = Drafter(spec)
     try:
         tensors = {key: tensor for shard in _shards(name) for key, tensor in load_file(shard).items()}
-        embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _NOT_THE_DRAFTER_S)
+        embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _TARGET_TENSORS)
         drafter.load_state_dict(tensors, assign=True)
     except (SafetensorError, RuntimeError) as error:
         raise BadInput(f"The weights of {name} are damaged, or don't match its config.json: {error}") from error
@@ -100,3 +100,12 @@ def _shards(name: str) -> list[Path]:
     if missing := [shard for shard, path in found.items() if not path]:
         raise BadInput(f"{name} has no {missing[0]}. Only safetensors weights are loaded.")
     return [path for path in found.values() if path]
+
+
+def open_tensors(checkpoint: Path, prefix: str = "") -> dict[str, Tensor]:
+    """Those whose names start so. They are mapped, and take no memory until they are used."""
+    tensors: dict[str, Tensor] = {}
+    for path in checkpoint.glob("part-*.safetensors"):
+        with safe_open(path, "pt") as part:
+            tensors |= {key: part.get_tensor(key) for key in part.keys() if key.startswith(prefix)}  # noqa: SIM118
+    return tensors

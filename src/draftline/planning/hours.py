@@ -26,7 +26,7 @@ class Workload:
     tokens: float  # of the documents to train on
     supervised: float  # the share of tokens that can be anchors
     documents: float
-    tokens_a_step: float
+    tokens_per_step: float
     held_out_tokens: float = 0
     max_steps: int | None = None
     validate_every: int = 500
@@ -51,9 +51,9 @@ class Forecast:
 
 
 def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
-    steps = work.tokens * setup.epochs * setup.passes / work.tokens_a_step
+    steps = work.tokens * setup.epochs * setup.passes / work.tokens_per_step
     steps = min(steps, work.max_steps or steps)
-    trained = steps * work.tokens_a_step
+    trained = steps * work.tokens_per_step
     # Each document's count of anchors is rounded up.
     anchors = trained * (work.supervised * setup.anchors_per_token + work.documents / work.tokens / 2)
     training = steps * costs.step + work.spec.flops(anchors, trained) * costs.flop / setup.workers
@@ -64,10 +64,10 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
     return Forecast(setup, round(steps), (costs.startup + busy + pauses) / 3600, 1 - training / busy)
 
 
-def best_split(costs: Costs, work: Workload, setup: Setup, gpus_a_server: int, fewest_workers: int = 1) -> Forecast:
+def best_split(costs: Costs, work: Workload, setup: Setup, gpus_per_server: int, fewest_workers: int = 1) -> Forecast:
     """The same training on the same number of GPUs, divided so that it ends soonest."""
     gpus = setup.server_gpus + setup.workers
-    sizes = {setup.server_gpus, *range(gpus_a_server, gpus - fewest_workers + 1, gpus_a_server)}
+    sizes = {setup.server_gpus, *range(gpus_per_server, gpus - fewest_workers + 1, gpus_per_server)}
     forecasts = [forecast(costs, work, replace(setup, server_gpus=n, workers=gpus - n)) for n in sorted(sizes)]
     return min(forecasts, key=lambda its: its.hours)
 

@@ -10,9 +10,8 @@ import numpy as np
 from draftline.config import Config, load_config
 from draftline.errors import BadInput
 from draftline.planning.hours import Costs
-from draftline.run import node
-from draftline.run.folder import RunFolder
-from draftline.run.rates import WARM_UP_STEPS, measured_steps
+from draftline.runs.folder import RunFolder
+from draftline.runs.rates import WARM_UP_STEPS, measured_steps
 
 FEWEST_STEPS = 10
 _MORE = "`make test-run` takes enough, and so does any run with train.min_steps=24."
@@ -28,7 +27,7 @@ class Measured:
     @classmethod
     def find(cls, config: Config) -> Self:
         """The job's own run if that has got far enough, and else the newest under runs/ with the same target."""
-        own, model = RunFolder(node.run_dir(config)), node.model_name(config)
+        own, model = RunFolder(config.run_dir), config.target_name
         refusals = []
         for folder in (own, *RunFolder.newest_first()):
             with suppress(BadInput):

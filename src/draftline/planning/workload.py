@@ -12,14 +12,14 @@ from draftline.data.sources import is_here, locate
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
+from draftline.jobs.job import Job
 from draftline.planning.hours import Workload
-from draftline.run.job import Job
 
 SAMPLE_ROWS = 1000
 STAND_IN_TOKENS = 1e9  # for data that isn't there yet
 
 
-def size_up(job: Job, measured: Job) -> Workload:
+def estimate_workload(job: Job, measured: Job) -> Workload:
     """The measured run's documents stand in for those that are missing, or that the target has yet to write."""
     data, train = job.config.data, job.config.train
     rows = None
@@ -53,7 +53,7 @@ def size_up(job: Job, measured: Job) -> Workload:
         tokens=tokens - held_out,
         supervised=float(anchors / corpus.lengths[some].sum()),
         documents=float((tokens - held_out) / corpus.lengths.mean()),
-        tokens_a_step=float(order.tokens.sum() / order.steps),
+        tokens_per_step=float(order.tokens.sum() / order.steps),
         held_out_tokens=held_out,
         max_steps=train.max_steps,
         validate_every=train.validate_every,

@@ -31,7 +31,7 @@ def decode(
     positions = (real.cumsum(1) - 1).clamp(min=0)
     cache = DynamicCache(config=model.config)
     room = tokens.shape[1] + max(limits)
-    cache.layers = [_RoomyLayer(room) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    cache.layers = [_PreallocatedLayer(room) if type(layer) is DynamicLayer else layer for layer in cache.layers]
 
     outputs: list[list[int]] = [[] for _ in prompts]
     batch = list(range(len(prompts)))  # the prompt in each row
@@ -62,7 +62,7 @@ def choose(logits: Tensor, temperature: float) -> Tensor:
     return torch.multinomial(((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1), 1)
 
 
-class _RoomyLayer(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     """One layer's cache, allocated once and filled in place."""
 
     def __init__(self, room: int) -> None:

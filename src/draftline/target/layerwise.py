@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from draftline.target import files
-from draftline.target.checkpoint import Target
+from draftline.target.config import Target
 from draftline.target.shared import Tensors
 
 
@@ -19,11 +19,14 @@ class Unsupported(Exception):
 
 
 @torch.no_grad()
-def every_state(
+def reference_states(
     target: Target, input_ids: Sequence[int], device: torch.device, on_layer: Callable[[int], None] = lambda _: None
 ) -> Tensor:
-    """[tokens, layers + 2, width], on the CPU: the embedding, each layer's output, and the last one's final norm."""
-    decoder, tensors = _hollow_decoder(target), Tensors(target)
+    """Returns the embedding, each layer's output, and the final norm's output.
+
+    The result is on the CPU, with the shape [tokens, layers + 2, hidden_size].
+    """
+    decoder, tensors = _meta_decoder(target), Tensors(target)
     parts = {f"layers.{n}": layer for n, layer in enumerate(decoder.layers)}
     parts = {"embed_tokens": decoder.embed_tokens, **parts, "norm": decoder.norm}
     if absent := [name for name, _ in decoder.named_parameters() if name not in tensors]:
@@ -49,7 +52,7 @@ def every_state(
     return torch.stack(states, dim=1)
 
 
-def _hollow_decoder(target: Target) -> Any:
+def _meta_decoder(target: Target) -> Any:
     if files.read_json(target.name, "config.json").get("quantization_config"):
         raise Unsupported("it is quantised")
     # A reference shares no quick kernel with what it checks.

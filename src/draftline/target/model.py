@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftline.errors import BadInput
-from draftline.target.checkpoint import Target
+from draftline.target.config import Target
 from draftline.target.decoding import ATTENTION, decode
 
 
@@ -34,7 +34,7 @@ class TargetModel:
 
     @torch.inference_mode()
     def states(self, documents: Sequence[Sequence[int]], layers: Sequence[int]) -> list[Tensor]:
-        """For each document, these layers' outputs as [tokens, layers, width], before any final norm."""
+        """For each document, these layers' outputs as [tokens, layers, hidden_size], before any final norm."""
         # Padding on the right needs no mask, in attention or in a recurrence: no token looks ahead.
         input_ids = pad_sequence([torch.tensor(ids) for ids in documents], batch_first=True).to(self.device)
         with self.tapping(input_ids, layers) as states:
@@ -43,8 +43,8 @@ class TargetModel:
 
     @contextmanager
     def tapping(self, input_ids: Tensor, layers: Sequence[int]) -> Iterator[Tensor]:
-        """A forward pass on these tokens, within the block, fills [documents, tokens, layers, width]."""
-        shape = (*input_ids.shape, len(layers), self.target.width)
+        """A forward pass on these tokens, within the block, fills [documents, tokens, layers, hidden_size]."""
+        shape = (*input_ids.shape, len(layers), self.target.hidden_size)
         states = torch.empty(shape, device=self.device, dtype=self.model.dtype)
 
         def keep(column: int, _layer: Any, _inputs: Any, output: Any) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from draftline.errors import BadInput
 from draftline.target import files
-from draftline.target.checkpoint import Target
+from draftline.target.config import Target
 
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
 
@@ -20,9 +20,9 @@ _PREFIXES = ("model.language_model.", "language_model.model.", "language_model."
 class SharedWeights:
     """Frozen, and outside any module, so that neither the optimizer nor a checkpoint sees them."""
 
-    embedding: Tensor  # [vocabulary, width]
-    head: Tensor  # [vocabulary, width]
-    norm_gain: Tensor  # [width], fp32, with any 1 + w already added
+    embedding: Tensor  # [vocabulary, hidden_size]
+    head: Tensor  # [vocabulary, hidden_size]
+    norm_gain: Tensor  # [hidden_size], fp32, with any 1 + w already added
     norm_eps: float
 
     def final_norm(self, states: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The trainer: a launcher that prepares and supervises, and the workers that learn."""
+"""What one training worker does. `draftline.launch` starts and supervises the workers."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import ByteSize
 
-from draftline.data.corpus import Corpus
+from draftline.data.corpus import Corpus, choose_probe
 from draftline.data.render import Document
 from draftline.data.schedule import Schedule
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
-from draftline.handoff.fetcher import Order
-from draftline.run.job import PROBE_TOKENS, Job
+from draftline.hidden_states.prefetch import StateRequest
+from draftline.jobs.job import Job
 
 _FILE_OVERHEAD = 8192 + 256  # the headers of a document's states and labels, and their last, partly filled pages
 _LABEL_BYTES = 4
@@ -28,7 +28,7 @@ class Task:
     anchors: np.ndarray
 
 
-class Plan:
+class DataPlan:
     def __init__(self, job: Job, corpus: Corpus) -> None:
         config, train = job.config, job.config.train
         self.job, self.corpus = job, corpus
@@ -83,7 +83,7 @@ class Plan:
         documents = {index: self.corpus[index] for index in self.split.validation}
         return [Task(f"held-out-{i}", document, all_anchors(document.loss_mask)) for i, document in documents.items()]
 
-    def orders(self, done: int) -> Iterator[Order]:
+    def orders(self, done: int) -> Iterator[StateRequest]:
         """What to ask the server for once `done` steps are done. Validation's states stay to the end."""
         for task, index in zip(self.validation_tasks(), self.split.validation, strict=True):
             yield self._order(task.key, index, self.steps + 1)
@@ -95,19 +95,14 @@ class Plan:
         training = self.schedule.peak(self._sizes[self.schedule.document]) + self._in_transit.max()
         return ByteSize(training), ByteSize(self._sizes[self.split.validation].sum())
 
-    def _order(self, key: str, index: int, last_step: int) -> Order:
+    def _order(self, key: str, index: int, last_step: int) -> StateRequest:
         input_ids = self.corpus[index].input_ids.tolist()
-        return Order(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
+        return StateRequest(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
 
     def draft_tokens(self) -> np.ndarray | None:
         """The ids of a smaller draft vocabulary, if there is one."""
         count, vocab_size = self.job.config.drafter.vocab_size, self.job.target.vocab_size
-        return None if count == vocab_size else self.corpus.commonest_tokens(self.split.training, count, vocab_size)
-
-
-def choose_probe(corpus: Corpus, among: np.ndarray) -> list[int]:
-    """Of these documents, the one nearest in length to what is held against transformers."""
-    return corpus[among[np.abs(corpus.lengths[among] - PROBE_TOKENS).argmin()]].input_ids.tolist()
+        return None if count == vocab_size else self.corpus.most_common_tokens(self.split.training, count, vocab_size)
 
 
 def share_out(tasks: list[Task], workers: int, spec: DrafterSpec | None = None) -> list[list[Task]]:

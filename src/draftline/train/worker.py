@@ -12,85 +12,81 @@ import torch
 from torch import Tensor, distributed
 
 from draftline.data.corpus import Corpus
-from draftline.drafter.checkpoint_tensors import open_tensors
 from draftline.drafter.fp8_check import fp8_fault
-from draftline.drafter.loss import Objective
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack, Packer
 from draftline.drafter.spec import DrafterSpec
-from draftline.drafter.step import Step
-from draftline.drafter.store import load_drafter
+from draftline.drafter.step import Objective, Step
+from draftline.drafter.store import load_drafter, open_tensors
 from draftline.errors import DraftlineError, ServerFault
-from draftline.handoff.volume import Volume
-from draftline.run import machine
-from draftline.run.children import end_after_parent
-from draftline.run.status import STOP_GRACE_SECONDS
+from draftline.hidden_states.volume import Volume
+from draftline.runs.status import STOP_GRACE_SECONDS
+from draftline.system import machine
+from draftline.system.processes import end_after_parent
 from draftline.target.shared import SharedWeights, load_shared
-from draftline.train.checkpoint import load_checkpoint
-from draftline.train.feed import Feed
+from draftline.train.args import SERVER_FAULT_STATUS, STACKS_SIGNAL, WorkerArgs
+from draftline.train.checkpoints import load_checkpoint
+from draftline.train.distributed import RankZeroLogger, SharedFailure
+from draftline.train.loader import BatchLoader
 from draftline.train.loop import Loop
-from draftline.train.plan import Plan
-from draftline.train.supply import Supply
-from draftline.train.team import SharedFailure
-from draftline.train.voice import Voice
-from draftline.train.watchdog import STACKS_SIGNAL
-from draftline.train.workers import SERVER_S_FAULT, Brief
-from draftline.train.zero import Learner, join_workers
+from draftline.train.plan import DataPlan
+from draftline.train.provider import StateProvider
+from draftline.train.zero import ZeroEngine, join_workers
 
 
-def work(brief: Brief) -> None:
-    folder = brief.job.folder
+def work(args: WorkerArgs) -> None:
+    folder = args.job.folder
     folder.enter_as_worker()
-    faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{brief.rank}"), os.O_WRONLY | os.O_CREAT, 0o666))
+    faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{args.rank}"), os.O_WRONLY | os.O_CREAT, 0o666))
     end_after_parent(STOP_GRACE_SECONDS)  # the watchdog has then gone too
-    loop = assemble(brief)
+    loop = assemble(args)
     # Until now there was nothing to save, and SIGTERM simply ended the process.
     signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
-    loop.run(brief.done)
-    loop.learner.total(0)  # leave together
+    loop.run(args.done)
+    loop.engine.total(0)  # leave together
 
 
-def assemble(brief: Brief) -> Loop:
-    job, config, train = brief.job, brief.job.config, brief.job.config.train
+def assemble(args: WorkerArgs) -> Loop:
+    job, config, train = args.job, args.job.config, args.job.config.train
     cuda, tuned = config.run.device == "cuda", train.step == "tuned"
-    device = torch.device("cuda", brief.gpu) if cuda else torch.device("cpu")
-    voice = Voice(job.folder, brief.rank == 0)
+    device = torch.device("cuda", args.gpu) if cuda else torch.device("cpu")
+    logger = RankZeroLogger(job.folder, args.rank == 0)
     if cuda:
         sys.setswitchinterval(2e-4)  # or the feed's thread keeps the loop from launching kernels, 5 ms at a time
     else:
         machine.reuse_freed_memory()
     # Longer than the watchdog waits, which ends a hang with its stacks.
     patience = config.server.startup_seconds + config.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
-    join_workers(device, brief.rank, train.workers, brief.rendezvous, patience)
+    join_workers(device, args.rank, train.workers, args.rendezvous, patience)
 
-    plan, dtype = Plan(job, Corpus(Path(brief.corpus))), torch.bfloat16 if cuda else torch.float32
-    voice.status(activity="loading the target's embedding and head")
+    plan, dtype = DataPlan(job, Corpus(Path(args.corpus))), torch.bfloat16 if cuda else torch.float32
+    logger.status(activity="loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
-    supply = Supply(plan, shared) if brief.rank == 0 else None
+    provider = StateProvider(plan, shared) if args.rank == 0 else None
 
-    voice.status(activity="building the drafter")
+    logger.status(activity="building the drafter")
     spec = DrafterSpec.of(config, job.target)
-    drafter, draft_tokens = first_drafter(plan, spec, shared, brief.done)
+    drafter, draft_tokens = first_drafter(plan, spec, shared, args.done)
     objective = Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha)
     step = Step(drafter.to(device, dtype), shared, objective, draft_tokens, tuned)
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)
-    feed = Feed(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, brief.rank, step)
+    loader = BatchLoader(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, args.rank, step)
 
     # On a GPU the pack is the largest there can be: kernels are tuned for it, and too little memory shows now.
     largest = (max(train.pack_tokens, config.data.max_tokens), train.pack_anchors) if cuda else ()
-    blank = packer.blank(feed.shape.dtype, *largest)
-    voice.status(activity="compiling the step" if tuned else "starting the optimizer")
+    blank = packer.blank(loader.shape.dtype, *largest)
+    logger.status(activity="compiling the step" if tuned else "starting the optimizer")
     precision = choose_precision(step, packer, blank, train.fp8)
-    voice.status(precision=precision)
-    learner = Learner(step, train)
-    learner.warm_up(blank)
-    if brief.done:
-        voice.status(activity=f"loading the checkpoint of step {brief.done:,}")
-        load_checkpoint(job.folder.checkpoint(brief.done), learner, brief.done)
-    return Loop(job, plan, feed, learner, brief.data_fingerprint, Event(), supply)
+    logger.status(precision=precision)
+    engine = ZeroEngine(step, train)
+    engine.warm_up(blank)
+    if args.done:
+        logger.status(activity=f"loading the checkpoint of step {args.done:,}")
+        load_checkpoint(job.folder.checkpoint(args.done), engine, args.done)
+    return Loop(job, plan, loader, engine, args.data_fingerprint, Event(), provider)
 
 
-def first_drafter(plan: Plan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:
+def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:
     """And its draft vocabulary. After `done` steps its weights don't matter, as the checkpoint's follow."""
     config = plan.job.config
     if config.drafter.init and not done:
@@ -118,20 +114,20 @@ def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -
 
 
 def main() -> None:
-    brief = Brief.model_validate_json(sys.argv[1])
+    args = WorkerArgs.model_validate_json(sys.argv[1])
     exit_status = 1
     try:
-        work(brief)
+        work(args)
         exit_status = 0
     except DraftlineError as error:
         root = error.__cause__ if isinstance(error, SharedFailure) else error
-        exit_status = SERVER_S_FAULT if isinstance(root, ServerFault) else error.exit_status
+        exit_status = SERVER_FAULT_STATUS if isinstance(root, ServerFault) else error.exit_status
         print(error, file=sys.stderr)  # a full disk may refuse the status
-        brief.job.folder.status.fail(str(error))
+        args.job.folder.status.fail(str(error))
     except Exception as error:
         traceback.print_exc()
-        log = brief.job.folder.log(f"worker-{brief.rank}")
-        brief.job.folder.status.fail(f"Worker {brief.rank} failed: {type(error).__name__}: {error} See {log}.")
+        log = args.job.folder.log(f"worker-{args.rank}")
+        args.job.folder.status.fail(f"Worker {args.rank} failed: {type(error).__name__}: {error} See {log}.")
     finally:
         os._exit(exit_status)  # tearing down a process group hangs if a peer is gone
 

@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 from draftline.config.schema import TrainConfig
 from draftline.drafter.pack import Pack
 from draftline.drafter.step import Step
-from draftline.train.team import Team
+from draftline.train.distributed import ControlGroup
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -33,11 +33,11 @@ def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str,
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
 
 
-class Learner:
+class ZeroEngine:
     """The weights compute in the head's dtype. Their masters and AdamW's moments are fp32, and sharded."""
 
     def __init__(self, step: Step, config: TrainConfig) -> None:
-        self.step, self.device, self.team = step, step.head.device, Team()
+        self.step, self.device, self.group = step, step.head.device, ControlGroup()
         self._began, self._computed = (_Moment(self.device) for _ in range(2))
         # torch's own AdamW, so that DeepSpeed compiles nothing.
         self._adamw = torch.optim.AdamW(

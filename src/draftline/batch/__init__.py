@@ -1,1 +1,0 @@
-"""Jobs that run the target alone, on every GPU: `draftline regenerate` and `draftline extract`."""

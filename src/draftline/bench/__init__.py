@@ -1,1 +1,0 @@
-"""The target in real vLLM, as users will meet it: served with a drafter, and timed beside its baselines."""

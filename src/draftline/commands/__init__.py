@@ -1,0 +1,1 @@
+"""The bodies of the commands, which the command line and the Python API share."""

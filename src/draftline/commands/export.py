@@ -1,0 +1,101 @@
+"""`draftline export`: a checkpoint's weights as a drafter's folder, with a model card."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from draftline.config import Config, load_config, parse_config
+from draftline.drafter.formats import Form, check_form, format_for
+from draftline.drafter.model_card import model_card
+from draftline.drafter.spec import DrafterSpec
+from draftline.errors import BadInput
+from draftline.jobs import preflight
+from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
+from draftline.runs.folder import RunFolder
+from draftline.system import node
+from draftline.system.storage import make_folder
+from draftline.target.config import read_target
+
+
+@dataclass(frozen=True)
+class _Source:
+    config: Config
+    step: int
+    checkpoint: Path | None  # None for the run's drafter/
+
+    @classmethod
+    def choose(cls, folder: RunFolder, choice: str) -> Self:
+        saved = {step_of(path): path for path in folder.checkpoints()}
+        if not saved and choice == "last" and folder.drafter.is_dir():
+            return cls(load_config(folder.config), max(folder.metrics.validations(), default=0), None)
+        best = best_of(folder.checkpoints())
+        named = {"last": max(saved, default=-1), "best": best.step if best else -1}
+        if (step := int(choice) if choice.isdecimal() else named.get(choice, -1)) not in saved:
+            steps = f"It has those of steps {', '.join(map(str, saved))}" if saved else "It has none yet"
+            raise BadInput(f"{folder.path} has no checkpoint `{choice}`. {steps}. Give last, best or a step.")
+        return cls.of(saved[step])
+
+    @classmethod
+    def of(cls, checkpoint: Path) -> Self:
+        if (found := damage(checkpoint)) or not (manifest := Manifest.read(checkpoint)):
+            raise BadInput(f"{checkpoint} is damaged: {found}. Choose another with --checkpoint.")
+        sections: dict[str, Any] = {}
+        for dotted, value in manifest.settings.items():
+            section, key = dotted.split(".")
+            sections.setdefault(section, {})[key] = value
+        return cls(parse_config(sections), manifest.step, checkpoint)
+
+
+def export(
+    run_dir: Path | str,
+    out: Path | str,
+    form: Form | None = None,
+    checkpoint: str = "last",
+    dtype: Literal["bfloat16", "float32"] | None = None,
+    model: str | None = None,
+) -> str:
+    """`run_dir` may be one of a run's checkpoints, and `model` the target's new place. Returns what was done."""
+    run_dir, out = node.place(run_dir).resolve(), node.place(out)
+    _check_folders(run_dir, out)
+    if (run_dir / "manifest.json").is_file():
+        in_a_run = run_dir.parent.name == "checkpoints"
+        folder, source = RunFolder(run_dir.parents[1] if in_a_run else run_dir), _Source.of(run_dir)
+    else:
+        source = _Source.choose(folder := RunFolder(run_dir), checkpoint)
+    target = read_target(node.placed_model(model or source.config.target.model))
+    config = source.config.with_values({"target.model": target.name})
+    spec = DrafterSpec.of(config, target)
+    check_form(form := form or format_for(spec, target), spec, target)
+    make_folder(out.parent, "folder")
+    preflight.require("train", "torch")
+
+    import torch
+
+    from draftline.drafter.store import Contents, load_drafter, open_tensors, write_drafter
+    from draftline.target.shared import load_shared
+
+    if source.checkpoint:
+        weights = {key.removeprefix("weight/"): its for key, its in open_tensors(source.checkpoint, "weight/").items()}
+        tokens = open_tensors(source.checkpoint, "draft_tokens").get("draft_tokens")
+    else:
+        drafter, tokens = load_drafter(str(folder.drafter.resolve()), spec)
+        weights = drafter.state_dict()
+    if (width := len(weights["norm.weight"])) != target.hidden_size:
+        raise BadInput(f"This drafter has width {width}, and {target.name} has {target.hidden_size}.")
+    if dtype not in (None, "bfloat16", "float32"):
+        raise BadInput(f"The dtype is {dtype!r}. Give bfloat16 or float32.")
+    as_trained = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
+    head = None if tokens is None else load_shared(target, torch.device("cpu"), as_trained).head[tokens]
+    weights = {name: weight.to(as_trained) for name, weight in weights.items()}
+    card = model_card(config, spec, form, source.step, folder.metrics.read())
+    write_drafter(out.resolve(), Contents(spec, weights, tokens, head, config.data.thinking, card), target, form)
+    return f"Exported step {source.step:,} to {out}, in the {form} format."
+
+
+def _check_folders(run_dir: Path, out: Path) -> None:
+    if not run_dir.is_dir():
+        raise BadInput(f"{run_dir} is not a run's folder.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadInput(f"{out} exists, and is not an empty folder. Choose another.")
+    if node.volume() and not out.resolve().is_relative_to(node.place("runs")):
+        raise BadInput(f"{out} would be lost with this container. Export to a folder under runs/.")

@@ -1,0 +1,121 @@
+"""`draftline plan`: the advice, and how it is told."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from draftline.config import Config
+from draftline.data.sources import is_here
+from draftline.errors import BadInput
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.launch.doctor.memory import gpus_per_server, trainer_fits
+from draftline.planning.hours import Forecast, Setup, Workload, best_split, forecast, use_idle_time, with_replay
+from draftline.planning.measured import Measured, server_gpus
+from draftline.planning.workload import estimate_workload
+from draftline.runs.folder import RunFolder
+from draftline.runs.rates import Rates
+from draftline.system import machine
+
+
+@dataclass(frozen=True)
+class Advice:
+    job: Job
+    measured: Measured
+    work: Workload
+    configured: Forecast
+    best: Forecast
+    gpus_per_server: int | None  # None where the GPUs are not ours to divide
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        setup = self.best.setup
+        values = {f"train.{key}": getattr(setup, key) for key in ("epochs", "passes", "anchors_per_token")}
+        if size := self.gpus_per_server:
+            values |= {"train.workers": setup.workers, "server.tensor_parallel": size}
+            values["server.replicas"] = setup.server_gpus // size
+        return values
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "hours": self.configured.hours,
+            "configured": asdict(self.configured),
+            "best": asdict(self.best),
+            "settings": self.settings,
+            "tokens": round(self.work.tokens),
+            "measured": {"run": str(self.measured.folder.path), "steps": self.measured.steps},
+            "costs": asdict(self.measured.costs),
+        }
+
+    def __str__(self) -> str:
+        data = f"The job has about {self.work.tokens:,.0f} tokens to train on."
+        if not is_here(self.job.config.data):
+            data = "The job's data is not here yet, so this is for a billion tokens like that run's."
+        lines = [
+            f"In {self.measured.folder.path}, {Rates.of(self.measured.folder)}.",
+            f"{data} Modelled from {self.measured.steps} of that run's steps, and without preparing the data:\n",
+            f"{'':15}{'GPUs':>8}{'epochs':>8}{'passes':>8}{'anchors':>9}{'steps':>10}{'hours':>8}{'waiting':>9}",
+            self._row("as configured", self.configured),
+        ]
+        if self.best.setup == self.configured.setup and self.gpus_per_server in (None, self._tensor_parallel):
+            return "\n".join([*lines, "\nNo other split of the GPUs, passes or anchor budget does better."])
+        lines += [self._row("best", self.best), "\nFor the best, add to `make train`:"]
+        settings = " ".join(f"{key}={value}" for key, value in self.settings.items())
+        return "\n".join([*lines, f"  {self._gpu_lists()}SET='{settings}'"])
+
+    @property
+    def _tensor_parallel(self) -> int:
+        return self.job.config.server.tensor_parallel
+
+    def _row(self, name: str, its: Forecast) -> str:
+        setup = its.setup
+        gpus = "shared" if self.measured.costs.shared else f"{setup.server_gpus} + {setup.workers}"
+        hours = f"{its.hours:,.1f}" if its.hours >= 1 else f"{its.hours:.2g}"
+        return (
+            f"{name:15}{gpus:>8}{setup.epochs:8}{setup.passes:8}{setup.anchors_per_token:9.3g}{its.steps:10,}"
+            f"{hours:>8}{its.waiting:9.0%}"
+        )
+
+    def _gpu_lists(self) -> str:
+        if not self.gpus_per_server:
+            return ""
+        config, setup = self.job.config, self.best.setup
+        listed = [*(config.server.gpus or ()), *(config.train.gpus or ())]
+        gpus = list(map(str, listed if len(listed) == (count := setup.server_gpus + setup.workers) else range(count)))
+        return f"SERVER_GPUS={','.join(gpus[: setup.server_gpus])} TRAINER_GPUS={','.join(gpus[setup.server_gpus :])} "
+
+
+def plan(config: Config, run_dir: Path | None) -> Advice:
+    measured = Measured.of(RunFolder.find(run_dir)) if run_dir else Measured.find(config)
+    if (model := measured.config.target.model) != config.target_name:
+        raise BadInput(f"{measured.folder.path} is a run of {model}, and says nothing of {config.target.model}.")
+    job = resolve(
+        _on_the_machine_of(measured.config, config).with_values({"drafter.init_optional": True}), Placement((), ())
+    )
+    costs, train = measured.costs, job.config.train
+    work = estimate_workload(job, Job(measured.config, job.target))
+    setup = Setup(server_gpus(job.config), train.workers, train.epochs, train.passes, train.anchors_per_token)
+    size = None if costs.shared or not job.config.has_own_server else gpus_per_server(job)
+    best = forecast(costs, work, with_replay(setup))
+    if size:
+        best = best_split(costs, work, best.setup, size, _fewest_workers(job))
+    if not costs.shared:
+        best = use_idle_time(costs, work, best)
+    return Advice(job, measured, work, forecast(costs, work, setup), best, size)
+
+
+def _on_the_machine_of(run: Config, config: Config) -> Config:
+    """What the config leaves to the machine is as it was in that run, wherever this is asked."""
+    server = config.server.filled(engine=run.server.engine)
+    if not (server.gpus or server.replicas or server.tensor_parallel):
+        server = server.filled(replicas=run.server.replicas, tensor_parallel=run.server.tensor_parallel)
+    train = config.train.filled(workers=len(config.train.gpus or ()) or run.train.workers)
+    return config.model_copy(update={"run": config.run.filled(device=run.run.device), "server": server, "train": train})
+
+
+def _fewest_workers(job: Job) -> int:
+    """Fewer share the optimizer's state among fewer GPUs."""
+    gpus, workers = machine.visible_gpus(), job.config.train.workers
+    fitting = (n for n in range(1, workers) if not gpus or trainer_fits(job.with_values({"train.workers": n}), gpus))
+    return next(fitting, workers)

@@ -1,0 +1,39 @@
+"""The hidden-state server: two engines behind vLLM's protocol."""
+
+import os
+
+from draftline.config import Config
+from draftline.jobs import preflight
+from draftline.jobs.placement import Placement, environment
+from draftline.jobs.resolve import resolve
+from draftline.server.replicas import serve_replicas
+from draftline.system import machine, node
+from draftline.system.storage import make_folder
+
+# Its output is read in logs, where bars and colours are noise.
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "NO_COLOR": "1"}
+
+
+def serve(config: Config) -> None:
+    """Serves until interrupted. It needs neither the data nor the run's folder."""
+    placement = Placement.of(config, together=False)
+    preflight.check_server_machine(config, placement)
+    os.environ.update(_QUIET | dict(os.environ) | environment(placement.server) | config.server.env)
+    job = resolve(config, placement)
+    preflight.check_engine(job)
+    preflight.check_port(job)
+    make_folder(job.config.handoff.dir, "handoff.dir")
+    if not node.api_key() and not machine.is_loopback(host := job.config.server.host) and not node.volume():
+        print(f"Anyone who can reach {host} can use this server. Export VLLM_API_KEY on both sides to stop that.")
+    if job.config.server.replicas > 1:
+        serve_replicas(job, placement.server)
+    elif job.config.server.engine == "vllm":
+        from draftline.server.vllm_engine import serve_vllm
+
+        serve_vllm(job)
+    else:
+        from draftline.server.app import serve_transformers
+
+        if job.config.run.device == "cpu":
+            machine.reuse_freed_memory()
+        serve_transformers(job)

@@ -1,0 +1,40 @@
+"""`draftline serve-drafter`: the target with its drafter, for real requests."""
+
+import shlex
+
+from draftline.config import Config
+from draftline.drafter.formats import serving_flags
+from draftline.errors import RunFailed
+from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
+from draftline.evaluation.bench.report import Report
+from draftline.jobs import preflight
+from draftline.server.vllm_engine import start_vllm
+
+
+def serve_drafter(config: Config) -> None:
+    """Until interrupted. It takes the first of bench.drafters, or the run's own."""
+    setup = Setup.of(config.with_values({"drafter.init": None}))
+    job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
+    preflight.check_port(job)
+    own = [
+        "--max-model-len=auto" if job.config.run.device == "cuda" else f"--max-model-len={job.config.data.max_tokens}"
+    ]
+    own += serving_flags(job.target)
+    arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *own)
+    print(shlex.join(["vllm", "serve", *arguments]), flush=True)
+    if job.config.run.device == "cpu":
+        print(f"WARNING: {GREEDY_ONLY} Send a temperature of 0 with each request.", flush=True)
+    server = start_vllm(arguments, setup.environment())
+    try:
+        server.process.wait()
+        raise RunFailed(f"{server.ending} Its own output is above.")
+    finally:
+        server.stop(grace_seconds=20)
+
+
+def speculative_tokens(setup: Setup, drafter: str) -> int:
+    """The newest benchmark's best at its lowest concurrency, or else the whole block."""
+    for report in filter(None, map(Report.read, sorted(setup.job.folder.bench.glob("*"), reverse=True))):
+        if rows := [row for row in report.best() if row.arm == drafter]:
+            return min(setup.drafters[drafter], min(rows, key=lambda row: row.concurrency).speculative_tokens)
+    return setup.drafters[drafter]

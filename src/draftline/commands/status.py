@@ -1,0 +1,120 @@
+"""`draftline status` and `draftline logs`."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ByteSize
+
+from draftline.errors import BadInput, RunFailed
+from draftline.runs.folder import RunFolder
+from draftline.runs.monitor.snapshot import Snapshot
+from draftline.runs.status import State
+from draftline.system.logs import LogFollower
+
+_ON_THE_WAY = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
+_SECONDS_TO_BEGIN = 60
+
+
+def show_status(folder: RunFolder, as_json: bool) -> None:
+    snapshot = Snapshot.of(folder)
+    if as_json:
+        print(json.dumps(snapshot.as_json(), separators=(",", ":")))
+        return
+    lines = [_headline(folder, snapshot), *filter(None, [snapshot.status.error])]
+    lines += [f"  {label:9}{text}" for label, text in _details(snapshot)]
+    print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))
+
+
+def wait_for(run_dir: Path | None, wanted: State, timeout_seconds: float | None = None) -> RunFolder:
+    """Until the run has reached that state, or gone well past it. Raises if it ends otherwise."""
+    began = time.monotonic()
+    enough = _ON_THE_WAY[_ON_THE_WAY.index(wanted) :] if wanted in _ON_THE_WAY else [wanted]
+    limit = math.inf if timeout_seconds is None else timeout_seconds
+    folder = _await_start(run_dir, min(limit, _SECONDS_TO_BEGIN))
+    while (status := folder.observe()).state not in enough:
+        if status.state.is_final:
+            raise RunFailed(f"The run is {status.state}, and will not be {wanted}. {status.error or ''}".strip())
+        if time.monotonic() - began > limit:
+            raise RunFailed(f"After {limit:g} s the run is {status.state}, and not yet {wanted}.")
+        time.sleep(0.2)
+    return folder
+
+
+def _await_start(run_dir: Path | None, seconds: float) -> RunFolder:
+    """A script may ask before the run has made its folder."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(BadInput):
+            return RunFolder.find(run_dir)
+        time.sleep(0.2)
+    return RunFolder.find(run_dir)
+
+
+def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
+    status = snapshot.status
+    facts = [f"{folder.path}: {status.state}"]
+    if status.state == State.STALLED:
+        facts.append(f"no sign of life for {_duration(snapshot.silent_seconds)} after `{status.activity}`")
+    elif not status.state.is_final and status.activity != "training":
+        facts.append(status.activity)
+    if status.steps:
+        facts.append(f"step {status.step:,} of {status.steps:,}")
+    if snapshot.seconds_left is not None:
+        facts.append(f"about {_duration(snapshot.seconds_left)} left")
+    return ", ".join(facts)
+
+
+def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    status, rates = snapshot.status, snapshot.rates
+    if snapshot.loading:
+        yield "loading", snapshot.loading
+    if status.loss is not None:
+        yield "loss", f"{status.loss:.3f}"
+    if status.acceptance_length is not None:
+        yield "held out", f"acceptance length {status.acceptance_length:.2f} at step {status.validated_step:,}"
+    if rates:
+        if rates.server:
+            yield "server", f"{rates.server:,.0f} tokens/s while it has work"
+        yield (
+            "trainer",
+            f"{rates.trainer:,.0f} tokens/s, waiting {rates.waiting:.0%}: the {rates.bottleneck} is the bottleneck",
+        )
+    if status.skipped_documents or status.skipped_steps:
+        yield "skipped", f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps"
+    if snapshot.volume_bytes is not None and snapshot.quota_bytes:
+        yield "volume", _share(snapshot.volume_bytes, snapshot.quota_bytes)
+    for gpu in snapshot.gpus:
+        load = "" if gpu.load is None else f", {gpu.load:.0%} busy"
+        yield "GPU", f"{gpu.label}: {_share(gpu.used_bytes, gpu.total_bytes)}{load}"
+
+
+def _share(used: int, total: int) -> str:
+    return f"{ByteSize(used).human_readable(separator=' ')} of {ByteSize(total).human_readable(separator=' ')}"
+
+
+def _duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def show_logs(folder: RunFolder, follow: bool) -> None:
+    """When following, ends as the run does, and with its exit status."""
+    follower, shown = LogFollower(folder.log("run")), ""
+    while True:
+        live = follow and folder.is_live
+        for line in follower.new_lines():
+            print(line, flush=True)
+            shown = (shown + line + "\n")[-(2**16) :]
+        if not live:
+            break
+        time.sleep(0.2)
+    status = folder.observe()
+    if follow and status.state != State.DONE:
+        if status.error and status.error in shown:
+            sys.exit(status.exit_status)
+        raise RunFailed(status.error or "Stopped before the end.")

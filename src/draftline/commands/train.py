@@ -1,0 +1,26 @@
+"""`draftline train`: alone, as the stack's trainer, or as one of a cluster."""
+
+from contextlib import nullcontext
+
+from draftline.config import Config
+from draftline.errors import DraftlineError
+from draftline.jobs.job import volume_dir
+from draftline.system.liveness import LivenessLock
+
+
+def train(config: Config, paired: bool) -> None:
+    with LivenessLock(volume_dir(config), "trainer").held() if paired else nullcontext():  # before the slow imports
+        from draftline.launch.admission import LaunchMode, admit
+        from draftline.launch.cluster import Cluster
+        from draftline.launch.train import launch
+
+        if (cluster := Cluster.join()) and cluster.rank > 0:
+            cluster.follow()
+            return
+        serving: LaunchMode = "paired" if paired else "foreign"
+        try:
+            launch(*admit(config, serving), serving, cluster)
+        except DraftlineError as error:
+            if cluster:
+                cluster.announce(str(error))
+            raise

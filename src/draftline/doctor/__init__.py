@@ -1,1 +1,0 @@
-"""`draftline doctor`: whether this machine can run this job, found out before any model loads."""

@@ -1,1 +1,0 @@
-"""Scores stored drafters on the target's own responses to given prompts."""

@@ -1,0 +1,100 @@
+"""The ways to serve a target: alone, with its own MTP head, or with a drafter."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from draftline.config import Config
+from draftline.drafter.formats import read_spec, speculation_flags
+from draftline.errors import BadInput
+from draftline.jobs import placement, preflight
+from draftline.jobs.job import Job
+from draftline.jobs.resolve import resolve
+from draftline.runs.folder import RunFolder
+from draftline.server import vllm_engine
+from draftline.system import node
+from draftline.target.files import read_weights
+
+GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
+
+
+@dataclass(frozen=True)
+class Arm:
+    method: Literal["none", "mtp", "dflash"]
+    tokens: int = 0  # vLLM's num_speculative_tokens
+    drafter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.drafter or {"none": "no speculation", "mtp": "the target's MTP head"}[self.method]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One vLLM on the GPUs of one of the job's servers."""
+
+    job: Job
+    gpus: tuple[str, ...]
+    drafters: dict[str, int]  # and the most tokens that each proposes
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        init = config.drafter.init
+        config = config.with_values(
+            {"server.engine": "vllm", "server.urls": (), "handoff.offline": None, "drafter.init": None}
+        )
+        where = placement.Placement.of(config, together=False)
+        preflight.check_server_machine(config, where)
+        job, notes = resolve(config, where), []
+        names = [node.placed_model(name) for name in config.bench.drafters] or _own(job.folder)
+        specs = {name: read_spec(name, job.target) for name in names}
+        if init and not config.bench.drafters:
+            try:
+                spec = read_spec(init := node.placed_model(init), job.target)
+                if refusal := read_weights(init).refusal:
+                    raise BadInput(refusal)
+                specs[init] = spec
+            except BadInput as error:
+                notes.append(f"Leaving out drafter.init: {error}")
+        if not specs:
+            raise BadInput(f"{job.folder.path} has no drafter yet. Train or export one, and name it in bench.drafters.")
+        if not names:
+            notes.append(f"{job.folder.path} has no drafter yet.")
+        for name, spec in specs.items():
+            if job.config.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
+                raise BadInput(f"{name} mixes sliding and full layers, which vLLM's CPU build can't serve.")
+        drafters = {name: spec.block_size - 1 for name, spec in specs.items()}
+        return cls(job, where.server[: job.config.server.tensor_parallel], drafters, tuple(notes))
+
+    def arms(self) -> list[Arm]:
+        bench, arms = self.job.config.bench, [Arm("none")]
+        if self.job.target.mtp_layers:
+            arms += [Arm("mtp", tokens) for tokens in sorted({*bench.mtp_tokens})]
+        for name, most in self.drafters.items():
+            counts = {min(most, tokens) for tokens in bench.speculative_tokens or (3, 7, most)}
+            arms += [Arm("dflash", tokens, name) for tokens in sorted(counts)]
+        return arms
+
+    def arguments(self, arm: Arm, *own: str) -> list[str]:
+        """For `vllm serve`. bench.extra_args come last, and so win."""
+        flags = vllm_engine.common_arguments(self.job)
+        if self.job.config.run.device == "cpu" and self.job.target.hybrid:
+            flags.append("--no-enable-prefix-caching")  # for a hybrid, that needs Triton
+        if arm.drafter:
+            flags += speculation_flags(arm.drafter, arm.tokens, self.job.config.data.thinking)
+        elif arm.method == "mtp":
+            flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
+        return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]
+
+    def environment(self) -> dict[str, str]:
+        # The other model runner is a way out for extraction. It can't serve a drafter with mixed layers.
+        own = {name: value for name, value in self.job.config.server.env.items() if name != "VLLM_USE_V2_MODEL_RUNNER"}
+        return vllm_engine.environment(
+            self.job, {"NO_COLOR": "1", **os.environ, **placement.environment(self.gpus), **own}
+        )
+
+
+def _own(folder: RunFolder) -> list[str]:
+    return [str(folder.drafter)] if folder.drafter.is_dir() else []

@@ -1,0 +1,49 @@
+"""Sends prompts to a server, so many at a time, and measures how it answers."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from draftline.config.schema import BenchConfig
+from draftline.hidden_states.client import Client
+from draftline.system.threads import in_order
+
+
+class Measurement(NamedTuple):
+    tokens_per_second: float  # over all streams
+    median_seconds: float  # for a whole response
+    p95_seconds: float
+    ms_per_token: float  # as one user sees it: the median, with the prompt's own pass counted in
+    acceptance_length: float | None  # by vLLM's counters
+    responses: list[list[int]]
+
+
+def measure(
+    client: Client, prompts: Sequence[list[int]], concurrency: int, config: BenchConfig, tick: Callable[[], None]
+) -> Measurement:
+    def ask(limit: int, index: int) -> tuple[list[int], float]:
+        began = time.perf_counter()
+        tokens, _ = client.generate(prompts[index % len(prompts)], limit, config.temperature)
+        return tokens, time.perf_counter() - began
+
+    def send(count: int, limit: int) -> list[tuple[list[int], float]]:
+        return list(in_order(partial(ask, limit), iter(range(count)), concurrency, tick))
+
+    send(concurrency, min(16, config.max_new_tokens))  # a new size of batch may compile or allocate
+    before, began = client.counters(), time.perf_counter()
+    replies = send(concurrency * config.requests_per_stream, config.max_new_tokens)
+    elapsed, counted = time.perf_counter() - began, client.counters() - before
+    rounds, accepted = (counted[f"vllm:spec_decode_num_{name}_total"] for name in ("drafts", "accepted_tokens"))
+    seconds = [its for _, its in replies]
+    return Measurement(
+        tokens_per_second=sum(len(tokens) for tokens, _ in replies) / elapsed,
+        median_seconds=statistics.median(seconds),
+        p95_seconds=float(np.quantile(seconds, 0.95)),
+        ms_per_token=statistics.median(1000 * its / len(tokens) for tokens, its in replies),
+        acceptance_length=1 + accepted / rounds if rounds else None,
+        responses=[tokens for tokens, _ in replies],
+    )

@@ -1,0 +1,102 @@
+"""A benchmark's results: as data, and as a table."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from draftline.system.storage import write_atomically
+
+FORMAT = 1
+_COLUMNS = (
+    "arm",
+    "num_speculative_tokens",
+    "tokens/s",
+    "speed-up",
+    "median s",
+    "p95 s",
+    "ms a token",
+    "acceptance",
+    "same text",
+)
+
+
+class Row(BaseModel, frozen=True):
+    arm: str
+    speculative_tokens: int
+    concurrency: int
+    tokens_per_second: float
+    speed_up: float  # over no speculation, at this concurrency
+    median_seconds: float
+    p95_seconds: float
+    ms_per_token: float
+    acceptance_length: float | None
+    same_text: float | None  # the share of the responses that equal those with no speculation; None at a temperature
+
+
+class Report(BaseModel):
+    format: int = Field(default=FORMAT, le=FORMAT)
+    target: str
+    setting: str  # in words: the machine, the prompts and the decoding
+    rows: list[Row] = []
+    failures: dict[str, str] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        try:
+            return cls.model_validate_json((folder / "bench.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def best(self) -> list[Row]:
+        """For each arm and concurrency, its fastest number of speculative tokens."""
+        best: dict[tuple[str, int], Row] = {}
+        for row in self.rows:
+            key = (row.arm, row.concurrency)
+            best[key] = max(best.get(key, row), row, key=lambda its: its.tokens_per_second)
+        return list(best.values())
+
+    def table(self) -> str:
+        best, lines = self.best(), [f"# {_cell(self.target)}, served by vLLM", "", self.setting]
+        for concurrency, group in groupby(sorted(self.rows, key=_concurrency), _concurrency):
+            rows = list(group)
+            lines += [
+                "",
+                f"## {concurrency} at a time",
+                "",
+                f"| {' | '.join(_COLUMNS)} |",
+                "|---" * len(_COLUMNS) + "|",
+            ]
+            lines += [_line(row, row in best) for row in rows]
+            winner = max(rows, key=lambda row: row.tokens_per_second)
+            tokens = f", with num_speculative_tokens {winner.speculative_tokens}" if winner.speculative_tokens else ""
+            lines += ["", f"Fastest: {_cell(winner.arm)}{tokens}."]
+        for arm, cause in self.failures.items():
+            lines += ["", f"## Failed: {_cell(arm)}", "", *(f"    {line}" for line in cause.splitlines())]
+        return "\n".join(lines) + "\n"
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / "bench.json", self.model_dump_json(indent=2) + "\n")
+        write_atomically(folder / "bench.md", self.table())
+
+
+def _concurrency(row: Row) -> int:
+    return row.concurrency
+
+
+def _line(row: Row, is_best: bool) -> str:
+    cells = [
+        _cell(row.arm),
+        f"{row.speculative_tokens}{' (best)' * is_best}" if row.speculative_tokens else "",
+        f"{row.tokens_per_second:,.1f}",
+        *(f"{value:.2f}" for value in (row.speed_up, row.median_seconds, row.p95_seconds)),
+        f"{row.ms_per_token:.1f}",
+        f"{row.acceptance_length:.3f}" if row.acceptance_length else "",
+        f"{row.same_text:.0%}" if row.same_text is not None else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _cell(text: str) -> str:
+    return "".join(f"\\{letter}" if letter in "\\|<*`[" else letter for letter in " ".join(text.split()))

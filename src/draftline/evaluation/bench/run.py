@@ -1,0 +1,125 @@
+"""`draftline bench`: starts vLLM for each arm in turn, and gives each the same prompts."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from draftline.config import Config
+from draftline.data.prompts import read_prompts
+from draftline.data.render import Renderer
+from draftline.data.rows import check_files
+from draftline.errors import BadInput, RunFailed
+from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
+from draftline.evaluation.bench.load import Measurement, measure
+from draftline.evaluation.bench.report import Report, Row
+from draftline.hidden_states.client import Client
+from draftline.jobs import preflight
+from draftline.server.vllm_engine import DETERMINISTIC_FLAGS, start_vllm
+from draftline.system import machine, node
+from draftline.system.known_failures import explain
+from draftline.system.storage import locked_folder
+
+_FLATTERED = " WARNING: The run's drafter was trained on these prompts, which flatters it. Set bench.prompts."
+
+
+def bench(config: Config) -> Report:
+    """An arm that fails is reported, and the others go on. The results are saved after each."""
+    check_files(list(map(node.data_path, config.bench.prompts)))
+    setup = Setup.of(config.with_values({"server.host": "127.0.0.1"}))
+    if config.bench.temperature and setup.job.config.run.device == "cpu":
+        raise BadInput(f"{GREEDY_ONLY} Set bench.temperature=0, or use `draftline evaluate --temperature`.")
+    setup.job.folder.check_free()  # a live run would disturb the timing
+    preflight.require("train", "matplotlib")
+    from draftline.evaluation.bench.plot import plot
+
+    prompts, arms, folder = _prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
+    report = Report(target=setup.job.target.name, setting=_setting(setup, len(prompts)))
+    baseline: dict[int, Measurement] = {}
+    for note in setup.notes:
+        print(note)
+    with locked_folder(setup.job.folder.bench, "run.dir"):
+        folder.mkdir(exist_ok=True)
+        for number, arm in enumerate(arms, 1):
+            label = arm.name + f", {arm.tokens} speculative tokens" * bool(arm.tokens)
+            print(f"{number} of {len(arms)}: {label}", flush=True)
+            try:
+                for concurrency, measured in _serve_and_measure(setup, arm, prompts, folder / f"vllm-{number}.log"):
+                    alone = baseline.setdefault(concurrency, measured)
+                    report.rows.append(_row(arm, concurrency, measured, alone, config.bench.temperature))
+                    print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
+            except RunFailed as error:
+                if arm.method == "none":
+                    raise
+                report.failures[label] = explain(str(error))
+                print(f"  It failed, and the others go on. See {folder}/vllm-{number}.log.", flush=True)
+            report.write(folder)
+            plot(report, folder / "bench.png")
+    print(f"\n{report.table()}\nThis table, its data and a plot are in {folder}")
+    if report.failures:
+        raise RunFailed(f"{len(report.failures)} of {len(arms)} arms failed, for the reasons above.")
+    return report
+
+
+def _prompts(setup: Setup) -> list[list[int]]:
+    config, target, bench = setup.job.config, setup.job.target, setup.job.config.bench
+    renderer = Renderer(target.name, config.data.thinking, target.trust_remote_code)
+    room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
+    prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, config.run.seed)]
+    random.Random(config.run.seed).shuffle(prompts)  # a low concurrency takes only the first
+    return prompts
+
+
+def _serve_and_measure(
+    setup: Setup, arm: Arm, prompts: list[list[int]], log: Path
+) -> Iterator[tuple[int, Measurement]]:
+    setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
+    config, client = setup.job.config, Client(setup.job.server_url, setup.job.config.handoff.timeout_seconds)
+    length = min(
+        setup.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
+    )
+    own = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", *DETERMINISTIC_FLAGS)
+    server = start_vllm(setup.arguments(arm, *own), setup.environment(), log)
+
+    def check_alive() -> None:
+        if server.exit_status is not None:
+            raise RunFailed(server.exit_message())
+
+    try:
+        deadline = time.monotonic() + config.server.startup_seconds
+        while not client.is_ready():
+            check_alive()
+            if time.monotonic() > deadline:
+                raise RunFailed(f"vLLM was not ready in server.startup_seconds. See {log}.")
+            time.sleep(0.2)
+        for concurrency in sorted({*config.bench.concurrency}):
+            yield concurrency, measure(client, prompts, concurrency, config.bench, check_alive)
+    finally:
+        server.stop(grace_seconds=20)
+
+
+def _row(arm: Arm, concurrency: int, measured: Measurement, alone: Measurement, temperature: float) -> Row:
+    same = sum(map(list.__eq__, measured.responses, alone.responses)) / len(alone.responses)
+    return Row(
+        arm=arm.name,
+        speculative_tokens=arm.tokens,
+        concurrency=concurrency,
+        speed_up=measured.tokens_per_second / alone.tokens_per_second,
+        same_text=None if temperature else same,
+        **measured._asdict(),
+    )
+
+
+def _setting(setup: Setup, prompts: int) -> str:
+    config, bench = setup.job.config, setup.job.config.bench
+    where = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
+    how = f"at temperature {bench.temperature:g}" if bench.temperature else "greedy"
+    trained_on = {node.data_path(source.path) for source in config.data.sources if source.path}
+    is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
+    files = ", ".join(Path(name).name for name in bench.prompts)
+    return (
+        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends "
+        f"{bench.requests_per_stream} of {prompts:,} prompts from {files}, for up to {bench.max_new_tokens} "
+        f"new tokens, {how}.{_FLATTERED * is_seen}"
+    )

@@ -1,0 +1,35 @@
+"""A stored drafter, asked for its candidates."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftline.drafter.pack import Example, Packer
+from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.store import load_drafter
+from draftline.evaluation.tree import Candidates
+from draftline.target.shared import SharedWeights
+
+_ANCHORS_AT_ONCE = 128
+
+
+class Proposer:
+    def __init__(self, name: str, spec: DrafterSpec, shared: SharedWeights) -> None:
+        drafter, tokens = load_drafter(name, spec, shared)
+        self.spec, self._drafter, self._embedding = spec, drafter.to(shared.head).eval(), shared.embedding
+        self._tokens = (torch.arange(len(shared.head)) if tokens is None else tokens).to(shared.head.device)
+        self._head = shared.head if tokens is None else shared.head[self._tokens]
+        self._packer = Packer(spec, max_tokens=0, max_anchors=_ANCHORS_AT_ONCE)
+
+    @torch.inference_mode()
+    def propose(self, input_ids: list[int], states: Tensor, anchors: np.ndarray, ranks: int) -> Candidates:
+        """`states` are its taps: [tokens, taps, hidden_size]. Those of an anchor and after it are never looked at."""
+        example = Example(np.array(input_ids), np.ones(len(input_ids), bool), states, anchors)
+        found = []
+        for pack in self._packer.packs([example]):
+            logits = self._drafter(pack.to(self._head.device), self._embedding) @ self._head.T
+            found.append(logits.float().log_softmax(-1).topk(min(ranks, len(self._head))))
+        by_anchor = (len(anchors), self.spec.block_size - 1, -1)
+        tokens = self._tokens[torch.cat([best.indices for best in found])].view(by_anchor)
+        scores = torch.cat([best.values for best in found]).view(by_anchor)
+        return Candidates(tokens.cpu().numpy(), scores.cpu().numpy())

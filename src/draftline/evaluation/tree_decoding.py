@@ -1,0 +1,50 @@
+"""Greedy decoding with DDTree in transformers: the target verifies a whole tree in one forward pass."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import DynamicCache
+
+from draftline.errors import BadInput
+from draftline.evaluation.proposer import Proposer
+from draftline.evaluation.tree import Tree
+from draftline.target.model import TargetModel
+
+
+@torch.inference_mode()
+def decode_with_trees(
+    target: TargetModel, proposer: Proposer, prompt: list[int], limit: int, nodes: int
+) -> tuple[list[int], list[int]]:
+    """The response, and the drafted tokens accepted in each round. For a target whose every layer attends."""
+    if (window := getattr(target.model.config, "sliding_window", None)) and window < len(prompt) + limit:
+        raise BadInput(f"--decode can't go past the target's sliding window of {window:,} tokens.")
+    cache, taps = DynamicCache(), proposer.spec.taps
+
+    def forward(tokens: list[int], **options: Any) -> tuple[list[int], Tensor]:
+        input_ids = torch.tensor([tokens], device=target.device)
+        with target.tapping(input_ids, taps) as states:
+            logits = target.model(input_ids, past_key_values=cache, **options).logits
+        return logits[0].argmax(-1).tolist(), states[0].cpu()
+
+    response, states = forward(prompt, logits_to_keep=1)
+    rounds: list[int] = []
+    while len(response) < limit and target.stop_tokens.isdisjoint(response):
+        known = len(states)  # all but the anchor, which the target has chosen and not yet read
+        candidates = proposer.propose(prompt + response, F.pad(states, (0, 0, 0, 0, 0, 1)), np.array([known]), nodes)
+        tree = Tree.grow(response[-1], candidates.at(0), nodes)
+        sees = F.pad(torch.from_numpy(tree.ancestry()), (known, 0), value=True)[None, None].to(target.device)
+        positions = known + torch.tensor([tree.depths], device=target.device)
+        choices, tree_states = forward(tree.tokens, attention_mask=sees, position_ids=positions)
+
+        path = tree.walk(choices.__getitem__)
+        kept = [*range(known), *(known + node for node in path)]
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
+        states = torch.cat([states, tree_states[path]])
+        response += [choices[node] for node in path]
+        rounds.append(len(path) - 1)
+    end = next((i + 1 for i, token in enumerate(response) if token in target.stop_tokens), limit)
+    return response[: min(end, limit)], rounds

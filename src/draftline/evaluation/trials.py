@@ -1,0 +1,101 @@
+"""The rounds of verification that a server would take for a response that is already known.
+
+Whatever is drafted, the text is the target's own: its greedy one, or at a temperature a sample, as vLLM drafts greedily
+and accepts a token just when the target's sample equals it. So no cache is ever rolled back, and hybrids work too.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from draftline.drafter.acceptance import visit_chain
+from draftline.drafter.spec import DrafterSpec
+from draftline.errors import RunFailed
+from draftline.evaluation.proposer import Proposer
+from draftline.evaluation.results import Attempt, Options, Trial
+from draftline.evaluation.tree import Candidates, Tree
+from draftline.evaluation.tree_decoding import decode_with_trees
+from draftline.system import machine
+from draftline.target.config import Target
+from draftline.target.model import TargetModel
+from draftline.target.shared import load_shared
+
+
+def chain_rounds(response: Sequence[int], candidates: Candidates) -> list[int]:
+    """The drafted tokens accepted in each round. `candidates` are from each token of the response but the last."""
+
+    def accepted(anchor: int) -> int:
+        right = [*map(int.__eq__, candidates.tokens[anchor, :, 0].tolist(), response[anchor + 1 :]), False]
+        return right.index(False)
+
+    return visit_chain(range(len(response) - 1), accepted)
+
+
+def tree_rounds(response: Sequence[int], candidates: Candidates, nodes: int) -> list[int]:
+    def accepted(anchor: int) -> int:
+        tree, ahead = Tree.grow(response[anchor], candidates.at(anchor), nodes), [*response[anchor + 1 :], -1]
+        return len(tree.walk(lambda node: ahead[tree.depths[node]])) - 1
+
+    return visit_chain(range(len(response) - 1), accepted)
+
+
+_PROMPTS_AT_ONCE, _TOKENS_AT_ONCE = 32, 32768
+
+
+def run_trials(
+    drafters: dict[str, DrafterSpec],
+    target: Target,
+    prompts: Sequence[tuple[str, list[int]]],  # each with its source
+    options: Options,
+    on_progress: Callable[[int], None] = lambda _: None,
+) -> list[Trial]:
+    cuda = torch.cuda.is_available()
+    device = torch.device("cuda" if cuda else "cpu")
+    dtype = getattr(torch, options.dtype or ("bfloat16" if cuda else "float32"))
+    if not cuda:
+        machine.reuse_freed_memory()
+    shared = load_shared(target, device, dtype)
+    proposers = [Proposer(name, spec, shared) for name, spec in drafters.items()]
+    model = TargetModel(target, device, dtype)
+    layers = sorted({tap for spec in drafters.values() for tap in spec.taps})
+    torch.manual_seed(options.seed)
+
+    def attempts(prompt: list[int], response: list[int]) -> Iterator[Attempt]:
+        states = model.states([prompt + response], layers)[0].cpu()
+        anchors, nodes = len(prompt) + np.arange(max(1, len(response) - 1)), options.tree_nodes
+        for proposer in proposers:
+            taps = states[:, [layers.index(tap) for tap in proposer.spec.taps]]
+            candidates = proposer.propose(prompt + response, taps, anchors, nodes or 1)
+            tree, is_exact = None, None
+            if nodes and options.decode:
+                text, tree = decode_with_trees(model, proposer, prompt, options.max_new_tokens, nodes)
+                is_exact = text == response
+            elif nodes:
+                tree = tree_rounds(response, candidates, nodes)
+            yield Attempt(chain_rounds(response, candidates), tree, is_exact)
+
+    trials = []
+    try:
+        for group in _batches(prompts, options.max_new_tokens):
+            sources, batch = zip(*group, strict=True)
+            responses = model.generate(batch, [options.max_new_tokens] * len(batch), options.temperature)
+            for source, prompt, response in zip(sources, batch, responses, strict=True):
+                trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response))))
+            on_progress(len(trials))
+    except torch.OutOfMemoryError:
+        raise RunFailed("The GPU is too small for these drafters and prompts. Give fewer, or shorter ones.") from None
+    return trials
+
+
+def _batches(prompts: Sequence[tuple[str, list[int]]], new_tokens: int) -> Iterator[list[tuple[str, list[int]]]]:
+    """Of like lengths, and few enough to fit beside a large target."""
+    batch: list[tuple[str, list[int]]] = []
+    for source, prompt in sorted(prompts, key=lambda its: len(its[1])):
+        if batch and (
+            len(batch) == _PROMPTS_AT_ONCE or (len(batch) + 1) * (len(prompt) + new_tokens) > _TOKENS_AT_ONCE
+        ):
+            yield batch
+            batch = []
+        batch.append((source, prompt))
+    yield batch

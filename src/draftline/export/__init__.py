@@ -1,1 +1,0 @@
-"""From a checkpoint to a drafter that can be published."""

@@ -1,0 +1,1 @@
+"""How hidden states reach the trainer: their sources, prefetching, the shared volume and the parity check."""

@@ -1,0 +1,93 @@
+"""The client side of vLLM's protocol, which both engines speak."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftline.errors import BadInput, RetryableError, ServerFault
+from draftline.system import node
+
+_BUSY_SECONDS = 60  # for which a request that is answered 429 is sent again
+
+
+class Client:
+    """Safe to share between threads."""
+
+    def __init__(self, url: str, timeout_seconds: float) -> None:
+        self.url, self.timeout_seconds = url, timeout_seconds
+        # No keep-alive: a server may close an idle connection just as it is reused. And no proxy.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._key = node.api_key()
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._http = httpx.Client(
+            base_url=url, headers=headers, timeout=timeout_seconds, limits=limits, trust_env=False
+        )
+
+    def is_ready(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=5).is_success
+        except httpx.TransportError:
+            return False
+
+    def check_model(self, name: str) -> None:
+        """Compares the last part of the names, as the server may reach a folder by another path."""
+        served = [model["id"] for model in self._call("GET", "/v1/models")["data"]]
+        if PurePath(name).name not in (PurePath(model).name for model in served):
+            raise BadInput(f"The server at {self.url} serves {', '.join(served)}, and target.model is {name}.")
+
+    def request_states(self, input_ids: Sequence[int]) -> str:
+        """The path to which the server is writing this document's states."""
+        path = _states_path(self._call("POST", "/v1/completions", {"prompt": input_ids, "max_tokens": 1}))
+        if path is None:
+            raise ServerFault(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
+        return path
+
+    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
+        """The continuation, and the path of the states that vLLM writes all the same."""
+        body = {"prompt": prompt, "max_tokens": limit, "temperature": temperature, "return_token_ids": True}
+        reply = self._call("POST", "/v1/completions", body, patience=6)
+        return reply["choices"][0]["token_ids"], _states_path(reply)
+
+    def counters(self) -> Counter[str]:
+        """vLLM's Prometheus samples by name, each summed over its labels."""
+        totals: Counter[str] = Counter()
+        for family in text_string_to_metric_families(self._send("GET", "/metrics", None, 1).text):
+            if family.type == "counter":
+                for sample in family.samples:
+                    totals[sample.name] += int(sample.value)
+        return totals
+
+    def _call(self, method: str, path: str, body: Any = None, patience: int = 1) -> Any:
+        pause, deadline = 0.05, time.monotonic() + min(_BUSY_SECONDS, self.timeout_seconds)
+        while (response := self._send(method, path, body, patience)).status_code == 429 and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, 2))
+        if response.status_code in (401, 403):
+            raise BadInput(f"The server at {self.url} refuses this client. Export its key as VLLM_API_KEY.")
+        try:
+            return response.raise_for_status().json()
+        except (httpx.HTTPStatusError, ValueError):
+            said = response.text.replace(self._key, "...") if self._key else response.text
+            is_refusal = response.is_client_error and response.status_code not in (408, 429)
+            kind = ServerFault if is_refusal else RetryableError
+            raise kind(f"The server at {self.url} answered {response.status_code}: {said[:500]}") from None
+
+    def _send(self, method: str, path: str, body: Any, patience: int) -> httpx.Response:
+        seconds = patience * self.timeout_seconds
+        try:
+            return self._http.request(method, path, json=body, timeout=seconds)
+        except httpx.TimeoutException as error:
+            raise RetryableError(
+                f"The server at {self.url} gave no answer in {seconds:g} s. "
+                "If it is only slow, raise handoff.timeout_seconds."
+            ) from error
+        except httpx.TransportError as error:
+            raise RetryableError(f"Lost the server at {self.url}: {error}") from error
+
+
+def _states_path(reply: Any) -> str | None:
+    return (reply.get("kv_transfer_params") or {}).get("hidden_states_path")

@@ -1,0 +1,86 @@
+"""A state file, as vLLM's connector writes it: `token_ids` [tokens], `hidden_states` [tokens, layers, hidden_size]."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from draftline.errors import RetryableError
+from draftline.hidden_states.fp8 import quantize
+from draftline.jobs.job import Job
+
+
+@dataclass(frozen=True)
+class StateShape:
+    layers: int
+    hidden_size: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(len(job.served_layers), job.target.hidden_size, getattr(torch, job.config.server.dtype))
+
+
+def write_states(path: Path, input_ids: list[int], states: Tensor) -> None:
+    save_file({"token_ids": torch.tensor(input_ids), "hidden_states": states.contiguous()}, path)
+
+
+def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_before: bool = False) -> Tensor:
+    """The states, mapped from the file, once they are known to be this document's, whole, finite and not blank."""
+    states = read_rows(path, input_ids)
+    if states.shape != (expected := (len(input_ids), shape.layers, shape.hidden_size)):
+        raise RetryableError(
+            f"{path} holds states of shape {tuple(states.shape)}, not {expected}. "
+            "The server needs the same target and target.layers, and no prefix caching."
+        )
+    if states.dtype != shape.dtype:
+        raise RetryableError(f"{path} holds {states.dtype}, not {shape.dtype}. Give both services one server.dtype.")
+    if not seen_before:
+        sums = states.sum(-1)  # one pass and no copy; true states come nowhere near an overflow
+        if not sums.isfinite().all():
+            raise RetryableError(f"{path} holds NaN or infinite states. See the server's log.")
+        if blank := int((~states[sums == 0].any(-1)).sum()):
+            raise RetryableError(f"{path} holds states that are all zeros: {blank:,} of its {sums.numel():,}.")
+    return states
+
+
+def quantize_file(path: Path, input_ids: list[int], shape: StateShape, device: torch.device) -> None:
+    """Puts the states of a file that has passed `read_states` in FP8."""
+    rows = quantize(read_states(path, np.array(input_ids), shape, seen_before=True).to(device)).cpu()
+    try:
+        write_states(path, input_ids, rows)
+    except SafetensorError as error:
+        raise RetryableError(f"Can't write {path}: {error}") from error
+
+
+def write_labels(path: Path, labels: np.ndarray) -> None:
+    """Two workers may do so at once: safetensors writes under another name, and then renames."""
+    with suppress(SafetensorError):  # on a full volume, the next pass works them out again
+        save_file({"labels": torch.from_numpy(labels)}, path)
+
+
+def read_labels(path: Path) -> np.ndarray | None:
+    return load_file(path)["labels"].numpy().copy() if path.exists() else None
+
+
+def read_unchecked(path: Path) -> tuple[Tensor, Tensor]:
+    """Its token ids and its states."""
+    try:
+        with safe_open(path, "pt") as file:
+            return file.get_tensor("token_ids"), file.get_tensor("hidden_states")
+    except (OSError, SafetensorError) as error:
+        raise RetryableError(f"Can't read the state file {path}: {error}. Is the volume full?") from error
+
+
+def read_rows(path: Path, input_ids: np.ndarray) -> Tensor:
+    """A row for each of these tokens, narrowed or not."""
+    token_ids, states = read_unchecked(path)
+    if not np.array_equal(token_ids.numpy(), input_ids):
+        raise RetryableError(f"{path} holds the states of other tokens than were asked for.")
+    return states

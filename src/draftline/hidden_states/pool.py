@@ -1,0 +1,117 @@
+"""Independent servers as one: each request goes to the one with the fewest tokens in flight."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, Self
+
+from draftline.errors import ServerFault
+from draftline.hidden_states.client import Client
+
+
+class StateClient(Protocol):
+    """A server's client, or what stands in for one."""
+
+    url: str
+
+    def is_ready(self) -> bool: ...
+
+    def request_states(self, input_ids: Sequence[int]) -> str: ...
+
+    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]: ...
+
+
+class Served(NamedTuple):
+    """So far. Their ratio is the rate that the servers keep up together while they have work."""
+
+    served_tokens: int
+    serving_seconds: float  # with a request in flight: the mean over the servers
+
+
+@dataclass
+class _Server:
+    client: StateClient
+    load: int = 0  # tokens in flight
+    warm: bool = False  # it has answered once
+    quarantined: bool = False  # it gets no requests until it is restored
+    lost: str | None = None  # why nobody waits for that any more
+    busy_seconds: float = 0
+    changed: float = field(default_factory=time.monotonic)
+
+    def add_load(self, tokens: int) -> None:
+        now = time.monotonic()
+        self.busy_seconds += now - self.changed if self.load and self.warm else 0
+        self.load, self.changed = self.load + tokens, now
+
+
+class Pool:
+    """Safe to share between threads."""
+
+    def __init__(self, clients: Sequence[StateClient]) -> None:
+        self.clients = tuple(clients)
+        self._servers = {client: _Server(client) for client in clients}
+        self._tokens = 0
+        self._change = threading.Condition()
+
+    @classmethod
+    def at(cls, urls: Sequence[str], timeout_seconds: float) -> Self:
+        return cls([Client(url, timeout_seconds) for url in urls])
+
+    def request_states(self, input_ids: Sequence[int]) -> str:
+        with self.least_loaded(len(input_ids)) as client:
+            return client.request_states(input_ids)
+
+    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
+        with self.least_loaded(len(prompt) + limit, first_goes_alone=False) as client:
+            return client.generate(prompt, limit, temperature)
+
+    def served(self) -> Served:
+        with self._change:
+            for server in (servers := self._servers.values()):
+                server.add_load(0)
+            return Served(self._tokens, sum(server.busy_seconds for server in servers) / len(servers))
+
+    @contextmanager
+    def least_loaded(self, tokens: int, first_goes_alone: bool = True) -> Iterator[StateClient]:
+        """Waits while all are benched. A server's first request compiles kernels, and is left out of the rate."""
+
+        def open_servers() -> list[_Server]:
+            servers = self._servers.values()
+            if all(server.lost for server in servers):
+                raise ServerFault("\n".join(str(server.lost) for server in servers))
+            return [s for s in servers if not s.quarantined and (s.warm or not (s.load and first_goes_alone))]
+
+        with self._change:
+            server = min(self._change.wait_for(open_servers), key=lambda server: server.load)
+            server.add_load(tokens)
+        try:
+            yield server.client
+        finally:
+            with self._change:
+                server.add_load(-tokens)
+                self._tokens += tokens * (server.warm and not server.quarantined)
+                server.warm = True
+                self._change.notify_all()
+
+    def quarantine(self, client: StateClient) -> bool:
+        """Whether it had been in use until now."""
+        with self._change:
+            server = self._servers[client]
+            in_use, server.quarantined = not server.quarantined, True
+            return in_use
+
+    def give_up(self, client: StateClient, cause: str) -> None:
+        with self._change:
+            self._servers[client].lost = cause
+            self._change.notify_all()
+
+    def restore(self, client: StateClient) -> None:
+        with self._change:
+            self._servers[client].quarantined, self._servers[client].lost = False, None
+            self._change.notify_all()
+
+    def awaited(self) -> list[str]:
+        """The servers that are benched, and still have time to come back."""
+        return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]

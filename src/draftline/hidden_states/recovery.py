@@ -1,0 +1,60 @@
+"""After any setback a server is benched, and gets work again only once it has passed the probe."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from draftline.errors import RetryableError
+from draftline.hidden_states.pool import Pool, StateClient
+from draftline.hidden_states.volume import OrphanCleanup
+
+_FAILING_SECONDS = 60  # for one that says it is healthy, and so is not loading
+_LONGEST_PAUSE = 2.0
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """This tells a bad document from a bad server: while the probe fails too, no document's retries are used up."""
+
+    pool: Pool
+    cleanup: OrphanCleanup
+    probe: Callable[[StateClient], object]  # raises if it fails
+    seconds: float  # for a server to come back
+    retries: int  # for each document
+    max_skipped: int
+    report: Callable[[str], None]
+
+    def quarantine(self, client: StateClient, failure: RetryableError) -> None:
+        if self.pool.quarantine(client):
+            self.report(f"{failure} It gets no requests until it passes the probe.")
+            threading.Thread(target=self._await_recovery, args=[client, failure], name="recovery", daemon=True).start()
+
+    def _await_recovery(self, client: StateClient, failure: RetryableError) -> None:
+        """One that is given up is still tried, as the run may go on with the others."""
+        began = unready = time.monotonic()
+        pause, given_up = 0.01, False
+        while True:
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+            try:
+                if not client.is_ready():
+                    unready = time.monotonic()
+                    raise failure
+                self.cleanup.sweep()
+                with self.cleanup.awaiting_a_file():
+                    self.probe(client)
+                break
+            except RetryableError as again:
+                failure, now = again.with_traceback(None), time.monotonic()
+            except Exception as error:  # it has come back with wrong states, say, or another key
+                return self._give_up(client, str(error))
+            if not given_up and (now - began > self.seconds or now - unready > _FAILING_SECONDS):
+                given_up = True
+                self._give_up(client, f"{client.url} has not recovered in {now - began:.0f} s. {failure}")
+        self.cleanup.sweep()  # it has now answered all that was sent before the probe
+        self.report(f"{client.url} has passed the probe, after {time.monotonic() - began:.0f} s.")
+        return self.pool.restore(client)
+
+    def _give_up(self, client: StateClient, cause: str) -> None:
+        self.report(cause)
+        self.pool.give_up(client, cause)

@@ -1,0 +1,156 @@
+"""The folder that server and trainer share. Nothing outside it is ever opened, moved or deleted.
+
+The server writes `cmpl-ID.safetensors`. The trainer claims each under a name from its schedule,
+`doc-KEY.safetensors`, so that any worker can find a document with no word from the others.
+"""
+
+import fcntl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from draftline.errors import RetryableError, ServerFault
+from draftline.system.storage import try_lock, write_atomically
+
+_POLL_SECONDS = 0.005
+_FAILURE = "draftline-failure.txt"
+_LAUNCH_ID = "draftline-roll-call.txt"
+# `.tmp` is safetensors' name for a file that it has not finished.
+_UNCLAIMED = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", ".tmp??????")
+_OURS = (*_UNCLAIMED, "doc-*.safetensors", f"*{_FAILURE}*", _LAUNCH_ID)
+
+
+class Volume:
+    def __init__(self, folder: Path, timeout_seconds: float) -> None:
+        self.folder, self.timeout_seconds = folder.resolve(), timeout_seconds
+
+    def claim(self, reply_path: str, key: str) -> None:
+        self.show(self.await_file(reply_path), key)
+
+    def await_file(self, reply_path: str) -> Path:
+        """The file that a reply names, once it is whole."""
+        written = self._await_writer(reply_path)
+        if not written.is_file():
+            raise RetryableError(
+                f"The server named {written}, and did not write it. Is the volume full, "
+                "or is it not the same folder for both services? See the server's log."
+            )
+        return written
+
+    def show(self, written: Path, key: str) -> None:
+        written.rename(self._path(key))
+
+    def discard(self, reply_path: str) -> None:
+        self._await_writer(reply_path).unlink(missing_ok=True)
+
+    def skip(self, key: str) -> None:
+        """Tells every worker alike that this document will not come."""
+        self._path(f"{key}-skipped").touch()
+
+    def is_skipped(self, key: str) -> bool:
+        return self._path(f"{key}-skipped").exists()
+
+    def has_come(self, key: str) -> bool:
+        """Or been skipped. Raises if it never will."""
+        if self._path(key).exists() or self.is_skipped(key):
+            return True
+        with suppress(FileNotFoundError):
+            raise ServerFault((self.folder / _FAILURE).read_text() or f"No space left on device: {self.folder}")
+        return False
+
+    def wait_for(self, key: str) -> Path:
+        """Needs no time limit: the fetcher has one, and says here when it fails."""
+        while not self.has_come(key):
+            time.sleep(_POLL_SECONDS)
+        return self._path(key)
+
+    def announce_failure(self, cause: str) -> None:
+        try:
+            write_atomically(self.folder / _FAILURE, cause)
+        except OSError:
+            (self.folder / _FAILURE).touch()  # a full volume still takes an empty file
+
+    def delete(self, key: str) -> None:
+        for path in (self._path(key), self.labels(key), self._path(f"{key}-skipped")):
+            path.unlink(missing_ok=True)
+
+    def labels(self, key: str) -> Path:
+        """Where the first worker to read a document leaves its labels for the later passes."""
+        return self._path(f"{key}-labels")
+
+    @property
+    def launch_id_file(self) -> Path:
+        """By which a trainer on another host can tell that it sees this very folder."""
+        return self.folder / _LAUNCH_ID
+
+    def unclaimed(self) -> list[Path]:
+        return [path for pattern in _UNCLAIMED for path in self.folder.glob(pattern)]
+
+    def sweep(self, and_remove: bool = False) -> None:
+        """Deletes what a run leaves here, finished or not, and nothing else."""
+        for pattern in _OURS:
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+        if and_remove and self.folder.name.startswith("draftline-"):  # a default folder, not the user's
+            with suppress(OSError):  # only if it is empty
+                self.folder.rmdir()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"doc-{key}.safetensors"
+
+    def _await_writer(self, reply_path: str) -> Path:
+        """vLLM replies first and writes later, holding an exclusive lock on FILE.lock until it is done."""
+        named = Path(reply_path)
+        path, lock = self.folder / named.name, self.folder / f"{named.name}.lock"
+        if "\0" in reply_path or named.suffix != ".safetensors" or named.parent.resolve() != self.folder:
+            raise self._foreign(reply_path)
+        if path.is_symlink() or lock.is_symlink():
+            raise self._foreign(reply_path)
+        with suppress(FileNotFoundError), lock.open() as held:
+            if not try_lock(held.fileno(), fcntl.LOCK_SH, self.timeout_seconds):
+                raise RetryableError(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
+            lock.unlink(missing_ok=True)
+        return path
+
+    def _foreign(self, reply_path: str) -> ServerFault:
+        return ServerFault(
+            f"The server named {reply_path}, which is not a state file in {self.folder}. "
+            "Give both services the same handoff.dir, mounted at the same path."
+        )
+
+
+class OrphanCleanup:
+    """It reads no clock, as the server's may differ. An orphan outlasts every request that could own it."""
+
+    def __init__(self, volume: Volume) -> None:
+        self._volume = volume
+        self._requests: set[object] = set()
+        self._change = threading.Condition()
+
+    @contextmanager
+    def awaiting_a_file(self) -> Iterator[None]:
+        """From before a request is sent until its file has been claimed or deleted."""
+        with self._change:
+            self._requests.add(request := object())
+        try:
+            yield
+        finally:
+            with self._change:
+                self._requests.remove(request)
+                self._change.notify_all()
+
+    def sweep(self, patience_seconds: float = 15) -> None:
+        """Leaves it to a later sweep if a request outlasts that time, as one to a stalled server does."""
+        suspects, deadline = self._volume.unclaimed(), time.monotonic() + patience_seconds
+        with self._change:
+            owners = set(self._requests)
+        while suspects := [path for path in suspects if path.exists()]:
+            with self._change:
+                if self._change.wait_for(lambda: owners.isdisjoint(self._requests), timeout=0.05):
+                    break
+            if time.monotonic() > deadline:
+                return
+        for path in suspects:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,124 @@
+"""Checks that take no time, made before any model loads."""
+
+import math
+import socket
+
+from pydantic import ByteSize
+
+from draftline.config import Config
+from draftline.errors import BadInput
+from draftline.jobs.job import Job, unfit_for_fp8
+from draftline.jobs.placement import Placement
+from draftline.system import machine
+
+ANOTHER_PORT = "Choose another server.port."
+
+
+def require(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not machine.installed(package)]:
+        make = {"train": "`make setup`, or ", "vllm": "`make setup-vllm`, or "}.get(extra, "")
+        raise BadInput(f"This needs {', '.join(missing)}. Run {make}`pip install '.[{extra}]'` in the project.")
+
+
+def check_server_machine(config: Config, placement: Placement) -> None:
+    require("train", "torch", "accelerate", "fastapi", "uvicorn")
+    _check_device(config, placement.server, "server.gpus", "SERVER_GPUS")
+    if (wanted := config.server.tensor_parallel or 1) > max(1, len(placement.server)):
+        raise BadInput(
+            f"server.tensor_parallel is {wanted}, and the server has {len(placement.server)} usable GPUs. "
+            "Lower it; with no GPU, `make demo` runs a small job."
+        )
+    server = config.server
+    if placement.server and server.size > len(placement.server):
+        raise BadInput(
+            f"server.replicas is {server.replicas}, which takes {server.size} GPUs, and the server has "
+            f"{len(placement.server)}. Lower it, or list more in server.gpus or SERVER_GPUS."
+        )
+    if server.gpus and placement.server and math.prod(server.split(can_share_a_target=True)) != len(server.gpus):
+        raise BadInput(
+            f"server.gpus lists more than server.tensor_parallel ({wanted}) times server.replicas uses. "
+            "Set either to null, and list a multiple of the other."
+        )
+    if config.server.engine == "vllm":
+        require("vllm", "vllm")
+
+
+def check_trainer_machine(config: Config, placement: Placement) -> None:
+    require("train", "torch", "deepspeed")
+    _check_device(config, placement.trainer or placement.server, "train.gpus", "TRAINER_GPUS")
+    if (placement.server or placement.trainer) and (workers := config.train.workers or 1) > len(placement.trainer):
+        raise BadInput(
+            f"train.workers is {workers}, and {len(placement.trainer)} GPUs are left for the trainer. "
+            "Lower train.workers or server.tensor_parallel."
+        )
+
+
+def check_engine(job: Job) -> None:
+    server = job.config.server
+    if server.engine == "transformers" and (server.tensor_parallel > 1 or server.extra_args):
+        key = "extra_args" if server.extra_args else "tensor_parallel"
+        raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
+
+
+def check_port(job: Job) -> None:
+    if obstacle := port_obstacle(job):
+        raise BadInput(f"{obstacle} {ANOTHER_PORT}")
+
+
+def port_obstacle(job: Job) -> str | None:
+    server = job.config.server
+    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    for port in job.ports:
+        try:
+            socket.create_server((server.host, port), family=family).close()
+        except (OSError, OverflowError) as error:
+            return f"The server can't listen on {server.host}:{port}: {getattr(error, 'strerror', error)}."
+    return None
+
+
+def check_trainer(job: Job) -> None:
+    config = job.config
+    if config.server.text_only:
+        raise BadInput("server.text_only is for a server that only writes responses. Training needs it false.")
+    if config.train.step == "tuned" and config.run.device == "cpu":
+        raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
+    require("boards", *(name for name in ("tensorboard", "wandb") if getattr(config.monitor, name)))
+    if config.train.fp8:
+        _check_fp8(job)
+    quota = config.handoff.quota
+    for key, tokens, size in (
+        ("data.max_tokens", config.data.max_tokens, job.bytes_per_token),
+        ("train.window_tokens", config.train.window_tokens, job.held_bytes_per_token),
+    ):
+        if (needed := ByteSize(tokens * size)) > quota:
+            raise BadInput(
+                f"handoff.quota is {quota.human_readable()}, and {key} ({tokens}) alone needs "
+                f"{needed.human_readable()} of states. Raise the quota, or lower {key}."
+            )
+    if quota > (room := ByteSize(machine.capacity(config.handoff.dir))):
+        raise BadInput(
+            f"handoff.quota is {quota.human_readable()}, but the file system of {config.handoff.dir} holds "
+            f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
+        )
+
+
+def _check_fp8(job: Job) -> None:
+    if job.config.train.step != "tuned":
+        raise BadInput("train.fp8 is part of the tuned step, which needs a GPU. Set it to false.")
+    for name, size in unfit_for_fp8(job).items():
+        raise BadInput(f"train.fp8 needs multiples of 16, and {name} is {size}. Change either.")
+
+
+def _check_device(config: Config, gpus: tuple[str, ...], key: str, variable: str) -> None:
+    wants_cuda = config.run.device == "cuda" or (not config.run.device and (config.server.gpus or config.train.gpus))
+    visible = machine.visible_gpus() if wants_cuda or gpus else ()
+    if wants_cuda and not visible:
+        raise BadInput(
+            "This job needs a GPU, and none is usable here: check `nvidia-smi` and torch's build. "
+            "With no GPU, `make demo` runs a small job."
+        )
+    if absent := [gpu for gpu in gpus if gpu not in visible]:
+        raise BadInput(
+            f"{key} names GPU {','.join(absent)}, and this machine offers {','.join(visible)}. "
+            f"Correct it, or {variable} in .env."
+        )

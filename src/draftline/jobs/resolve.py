@@ -1,0 +1,133 @@
+"""TODO"""
+
+import os
+from pathlib import Path
+
+from pydantic import ByteSize
+
+from draftline.config import Config
+from draftline.config.schema import DrafterConfig, HandoffConfig, Source, TrainConfig
+from draftline.errors import BadInput
+from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
+from draftline.jobs.placement import Placement
+from draftline.jobs.warm_start import adopt_init
+from draftline.runs.folder import RunFolder
+from draftline.system import machine, node
+from draftline.system.node import SAMPLE_PREFIX, data_path
+from draftline.target.config import Target, default_mask_token, read_target
+from draftline.target.taps import default_taps
+
+
+def resolve(config: Config, placement: Placement) -> Job:
+    target = read_target(config.target_name, config.target.trust_remote_code)
+    config, notice = adopt_init(config, target)
+    device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
+    cuda = device == "cuda"
+    engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
+    in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet
+    replicas, tensor_parallel = config.server.split(can_share_a_target=cuda and engine == "vllm")
+    extra_args = config.server.extra_args
+    if engine == "vllm" and placement.shared and not any(arg.startswith("--gpu-memory") for arg in extra_args):
+        extra_args += ("--gpu-memory-utilization=0.4",)  # by default it leaves the trainer nothing
+    cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftline")
+    config = config.model_copy(
+        update={
+            "drafter": _resolve_drafter(config.drafter, target),
+            "handoff": _resolve_handoff(config.handoff, volume_dir(config)),
+        }
+    ).with_values(
+        {
+            "run.dir": config.run_dir,
+            "run.device": device,
+            "target.model": target.name,
+            "target.layers": tuple(sorted(config.target.layers or default_taps(target.layers))),
+            "data.files": tuple(map(_placed, config.data.files)),
+            "data.deduplicate": _deduplicates(config),
+            "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
+            "data.cache_dir": node.place(cache_dir).resolve(),
+            "handoff.offline": config.handoff.offline and node.place(config.handoff.offline).resolve(),
+            "handoff.recovery_seconds": config.handoff.recovery_seconds or (900.0 if cuda else 120.0),  # to load again
+            "server.engine": engine,
+            "server.tensor_parallel": tensor_parallel,
+            "server.replicas": replicas if cuda else config.server.replicas or 1,
+            "server.extra_args": extra_args,
+            "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
+        }
+    )
+    job = Job(config.model_copy(update={"train": _resolve_train(Job(config, target), placement)}), target, notice)
+    _check_against_target(job)
+    return job
+
+
+def _placed(entry: str | Source) -> str | Source:
+    if isinstance(entry, Source):
+        return entry.model_copy(update={"path": entry.path and _placed(entry.path)})
+    return entry if entry.startswith(SAMPLE_PREFIX) else str(data_path(entry))
+
+
+def _deduplicates(config: Config) -> bool:
+    """A run goes on as it began, and one whose checkpoint lacks this setting kept its duplicates."""
+    if config.data.deduplicate is not None:
+        return config.data.deduplicate
+    checkpoint = RunFolder(config.run_dir).latest_checkpoint()
+    return checkpoint is None or checkpoint.settings.get("data.deduplicate", False)
+
+
+def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
+    config, train, cuda = job.config, job.config.train, job.config.run.device == "cuda"
+    if checkpoint := job.folder.latest_checkpoint():  # these two fix the order of the data, on any machine
+        train = train.filled(
+            batch_tokens=checkpoint.settings["train.batch_tokens"],
+            window_tokens=checkpoint.settings["train.window_tokens"],
+        )
+    train = train.filled(
+        workers=len(placement.trainer) or 1,
+        batch_tokens=32768 if cuda else 1024,
+        # The rest of the quota is for validation and for asking ahead.
+        window_tokens=max(1, config.handoff.quota * 3 // 4 // job.held_bytes_per_token),
+        decay_gamma=min(7.0, config.drafter.block_size / 2),  # the paper's 4 at block 8, and 7 at 16
+        step="tuned" if cuda else "plain",
+        pack_tokens=8192 if cuda else 512,
+    )
+    return train.filled(fp8=train.step == "tuned" and not unfit_for_fp8(job))
+
+
+def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
+    # FlexAttention has failed on Blackwell for heads wider than 128, so those are cut up.
+    cuts = max(1, target.head_dim // 128)
+    return drafter.filled(
+        heads=target.heads if cuts == 1 else 4 * cuts * target.kv_heads,
+        kv_heads=cuts * target.kv_heads,
+        head_dim=min(128, target.head_dim),
+        ffn_size=target.ffn_size,
+        rope_theta=target.rope_theta,
+        norm_eps=target.norm_eps,
+        windows=(None,) * drafter.layers,
+        causal=(False,) * drafter.layers,
+        mask_token_id=default_mask_token(target) if drafter.mask_token_id is None else None,
+        vocab_size=target.vocab_size,
+    )
+
+
+def _resolve_handoff(handoff: HandoffConfig, folder: Path) -> HandoffConfig:
+    room = min(machine.capacity(folder), machine.ram())
+    return handoff.filled(quota=ByteSize(min(LARGEST_DEFAULT_QUOTA, room // 2))).model_copy(update={"dir": folder})
+
+
+def _check_against_target(job: Job) -> None:
+    config, target = job.config, job.target
+    taps, drafter = config.target.layers, config.drafter
+    if len(set(taps)) < len(taps) or taps[-1] >= target.layers:
+        raise BadInput(f"target.layers is {list(taps)}; name each once, from 0 to {target.layers - 1}.")
+    for key, values in (("windows", drafter.windows), ("causal", drafter.causal)):
+        if len(values) != drafter.layers:
+            raise BadInput(f"drafter.{key} has {len(values)} entries; give one for each of {drafter.layers} layers.")
+    if drafter.heads % drafter.kv_heads:
+        raise BadInput(f"drafter.heads ({drafter.heads}) must be a multiple of kv_heads ({drafter.kv_heads}).")
+    for key, value, most, limit in (
+        ("drafter.mask_token_id", drafter.mask_token_id, target.vocab_size - 1, "vocabulary"),
+        ("drafter.vocab_size", drafter.vocab_size, target.vocab_size, "vocabulary"),
+        ("data.max_tokens", config.data.max_tokens, target.max_positions - 1, "context"),
+    ):
+        if value > most:
+            raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {most}.")

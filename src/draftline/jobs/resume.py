@@ -1,0 +1,59 @@
+"""Which checkpoint to continue, and whether the present settings allow that."""
+
+import time
+from collections.abc import Callable
+
+from draftline.errors import BadInput
+from draftline.jobs.job import Job
+from draftline.runs.checkpoints import Manifest, damage
+from draftline.runs.folder import RunFolder
+
+# Keys, by their start, that shape neither the drafter nor what it is shown. The data is judged by its
+# fingerprint instead, so that its files may move.
+_HARMLESS = (
+    "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
+    "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir", "data.max_bad_share",
+    "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_",
+    "train.validate_every", "train.checkpoint_", "train.keep_checkpoints", "train.max_skipped", "train.stall_seconds",
+)  # fmt: skip
+
+
+def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Manifest | None:
+    """Any later ones are set aside, and not deleted."""
+    damaged, whole = {}, None
+    for checkpoint in reversed(folder.checkpoints()):
+        if not (found := damage(checkpoint)):
+            whole = Manifest.read(checkpoint)
+            break
+        damaged[checkpoint] = f"{checkpoint} is damaged: {found}."
+    if damaged and not whole:
+        advice = "No checkpoint is whole. Restore one, or choose another run.dir to start afresh."
+        raise BadInput(" ".join([*damaged.values(), advice]))
+    for checkpoint, found in damaged.items():
+        aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time():.0f}"))
+        say(f"WARNING: {found} It is now {aside.name}, and the run falls back to an earlier one.")
+    return whole
+
+
+def check_settings(job: Job, checkpoint: Manifest) -> None:
+    changes = [
+        f"{key} was {checkpoint.settings[key]} and is {value}"
+        for key, value in job.config.flat().items()
+        if not key.startswith(_HARMLESS) and checkpoint.settings.get(key, value) != value
+    ]
+    if (limit := job.config.train.max_steps) and limit < checkpoint.step:
+        changes.append(f"train.max_steps is only {limit}")
+    if changes:
+        raise _refusal(job, checkpoint, "; ".join(changes))
+
+
+def check_data(job: Job, checkpoint: Manifest, fingerprint: str) -> None:
+    if fingerprint != checkpoint.data_fingerprint:
+        raise _refusal(job, checkpoint, "the prepared data is not the same")
+
+
+def _refusal(job: Job, checkpoint: Manifest, change: str) -> BadInput:
+    return BadInput(
+        f"{job.folder.path} has a checkpoint at step {checkpoint.step}, but {change}. "
+        "Undo that to resume, or choose another run.dir to start afresh."
+    )

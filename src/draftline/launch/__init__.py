@@ -1,0 +1,1 @@
+"""The launcher runs a job's stages, starts their processes, and supervises them."""

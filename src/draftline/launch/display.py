@@ -1,0 +1,126 @@
+"""What a run shows: its settings, its progress, and how to serve the result."""
+
+import json
+import time
+from contextlib import suppress
+from textwrap import TextWrapper
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from draftline import __version__
+from draftline.drafter.spec import DrafterSpec
+from draftline.jobs.job import Job
+from draftline.launch.summary import verdict
+from draftline.runs.rates import Rates
+from draftline.runs.status import Status
+from draftline.system.logs import LogFollower
+
+_LINE_EVERY_SECONDS = 30
+_LOW_AGREEMENT = 0.8
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone must not cut the last checkpoint short."""
+        self.quiet = True
+
+
+class Display:
+    """A live bar on a terminal, and a plain line now and then elsewhere. logs/run.log gets the plain lines."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._console = _Console(markup=False, highlight=False, emoji=False)
+        text = TextColumn("{task.description}", markup=False)
+        columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("starting", total=None)
+        self._began = time.monotonic()
+        self._last_line = -float("inf")
+        self._validated: int | None = None
+        self._precision: str | None = None
+        self._agreement: float | None = None
+        self._proof: str | None = None
+        self._faults = LogFollower(job.folder.log("faults"))
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        with suppress(OSError):
+            self._bar.live.stop()
+
+    def banner(self) -> None:
+        config, target = self.job.config, self.job.target
+        kind = "hybrid" if target.hybrid else "dense"
+        parameters = DrafterSpec.of(config, target).parameters
+        self._plain(
+            f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
+            f"({kind}, {target.layers} layers of width {target.hidden_size})\n"
+        )
+        sections = config.model_dump(mode="json", exclude={"bench"})
+        sections["handoff"]["quota"] = config.handoff.quota.human_readable()
+        for name, keys in sections.items():
+            values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}
+            text = "  ".join(f"{key}={value}" for key, value in values.items())
+            wrapper = TextWrapper(100, f"{name:9}", " " * 9, break_long_words=False, break_on_hyphens=False)
+            self._plain(wrapper.fill(text))
+        self._plain("")
+        if self.job.notice:
+            self.say(self.job.notice)
+
+    def say(self, text: str) -> None:
+        self._plain(self._stamped(text))
+
+    def record(self, text: str) -> None:
+        """Writes to the log alone."""
+        with suppress(OSError), self.job.folder.log("run").open("a", encoding="utf-8") as log:
+            log.write(text + "\n")
+        self._last_line = time.monotonic()
+
+    def show_faults(self) -> None:
+        for line in self._faults.new_lines():
+            self.say(line)
+
+    def show(self, status: Status) -> None:
+        self.show_faults()
+        if status.proof and status.proof != self._proof:
+            self._proof = status.proof
+            self.say(status.proof)
+        text = status.activity if status.loss is None else f"{status.activity}, loss {status.loss:.3f}"
+        self._bar.update(self._task, description=text, completed=status.step, total=status.steps)
+        if status.precision != self._precision:
+            self._precision = status.precision
+            self.say(f"Training in {status.precision}.")
+        if status.agreement is not None and self._agreement is None:
+            self._agreement = status.agreement
+            self.say(f"The target would itself choose {status.agreement:.0%} of the held-out responses' tokens.")
+            if status.agreement < _LOW_AGREEMENT:
+                self.say("That is low. A drafter learns best from the target's own text: see `draftline regenerate`.")
+        if status.validated_step != self._validated:
+            self._validated = status.validated_step
+            self.say(f"step {status.validated_step}: held-out acceptance length {status.acceptance_length:.2f}")
+            self._say_rates()
+        elif time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
+            line = self._stamped(f"step {status.step}/{status.steps}: {text}" if status.step else text)
+            (self._plain if self._bar.disable else self.record)(line)
+
+    def result(self) -> None:
+        self._plain("\n".join(["", *verdict(self.job), ""]))
+
+    def _say_rates(self) -> None:
+        if rates := Rates.of(self.job.folder):
+            self.say(str(rates))
+
+    def _stamped(self, text: str) -> str:
+        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+        return f"[{minutes // 60}:{minutes % 60:02}:{seconds:02}] {text}"
+
+    def _plain(self, text: str) -> None:
+        self.record(text)
+        with suppress(OSError):  # the terminal may have closed
+            self._console.print(text, soft_wrap=True)

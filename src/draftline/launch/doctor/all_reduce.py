@@ -1,0 +1,71 @@
+"""A short all-reduce on each service's GPUs. On some PCIe nodes the first one hangs for ever."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftline.jobs import placement as placements
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.launch.doctor.finding import Finding
+from draftline.system.logs import error_excerpt
+from draftline.system.processes import Child
+
+_IMPORT_SECONDS = 300  # torch, from a cold disk
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One process for each of a group's GPUs. They start at once."""
+
+    name: str
+    folder: Path
+    ranks: list[Child]
+
+    @classmethod
+    def start(cls, name: str, folder: Path, size: int, device: str, env: Mapping[str, str]) -> "Probe":
+        commands = [["draftline.launch.doctor.rank", str(folder), device, str(rank), str(size)] for rank in range(size)]
+        return cls(name, folder, [Child(f"Rank {i}", c, env, folder / f"{i}.log") for i, c in enumerate(commands)])
+
+    def finding(self, seconds: float = 30) -> Finding:
+        """The time limit runs from when every rank has imported torch."""
+        deadline = time.monotonic() + _IMPORT_SECONDS
+        while (statuses := {rank.exit_status for rank in self.ranks}) != {0}:
+            if statuses - {0, None}:
+                failed = next(index for index, rank in enumerate(self.ranks) if rank.exit_status)
+                text = f"An all-reduce on {self.name} failed.{error_excerpt(self.folder / f'{failed}.log', 3)}"
+                return Finding(text, "Check the GPUs with nvidia-smi. If they are sound, try NCCL_P2P_DISABLE=1.")
+            if len(list(self.folder.glob("*.ready"))) == len(self.ranks):
+                deadline = min(deadline, time.monotonic() + seconds)
+            if time.monotonic() > deadline:
+                return Finding(
+                    f"An all-reduce on {self.name} hung for {seconds:g} s.",
+                    "Set NCCL_P2P_DISABLE=1, in .env or in the environment. Or turn off ACS and the IOMMU.",
+                )
+            time.sleep(0.05)
+        return Finding(f"An all-reduce on {self.name} gave the right sum.")
+
+    def stop(self) -> None:
+        for rank in self.ranks:
+            rank.stop(grace_seconds=0)
+
+
+def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
+    """A group of one shows at least that this torch can compute on this card."""
+    groups = {placement.server: job.config.server.env, placement.trainer: {}}
+    probes = []
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
+        try:
+            for gpus, own in groups.items():
+                if gpus:
+                    env = dict(os.environ) | placements.environment(gpus) | own
+                    folder = Path(tempfile.mkdtemp(dir=scratch))
+                    probes.append(Probe.start(f"GPU {','.join(gpus)}", folder, len(gpus), "cuda", env))
+            findings = [probe.finding() for probe in probes]
+        finally:
+            for probe in probes:
+                probe.stop()
+    yield from findings

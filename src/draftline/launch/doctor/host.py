@@ -1,0 +1,102 @@
+"""RAM, shared memory, disks and the port."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from draftline.drafter.spec import DrafterSpec
+from draftline.jobs import preflight
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.launch.doctor.finding import Finding, gib, judge
+from draftline.system import machine
+from draftline.target.files import read_weights
+
+_CHECKPOINT_BYTES = 12  # a parameter: fp32 masters and two moments
+
+
+def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
+    config, cpu = job.config, job.config.run.device == "cpu"
+    states = config.handoff.quota if _in_memory(config.handoff.dir) else 0
+    servers = config.server.replicas * config.has_own_server
+    processes = (config.train.workers + servers * config.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
+    target = 2 * servers * read_weights(job.target.name).size if cpu else 0
+    needed = states + processes + target + _CHECKPOINT_BYTES * _parameters(job)  # a checkpoint goes through RAM
+    total, free = machine.ram(), min(machine.ram(), psutil.virtual_memory().available)
+    yield judge(
+        needed <= free,
+        f"The run needs up to {gib(needed)}, {gib(states)} of it for states; {gib(free)} of {gib(total)} is free.",
+        "Lower handoff.quota, or put handoff.dir on a fast disk.",
+        fatal=needed > total,
+    )
+
+
+def check_shared_memory(job: Job, placement: Placement) -> Iterator[Finding]:
+    handoff, shm = job.config.handoff, Path("/dev/shm")
+    if _in_memory(handoff.dir):
+        free = _free(handoff.dir) + _size(handoff.dir, "*.safetensors")  # a start sweeps those
+        yield judge(
+            handoff.quota <= free,
+            f"{handoff.dir} has {gib(free)} free, for a quota of {gib(handoff.quota)}.",
+            "Lower handoff.quota, or put handoff.dir on a fast disk.",
+        )
+    if max(len(placement.server), len(placement.trainer)) > 1:
+        yield judge(
+            _free(shm) >= 2**30,
+            f"{shm} has {gib(_free(shm))} free, and NCCL needs about 1 GiB.",
+            "Start this container with a larger --shm-size.",
+        )
+
+
+def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
+    config = job.config
+    # The best is kept too, and a new one is written before the oldest is deleted. A run known to be short makes fewer.
+    at_once = config.train.keep_checkpoints + 2
+    if config.train.max_steps:
+        every = min(config.train.checkpoint_every, config.train.validate_every)
+        at_once = min(at_once, config.train.max_steps // every + 2)
+    results = (at_once * _CHECKPOINT_BYTES + 2) * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
+    uses = [
+        ("checkpoints", job.folder.path, max(0, results), "RUNS_DIR"),
+        ("the target", Path(HF_HUB_CACHE), read_weights(job.target.name).to_download, "MODEL_CACHE"),
+        ("states", config.handoff.dir, 0 if _in_memory(config.handoff.dir) else config.handoff.quota, "handoff.dir"),
+    ]
+    disks: dict[int, list[tuple[str, Path, int, str]]] = {}
+    for use in uses:
+        if use[2]:
+            disks.setdefault(machine.nearest_existing(use[1]).stat().st_dev, []).append(use)
+    for shared in disks.values():
+        names, folders, sizes, settings = zip(*shared, strict=True)
+        yield judge(
+            sum(sizes) <= (free := _free(folders[0])),
+            f"The disk of {folders[0]} has {gib(free)} free; {gib(sum(sizes))} is needed for {' and '.join(names)}.",
+            f"Free some space, move {' or '.join(settings)}, or lower train.keep_checkpoints.",
+        )
+
+
+def check_port(job: Job, _placement: Placement) -> Iterator[Finding]:
+    obstacle = preflight.port_obstacle(job)
+    yield judge(
+        not obstacle,
+        obstacle or f"The server can listen on {job.config.server.host}:{job.port}.",
+        preflight.ANOTHER_PORT,
+    )
+
+
+def _parameters(job: Job) -> int:
+    return DrafterSpec.of(job.config, job.target).parameters
+
+
+def _free(folder: Path) -> int:
+    return psutil.disk_usage(str(machine.nearest_existing(folder))).free
+
+
+def _size(folder: Path, pattern: str) -> int:
+    return sum(path.stat().st_size for path in folder.glob(pattern))
+
+
+def _in_memory(folder: Path) -> bool:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype == "tmpfs"

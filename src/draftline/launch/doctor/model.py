@@ -1,0 +1,48 @@
+"""Whether the server can get the target, split it, and return its states."""
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.launch.doctor.finding import Finding, gib, judge
+from draftline.system import machine
+from draftline.target.config import Target
+from draftline.target.files import read_weights
+
+
+def check_vllm(job: Job, _placement: Placement) -> Iterator[Finding]:
+    server = job.config.server
+    if server.engine != "vllm" or not (installed := machine.installed("vllm")):
+        return
+    mended = [("0.24", "has no states for a chunked prompt")]
+    if job.target.hybrid:
+        mended.append(("0.25", "refuses a hybrid, or returns zeros for it"))
+    if server.tensor_parallel > 1:
+        mended.append(("0.31", "leaks cache blocks under tensor parallelism"))
+    faults = [fault for version, fault in mended if Version(installed).release < Version(version).release]
+    text = f"vLLM {installed} {' and '.join(faults) or 'can return these states'}."
+    yield judge(not faults, text, "Install the pinned version: `make build`, or `make setup-vllm`.")
+
+
+def check_heads(job: Job, _placement: Placement) -> Iterator[Finding]:
+    if (size := job.config.server.tensor_parallel) > 1:
+        fits = _splits(job.target, size)
+        sizes = ", ".join(str(n) for n in range(1, 17) if _splits(job.target, n))
+        text = f"The target's heads {'split' if fits else 'do not split'} over {size} GPUs."
+        yield judge(fits, text, f"Give the server one of these numbers of GPUs: {sizes}.")
+
+
+def check_access(job: Job, _placement: Placement) -> Iterator[Finding]:
+    weights = read_weights(job.target.name)
+    if weights.refusal:
+        yield Finding(weights.refusal, weights.remedy)
+    else:
+        where = f"{gib(weights.to_download)} is still to download" if weights.to_download else "all are here"
+        yield Finding(f"The target's weights take {gib(weights.size)}, and {where}.")
+
+
+def _splits(target: Target, size: int) -> bool:
+    kv_heads = target.kv_heads % size == 0 or size % target.kv_heads == 0  # vLLM can repeat those
+    return kv_heads and all(heads % size == 0 for heads in (target.heads, *target.linear_heads))

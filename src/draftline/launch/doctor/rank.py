@@ -1,0 +1,26 @@
+"""One rank of the doctor's all-reduce: `python -m draftline.launch.doctor.rank FOLDER DEVICE RANK SIZE`."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+
+def main(folder: Path, device: str, rank: int, size: int) -> None:
+    (folder / f"{rank}.ready").touch()
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=size)
+    values = torch.full((2**24,), rank + 1.0, device=device)  # large enough for the protocol that gradients use
+    distributed.all_reduce(values)
+    if not (values == size * (size + 1) / 2).all():
+        sys.exit("The sum is wrong: the copies between these GPUs corrupt data.")
+    distributed.barrier()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

@@ -1,0 +1,56 @@
+"""Runs the checks, cheapest first, and reports them."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from draftline.config.schema import Check
+from draftline.errors import BadInput
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.launch.doctor import all_reduce, gpus, host, memory, model
+from draftline.launch.doctor.finding import Finding
+
+_CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
+    "gpus": gpus.check_gpus,
+    "driver": gpus.check_driver,
+    "vllm": model.check_vllm,
+    "heads": model.check_heads,
+    "access": model.check_access,
+    "gpu_memory": memory.check_gpu_memory,
+    "ram": host.check_ram,
+    "shared_memory": host.check_shared_memory,
+    "disk": host.check_disk,
+    "port": host.check_port,
+    "all_reduce": all_reduce.check_all_reduce,
+}
+_OF_OUR_OWN_SERVER = ("vllm", "heads", "port")
+
+
+def doctor(job: Job, placement: Placement, verbose: bool) -> None:
+    """Prints the warnings, or with `verbose` all that is well too. Raises with every fatal finding."""
+    job.folder.check_free()  # or a live run's own GPUs and port would be reported
+    failures = []
+    for name, finding in _examine(job, placement):
+        line = f"{finding.verdict:5}{name:15}{finding.text}" + (f"\n{'':20}{finding.fix}" if finding.fix else "")
+        if finding.verdict == "FAIL":
+            failures.append((name, line))
+        elif verbose or finding.fix:
+            print(line, flush=True)
+    if failures:
+        names = ",".join(dict.fromkeys(name for name, _ in failures))
+        raise BadInput(
+            "\n".join(["This job can't start here.", *(line for _, line in failures)])
+            + f"\nIf a check is wrong about this machine, pass it over with run.skip_checks=[{names}]."
+        )
+
+
+def _examine(job: Job, placement: Placement) -> Iterator[tuple[str, Finding]]:
+    failed = False
+    for name, check in _CHECKS.items():
+        if name in job.config.run.skip_checks:
+            yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
+        elif name in _OF_OUR_OWN_SERVER and not job.config.has_own_server:
+            continue
+        elif not (failed and name == "all_reduce"):  # that one takes seconds, and GPUs that may be another's
+            for finding in check(job, placement):
+                failed |= finding.verdict == "FAIL"
+                yield name, finding

@@ -1,0 +1,107 @@
+"""`draftline extract`: every document's states, written to handoff.offline."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import torch
+from pydantic import ByteSize
+
+from draftline.config import Config
+from draftline.data.corpus import Corpus, choose_probe
+from draftline.errors import BadInput
+from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.offline import Provenance, states_file
+from draftline.hidden_states.parity import ParityCheck
+from draftline.jobs.job import Job
+from draftline.launch.context import on_every_gpu, temporary_context
+from draftline.system import node
+from draftline.system.storage import locked_folder, write_atomically
+from draftline.system.threads import in_order
+from draftline.target.shared import load_shared
+
+_FILE_OVERHEAD = 4096
+
+
+def extract(config: Config) -> None:
+    if config.handoff.offline is None:
+        raise BadInput("Say where the states go, with handoff.offline=FOLDER. Training then takes the same setting.")
+    folder, config = node.place(config.handoff.offline).resolve(), config.with_values({"handoff.offline": None})
+    if config.target.layers:  # which is all that a starting drafter would decide
+        config = config.with_values({"drafter.init": None})
+    with (
+        locked_folder(folder, "handoff.offline"),
+        temporary_context(on_every_gpu(config), states=folder / ".incoming") as launcher,
+    ):
+        job, (corpus, report) = launcher.job, launcher.prepare()
+        provenance = _check_folder(job, folder, report.fingerprint)
+        sizes = corpus.lengths * job.bytes_per_token
+        missing = [row for row, size in enumerate(sizes) if _size(states_file(folder, row)) < size]
+        needed = ByteSize(int((sizes[missing] + _FILE_OVERHEAD).sum()) + 5 * report.tokens)
+        if needed > (free := ByteSize(psutil.disk_usage(str(folder)).free)):
+            raise BadInput(
+                f"The states need {needed.human_readable()}, and {folder} has {free.human_readable()} free. "
+                "Lower data.max_samples, or train with a server, which stores none."
+            )
+        write_atomically(folder / "draftline.json", provenance.model_dump_json(indent=2))
+        if not (folder / "token_freq.pt").exists():
+            _save_documents(corpus, folder, job.target.vocab_size)
+        states_file(folder, 0).parent.mkdir(exist_ok=True)
+        shape = StateShape.of(job)
+
+        def fetch(row: int) -> None:
+            input_ids, final = corpus[row].input_ids, states_file(folder, row)
+            written = launcher.server.states(input_ids.tolist())
+            read_states(written, input_ids, shape)
+            written.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+            shutil.move(written, final)  # if this is a copy and is cut short, the size shows it
+
+        def show_progress() -> None:
+            launcher.report(f"extracted {done:,} of {len(corpus):,} documents")
+
+        done = len(corpus) - len(missing)
+        launcher.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
+        if missing:
+            launcher.await_server()
+            cpu = torch.device("cpu")  # the GPUs are full
+            proof = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, launcher.report)
+            launcher.display.say(
+                proof.check_servers(launcher.server.pool.clients, load_shared(job.target, cpu, torch.float32))
+            )
+            threads = job.config.handoff.requests * len(job.server_urls)
+            for _ in in_order(fetch, iter(missing), threads, show_progress):
+                done += 1
+        launcher.display.say(f"Extracted. Train from it with handoff.offline={folder}")
+    shutil.rmtree(folder / ".incoming", ignore_errors=True)
+
+
+def _check_folder(job: Job, folder: Path, fingerprint: str) -> Provenance:
+    if (begun := Provenance.read(folder)) is None:
+        if other := next(
+            (path for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found"), None
+        ):
+            raise BadInput(f"{folder} holds {other.name}, which extract did not write. Choose another handoff.offline.")
+        return Provenance.of(job, fingerprint)
+    begun.check(job, folder)
+    if begun.data_fingerprint != fingerprint:
+        raise BadInput(f"{folder} was begun with other data. Undo that change, or choose another handoff.offline.")
+    return begun
+
+
+def _save_documents(corpus: Corpus, folder: Path, vocab_size: int) -> None:
+    """As speculators' `prepare-data` leaves them. Its count of the supervised tokens comes last."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    columns = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.int8()), "seq_len": pa.int32()}
+    table = corpus.table.select(list(columns)).cast(pa.schema(columns))
+    datasets.Dataset(table, fingerprint=corpus.folder.name).with_format("torch").save_to_disk(folder)
+    counts = corpus.supervised_counts(np.arange(len(corpus)), vocab_size)
+    torch.save({int(token): int(counts[token]) for token in np.flatnonzero(counts)}, folder / ".token_freq.pt")
+    (folder / ".token_freq.pt").rename(folder / "token_freq.pt")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

@@ -1,0 +1,46 @@
+"""`draftline stop`, and what is left to do for a run that was killed."""
+
+import time
+from contextlib import suppress
+
+from draftline.config import load_config
+from draftline.errors import BadInput, RunFailed
+from draftline.hidden_states.volume import Volume
+from draftline.runs.folder import KILLED, RunFolder
+from draftline.runs.status import STOP_GRACE_SECONDS
+from draftline.system.storage import locked_folder
+
+
+def stop(folder: RunFolder) -> None:
+    """Asks through a file, not a signal: that reaches a container too, and can't hit another process."""
+    if not folder.is_live:
+        clean_up_killed_run(folder)
+        print(f"No run is live in {folder.path}.")
+        return
+    folder.stop_request.touch()
+    print(f"Stopping {folder.path}. A run that is training saves a checkpoint first.", flush=True)
+    deadline = time.monotonic() + STOP_GRACE_SECONDS + 60
+    while folder.is_live:
+        if time.monotonic() > deadline:
+            raise RunFailed(f"The run in {folder.path} does not answer. Its process id is {folder.status.read().pid}.")
+        folder.stop_request.touch()  # a run that was only starting has cleared the first
+        time.sleep(0.2)
+    folder.stop_request.unlink(missing_ok=True)
+    status = folder.observe()
+    if status.error:
+        raise RunFailed(f"The run failed as it stopped. {status.error}")
+    print(f"{status.state} at step {status.step:,}.")
+
+
+def clean_up_killed_run(folder: RunFolder) -> None:
+    """If the run was killed, says so in its folder and frees the volume. Leaves a live or ended run alone."""
+    if not folder.status.path.exists():
+        return
+    with suppress(BadInput), folder.owned():
+        if folder.status.read().state.is_final:
+            return
+        folder.status.fail(KILLED)
+        handoff = load_config(folder.config).handoff
+        if handoff.dir.is_dir():
+            with locked_folder(handoff.dir, "handoff.dir"):
+                Volume(handoff.dir, handoff.timeout_seconds).sweep(and_remove=True)

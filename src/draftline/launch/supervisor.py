@@ -1,0 +1,98 @@
+"""Splits the command in two processes, so that whichever is killed, the other leaves nothing behind.
+
+The one that the user sees only waits. If it is killed, the kernel tells the launcher to stop as on Ctrl-C,
+with a checkpoint. If the launcher is killed, the guardian ends its orphans and empties the volume.
+"""
+
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+import psutil
+
+from draftline.errors import RunFailed
+from draftline.launch.stop import clean_up_killed_run
+from draftline.runs.folder import KILLED, RunFolder
+from draftline.runs.status import SAVING, STOP_GRACE_SECONDS
+from draftline.system.processes import adopt_orphans, stop_with_parent
+
+_ORPHAN_SECONDS = 20
+
+
+def supervise(folder: RunFolder) -> None:
+    """Returns in the launcher alone. Call it before any thread has started."""
+    supervisor = os.getpid()
+    adopt_orphans()
+    sys.stdout.flush()
+    if not (launcher := os.fork()):
+        os.setsid()  # or it would get a terminal's signals twice
+        stop_with_parent()
+        if os.getppid() != supervisor:
+            raise KeyboardInterrupt
+        return
+
+    def forward(number: int, _frame: object) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(launcher, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]))
+    for number in numbers:
+        signal.signal(number, forward)
+    while (ended := os.wait())[0] != launcher:
+        pass  # an orphan
+    for number in numbers:
+        signal.signal(number, signal.SIG_IGN)
+    _end_orphans(folder)
+    if (status := os.waitstatus_to_exitcode(ended[1])) < 0:
+        clean_up_killed_run(folder)
+        raise RunFailed(KILLED)
+    sys.exit(status)
+
+
+def _end_orphans(folder: RunFolder) -> None:
+    """They have had SIGTERM from the kernel. Only a checkpoint is worth a long wait."""
+    began = busy = time.monotonic()
+    while psutil.wait_procs(psutil.Process().children(recursive=True), timeout=0.2)[1]:
+        now = time.monotonic()
+        with suppress(OSError):
+            if folder.status.read().activity == SAVING and now - began < STOP_GRACE_SECONDS:
+                busy = now
+        if now - busy > _ORPHAN_SECONDS:
+            for orphan in psutil.Process().children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    orphan.kill()
+            return
+
+
+def detach(folder: RunFolder) -> None:
+    """Returns in the background process alone. The caller's ends once the run has started, or been refused."""
+    began = time.time()
+    sys.stdout.flush()
+    with tempfile.TemporaryFile("w+") as refusal:
+        if not (run := os.fork()):
+            os.setsid()
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for stream, replacement in enumerate((nothing, nothing, refusal.fileno())):
+                os.dup2(replacement, stream)
+            return
+        while not _has_started(folder, began):
+            ended, status = os.waitpid(run, os.WNOHANG)
+            if ended:
+                refusal.seek(0)
+                sys.stderr.write(refusal.read())
+                sys.exit(abs(os.waitstatus_to_exitcode(status)))
+            time.sleep(0.05)
+    where = shlex.quote(str(folder.path))
+    print(f"Running in the background.\n  draftline logs --follow {where}\n  draftline stop {where}")
+    sys.exit(0)
+
+
+def _has_started(folder: RunFolder, since: float) -> bool:
+    with suppress(OSError, ValueError):
+        return folder.status.read().started >= since
+    return False

@@ -1,0 +1,105 @@
+"""Starts the worker processes and sees them to their end.
+
+They are our own children, since DeepSpeed's launcher and torchrun kill theirs 30 s after asking them to stop, and a
+full-size checkpoint takes longer.
+"""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Collection
+
+from draftline.errors import BadInput, RunFailed, ServerFault
+from draftline.jobs import placement
+from draftline.jobs.job import Job
+from draftline.launch.watchdog import Watchdog
+from draftline.runs.status import SAVING, STOP_GRACE_SECONDS
+from draftline.system import machine
+from draftline.system.processes import Child
+from draftline.train.args import SERVER_FAULT_STATUS, WorkerArgs
+
+_FAILURES = {BadInput.exit_status: BadInput, SERVER_FAULT_STATUS: ServerFault}
+
+
+class PeerFailed(RunFailed):
+    """On another node. The workers here can no longer save a checkpoint."""
+
+
+def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None], say: Callable[[str], None]) -> None:
+    """All of them, or on several nodes only the brief's own. Calls `tick` a few times a second.
+
+    If that fails, or on an interrupt, the workers save a checkpoint first.
+    """
+    job, watchdog = args.job, Watchdog(args.job)
+    workers: dict[int, Child] = {}
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
+        try:
+            for rank in range(job.config.train.workers) if args.local_rank is None else [args.rank]:
+                rendezvous = args.rendezvous or f"file://{scratch}/rendezvous"
+                workers[rank] = _start(args.model_copy(update={"rank": rank, "rendezvous": rendezvous}), gpus)
+            while _running(workers.values(), job):
+                if watchdog.is_stalled(job.folder.status.read()):
+                    cause = watchdog.save_stacks(workers)
+                    _stop_gracefully(workers.values(), job, seconds=3)  # those that only wait for states can still save
+                    raise RunFailed(cause)
+                try:
+                    tick()
+                except RunFailed as error:
+                    can_save = not isinstance(error, PeerFailed)
+                    _stop_gracefully(workers.values(), job, job.config.train.stall_seconds if can_save else 1)
+                    raise
+                time.sleep(0.2)
+        except KeyboardInterrupt:
+            say("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
+            _stop_gracefully(workers.values(), job, job.config.train.stall_seconds)
+            # A worker that SIGTERM itself has ended was not yet training, and so there was nothing to save.
+            if all(w.exit_status != -signal.SIGTERM for w in workers.values()) and _running(workers.values(), job):
+                raise RunFailed("The workers saved no checkpoint in time, and were killed.") from None
+            raise
+        finally:
+            for worker in workers.values():
+                worker.stop(grace_seconds=0)
+
+
+def _start(args: WorkerArgs, gpus: tuple[str, ...]) -> Child:
+    environment = worker_environment(args.job, args.rank, gpus) | {"LOCAL_RANK": str(args.gpu)}
+    log = args.job.folder.log(f"worker-{args.rank}")
+    return Child(f"Worker {args.rank}", ["draftline.train.worker", args.model_dump_json()], environment, log)
+
+
+def _stop_gracefully(workers: Collection[Child], job: Job, seconds: float) -> None:
+    """Asks them to stop, and waits so long for them to begin a checkpoint, and longer for its end."""
+    for worker in workers:
+        worker.ask_to_stop()
+    began = time.monotonic()
+    while {worker.exit_status for worker in workers} in ({None}, {None, 0}):
+        if time.monotonic() - began > seconds + STOP_GRACE_SECONDS * (job.folder.status.read().activity == SAVING):
+            return
+        time.sleep(0.1)
+
+
+def _running(workers: Collection[Child], job: Job) -> bool:
+    statuses = [worker.exit_status for worker in workers]
+    for worker, status in zip(workers, statuses, strict=True):
+        if status and status < 0:  # it had no chance to say why, and its peers only see a broken connection
+            raise RunFailed(worker.exit_message())
+    for worker, status in zip(workers, statuses, strict=True):
+        if status:
+            cause = job.folder.status.read().error
+            raise _FAILURES.get(status, RunFailed)(cause) if cause else RunFailed(worker.exit_message())
+    return None in statuses
+
+
+def worker_environment(job: Job, rank: int, gpus: tuple[str, ...]) -> dict[str, str]:
+    config = job.config
+    defaults = {"OMP_NUM_THREADS": str(max(1, machine.cores() // config.train.workers))}
+    if config.run.device == "cuda":
+        defaults |= {"OMP_NUM_THREADS": "4", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    fixed = {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(config.train.workers),
+        "DS_ACCELERATOR": config.run.device,
+    }
+    return defaults | dict(os.environ) | fixed | placement.environment(gpus)

@@ -1,1 +1,0 @@
-"""A run: its resolved settings, its folder, and its processes."""

@@ -1,0 +1,177 @@
+"""A run's folder: what lives where."""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from pydantic import ValidationError
+
+from draftline import __version__
+from draftline.errors import BadInput
+from draftline.runs.checkpoints import Manifest
+from draftline.runs.gauges import read_gauges
+from draftline.runs.metrics import MetricsFile
+from draftline.runs.status import State, Status, StatusFile
+from draftline.system import node
+from draftline.system.storage import in_use, is_locked, locked_folder, write_atomically
+
+if TYPE_CHECKING:
+    from draftline.config import Config
+
+RUN_FORMAT = 1
+_LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
+_ORPHAN_SECONDS = 30
+KILLED = (
+    "The trainer was killed outright. If no one did that, the kernel did, for want of RAM: see `dmesg`. "
+    "Starting again resumes from the last checkpoint."
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def find(cls, named: Path | None) -> Self:
+        """The run that was named. Or else the live one under runs/, or the last to have started there."""
+        if named:
+            if not (folder := cls(node.place(named).resolve())).status.path.is_file():
+                raise BadInput(f"No run has started in {folder.path}: it has no status.json.")
+            return folder
+        runs = node.place("runs").resolve()
+        found = cls.newest_first()
+        if len(live := [folder for folder in found if folder.is_live]) > 1:
+            raise BadInput(f"Several runs are live. Name one: {', '.join(str(folder.path) for folder in live)}.")
+        if not found:
+            raise BadInput(f"No run has started in {runs}. Name a run's folder.")
+        return (live or found)[0]
+
+    @classmethod
+    def newest_first(cls) -> list[Self]:
+        """Those under runs/."""
+        paths = [path for depth in ("*", "*/*") for path in node.place("runs").resolve().glob(f"{depth}/status.json")]
+        return [cls(path.parent) for path in sorted(paths, key=lambda path: -path.stat().st_mtime)]
+
+    @property
+    def is_live(self) -> bool:
+        return is_locked(self.path) or is_locked(self.path / _LOCK)
+
+    def check_free(self) -> None:
+        if self.is_live:
+            raise in_use(self.path, "run.dir")
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """NFS keeps a folder's lock to one host, so a file in it is locked too."""
+        with locked_folder(self.path, "run.dir"), locked_folder(self.path, "run.dir", through=_LOCK):
+            deadline = time.monotonic() + _ORPHAN_SECONDS
+            while is_locked(self.path / _WORKERS_LOCK, shared_too=True):
+                if time.monotonic() > deadline:
+                    raise BadInput(f"The workers of a killed run are still saving in {self.path}. Try again soon.")
+                time.sleep(0.1)
+            yield
+
+    def enter_as_worker(self) -> None:
+        """For the rest of this process's life, which may outlast its launcher's by a checkpoint."""
+        fcntl.flock(os.open(self.path / _WORKERS_LOCK, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
+
+    def observe(self) -> Status:
+        """status.json, corrected for a run that is killed or frozen, and so can't say so."""
+        live = self.is_live
+        try:
+            status = self.status.read()
+        except ValidationError as error:
+            raise BadInput(f"{self.status.path} is damaged, or is not draftline's.") from error
+        if status.state.is_final:
+            return status
+        if live:
+            launcher = read_gauges(self.gauges("trainer").parent).get("trainer")
+            is_silent = status.is_overdue or (launcher and not launcher.is_fresh)
+            return status.model_copy(update={"state": State.STALLED}) if is_silent else status
+        return status.model_copy(update={"state": State.FAILED, "error": KILLED, "exit_status": 1})
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / ".stop"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def drafter(self) -> Path:
+        return self.path / "drafter"
+
+    @property
+    def bench(self) -> Path:
+        return self.path / "bench"
+
+    @property
+    def status(self) -> StatusFile:
+        return StatusFile(self.path / "status.json")
+
+    @property
+    def metrics(self) -> MetricsFile:
+        return MetricsFile(self.path / "metrics.jsonl")
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def gauges(self, service: str) -> Path:
+        return self.path / "gauges" / f"{service}.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
+    def checkpoints(self) -> list[Path]:
+        """Finished ones, oldest first."""
+        return sorted(self.path.glob("checkpoints/step-" + "[0-9]" * 8))
+
+    def latest_checkpoint(self) -> Manifest | None:
+        """The last whose manifest can be read."""
+        return next(filter(None, map(Manifest.read, reversed(self.checkpoints()))), None)
+
+    def report_fault(self, text: str) -> None:
+        """For the launcher to show. A fault that heals must not pass unseen."""
+        with suppress(OSError), self.log("faults").open("a", encoding="utf-8") as log:
+            log.write(text + "\n")
+
+    def start(self) -> None:
+        """Clears what the last start said, so that nothing stale is read. Its results stay."""
+        ours = [path for path in (self.config, self.drafter, self.metrics.path) if path.exists()]
+        if ours and not self.status.path.exists() and not self.checkpoints():
+            raise BadInput(f"{self.path} is not a run's folder, and {ours[0].name} would be lost. Change run.dir.")
+        logs = self.log("run").parent
+        logs.mkdir(exist_ok=True)
+        stale_logs = (
+            *map(self.log, ("run", "server", "faults")),
+            *logs.glob("worker-*.log"),
+            *logs.glob("stacks-*.log"),
+        )
+        for stale in (
+            self.stop_request,
+            *stale_logs,
+            *self.path.glob(".status.json.*"),
+            *self.path.glob("gauges/*.json"),
+        ):
+            stale.unlink(missing_ok=True)
+        for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        self.status.reset()
+
+    def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
+        import yaml  # these two are for writing alone, and `draftline status` is quicker without them
+
+        from draftline.system import machine
+
+        packages = ("torch", "transformers", "deepspeed", "vllm")
+        versions = {"draftline": __version__} | {name: machine.installed(name) for name in packages}
+        recorded = {"format": RUN_FORMAT, "versions": versions, "data_fingerprint": data_fingerprint}
+        values = config.model_dump(mode="json") | {"recorded": recorded}
+        write_atomically(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

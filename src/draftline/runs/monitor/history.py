@@ -1,0 +1,42 @@
+"""A run's curves. The metrics are read once, as they grow, and thinned to a few hundred points."""
+
+import math
+from array import array
+from typing import Any
+
+import numpy as np
+
+from draftline.runs.metrics import MetricsFile, by_position
+
+POINTS = 300
+
+
+class History:
+    def __init__(self, metrics: MetricsFile) -> None:
+        self._metrics, self._offset = metrics, 0
+        self._identity: object = None
+        self._steps = array("d")  # each one's number and loss
+        self._validations: list[dict[str, Any]] = []
+
+    def curves(self, started: float) -> dict[str, Any]:
+        """`started` tells one start from the next, which rewrites the file."""
+        path = self._metrics.path
+        if (identity := (started, path.stat().st_ino if path.exists() else None)) != self._identity:
+            self._identity, self._offset, self._steps, self._validations = identity, 0, array("d"), []
+        lines, self._offset = self._metrics.lines_from(self._offset)
+        for line in lines:
+            if "acceptance_length" in line:
+                self._validations.append(line)
+            elif line.get("loss") is not None:
+                self._steps.extend((line["step"], line["loss"]))
+        steps = np.array(self._steps).reshape(-1, 2)
+        spans = np.array_split(steps, min(POINTS, len(steps))) if len(steps) else []
+        every = max(1, math.ceil(len(self._validations) / POINTS))
+        validations = [*self._validations[:-1:every], *self._validations[-1:]]
+        return {
+            "loss": [[span[-1, 0], span[:, 1].mean()] for span in spans],
+            "validation_loss": [[line["step"], line["validation_loss"]] for line in validations],
+            "acceptance": [[line["step"], line["acceptance_length"]] for line in validations],
+            "by_position": by_position(validations[-1]) if validations else [],
+            "by_position_at_start": by_position(validations[0]) if validations else [],
+        }

@@ -1,0 +1,44 @@
+"""A snapshot in Prometheus' text format. A figure that is not known is left out."""
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from draftline.runs.monitor.snapshot import Snapshot
+from draftline.runs.status import State
+
+
+def exposition(snapshot: Snapshot) -> bytes:
+    status, rates, registry = snapshot.status, snapshot.rates, CollectorRegistry()
+
+    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(name, meaning, labels, namespace="draftline", registry=registry)
+
+    states = gauge("state", "1 for the state that the run is in", "state")
+    for state in State:
+        states.labels(state.value).set(state == status.state)
+    for name, meaning, value in (
+        ("step", "Optimizer steps taken", status.step),
+        ("steps", "Optimizer steps in the whole run", status.steps),
+        ("loss", "Of the last step", status.loss),
+        ("acceptance_length", "On the held-out documents", status.acceptance_length),
+        ("left_seconds", "At the recent pace", snapshot.seconds_left),
+        ("updated_timestamp_seconds", "The run's last word", status.updated),
+        ("skipped_documents", "By this start", status.skipped_documents),
+        ("skipped_steps", "In the whole run", status.skipped_steps),
+        ("server_tokens_per_second", "While it has work", rates and rates.server),
+        ("trainer_tokens_per_second", "Each pass counted", rates and rates.trainer),
+        ("trainer_waiting_ratio", "The share of its time in which it waits for states", rates and rates.waiting),
+        ("volume_bytes", "States on the volume", snapshot.volume_bytes),
+        ("volume_quota_bytes", "handoff.quota", snapshot.quota_bytes),
+    ):
+        if isinstance(value, int | float):
+            gauge(name, meaning).set(value)
+    for name, field in (
+        ("memory_used_bytes", "used_bytes"),
+        ("memory_total_bytes", "total_bytes"),
+        ("load_ratio", "load"),
+    ):
+        by_gpu = gauge(f"gpu_{name}", "By NVML", "gpu")
+        for gpu in snapshot.gpus:
+            if (reading := getattr(gpu, field)) is not None:
+                by_gpu.labels(gpu.label).set(reading)
+    return generate_latest(registry)

@@ -1,0 +1,58 @@
+"""All that is known of a run at one moment. It reads a few small files, however long the run has been."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from draftline.runs.folder import RunFolder
+from draftline.runs.gauges import GpuReading, read_gauges
+from draftline.runs.rates import Rates
+from draftline.runs.status import State, Status
+from draftline.system.logs import tail
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    status: Status
+    rates: Rates | None
+    gpus: list[GpuReading]  # this and the volume are of a live run alone
+    volume_bytes: int | None
+    quota_bytes: int | None
+    loading: str | None  # the server's last line, until it is ready
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self:
+        status = folder.observe()
+        services = {} if status.state.is_final else read_gauges(folder.gauges("trainer").parent)
+        launcher, lines = services.get("trainer"), tail(folder.log("server"), 2**12)
+        return cls(
+            status=status,
+            rates=Rates.of(folder) if status.step > status.resumed_after and status.startup_seconds else None,
+            gpus=[gpu for gauges in services.values() if gauges.is_fresh for gpu in gauges.gpus],
+            volume_bytes=launcher.volume_bytes if launcher else None,
+            quota_bytes=launcher.quota_bytes if launcher else None,
+            loading=lines[-1][-200:] if lines and status.state == State.LOADING else None,
+        )
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the recent pace, without validations and checkpoints."""
+        if self.status.state != State.TRAINING or not (self.rates and self.status.steps):
+            return None
+        return (self.status.steps - self.status.step) * self.rates.step_seconds
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.time() - self.status.updated
+
+    def as_json(self) -> dict[str, Any]:
+        """status.json's keys, and more."""
+        return self.status.model_dump(mode="json") | {
+            "seconds_left": self.seconds_left,
+            "silent_seconds": self.silent_seconds,
+            "rates": self.rates and asdict(self.rates) | {"bottleneck": self.rates.bottleneck},
+            "gpus": [gpu.model_dump() for gpu in self.gpus],
+            "volume_bytes": self.volume_bytes,
+            "quota_bytes": self.quota_bytes,
+            "loading": self.loading,
+        }

@@ -1,0 +1,121 @@
+"""`draftline monitor`: a read-only page about one run. It serves its own few files, and nothing by its path."""
+
+import json
+import socket
+import threading
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from draftline.config import load_config
+from draftline.errors import BadInput
+from draftline.runs.checkpoints import step_of
+from draftline.runs.folder import RunFolder
+from draftline.runs.monitor.history import History
+from draftline.runs.monitor.prometheus import exposition
+from draftline.runs.monitor.snapshot import Snapshot
+from draftline.system import machine
+from draftline.system.known_failures import split_explanation
+from draftline.system.logs import tail
+from draftline.system.machine import local_url
+
+_PAGE = Path(__file__).with_name("page")
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def monitor(folder: RunFolder, host: str, port: int) -> None:
+    """Until interrupted."""
+    try:
+        server = Monitor(folder, host, port)
+    except OSError as error:
+        raise BadInput(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from error
+    with server:
+        print(
+            f"Showing {folder.path} at {server.url}, with Prometheus' metrics at /metrics. Ctrl-C ends this alone.",
+            flush=True,
+        )
+        server.serve_forever()
+
+
+class Monitor(ThreadingHTTPServer):
+    def __init__(self, folder: RunFolder, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Request)
+        self.folder, self.url, self.is_private = folder, local_url(host, self.server_port), machine.is_loopback(host)
+        self._history, self._reading = History(folder.metrics), threading.Lock()
+
+    def state(self) -> dict[str, Any]:
+        """All that the page shows."""
+        folder, snapshot = self.folder, Snapshot.of(self.folder)
+        with self._reading:
+            curves = self._history.curves(snapshot.status.started)
+        about: dict[str, Any] = {"name": folder.path.name, "target": None, "init": None}
+        with suppress(BadInput):
+            config = load_config(folder.config)
+            about |= {"target": config.target.model, "init": config.drafter.init}
+        error, saved = snapshot.status.error, folder.checkpoints()
+        return (
+            snapshot.as_json()
+            | about
+            | {
+                "curves": curves,
+                "failure": error and dict(zip(("cause", "remedy", "details"), split_explanation(error), strict=True)),
+                "last_checkpoint": step_of(saved[-1]) if saved else None,
+                "logs": {name: "\n".join(tail(folder.log(name), 2**14)[-100:]) for name in ("run", "server")},
+            }
+        )
+
+
+class _Request(BaseHTTPRequestHandler):
+    server: Monitor
+    timeout = 30
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        try:
+            if self.server.is_private and not self._is_for_loopback():
+                self._answer(HTTPStatus.FORBIDDEN, "text/plain", b"Open this page as localhost or 127.0.0.1.")
+            elif path in _FILES:
+                self._answer(HTTPStatus.OK, _FILES[path][1], (_PAGE / _FILES[path][0]).read_bytes())
+            elif path == "/state.json":
+                self._answer(HTTPStatus.OK, "application/json", json.dumps(self.server.state()).encode())
+            elif path == "/metrics":
+                self._answer(HTTPStatus.OK, CONTENT_TYPE_LATEST, exposition(Snapshot.of(self.server.folder)))
+            else:
+                self._answer(HTTPStatus.NOT_FOUND, "text/plain", b"There is only /, /state.json and /metrics.")
+        except (BadInput, OSError, ValueError) as error:
+            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", f"Can't read the run: {error}".encode())
+
+    def log_message(self, *_: Any) -> None:
+        """A page asks every two seconds."""
+
+    def _is_for_loopback(self) -> bool:
+        """Or any site could read the logs, by pointing a name of its own at this address."""
+        return machine.is_loopback(urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or "")
+
+    def _answer(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        with suppress(ConnectionError):
+            self.send_response(status)
+            content = {
+                "Content-Type": kind if "charset" in kind else f"{kind}; charset=utf-8",
+                "Content-Length": str(len(body)),
+            }
+            for name, value in (_HEADERS | content).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)

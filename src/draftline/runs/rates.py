@@ -1,0 +1,46 @@
+"""How fast each side of a run has been, from its metrics."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from draftline.runs.folder import RunFolder
+
+WARM_UP_STEPS = 4  # of each start: they fill allocators and queues
+_WAITING_ANYWAY = 0.1  # the share of the time that reading takes even when the states are there
+
+
+def measured_steps(folder: RunFolder, recent: bool = False) -> list[dict[str, Any]]:
+    """The lines of this start's steps. An earlier start may have had other GPUs."""
+    done, lines = folder.status.read().resumed_after, folder.metrics.tail() if recent else folder.metrics.read()
+    return [line for line in lines if line.get("computing") is not None and line["step"] > done]
+
+
+@dataclass(frozen=True)
+class Rates:
+    server: float | None  # tokens a second, while it has work; None if it has had none since its first request
+    trainer: float  # tokens a second, waiting included, and each pass counted
+    waiting: float  # the share of the time in which the trainer waits for states
+    tflops: float  # useful, over all workers
+    step_seconds: float = 0
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self | None:
+        """Over the last hundred steps."""
+        measured = measured_steps(folder, recent=True)
+        if not (steps := measured[WARM_UP_STEPS:][-100:] or measured):
+            return None
+        seconds, last = sum(line["seconds"] for line in steps), steps[-1]
+        tokens, waited, flops = (sum(line[key] for line in steps) / seconds for key in ("tokens", "waited", "flops"))
+        server = last["served_tokens"] / last["serving_seconds"] if last["served_tokens"] else None
+        return cls(server, tokens, waited, flops / 1e12, seconds / len(steps))
+
+    @property
+    def bottleneck(self) -> Literal["server", "trainer"]:
+        return "server" if self.waiting > _WAITING_ANYWAY else "trainer"
+
+    def __str__(self) -> str:
+        server = f"the server gives {self.server:,.0f} tokens/s while it has work; " if self.server else ""
+        return (
+            f"{server}the trainer takes {self.trainer:,.0f} tokens/s, at {self.tflops:,.3g} useful TFLOP/s, "
+            f"and waits {self.waiting:.0%} of the time"
+        )

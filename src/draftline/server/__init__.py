@@ -1,0 +1,1 @@
+"""The hidden-state server. Both engines, vLLM and transformers, speak vLLM's protocol."""

@@ -1,0 +1,105 @@
+"""The part of vLLM's HTTP protocol that a trainer uses, in front of the transformers engine."""
+
+import asyncio
+import hmac
+import logging
+import time
+import uuid
+from typing import Annotated, Any, Literal
+
+import uvicorn
+from fastapi import FastAPI, HTTPException
+from pydantic import BaseModel, Field, PositiveInt
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from draftline.jobs.job import Job
+from draftline.server.transformers_engine import Engine
+from draftline.system import node
+
+
+class CompletionRequest(BaseModel):
+    prompt: Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1)]
+    max_tokens: PositiveInt = 16
+    temperature: float = 0
+    stream: Literal[False] = False
+
+
+def serve_transformers(job: Job) -> None:
+    app = create_app(Engine(job))
+    uvicorn.run(app, host=job.config.server.host, port=job.port, access_log=False, timeout_graceful_shutdown=1)
+
+
+def create_app(engine: Engine) -> FastAPI:
+    target, max_tokens = engine.job.target, engine.job.config.data.max_tokens
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(RequestGuard, key=node.api_key(), max_bytes=32 * max_tokens + 2**16)
+
+    @app.get("/health")
+    async def health() -> None:
+        return None
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        model = {"id": target.name, "object": "model", "owned_by": "draftline", "max_model_len": max_tokens + 1}
+        return {"object": "list", "data": [model]}
+
+    @app.post("/v1/completions")
+    async def completions(request: CompletionRequest) -> dict[str, Any]:
+        prompt = request.prompt
+        if len(prompt) + request.max_tokens - 1 > max_tokens:
+            raise HTTPException(
+                400, f"{len(prompt)} + {request.max_tokens} tokens is more than data.max_tokens ({max_tokens}) allows."
+            )
+        if max(prompt) >= target.vocab_size:
+            raise HTTPException(400, f"Token {max(prompt)} is outside the vocabulary of {target.vocab_size}.")
+        if request.temperature and request.max_tokens > 1:
+            raise HTTPException(400, "This engine decodes greedily. Send a temperature of 0.")
+        if engine.waiting >= (limit := engine.job.config.server.max_queue):
+            raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
+        try:
+            done = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens))
+        except Exception as error:
+            logging.getLogger("uvicorn.error").exception("A request failed")
+            raise HTTPException(500, f"{type(error).__name__}: {error}") from error
+        choice = {
+            "index": 0,
+            "text": engine.model.tokenizer.decode(done.token_ids, skip_special_tokens=True),
+            "finish_reason": "stop" if done.token_ids[-1] in engine.model.stop_tokens else "length",
+            "prompt_token_ids": prompt,
+            "token_ids": done.token_ids,
+        }
+        return {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": target.name,
+            "choices": [choice],
+            "kv_transfer_params": {"hidden_states_path": str(done.states_path)} if done.states_path else None,
+        }
+
+    return app
+
+
+class RequestGuard:
+    def __init__(self, app: ASGIApp, key: str | None, max_bytes: int) -> None:
+        self.app, self.key, self.max_bytes = app, key, max_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_guarded = scope["type"] == "http" and scope["path"] != "/health"  # which vLLM leaves open too
+        if is_guarded and (refusal := self._refusal(Headers(scope=scope))):
+            await JSONResponse({"detail": refusal[1]}, refusal[0])(scope, receive, send)
+        else:
+            await self.app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> tuple[int, str] | None:
+        if self.key and not hmac.compare_digest(
+            headers.get("authorization", "").encode(), f"Bearer {self.key}".encode()
+        ):
+            return 401, "This server needs its VLLM_API_KEY, as a bearer token."
+        if "transfer-encoding" in headers:
+            return 411, "Send a Content-Length."
+        if (size := int(headers.get("content-length", 0))) > self.max_bytes:
+            return 413, f"The request has {size:,} bytes, and data.max_tokens allows {self.max_bytes:,}."
+        return None

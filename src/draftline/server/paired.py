@@ -1,0 +1,61 @@
+"""`draftline serve --paired`: the stack's server, which lives exactly as long as the stack's trainer.
+
+The trainer checks and resolves the job, and names the run's folder. The server then runs on the config in
+that folder, as it would under `draftline run`, so the two can't disagree and a refused job loads nothing.
+"""
+
+import math
+import os
+import time
+from pathlib import Path
+
+from draftline.config import load_config
+from draftline.errors import RunFailed
+from draftline.hidden_states.sources import start_server
+from draftline.runs.folder import RunFolder
+from draftline.runs.heartbeat import gpu_labels, heartbeat
+from draftline.system import machine
+from draftline.system.liveness import PATIENCE_SECONDS, LivenessLock
+from draftline.system.logs import LogFollower
+
+
+def serve_paired(volume: Path) -> RunFolder | None:
+    """Returns when the trainer has ended, with its folder if it got as far as naming one."""
+    own, trainer = LivenessLock(volume, "server"), LivenessLock(volume, "trainer")
+    with own.held():
+        if not trainer.appears():
+            raise RunFailed(f"No trainer was seen in {PATIENCE_SECONDS} s, so the server ends. See the trainer's log.")
+        while not (named := trainer.said()):
+            if not trainer.is_held:
+                return None
+            time.sleep(0.1)
+        folder = RunFolder(Path(named))
+        server = start_server(folder, os.environ, "server.gpus=null")  # here they are numbered from 0
+        follower = LogFollower(folder.log("server"))
+
+        def watch(seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            while trainer.is_held and not server.has_ended() and time.monotonic() < deadline:
+                _echo(follower)
+                time.sleep(0.2)
+
+        try:
+            listed = load_config(folder.config).server.gpus
+            with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed)):
+                watch(math.inf)
+            if server.child.exit_status is not None:
+                own.say(server.child.ending)
+                raise RunFailed(server.child.ending)
+        except KeyboardInterrupt:
+            watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states
+            raise
+        finally:
+            server.child.stop(grace_seconds=20)
+            _echo(follower)
+    print("The trainer has ended, and so does the server.")
+    return folder
+
+
+def _echo(follower: LogFollower) -> None:
+    for line in follower.new_lines():
+        print(line, flush=True)

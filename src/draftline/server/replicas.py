@@ -1,0 +1,46 @@
+"""Several independent servers on one machine: each a `draftline serve` on GPUs and a port of its own."""
+
+import os
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from draftline.errors import RunFailed
+from draftline.hidden_states.client import Client
+from draftline.jobs import placement
+from draftline.jobs.job import Job
+from draftline.runs.folder import RunFolder
+from draftline.system import node
+from draftline.system.processes import Child, Service
+
+
+def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
+    """Until interrupted, or until one fails to start, or all have ended for good. Their output is ours."""
+    size, say = job.config.server.tensor_parallel, partial(print, flush=True)
+    services: list[Service] = []
+    with tempfile.TemporaryDirectory(prefix="draftline-") as folder:
+        scratch = RunFolder(Path(folder))
+        scratch.write_config(job.config.with_values({"server.replicas": 1, "server.gpus": None}))
+        try:
+            for index, port in enumerate(job.ports):
+                own = gpus[index * size : (index + 1) * size]
+                # Two vLLMs that compile at once would write the same files.
+                cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), f"replica-{index}").expanduser()
+                env = node.without_settings(os.environ) | placement.environment(own) | {"VLLM_CACHE_ROOT": str(cache)}
+                command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
+                start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
+                services.append(Service(start, client.is_ready, job.config.server.restarts, say))
+            while True:
+                for service in [service for service in services if service.has_ended()]:
+                    if not service.has_served or len(services) == 1:
+                        raise RunFailed(service.child.ending)
+                    say(f"{service.child.ending} The others go on.")
+                    service.child.stop(grace_seconds=0)
+                    services.remove(service)
+                time.sleep(0.2)
+        finally:
+            for service in services:  # first of all, so that they wind down side by side
+                service.child.ask_to_stop()
+            for service in services:
+                service.child.stop(grace_seconds=18)

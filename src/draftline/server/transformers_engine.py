@@ -1,0 +1,138 @@
+"""The target in transformers, on one thread that takes waiting requests in batches. Other threads write the files."""
+
+import threading
+import uuid
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from draftline.hidden_states.files import write_states
+from draftline.jobs.job import Job
+from draftline.target.fusing import fuse_small_kernels
+from draftline.target.model import TargetModel
+
+_GENERATION_TOKENS = 32768  # in the KV cache at once
+_GENERATION_ROWS = 128
+_GATHER_SECONDS = 0.2  # a batch decodes for long, and can't be joined: wait while requests keep coming
+_WRITERS = 4
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    states_path: Path | None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int  # 1 asks for the prompt's states, and more for text
+    reply: Future[Completion] = field(default_factory=Future)
+
+    @property
+    def generates(self) -> bool:
+        return self.max_tokens > 1
+
+
+def take_batch(waiting: deque[Request], max_tokens: int, max_rows: int) -> list[Request]:
+    """The oldest request, and those after it that are of its kind and fit, padding included."""
+    batch = [waiting.popleft()]
+    while waiting and len(batch) < max_rows and waiting[0].generates == batch[0].generates:
+        grown = [*batch, waiting[0]]
+        width = max(len(request.prompt) for request in grown) + max(request.max_tokens for request in grown) - 1
+        if len(grown) * width > max_tokens:
+            break
+        batch.append(waiting.popleft())
+    return batch
+
+
+def take_alike(waiting: deque[Request], max_tokens: int) -> list[Request]:
+    """The oldest request for states, and as many as fit of those that are nearest to it in length."""
+    oldest = waiting[0]
+    nearest = sorted((r for r in waiting if not r.generates), key=lambda r: abs(len(r.prompt) - len(oldest.prompt)))
+    batch = take_batch(deque(nearest), max_tokens, len(nearest))
+    for request in batch:
+        waiting.remove(request)
+    return batch
+
+
+class Engine:
+    def __init__(self, job: Job, model: TargetModel | None = None) -> None:
+        config = job.config
+        self.job, self._cuda = job, config.run.device == "cuda"
+        dtype = getattr(torch, config.server.dtype)
+        self.model = model or TargetModel(job.target, torch.device(config.run.device), dtype)
+        if self._cuda:
+            fuse_small_kernels(self.model.decoder)
+            for rows in (2, 1):  # compiles, before /health says that all is ready
+                self.model.states(
+                    [[0] * min(config.data.max_tokens, config.server.batch_tokens // 2 + 1)] * rows, job.served_layers
+                )
+        self._writers = ThreadPoolExecutor(_WRITERS, "writer")
+        self._waiting: deque[Request] = deque()
+        self._arrival = threading.Condition()
+        threading.Thread(target=self._work, name="engine", daemon=True).start()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, prompt: list[int], max_tokens: int) -> Future[Completion]:
+        request = Request(prompt, max_tokens)
+        request.reply.set_running_or_notify_cancel()
+        with self._arrival:
+            self._waiting.append(request)
+            self._arrival.notify()
+        return request.reply
+
+    def _work(self) -> None:
+        while True:
+            batch = self._next_batch()
+            try:
+                (self._generate if batch[0].generates else self._extract)(batch)
+            except Exception as error:
+                for request in batch:
+                    request.reply.set_exception(error)
+
+    def _next_batch(self) -> list[Request]:
+        with self._arrival:
+            self._arrival.wait_for(lambda: self._waiting)
+            if self._waiting[0].generates:
+                while len(self._waiting) < _GENERATION_ROWS and self._arrival.wait(_GATHER_SECONDS):
+                    pass
+                return take_batch(self._waiting, _GENERATION_TOKENS, _GENERATION_ROWS)
+            # Batching changes the last bits of the states and gains little on a CPU, where runs repeat exactly.
+            return take_alike(self._waiting, self.job.config.server.batch_tokens if self._cuda else 0)
+
+    def _generate(self, batch: list[Request]) -> None:
+        with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():  # one token at a time
+            texts = self.model.generate([r.prompt for r in batch], [r.max_tokens for r in batch])
+        for request, token_ids in zip(batch, texts, strict=True):
+            request.reply.set_result(Completion(token_ids, None))
+
+    def _extract(self, batch: list[Request]) -> None:
+        """On a GPU it returns with the work only queued, so the next batch is computed while this one is written."""
+        states = self.model.states([r.prompt for r in batch], self.job.served_layers)
+        tokens = self.model.next_tokens(torch.stack([its[-1, -1] for its in states]))
+        tokens, *states = (tensor.to("cpu", non_blocking=True) for tensor in (tokens, *states))
+        copied = torch.cuda.Event(blocking=True) if self._cuda else None
+        if copied:
+            copied.record()
+        for request, its_states, token in zip(batch, states, tokens, strict=True):
+            self._writers.submit(self._write, request, its_states, token, copied)
+
+    def _write(self, request: Request, states: Tensor, token: Tensor, copied: torch.cuda.Event | None) -> None:
+        try:
+            if copied:
+                copied.synchronize()
+            path = self.job.config.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors"
+            write_states(path, request.prompt, states)
+            path.with_name(f"{path.name}.lock").touch()  # clients written for vLLM open it first
+            request.reply.set_result(Completion([int(token)], path))
+        except Exception as error:
+            request.reply.set_exception(error)

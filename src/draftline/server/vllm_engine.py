@@ -1,0 +1,96 @@
+"""Stock vLLM as the server, in its `extract_hidden_states` mode."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from draftline.errors import RunFailed
+from draftline.jobs.job import Job
+from draftline.system.processes import Child
+from draftline.target.taps import to_state_ids
+
+# A cached prefix would have no states and take no time, and a checkpoint's penalties would change the text.
+DETERMINISTIC_FLAGS = ("--no-enable-prefix-caching", "--generation-config=vllm")
+
+
+def start_vllm(arguments: Sequence[str], environment: Mapping[str, str], log: Path | None = None) -> Child:
+    return Child("vLLM", ["vllm.entrypoints.cli.main", "serve", *arguments], environment, log)
+
+
+def serve_vllm(job: Job) -> None:
+    child = start_vllm(arguments(job), environment(job, os.environ))
+    try:
+        child.process.wait()
+        raise RunFailed(f"{child.exit_message()} Its own output is above; server.engine=transformers needs no vLLM.")
+    finally:
+        child.stop(grace_seconds=15)
+
+
+def arguments(job: Job) -> list[str]:
+    """For `vllm serve`. server.extra_args come last, and so win."""
+    config, server = job.config, job.config.server
+    speculative = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": to_state_ids(job.served_layers)}},
+    }
+    transfer = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(config.handoff.dir)},
+    }
+    flags = [
+        *common_arguments(job),
+        f"--max-model-len={_max_model_len(job)}",
+        f"--max-num-batched-tokens={server.batch_tokens}",
+        # A hybrid needs a cache block for each, and with states in them blocks are few and large.
+        f"--max-num-seqs={min(128 if server.text_only else 64, server.batch_tokens)}",
+        *DETERMINISTIC_FLAGS,
+    ]
+    if config.run.device == "cpu":
+        transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.server.cpu_connector"}
+    if not server.text_only:
+        flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
+    return [job.target.name, *flags, *server.extra_args]
+
+
+def common_arguments(job: Job) -> list[str]:
+    """Wherever draftline starts vLLM."""
+    server = job.config.server
+    flags = [
+        f"--host={server.host}",
+        f"--port={job.port}",
+        f"--dtype={server.dtype}",
+        f"--tensor-parallel-size={server.tensor_parallel}",
+        "--disable-uvicorn-access-log",
+        "--load-format=safetensors",  # it would fall back on pickles
+    ]
+    if job.target.trust_remote_code:
+        flags.append("--trust-remote-code")
+    if job.target.multimodal:
+        flags.append("--language-model-only")
+    if job.config.run.device == "cpu":
+        flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
+    elif (dict(os.environ) | server.env).get("NCCL_P2P_DISABLE") == "1":
+        flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable
+    return flags
+
+
+def _max_model_len(job: Job) -> int:
+    """Above the longest document, which vLLM would otherwise refuse, and far below the model's own context,
+    which doesn't fit in memory in this mode.
+
+    It must also be round. For a hybrid, the number of tokens whose states share a cache block is a divisor
+    of it: at 4,097 that is one, and each token takes a whole block.
+    """
+    return min(job.target.max_positions, (job.config.data.max_tokens // 64 + 1) * 64)
+
+
+def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if job.config.run.device == "cpu":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    # vLLM refuses expandable segments beside any connector.
+    kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}
+    return defaults | kept

@@ -1,0 +1,1 @@
+"""Operating-system plumbing: files and locks, child processes, logs, threads, and what the machine offers."""

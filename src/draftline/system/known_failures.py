@@ -1,0 +1,103 @@
+"""Known failures: what a library's words mean, and what to do."""
+
+import re
+from dataclasses import dataclass
+
+_REMEDY = "\nWhat to do: "
+
+
+@dataclass(frozen=True)
+class Failure:
+    pattern: str
+    cause: str
+    remedy: str
+
+
+# One failure leads to others, so root causes come first, and the broken pipe that follows from any of them last.
+KNOWN = (
+    Failure(
+        r"Hybrid KV cache manager is disabled|failed to convert the KV cache specs",
+        "This vLLM can't return the hidden states of a hybrid model.",
+        "Use the pinned vLLM (`make build`, or `make setup-vllm`), and keep --disable-hybrid-kv-cache-manager out "
+        "of server.extra_args. Or set server.engine=transformers.",
+    ),
+    Failure(
+        r"GatedRepoError|trying to access a gated repo|Cannot access gated repo",
+        "The model is gated, and the Hub did not let this token in.",
+        "Accept the model's terms on its Hub page, and set HF_TOKEN, in .env or in the environment.",
+    ),
+    Failure(
+        r"contains custom code which must be executed",
+        "The model comes with Python of its own, which runs only if you ask for that.",
+        "Read that code. If you trust it, set target.trust_remote_code=true, or give --trust-remote-code.",
+    ),
+    Failure(
+        r"No space left on device|Disk quota exceeded|Not enough free disk space",
+        "A disk or the shared volume is full.",
+        "Free space where the path below points, or move RUNS_DIR, MODEL_CACHE or handoff.dir. "
+        "`draftline doctor` says how much each needs.",
+    ),
+    Failure(
+        r"Free memory on device .* is less than desired",
+        "Another process holds memory on the server's GPUs.",
+        "`draftline doctor` names it. End it, or choose other GPUs.",
+    ),
+    Failure(
+        r"KV cache is needed, which is larger than|No available memory for the cache blocks",
+        "The target's weights leave too little GPU memory for the longest document's states.",
+        "Lower data.max_tokens, or give the server more GPUs.",
+    ),
+    Failure(
+        r"OutOfMemoryError|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        "A GPU ran out of memory.",
+        "For a worker, lower train.pack_anchors, which leaves the update as it is. For the server, lower "
+        "server.batch_tokens. Or give that side more GPUs.",
+    ),
+    Failure(
+        r"can't allocate memory|Cannot allocate memory|\bMemoryError\b",
+        "The machine ran out of RAM.",
+        "Lower handoff.quota, or put handoff.dir on a disk.",
+    ),
+    Failure(
+        r"Watchdog caught collective operation timeout|NCCL.*(timed out|[Tt]imeout)\b|"
+        r"wait timeout after \d+ms|RPC call to \w+ timed out",
+        "The GPUs waited for each other until NCCL timed out.",
+        "Set NCCL_P2P_DISABLE=1, in .env or in the environment: peer-to-peer copies hang on some PCIe nodes.",
+    ),
+    Failure(
+        r"killed by SIGKILL",
+        "Something killed the process outright. If no one did, the kernel did, for want of RAM.",
+        "Look for `Out of memory` in `dmesg`. If it is there, lower handoff.quota, or put handoff.dir on a disk.",
+    ),
+    Failure(
+        r"BrokenPipeError|Worker proc \S+ died unexpectedly|EngineDeadError",
+        "One of the server's processes died, and the others only found its pipe broken.",
+        "The first error in the log is the real one. If there is none, look for `Out of memory` in `dmesg`. "
+        "Keep --data-parallel-size out of server.extra_args: it has failed so in this mode.",
+    ),
+)
+
+
+def recognise(output: str) -> tuple[Failure, str] | None:
+    """The deepest known failure in some output, and the first line that shows it."""
+    for failure in KNOWN:
+        if match := re.search(failure.pattern, output):
+            start = output.rfind("\n", 0, match.start()) + 1
+            return failure, output[start:].partition("\n")[0]
+    return None
+
+
+def explain(message: str) -> str:
+    """The message, after its cause and remedy if they are known."""
+    if found := recognise(message):
+        return f"{found[0].cause}{_REMEDY}{found[0].remedy}\n\n{message}"
+    return message
+
+
+def split_explanation(explained: str) -> tuple[str, str | None, str]:
+    """The cause, the remedy where it stands apart, and the details."""
+    cause, _, rest = explained.partition("\n")
+    if not f"\n{rest}".startswith(_REMEDY):
+        return cause, None, rest
+    remedy, _, details = f"\n{rest}".removeprefix(_REMEDY).partition("\n")
+    return cause, remedy, details.lstrip("\n")

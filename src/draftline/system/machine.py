@@ -1,0 +1,117 @@
+"""What this machine offers, found without importing torch."""
+
+import ctypes
+import ipaddress
+import os
+import platform
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+
+
+def local_url(host: str, port: int) -> str:
+    """Where this machine reaches a server that listens on that host."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def installed(package: str) -> str | None:
+    """A package's version, if it is there."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@contextmanager
+def nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def gpu_handle(gpu: str) -> Any:
+    """NVML's, for a GPU as CUDA_VISIBLE_DEVICES names it."""
+    return pynvml.nvmlDeviceGetHandleByIndex(int(gpu)) if gpu.isdigit() else pynvml.nvmlDeviceGetHandleByUUID(gpu)
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """The GPUs that torch could use here, as CUDA_VISIBLE_DEVICES names them."""
+    if (installed("torch") or "").endswith("+cpu"):
+        return ()
+    try:
+        with nvml():
+            count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return ()
+    present = list(map(str, range(count)))
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).replace(" ", "").split(",")
+    return tuple(gpu for gpu in chosen if gpu in present or gpu.startswith(("GPU-", "MIG-")))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep large blocks. It would map each large tensor anew, and on a CPU the page faults can
+    cost as much as the arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+def ram() -> int:
+    """In bytes: the machine's, or this container's limit if that is less."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def capacity(folder: Path) -> int:
+    """The size in bytes of the file system that holds a folder, or that will."""
+    return psutil.disk_usage(str(nearest_existing(folder))).total
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def interface_towards(host: str) -> str | None:
+    """The network interface by which this machine would reach that host, unless it is loopback. Nothing is sent."""
+    with suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if not is_loopback(own) and own in (its.address for its in addresses):
+                return name
+    return None
+
+
+def free_port(in_a_row: int = 1) -> int:
+    """The first of so many."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe, suppress(OSError, OverflowError):
+            first: int = probe.getsockname()[1]
+            for port in range(first + 1, first + in_a_row):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first

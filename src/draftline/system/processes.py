@@ -1,0 +1,128 @@
+"""Child processes that end when they are told to, and never outlive their parent."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType
+
+from draftline.system.logs import error_excerpt
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
+
+
+class Child:
+    """A Python module, run in a process group of its own. Only that group is ever signalled."""
+
+    def __init__(self, name: str, module: Sequence[str], env: Mapping[str, str], log: Path | None = None) -> None:
+        self.name, self.log = name, log
+        with ExitStack() as stack:
+            output = stack.enter_context(log.open("ab")) if log else None
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", *module],  # -P: files in the working folder shadow nothing
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=stop_with_parent,
+            )
+
+    @property
+    def exit_status(self) -> int | None:
+        return self.process.poll()
+
+    def ask_to_stop(self) -> None:
+        self.process.terminate()
+
+    def stop(self, grace_seconds: float) -> None:
+        """Asks, waits, and then kills whatever is left of the group."""
+        self.ask_to_stop()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(grace_seconds)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    @property
+    def ending(self) -> str:
+        status = self.process.returncode
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        return f"{self.name} {how}."
+
+    def exit_message(self) -> str:
+        """How it ended, and its last words."""
+        return self.ending + (error_excerpt(self.log) if self.log else "")
+
+
+class Service:
+    """A child that is started again if it ends, so many times, unless it has never been ready."""
+
+    def __init__(
+        self, start: Callable[[], Child], is_ready: Callable[[], bool], restarts: int, say: Callable[[str], None]
+    ) -> None:
+        self._start, self._is_ready, self._restarts, self._say = start, is_ready, restarts, say
+        self.child, self.has_served = start(), False
+
+    def has_ended(self) -> bool:
+        """For good. It is restarted from here, so call this often, and from the main thread: a child ends with the
+        thread that started it."""
+        if self.child.exit_status is None:
+            self.has_served = self.has_served or self._is_ready()
+            return False
+        if not (self.has_served and self._restarts):
+            return True
+        self._restarts -= 1
+        self._say(f"{self.child.ending} Starting it again; server.restarts allows {self._restarts} more after this.")
+        self.child.stop(grace_seconds=0)
+        self.child = self._start()
+        return False
+
+
+def stop_with_parent() -> None:
+    """Has the kernel send SIGTERM to this process when its parent ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def end_after_parent(seconds: float) -> None:
+    """Ends this process so long after its parent, whatever it hangs in by then."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        time.sleep(seconds)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
+
+
+def adopt_orphans() -> None:
+    """Descendants that lose their parent become this process's children, so that it can still find them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def interrupt_on_sigterm() -> None:
+    """Lets SIGTERM unwind the stack as Ctrl-C does, so that children are stopped on the way out.
+
+    Only Ctrl-C interrupts a second time. Supervisors repeat SIGTERM, and that must not cut a checkpoint short.
+    """
+    interrupted = False
+
+    def interrupt(number: int, _frame: FrameType | None) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT or not interrupted:
+            interrupted = True
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)

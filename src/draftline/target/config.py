@@ -1,0 +1,85 @@
+"""Reads what a target is from its small files, with neither torch nor its weights."""
+
+from dataclasses import dataclass
+
+from draftline.errors import BadInput
+from draftline.target import files
+
+# Families whose RMSNorm multiplies by 1 + w rather than by w.
+_ZERO_CENTRED_NORM = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma", "gemma2", "gemma3"}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # a Hub name, or a folder's absolute path
+    architectures: tuple[str, ...]
+    layers: int
+    hidden_size: int
+    ffn_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    rope_theta: float
+    norm_eps: float
+    zero_centred_norm: bool
+    tied_head: bool
+    hybrid: bool
+    multimodal: bool
+    attention_layers: int  # those that keep keys and values
+    linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
+    trust_remote_code: bool = False  # whether Python that comes with it may run
+    mtp_layers: int = 0  # of a head of its own that drafts
+
+
+def read_target(model: str, trust_remote_code: bool = False) -> Target:
+    name = files.locate(model)
+    outer = files.read_json(name, "config.json")
+    if not outer:
+        raise BadInput(f"{name} has no config.json, so it is not a transformers checkpoint.")
+    if "speculators_config" in outer or "dflash_config" in outer:
+        raise BadInput(f"{name} is a drafter. The target is the large model that it drafts for.")
+    text = outer.get("text_config") or outer
+    kinds = text.get("layer_types") or ()
+    try:
+        hidden_size, heads = text["hidden_size"], text["num_attention_heads"]
+        return Target(
+            name=name,
+            architectures=tuple(outer.get("architectures") or ()),
+            layers=text["num_hidden_layers"],
+            hidden_size=hidden_size,
+            ffn_size=text.get("intermediate_size") or 3 * hidden_size,  # mixtures of experts may have none
+            heads=heads,
+            kv_heads=text.get("num_key_value_heads") or heads,
+            head_dim=text.get("head_dim") or hidden_size // heads,
+            vocab_size=text["vocab_size"],
+            max_positions=text["max_position_embeddings"],
+            rope_theta=float((text.get("rope_parameters") or text).get("rope_theta", 10_000)),
+            norm_eps=text["rms_norm_eps"],
+            zero_centred_norm=text["model_type"].removesuffix("_text") in _ZERO_CENTRED_NORM,
+            tied_head=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+            hybrid="linear_attention" in kinds or "linear_key_head_dim" in text,
+            multimodal="vision_config" in outer,
+            attention_layers=sum(kind != "linear_attention" for kind in kinds)
+            or text["num_hidden_layers"] // text.get("full_attention_interval", 1),
+            linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
+            trust_remote_code=trust_remote_code,
+            mtp_layers=text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers") or 0,
+        )
+    except KeyError as error:
+        raise BadInput(
+            f"{name} is not a supported target: its config.json has no {error}. "
+            "Targets are decoders with RMSNorm, such as Llama, Qwen3 and the Qwen3.5 and 3.6 hybrids."
+        ) from None
+
+
+def default_mask_token(target: Target) -> int:
+    """The last special token that no conversation uses, or else the embedding's last row."""
+    settings = files.read_json(target.name, "tokenizer_config.json")
+    template = files.find(target.name, "chat_template.jinja")
+    in_use = str([settings.get(key) for key in ("chat_template", "bos_token", "eos_token", "pad_token")])
+    in_use += template.read_text(encoding="utf-8") if template else ""
+    added = files.read_json(target.name, "tokenizer.json").get("added_tokens", [])
+    spare = [token["id"] for token in added if token["special"] and token["content"] not in in_use]
+    return max((token for token in spare if token < target.vocab_size), default=target.vocab_size - 1)

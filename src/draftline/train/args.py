@@ -1,0 +1,28 @@
+"""TODO"""
+
+import signal
+
+from pydantic import BaseModel
+
+from draftline.jobs.job import Job
+
+STACKS_SIGNAL = signal.SIGUSR1
+
+
+SERVER_FAULT_STATUS = 3  # a worker's exit status, by which the launcher knows to look in the server's log
+
+
+class WorkerArgs(BaseModel, frozen=True):
+    """All that a worker is told."""
+
+    job: Job
+    corpus: str  # its folder
+    data_fingerprint: str
+    done: int  # the step of the checkpoint to start from, or 0
+    rank: int = 0
+    rendezvous: str = ""
+    local_rank: int | None = None  # on several nodes
+
+    @property
+    def gpu(self) -> int:
+        return self.rank if self.local_rank is None else self.local_rank

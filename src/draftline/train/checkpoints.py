@@ -1,0 +1,115 @@
+"""Checkpoints: whole fp32 tensors in safetensors, so that any number of workers can read them.
+
+With its step, a checkpoint fixes all the rest: learning rate, order of the data, replay window and anchors.
+"""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from draftline.drafter.store import open_tensors
+from draftline.errors import RunFailed
+from draftline.jobs.job import Job
+from draftline.runs.checkpoints import Manifest, best_of, checksum, prune
+from draftline.runs.folder import RunFolder
+from draftline.runs.status import SAVING
+from draftline.system.storage import flush, publish
+from draftline.train.distributed import RankZeroLogger
+from draftline.train.zero import ZeroEngine
+
+
+def save_checkpoint(folder: RunFolder, engine: ZeroEngine, manifest: Manifest, keep: int) -> None:
+    """Every worker calls this, and writes its share of the tensors. It succeeds or fails for all of them."""
+    group, final = engine.group, folder.checkpoint(manifest.step)
+    draft, name = final.with_name(".draft"), f"part-{group.rank}.safetensors"
+
+    @contextmanager
+    def writing() -> Iterator[None]:
+        with group.together():
+            try:
+                yield
+            except (OSError, SafetensorError) as error:
+                raise RunFailed(f"Can't write a checkpoint in {final.parent}: {error}.") from error
+
+    share = {key: tensor.cpu() for i, (key, tensor) in enumerate(engine.gather_state()) if i % group.size == group.rank}
+    if group.is_rank_zero and engine.step.draft_tokens is not None:
+        share["draft_tokens"] = engine.step.draft_tokens.cpu()
+    try:
+        with writing():
+            draft.mkdir(parents=True, exist_ok=True)
+            save_file(share, draft / name)
+            flush(draft / name)  # from this host's memory
+        checksums = dict(group.collect((name, checksum(draft / name))))
+        with writing():
+            if group.is_rank_zero:
+                whole = manifest.model_copy(update={"checksums": checksums})
+                (draft / "manifest.json").write_text(whole.model_dump_json(indent=2))
+                flush(folder.metrics.path)
+                publish(draft, final)
+                prune(folder.checkpoints(), keep)
+    except RunFailed as error:
+        shutil.rmtree(draft, ignore_errors=True)  # a full disk then has room for the status
+        raise RunFailed(f"{error} The earlier ones are intact.") from None
+
+
+def load_checkpoint(path: Path, engine: ZeroEngine, step: int) -> None:
+    skipped = manifest.skipped_steps if (manifest := Manifest.read(path)) else 0
+    try:
+        engine.scatter_state(open_tensors(path).__getitem__, step - skipped)
+    except (SafetensorError, KeyError) as error:
+        raise RunFailed(f"{path} is damaged ({error!r}). Move it away to resume from the one before.") from error
+
+
+class CheckpointManager:
+    """Every worker has one, and all hold the same counts."""
+
+    def __init__(self, job: Job, engine: ZeroEngine, logger: RankZeroLogger, data_fingerprint: str, done: int) -> None:
+        self._job, self._engine, self._logger, self._data_fingerprint = job, engine, logger, data_fingerprint
+        last, best = Manifest.read(job.folder.checkpoint(done)), best_of(job.folder.checkpoints())
+        self.step, self.skipped_steps, self._not_finite = done, last.skipped_steps if last else 0, 0
+        self._saved_step, self._saved_at = done, time.monotonic()
+        self._best = (best and best.acceptance_length) or 0.0
+        self._scores: dict[int, float] = {}
+
+    def skip_step(self, not_finite: bool) -> None:
+        self.skipped_steps += 1
+        self._not_finite += not_finite
+        if self._not_finite > (limit := self._job.config.train.max_skipped):  # these weights are not worth saving
+            raise RunFailed(
+                f"The loss or its gradient is not finite at step {self.step}, which is more often than "
+                f"train.max_skipped ({limit}) allows. Try a lower train.lr, or train.fp8=false."
+            )
+        if not_finite:
+            self._logger.fault(f"Skipping step {self.step}: its loss or gradient is not finite.")
+
+    def note_score(self, acceptance_length: float) -> None:
+        self._scores[self.step] = acceptance_length
+
+    def is_due(self) -> bool:
+        """By steps, by any worker's clock, or as the best so far."""
+        config = self._job.config.train
+        is_overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
+        is_best = self._scores.get(self.step, 0) > self._best
+        return any(self._engine.group.any_worker(self.step % config.checkpoint_every == 0, is_overdue, is_best))
+
+    def save(self) -> None:
+        if self.step == self._saved_step:
+            return
+        self._logger.status(activity=SAVING)
+        began, config = time.monotonic(), self._job.config
+        manifest = Manifest(
+            step=self.step,
+            data_fingerprint=self._data_fingerprint,
+            settings=config.flat(),
+            skipped_steps=self.skipped_steps,
+            acceptance_length=self._scores.get(self.step),
+        )
+        save_checkpoint(self._job.folder, self._engine, manifest, config.train.keep_checkpoints)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._best = max(self._best, manifest.acceptance_length or 0)
+        self._logger.status(checkpoint_seconds=self._saved_at - began, checkpoint_step=self.step)

@@ -1,0 +1,61 @@
+"""Worker 0's other job: it proves the servers, and keeps states coming from them for all the workers."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from draftline.errors import RetryableError
+from draftline.hidden_states.offline import OfflineStore
+from draftline.hidden_states.parity import ParityCheck
+from draftline.hidden_states.pool import Pool
+from draftline.hidden_states.prefetch import Prefetcher
+from draftline.hidden_states.recovery import Recovery
+from draftline.hidden_states.volume import OrphanCleanup
+from draftline.target.shared import SharedWeights
+from draftline.train.loader import BatchLoader
+from draftline.train.plan import DataPlan
+
+
+class StateProvider:
+    def __init__(self, plan: DataPlan, shared: SharedWeights) -> None:
+        """Call it before the drafter takes its memory."""
+        job, handoff, status = plan.job, plan.job.config.handoff, plan.job.folder.status
+        self._plan = plan
+        if handoff.offline:
+            self.pool = Pool([OfflineStore(job, handoff.offline)])
+        else:
+            self.pool = Pool.at(job.server_urls, handoff.timeout_seconds)
+        self._proof = ParityCheck.of(job, plan.probe, shared.head.device, lambda text: status.update(activity=text))
+        self._present = [client for client in self.pool.clients if client.is_ready()] or list(self.pool.clients)
+        status.update(proof=self._proof.check_servers(self._present, shared))
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def fetching(self, loader: BatchLoader, done: int) -> Iterator[None]:
+        job, handoff = self._plan.job, self._plan.job.config.handoff
+        recovery = Recovery(
+            self.pool,
+            OrphanCleanup(loader.volume),
+            self._proof.probe,
+            handoff.recovery_seconds,
+            handoff.retries,
+            handoff.max_skipped,
+            job.folder.report_fault,
+        )
+        for absent in {*self.pool.clients} - {*self._present}:
+            recovery.quarantine(
+                absent, RetryableError(f"The server at {absent.url} is not ready, and the run starts without it.")
+            )
+        orders, requests = self._plan.orders(done), handoff.requests * len(self.pool.clients)
+        quota = self._plan.quota_for_orders
+        self._prefetcher = Prefetcher(self.pool, loader.volume, orders, quota, requests, loader.admit, recovery)
+        with closing(self._prefetcher):
+            yield
+
+    def release(self, step: int) -> None:
+        self._prefetcher.release_soon(step)
+
+    def counts(self) -> dict[str, int]:
+        """As status.json has them."""
+        return {"fetched_documents": self._prefetcher.fetched, "skipped_documents": self._prefetcher.skipped}
