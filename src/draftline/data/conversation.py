@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from draftline.data.printable import printable
 from draftline.errors import BadInput
 
 MAX_ROW_CHARACTERS = 4 * 2**20
@@ -33,13 +34,13 @@ class BadRow(BadInput):
 
     def __init__(self, reason: str, detail: str = "", origin: str = "") -> None:
         super().__init__(reason, detail, origin)
-        self.reason, self.detail, self.origin = reason, detail, origin
+        self.reason, self.detail, self.origin = map(printable, (reason, detail, origin))
 
     def at(self, origin: str) -> "BadRow":
         return BadRow(self.reason, self.detail, origin)
 
     def as_reject(self) -> dict[str, str]:
-        """Its line in a file of rejects."""
+        """Returns the row's line in a file of rejects."""
         return {"row": self.origin, "reason": self.reason + self.detail}
 
     def __str__(self) -> str:
@@ -52,3 +53,7 @@ def too_large() -> BadRow:
 
 def too_deep() -> BadRow:
     return BadRow(f"the row is nested deeper than the limit of {MAX_DEPTH}")
+
+
+def not_utf8() -> BadRow:
+    return BadRow("the row is not valid UTF-8 text")

@@ -17,6 +17,7 @@ from draftline.data.encoding import find_encoding, open_bytes, open_text
 from draftline.data.forms import COLUMNS
 from draftline.data.json_document import find_rows, read_rows
 from draftline.data.messages import plain_name
+from draftline.data.printable import printable
 from draftline.errors import BadInput
 
 # Where a row is, and the row: a line of JSON that is yet to be parsed, its fields, or the BadRow that it is.
@@ -35,9 +36,10 @@ _NOT_DATA = {
 
 def read_records(path: Path, columns: Collection[str] = (), contents: bool = True) -> Iterator[Record]:
     """`columns` are names that mark a row, besides the usual ones. Without `contents`, rows may come as None."""
+    name = printable(str(path))
     try:
         for place, row in _records(path, COLUMNS | set(map(plain_name, columns)), contents):
-            yield f"{path}, {place}", row
+            yield f"{name}, {place}", row
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise BadInput(f"Can't read the data file {path}: {cause}.") from error
@@ -157,12 +159,12 @@ def _table_rows(text: IO[str], head: list[str], known: frozenset[str], path: Pat
 
 def _arrow_rows(path: Path, magic: bytes, contents: bool) -> Iterator[Any]:
     if magic.startswith(b"PAR1"):
-        batches = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        batches = parquet.ParquetFile(pa.OSFile(bytes(path)), buffer_size=2**20, pre_buffer=False).iter_batches(256)
     elif magic.startswith(b"ARROW1"):
-        file = pa.ipc.open_file(pa.OSFile(str(path)))
+        file = pa.ipc.open_file(pa.OSFile(bytes(path)))
         batches = map(file.get_batch, range(file.num_record_batches))
     else:
-        batches = pa.ipc.open_stream(pa.OSFile(str(path)))
+        batches = pa.ipc.open_stream(pa.OSFile(bytes(path)))
     for batch in batches:
         for start in range(0, len(batch), 256):
             part = batch.slice(start, 256)

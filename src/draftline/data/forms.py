@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, Conversation, Document, too_large
+from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, Conversation, Document, not_utf8, too_large
 from draftline.data.messages import (
     REASONING_KEYS,
     first,
@@ -146,7 +146,7 @@ def _check_text(messages: list[Any], tools: Any) -> None:
         text = json.dumps([messages, tools], ensure_ascii=False)
         text.encode()
     except UnicodeError:  # half of a surrogate pair can't be tokenised
-        raise BadRow("not valid UTF-8 text") from None
+        raise not_utf8() from None
     except TypeError as error:
         raise BadRow("it holds a value that is not JSON's", f": {error}.") from None
     if len(text) > MAX_ROW_CHARACTERS:

@@ -1,0 +1,57 @@
+"""A file's bytes become the text that was saved."""
+
+import json
+
+import pytest
+
+from draftline.config.schema import Source
+from draftline.data.conversation import BadRow
+from draftline.data.forms import read_row
+from draftline.data.sources import locate
+
+
+def prompts(path, content):
+    """Returns each row's prompt, or the reason for which the row is refused."""
+    path.write_bytes(content)
+    found = []
+    for origin, row in locate(Source(path=str(path))).records():
+        try:
+            found.append(read_row(row, origin).messages[0]["content"])
+        except BadRow as refusal:
+            found.append(refusal.reason)
+    return found
+
+
+@pytest.mark.parametrize("offset", range(-2, 2))
+def test_a_character_on_the_border_of_a_block_is_still_utf_8(tmp_path, offset):
+    filler = "a" * (2**20 + offset - len('{"prompt": ""}\n{"prompt": "caf'))
+    content = f'{{"prompt": "{filler}"}}\n{{"prompt": "café"}}\n'.encode()
+    assert prompts(tmp_path / "rows", content) == [filler, "café"]
+
+
+@pytest.mark.parametrize("stray", [1, 5])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda texts: "\n".join(json.dumps({"prompt": text}, ensure_ascii=False) for text in texts),
+        lambda texts: json.dumps([{"prompt": text} for text in texts], ensure_ascii=False),
+        lambda texts: "\n".join(["prompt", *texts]),
+    ],
+)
+def test_a_stray_byte_costs_only_its_row(tmp_path, layout, stray):
+    content = layout(["a#b"] * stray + ["plain", "café"]).encode().replace(b"#", b"\x92")
+    assert prompts(tmp_path / "rows", content) == ["the row is not valid UTF-8 text"] * stray + ["plain", "café"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *((name, "Café 潮") for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        ("cp1252", "It\u2019s high"),
+        ("cp1252", "Où est la crème brûlée ? “CAFÉ”"),
+        ("cp1251", "Когда будет прилив? Прилив будет завтра утром."),
+        ("gb18030", "什么时候涨潮。六点涨潮。请注意安全。"),
+    ],
+)
+def test_a_spreadsheet_s_encodings(tmp_path, encoding, text):
+    assert prompts(tmp_path / "rows", f"prompt,response\r\n{text},Yes\r\n".encode(encoding)) == [text]
