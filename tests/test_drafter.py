@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from drafters import FULL, SLIDING_CAUSAL, loss_and_gradients, random_drafter, random_examples, small_spec
 from draftline.drafter import head
-from draftline.drafter.acceptance import follow_chain
-from draftline.drafter.anchors import all_anchors, labelled_slots, sample_anchors
+from draftline.drafter.acceptance import visit_chain
+from draftline.drafter.anchors import all_anchors, label_mask, sample_anchors
 from draftline.drafter.attention import TILE
+from draftline.drafter.losses import LOSSES
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import LayerAttention
 from draftline.drafter.step import Objective, Step
@@ -32,7 +33,7 @@ def step(target):
 @given(masks, st.integers(2, 16))
 def test_labels_end_with_the_turn(mask, block_size):
     anchors = all_anchors(mask)
-    for anchor, labelled in zip(anchors, labelled_slots(mask, anchors, block_size), strict=True):
+    for anchor, labelled in zip(anchors, label_mask(mask, anchors, block_size - 1), strict=True):
         expected = [anchor + k < len(mask) and mask[anchor : anchor + k + 1].all() for k in range(1, block_size)]
         assert labelled.tolist() == expected
         assert labelled[0]
@@ -108,22 +109,22 @@ def test_tiles_are_those_of_the_dense_mask(target, lengths, block_size, layer):
         assert listed == [row.nonzero()[:, 0].tolist() for row in grid]
 
 
-@pytest.mark.parametrize("soft", [False, True])
-def test_the_fused_head_equals_the_plain_one(monkeypatch, soft):
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_the_fused_head_equals_the_plain_one(monkeypatch, loss):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1000)
     torch.manual_seed(0)
     hidden, weight, scale = torch.randn(37, 16, requires_grad=True), torch.randn(90, 16), torch.rand(37)
-    teacher = torch.randn(37, 16) if soft else torch.randint(90, (37,))
+    teacher = torch.randn(37, 16) if loss.needs_distribution else torch.randint(90, (37,))
     rows = []
 
     def kernel(logits, wanted):
         rows.append(len(logits))
-        return head.loss_and_gradient(logits, wanted)
+        return head.loss_kernel(loss)(logits, wanted)
 
     results = []
     for losses, choices in (
-        head.fused_losses(hidden, weight, teacher, kernel),
-        head.plain_losses(hidden, weight, teacher),
+        head.FusedHead(weight, loss, kernel)(hidden, teacher),
+        head.PlainHead(weight, loss)(hidden, teacher),
     ):
         results.append((losses, choices, torch.autograd.grad((losses * scale).sum(), hidden)))
     torch.testing.assert_close(*results)
@@ -132,4 +133,4 @@ def test_the_fused_head_equals_the_plain_one(monkeypatch, soft):
 
 def test_the_chain_skips_the_anchors_that_a_round_accepts():
     # Two turns. Rounds start at 10 (takes 3 tokens), 13 (1), 14 (1), and then 30 (2).
-    assert follow_chain(np.array([10, 11, 12, 13, 14, 30, 31]), np.array([2, 3, 2, 0, 0, 1, 0])) == 4
+    assert visit_chain([10, 11, 12, 13, 14, 30, 31], [2, 3, 2, 0, 0, 1, 0].__getitem__) == [2, 0, 0, 1]

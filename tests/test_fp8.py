@@ -6,6 +6,7 @@ import torch
 from commands import small_job
 from drafters import relative_error, small_spec
 from draftline.drafter import fp8, head
+from draftline.drafter.losses import LOSSES
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Packer
 from draftline.drafter.step import Objective, Step
@@ -32,14 +33,14 @@ def test_a_blank_pack_s_zeros_stay_zeros():
     assert not weight.grad.any()
 
 
-@pytest.mark.parametrize("soft", [False, True], ids=["ce", "kl"])
-def test_the_quantised_head_follows_the_plain_one(monkeypatch, soft):
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_the_quantised_head_follows_the_plain_one(monkeypatch, loss):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 5000)
     torch.manual_seed(0)
     hidden, weight = torch.randn(37, 64, requires_grad=True), torch.randn(480, 64) / 8
-    teacher = torch.randn(37, 64) if soft else torch.randint(480, (37,))
-    rough = head.fused_losses(hidden, weight, teacher, head.loss_and_fp8_gradient, fp8.Head(weight))[0]
-    exact = head.plain_losses(hidden, weight, teacher)[0]
+    teacher = torch.randn(37, 64) if loss.needs_distribution else torch.randint(480, (37,))
+    rough = head.FusedHead(weight, loss, head.loss_kernel(loss, in_fp8=True), fp8.Head(weight))(hidden, teacher)[0]
+    exact = head.PlainHead(weight, loss)(hidden, teacher)[0]
     assert 0 < relative_error(rough, exact) < 0.03
     assert relative_error(*(torch.autograd.grad(losses.sum(), hidden)[0] for losses in (rough, exact))) < 0.08
 

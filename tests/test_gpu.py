@@ -136,7 +136,7 @@ def test_the_cast_kernel_equals_torch_s_cast_in_both_layouts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("narrowed", [False, True], ids=["bf16-states", "fp8-states"])
+@pytest.mark.parametrize("quantized", [False, True], ids=["bf16-states", "fp8-states"])
 def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path, target, quantized):
     """So the engine's quick kernels, the feed's streams and the stored labels are all held to a run with none."""
     config = write_config(

@@ -133,12 +133,12 @@ def test_a_claim_waits_for_the_writer_s_lock(volume):
     lock = (volume.folder / "cmpl-1.safetensors.lock").open("w")
     fcntl.flock(lock, fcntl.LOCK_EX)
     with pytest.raises(RunFailed, match="has not finished"):
-        Volume(volume.folder, timeout_seconds=0.05).claim(str(path), "a")
+        Volume(volume.folder, timeout_seconds=0.05).await_file(str(path))
     threading.Timer(0.1, lambda: (path.write_text("whole"), lock.close())).start()
-    volume.claim(str(path), "a")
+    volume.show(volume.await_file(str(path)), "a")
     assert names(volume) == ["doc-a.safetensors"]
     with pytest.raises(RunFailed, match="did not write it"):
-        volume.claim(str(path), "b")
+        volume.await_file(str(path))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_nothing_foreign_is_touched_whatever_a_reply_names(tmp_path, volume, rep
     (volume.folder / "locked.safetensors.lock").symlink_to(precious)
     (volume.folder / "up").symlink_to(tmp_path)
     before, reply = names(volume), reply.format(outside=tmp_path, inside=volume.folder)
-    for action in (volume.discard, lambda path: volume.claim(path, "a")):
+    for action in (volume.discard, volume.await_file):
         with pytest.raises(RunFailed, match="not a state file in"):
             action(reply)
     assert (names(volume), precious.read_text()) == (before, "precious")

@@ -14,7 +14,7 @@ from commands import DRAFTLINE, background, draftline, read_status, small_job, w
 from draftline.errors import BadInput, RunFailed
 from draftline.launch import watchdog
 from draftline.runs.folder import RunFolder
-from draftline.runs.status import WAITING, Status
+from draftline.runs.status import Status
 from draftline.server.paired import serve_paired
 from draftline.system import liveness
 from draftline.system.liveness import LivenessLock
@@ -171,8 +171,9 @@ def test_the_watchdog_takes_arriving_documents_for_progress_and_waits_longer_for
 
     def is_stalled(at, **changes):
         now[0] = at
-        return dog.is_stalled(Status(**{"state": "TRAINING", "activity": WAITING, "updated": at} | changes))
+        return dog.is_stalled(Status(**{"state": "TRAINING", "phase": "waiting", "updated": at} | changes))
 
     assert not any(is_stalled(800 * n, fetched_documents=n) for n in range(5))
     assert [is_stalled(at, fetched_documents=4) for at in (4000, 4200)] == [False, True]
-    assert [is_stalled(at, activity="training", updated=5000) for at in (5000, 5290, 5310)] == [False, False, True]
+    assert [is_stalled(at, phase="stepping", progress=1, updated=5000) for at in (5000, 5290)] == [False, False]
+    assert is_stalled(5310, phase="stepping", progress=1, activity="saving, by its words alone")

@@ -24,7 +24,7 @@ from draftline.runs.gauges import Gauges, GpuReading
 from draftline.runs.heartbeat import gpu_labels
 from draftline.runs.monitor.history import POINTS, History
 from draftline.runs.monitor.web import Monitor
-from draftline.runs.status import SAVING, State
+from draftline.runs.status import Phase, State
 from draftline.system.known_failures import explain
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
@@ -49,7 +49,14 @@ def made_up_run(path, steps=50, **status):
             if step % 25 == 0:
                 scores = {"acceptance_length": 2 + step / steps, "validation_loss": 2.0, "accepted_at_1": 0.7}
                 file.write(json.dumps({"step": step, **scores}) + "\n")
-    known = {"state": State.TRAINING, "activity": "training", "step": steps, "steps": 2 * steps, "loss": 1.25}
+    known = {
+        "state": State.TRAINING,
+        "phase": Phase.STEPPING,
+        "activity": "training",
+        "step": steps,
+        "steps": 2 * steps,
+        "loss": 1.25,
+    }
     folder.status.update(**known | {"startup_seconds": 9, "step_seconds": 1} | status)
     return folder
 
@@ -76,16 +83,16 @@ def test_status_has_the_rates_the_time_left_the_volume_and_the_gpus(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("activity", "silent", "launcher_silent", "state"),
+    ("phase", "silent", "launcher_silent", "state"),
     [
-        ("training", 5, 0, "TRAINING"),
-        ("training", 30, 0, "STALLED"),
-        (SAVING, 200, 0, "TRAINING"),
-        (SAVING, 30, 30, "STALLED"),
+        (Phase.STEPPING, 5, 0, "TRAINING"),
+        (Phase.STEPPING, 30, 0, "STALLED"),
+        (Phase.SAVING, 200, 0, "TRAINING"),
+        (Phase.SAVING, 30, 30, "STALLED"),
     ],
 )
-def test_a_run_whose_heartbeat_has_stopped_is_not_training(tmp_path, activity, silent, launcher_silent, state):
-    beat(folder := made_up_run(tmp_path, activity=activity), launcher_silent)
+def test_a_run_whose_heartbeat_has_stopped_is_not_training(tmp_path, phase, silent, launcher_silent, state):
+    beat(folder := made_up_run(tmp_path, phase=phase), launcher_silent)
     folder.status.path.write_text(json.dumps(read_status(tmp_path) | {"updated": time.time() - silent}))
     with folder.owned():
         assert folder.observe().state == state

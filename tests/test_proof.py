@@ -30,7 +30,7 @@ def test_a_layer_at_a_time_equals_the_whole_model_and_holds_one_layer(request, m
 
     folder, decoders, most = request.getfixturevalue(model), [], []
     hollow = layerwise._meta_decoder
-    monkeypatch.setattr(layerwise, "_hollow_decoder", lambda target: decoders.append(hollow(target)) or decoders[0])
+    monkeypatch.setattr(layerwise, "_meta_decoder", lambda target: decoders.append(hollow(target)) or decoders[0])
 
     def count_weights(_):
         most.append(sum(not weight.is_meta for weight in decoders[0].parameters()))

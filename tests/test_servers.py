@@ -11,6 +11,7 @@ from commands import DRAFTLINE, background, draftline, read_metrics, small_confi
 from draftline.config import load_config, parse_config
 from draftline.errors import BadInput
 from draftline.hidden_states.pool import Pool
+from draftline.hidden_states.sources import choose_source
 from draftline.jobs import preflight
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
@@ -65,7 +66,7 @@ def laid_out(tmp_path, dense, monkeypatch):
 
     def lay_out(**server):
         config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server={"engine": "vllm"} | server))
-        placement = Placement.of(config, together=True)
+        placement = choose_source(config).place(config, "own")
         if placement.server:
             preflight.check_server_machine(config, placement)
         return resolve(config, placement)

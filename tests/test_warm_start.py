@@ -71,7 +71,7 @@ def test_a_conflict_names_both_values_even_in_test_mode(tmp_path, dense, init, s
 
 
 def test_another_target_s_drafter_is_refused(tmp_path, dense, hybrid, init):
-    with pytest.raises(BadInput, match=r"and 6 layers\. .* and 8\."):
+    with pytest.raises(BadInput, match=r"and 6 layers\. .* and 8 layers\."):
         small_job(tmp_path, hybrid, drafter={"init": init})
     target, weights = read_target(str(dense)), Path(init, "model.safetensors")
     save_file({k: v.clone() for k, v in load_file(weights).items()} | {"lm_head.weight": torch.ones(512, 128)}, weights)

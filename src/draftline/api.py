@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from draftline.commands.evaluate import compare as evaluate
+from draftline.commands.evaluate import Names, compare
 from draftline.commands.export import export
 from draftline.config import Config, load_config, parse_config
 from draftline.errors import BadInput, DraftlineError, RunFailed
@@ -50,6 +50,20 @@ def run(config: Config) -> Status:
     if ended.returncode:
         raise (BadInput if ended.returncode == BadInput.exit_status else RunFailed)(ended.stderr.strip())
     return status(config.run_dir)
+
+
+def evaluate(
+    drafters: Names,
+    target: str | Path | None = None,
+    prompt_files: Names = (),
+    options: Options | None = None,
+    *,
+    model: str | Path | None = None,
+) -> list[Evaluation]:
+    """Does what `draftline evaluate` does. `model` is another name for `target`."""
+    if (target is None) == (model is None):
+        raise BadInput("Name the target once, with target=.")
+    return compare(drafters, str(target or model), prompt_files, options or Options())
 
 
 def status(run_dir: Path | str) -> Status:

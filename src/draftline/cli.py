@@ -62,8 +62,8 @@ def run(
     """Run the server and the trainer as local processes, to the end."""
     from draftline.launch.admission import admit
     from draftline.launch.doctor.run import doctor
+    from draftline.launch.pipeline import launch
     from draftline.launch.supervisor import detach, supervise
-    from draftline.launch.train import launch
 
     with _stoppable(_RESUMES):
         job, placement = admit(_load(config, overrides), "own")
@@ -197,7 +197,7 @@ def needs(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     """Turn the data into tokens and loss masks, and cache them for a later run."""
-    from draftline.launch.train import prepare_only
+    from draftline.launch.pipeline import prepare_only
 
     with _stoppable("Nothing was cached."):
         prepare_only(_load(config, overrides))

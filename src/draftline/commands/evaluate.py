@@ -20,11 +20,6 @@ Names = str | Path | Sequence[str | Path]
 _DEFAULTS = Options()
 
 
-def evaluate(drafter: str, model: str, prompts_file: Path, max_new_tokens: int, max_samples: int | None) -> Evaluation:
-    """`compare`, for one drafter and greedily."""
-    return compare([drafter], model, [str(prompts_file)], Options(max_new_tokens, max_samples))[0]
-
-
 def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Options = _DEFAULTS) -> list[Evaluation]:
     """Each drafter on the same responses. The prompts are rendered in the first one's thinking mode."""
     drafters, prompt_files = _listed(drafters, "drafter"), _listed(prompt_files, "file of prompts")
@@ -48,7 +43,7 @@ def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Op
     if not any(trial.tokens for trial in trials):
         raise BadInput("The target ended every response at its first token, so nothing was drafted. Use other prompts.")
     return [
-        Evaluation.of(trials, i, name, spec.block_size - 1, options) for i, (name, spec) in enumerate(specs.items())
+        Evaluation.of(trials, i, name, spec.speculative_tokens, options) for i, (name, spec) in enumerate(specs.items())
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from draftline.config import Config
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
+from draftline.hidden_states.sources import choose_source
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
@@ -96,7 +97,7 @@ def plan(config: Config, run_dir: Path | None) -> Advice:
     costs, train = measured.costs, job.config.train
     work = estimate_workload(job, Job(measured.config, job.target))
     setup = Setup(server_gpus(job.config), train.workers, train.epochs, train.passes, train.anchors_per_token)
-    size = None if costs.shared or not job.config.has_own_server else gpus_per_server(job)
+    size = None if costs.shared or not choose_source(job.config).is_local else gpus_per_server(job)
     best = forecast(costs, work, with_replay(setup))
     if size:
         best = best_split(costs, work, best.setup, size, _fewest_workers(job))

@@ -13,7 +13,7 @@ from pydantic import ByteSize
 from draftline.errors import BadInput, RunFailed
 from draftline.runs.folder import RunFolder
 from draftline.runs.monitor.snapshot import Snapshot
-from draftline.runs.status import State
+from draftline.runs.status import Phase, State
 from draftline.system.logs import LogFollower
 
 _ON_THE_WAY = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
@@ -60,7 +60,7 @@ def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
     facts = [f"{folder.path}: {status.state}"]
     if status.state == State.STALLED:
         facts.append(f"no sign of life for {_duration(snapshot.silent_seconds)} after `{status.activity}`")
-    elif not status.state.is_final and status.activity != "training":
+    elif not status.state.is_final and status.phase != Phase.STEPPING:
         facts.append(status.activity)
     if status.steps:
         facts.append(f"step {status.step:,} of {status.steps:,}")

@@ -10,9 +10,10 @@ from draftline.system.liveness import LivenessLock
 
 def train(config: Config, paired: bool) -> None:
     with LivenessLock(volume_dir(config), "trainer").held() if paired else nullcontext():  # before the slow imports
-        from draftline.launch.admission import LaunchMode, admit
+        from draftline.hidden_states.sources import LaunchMode
+        from draftline.launch.admission import admit
         from draftline.launch.cluster import Cluster
-        from draftline.launch.train import launch
+        from draftline.launch.pipeline import launch
 
         if (cluster := Cluster.join()) and cluster.rank > 0:
             cluster.follow()

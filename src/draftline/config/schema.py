@@ -1,6 +1,7 @@
 """Every config key, with its type and default. docs/config.md says what each one means."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -21,7 +22,10 @@ from pydantic import (
     model_validator,
 )
 
+from draftline.drafter.architectures import ARCHITECTURES
+from draftline.drafter.losses import LOSSES
 from draftline.system import node
+from draftline.train.optimizers import OPTIMIZERS
 
 # A default that depends on the target or the machine. `jobs.resolve` fills in every one.
 AUTO: Any = None
@@ -34,6 +38,15 @@ Check = Literal[
     "gpus", "driver", "vllm", "heads", "access", "gpu_memory", "ram", "shared_memory", "disk", "port", "all_reduce",
     "states",
 ]  # fmt: skip
+
+
+def _key_of(table: Mapping[str, object]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"should be {' or '.join(map(repr, table))}; got {name!r}")
+        return name
+
+    return AfterValidator(check)
 
 
 def _each_once(gpus: tuple[int, ...]) -> tuple[int, ...]:
@@ -110,6 +123,8 @@ class TargetConfig(Section):
 class DrafterConfig(Section):
     init: Name | None = None
     init_optional: bool = False
+    architecture: Annotated[str, _key_of(ARCHITECTURES)] = AUTO
+    options: dict[str, Any] = AUTO
     layers: PositiveInt = 5
     block_size: Annotated[int, Field(ge=2, le=128)] = 16
     heads: PositiveInt = AUTO
@@ -230,10 +245,11 @@ class TrainConfig(Section):
     batch_tokens: PositiveInt = AUTO
     window_tokens: PositiveInt = AUTO
     anchors_per_token: Annotated[float, Field(gt=0, le=1)] = 0.125
-    loss: Literal["ce", "kl"] = "ce"
+    loss: Annotated[str, _key_of(LOSSES)] = "ce"
     position_weights: Literal["dpace", "decay"] = "dpace"
     decay_gamma: PositiveFloat = AUTO
     dpace_alpha: Share = 0.5
+    optimizer: Annotated[str, _key_of(OPTIMIZERS)] = "adamw"
     lr: PositiveFloat = 6e-4
     warmup_share: Share = 0.04
     weight_decay: NonNegativeFloat = 0.01
@@ -289,10 +305,6 @@ class Config(Section):
     def run_dir(self) -> Path:
         """The absolute path of the run's folder on this node, whether or not `run.dir` is given."""
         return node.place(self.run.dir or Path("runs", node.place(self.target.model).name.lower())).resolve()
-
-    @property
-    def has_own_server(self) -> bool:
-        return not (self.server.urls or self.handoff.offline)
 
     def with_values(self, values: dict[str, Any]) -> Self:
         """A copy with these values, by dotted key. They are not validated."""

@@ -11,7 +11,7 @@ from itertools import zip_longest
 import numpy as np
 import torch
 
-from draftline.drafter.anchors import labelled_slots
+from draftline.drafter.anchors import label_mask
 from draftline.drafter.head import best_tokens
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Step
@@ -49,13 +49,8 @@ class AcceptanceStats:
         return [count / self.rounds for count in self.reached]
 
 
-def follow_chain(anchors: np.ndarray, accepted: np.ndarray) -> int:
-    """The rounds that it takes to produce the token after each of a document's anchors."""
-    return len(visit_chain(anchors.tolist(), accepted.item))
-
-
 def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[int]:
-    """How many slots are accepted in each of those rounds. `accepted` says that for an anchor, by its index."""
+    """Returns the accepted tokens of each round that a server would take. `accepted` is given an anchor's index."""
     rounds, reached = [], 0
     for index, anchor in enumerate(anchors):
         if anchor >= reached:
@@ -71,7 +66,7 @@ def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Acceptan
     seen: list[tuple[np.ndarray, int]] = []  # each example's anchors and labelled slots, but not its states
 
     def noted(example: Example) -> Example:
-        slots = labelled_slots(example.loss_mask, example.anchors, packer.spec.block_size).sum()
+        slots = label_mask(example.loss_mask, example.anchors, packer.spec.speculative_tokens).sum()
         seen.append((example.anchors, int(slots)))
         return example
 
@@ -87,7 +82,7 @@ def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> Acceptan
         for (anchors, _), its in zip(seen, by_example, strict=False)
         for count in visit_chain(anchors.tolist(), its.item)
     ]
-    reached = tuple(sum(count >= slot for count in rounds) for slot in range(1, packer.spec.block_size))
+    reached = tuple(sum(count > slot for count in rounds) for slot in range(packer.spec.speculative_tokens))
     return AcceptanceStats(len(accepted), len(rounds), loss, sum(slots for _, slots in seen), reached)
 
 

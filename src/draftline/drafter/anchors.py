@@ -1,7 +1,7 @@
-"""Where blocks start, and which of their slots have a label.
+"""Chooses where blocks start, and says which of their drafted tokens have a label.
 
-An anchor is a token that the target has just produced. Its block holds that token and
-`block_size - 1` mask tokens, and slot k of the block predicts the token k places after the anchor.
+An anchor is a token that the target has just produced. Its block holds that token and then mask tokens, and drafts the
+tokens that follow the anchor.
 """
 
 import math
@@ -22,7 +22,7 @@ def sample_anchors(loss_mask: np.ndarray, per_token: float, seed: Sequence[int],
     return np.sort(deck.take(pass_index * count + np.arange(count), mode="wrap"))
 
 
-def labelled_slots(loss_mask: np.ndarray, anchors: np.ndarray, block_size: int) -> np.ndarray:
-    """[anchors, block_size - 1]. Labels stop where the turn does, and so never leave the document."""
-    positions = anchors[:, None] + np.arange(1, block_size)
-    return np.logical_and.accumulate(np.pad(loss_mask, (0, block_size))[positions], axis=1)
+def label_mask(loss_mask: np.ndarray, anchors: np.ndarray, speculative_tokens: int) -> np.ndarray:
+    """Returns [anchors, speculative tokens]. Labels stop where the turn does, and so never leave the document."""
+    positions = anchors[:, None] + 1 + np.arange(speculative_tokens)
+    return np.logical_and.accumulate(np.pad(loss_mask, (0, speculative_tokens + 1))[positions], axis=1)

@@ -1,4 +1,8 @@
-"""What a stored drafter's config.json says, in either form, read as vLLM reads it. And whether it suits a target."""
+"""Reads and writes a drafter's config.json, in the two formats that vLLM loads.
+
+speculators' format has one flag for causality, and trains its full layers in both directions whatever the flag says.
+A run uses z-lab's flat format only for a drafter that speculators' can't describe.
+"""
 
 import json
 from dataclasses import fields
@@ -6,6 +10,8 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
+from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput
 from draftline.target import files
@@ -16,7 +22,6 @@ FORMAT = 1
 SLIDING, FULL = "sliding_attention", "full_attention"
 # Settings that a server would heed and that our forward pass has no term for, with the one value that it computes.
 _FIXED = {
-    "architectures": ["DFlashDraftModel"],
     "hidden_act": "silu",
     "rope_type": "default",
     "is_neox_style": True,
@@ -24,15 +29,15 @@ _FIXED = {
     "final_logit_softcapping": 0,
     "use_aux_hidden_state": True,
     **dict.fromkeys(("partial_rotary_factor", "logit_scale", "input_embedding_scale", "attention_value_scale"), 1),
-    **dict.fromkeys(
-        ("sample_from_anchor", "attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), False
-    ),
+    **dict.fromkeys(("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), False),
 }
 
 
 class StoredDrafter(BaseModel, frozen=True):
     """Its names are those of the `drafter` section, where that has one."""
 
+    architecture: str
+    options: dict[str, Any]
     layers: PositiveInt
     block_size: int = Field(ge=2)
     heads: PositiveInt
@@ -67,7 +72,8 @@ class StoredDrafter(BaseModel, frozen=True):
             )
         said |= (said.get("rope_parameters") or {}) | (said.get("rope_scaling") or {})
         said["rope_type"] = (said.get("rope_scaling") or {}).get("type") or said.get("rope_type")  # its older name
-        for key, computed in _FIXED.items():
+        architecture = _stored_architecture(said.get("architectures"))
+        for key, computed in (_FIXED | {"sample_from_anchor": architecture.sample_from_anchor}).items():
             if said.get(key) not in (None, computed):
                 raise BadInput(f"This drafter's {key} is {said[key]}, and draftline computes only {computed}.")
         if list(taps) != sorted({*taps}):
@@ -75,7 +81,10 @@ class StoredDrafter(BaseModel, frozen=True):
         marked = [kind == SLIDING for kind in said.get("layer_types") or [FULL] * said["num_hidden_layers"]]
         sliding = marked if any(marked) else [bool(said.get("use_swa"))] * len(marked)
         window = said.get("swa_window_size") or said.get("sliding_window") or 0  # 0 is refused if a layer slides
+        options = architecture(**{key: said[key] for key in architecture.model_fields if key in said})
         return cls(
+            architecture=architecture.name,
+            options=options.model_dump(mode="json"),
             layers=said["num_hidden_layers"],
             block_size=said["block_size"],
             heads=said["num_attention_heads"],
@@ -122,6 +131,15 @@ class StoredDrafter(BaseModel, frozen=True):
         return drafter
 
 
+def _stored_architecture(model_classes: list[str] | None) -> type[DFlash]:
+    known = []
+    for architecture in map(architecture_class, ARCHITECTURES):
+        if model_classes in (None, [architecture.model_class]):
+            return architecture
+        known.append(architecture.model_class)
+    raise BadInput(f"This drafter's architectures is {model_classes}, and draftline computes only {known}.")
+
+
 Form = Literal["speculators", "z-lab"]
 _SPECULATORS_VERSION = "0.9.0"  # whose reading of these files the tests check
 
@@ -165,6 +183,7 @@ def check_form(form: Form, spec: DrafterSpec, target: Target) -> None:
 
 
 def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None = None) -> dict[str, Any]:
+    architecture, options = spec.architecture, spec.architecture.model_dump(mode="json")
     window = max(layer.window or 0 for layer in spec.layers) or None
     causal = [layer.causal for layer in spec.layers]
     layers = {
@@ -187,37 +206,35 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
         "tie_word_embeddings": False,
     }
     common = {
-        "architectures": ["DFlashDraftModel"],
+        "architectures": [architecture.model_class],
         "block_size": spec.block_size,
         "dtype": dtype,
         "draftline_format": FORMAT,
     }
     if (form or format_for(spec, target)) == "z-lab":
-        dflash = {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)}
+        dflash = {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)} | options
+        if architecture.sample_from_anchor:
+            dflash["sample_from_anchor"] = True
         # Left unsaid, the sliding layers are causal. vLLM, SGLang and z-lab's own code all read this key.
         alike = {"is_causal": causal[0]} if causal != [layer.window is not None for layer in spec.layers] else {}
         return common | layers | alike | {"num_target_layers": target.layers, "dflash_config": dflash}
     return common | {
-        "speculators_model_type": "dflash",
+        **options,
+        "speculators_model_type": architecture.name,
         "speculators_version": _SPECULATORS_VERSION,
         "speculators_config": {
-            "algorithm": "dflash",
+            "algorithm": architecture.name,
             "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": spec.block_size - 1}],
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": spec.speculative_tokens}],
             "verifier": {"name_or_path": target.name, "architectures": list(target.architectures)},
         },
         "aux_hidden_state_layer_ids": to_state_ids(spec.taps),
         "draft_vocab_size": spec.vocab_size,
         "mask_token_id": spec.mask_token_id,
-        "sample_from_anchor": False,
+        "sample_from_anchor": architecture.sample_from_anchor,
         "sliding_window_non_causal": not any(causal),
         "transformer_layer_config": layers,
     }
-
-
-def from_config(config: dict[str, Any]) -> DrafterSpec:
-    """Reads either form as vLLM does. Raises KeyError for a config that is neither."""
-    return _spec_of(StoredDrafter.parse(config))
 
 
 def read_spec(name: str, target: Target) -> DrafterSpec:
@@ -226,15 +243,18 @@ def read_spec(name: str, target: Target) -> DrafterSpec:
 
 
 def _spec_of(stored: StoredDrafter) -> DrafterSpec:
-    alike = stored.model_dump(include={field.name for field in fields(DrafterSpec)} - {"layers"})
-    return DrafterSpec(layers=tuple(map(LayerAttention, stored.windows, stored.causal)), **alike)
+    alike = stored.model_dump(include={field.name for field in fields(DrafterSpec)} - {"layers", "architecture"})
+    layers = tuple(map(LayerAttention, stored.windows, stored.causal))
+    return DrafterSpec(layers=layers, architecture=architecture_class(stored.architecture)(**stored.options), **alike)
 
 
-def speculation_flags(drafter: str, tokens: int, thinking: bool | None = None) -> list[str]:
+def speculation_flags(
+    drafter: str, tokens: int, thinking: bool | None = None, method: str = DFlash.vllm_method
+) -> list[str]:
     """What `vllm serve` needs to use a drafter as it was trained."""
     flags = [
         "--speculative-config",
-        json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": tokens}),
+        json.dumps({"method": method, "model": drafter, "num_speculative_tokens": tokens}),
     ]
     if thinking is not None:
         flags += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": thinking})]

@@ -1,7 +1,7 @@
-"""The DFlash forward pass. Parameters have the names under which vLLM loads them.
+"""The forward pass that all architectures share. Parameters have the names under which vLLM loads them.
 
-Every layer attends from the slots of the blocks to the same context, which is the target's tapped
-states projected to one vector a token, and to the slots themselves.
+Every layer attends from the slots of the blocks to the slots themselves, and to the same context. The context is the
+target's tapped hidden states, projected to one vector for each token.
 """
 
 import torch
@@ -15,16 +15,22 @@ from draftline.drafter.spec import DrafterSpec
 
 
 class Drafter(nn.Module):
+    """As it stands, this is DFlash.
+
+    Another architecture adds its modules in a subclass, and overrides any of `build_layer`, `extra_loss`, `propose`
+    and `parameter_groups`. Every weight must get a gradient from every pack, because ZeRO waits for all of them.
+    """
+
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
         self.fc = _Linear(len(spec.taps) * spec.hidden_size, spec.hidden_size)
         self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.layers = nn.ModuleList(Layer(spec) for _ in spec.layers)
+        self.layers = nn.ModuleList(self.build_layer() for _ in spec.layers)
         self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
 
     def forward(self, pack: Pack, embedding: Tensor) -> Tensor:
-        """The head's input for each slot that predicts: [anchors * (block_size - 1), hidden_size]."""
+        """Returns the head's input for each slot that drafts a token: [anchors * speculative tokens, hidden_size]."""
         spec = self.spec
         taps = pack.states[:, : len(spec.taps)].flatten(1).to(embedding.dtype)
         context = self.hidden_norm(self.fc(taps))  # [rows, hidden_size]
@@ -33,7 +39,22 @@ class Drafter(nn.Module):
         rotation = _rotation(pack.positions, spec)
         for layer, mask in zip(self.layers, pack.masks, strict=True):
             slots = layer(slots, context, rotation, mask)
-        return self.norm(slots.view(-1, spec.block_size, spec.hidden_size)[:, 1:].flatten(0, 1))
+        return self.norm(slots.view(-1, spec.block_size, spec.hidden_size)[:, -spec.speculative_tokens :].flatten(0, 1))
+
+    def build_layer(self) -> "Layer":
+        return Layer(self.spec)
+
+    def extra_loss(self, pack: Pack, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor | None:
+        """Returns a loss to add to each slot's, or None. `hidden` is from `forward`, and labels are rows of `head`."""
+        return None
+
+    def propose(self, pack: Pack, hidden: Tensor, head: Tensor, greedy: Tensor) -> Tensor:
+        """Returns the row of `head` that vLLM would draft in each slot. `greedy` is each slot's own likeliest row."""
+        return greedy
+
+    def parameter_groups(self) -> dict[float, list[nn.Parameter]]:
+        """Returns the parameters, by the factor with which their learning rate is multiplied."""
+        return {1.0: list(self.parameters())}
 
     def train_in_fp8(self, on: bool = True) -> None:
         """The layers alone: a target's states have outliers that one scale can't span, so `fc` stays as it is."""

@@ -21,7 +21,7 @@ _SHOWN = {
 
 def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics: list[dict[str, Any]]) -> str:
     model, init = _public(config.target.model), config.drafter.init and _public(config.drafter.init)
-    about = {"tags": ["dflash", "speculative-decoding", "draft-model"], "inference": False}
+    about = {"tags": [spec.architecture.name, "speculative-decoding", "draft-model"], "inference": False}
     about |= {} if model != config.target.model else {"base_model": model}
     about |= {"datasets": hubs} if (hubs := [source.hub for source in config.data.sources if source.hub]) else {}
     settings = {
@@ -29,14 +29,18 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
         "drafter": config.drafter.model_dump(mode="json", exclude={"init_optional"}) | {"init": init},
         **{name: getattr(config, name).model_dump(mode="json", include=set(keys)) for name, keys in _SHOWN.items()},
     }
-    serve = ["vllm", "serve", model, *speculation_flags("THIS_DRAFTER", spec.block_size - 1, config.data.thinking)]
+    flags = speculation_flags(
+        "THIS_DRAFTER", spec.speculative_tokens, config.data.thinking, spec.architecture.vllm_method
+    )
+    serve = ["vllm", "serve", model, *flags]
     tokens = next((line["target_tokens"] for line in metrics if line["step"] == step and "loss" in line), None)
     return "\n\n".join(
         [
             f"---\n{yaml.safe_dump(about, sort_keys=False)}---",
-            f"# A DFlash drafter for {_code(model)}",
-            f"It has {spec.parameters / 1e6:,.1f}M parameters, proposes {spec.block_size - 1} tokens at once, and is "
-            f"in the {form} format. draftline {__version__} trained it from {_code(init) if init else 'scratch'}, for "
+            f"# A {spec.architecture.title} drafter for {_code(model)}",
+            f"It has {spec.parameters / 1e6:,.1f}M parameters, proposes {spec.speculative_tokens} tokens at once, "
+            f"and is in the {form} format. draftline {__version__} trained it from "
+            f"{_code(init) if init else 'scratch'}, for "
             f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It is of use only beside its target.",
             f"```sh\n{shlex.join(serve)}\n```",
             "## Scores",

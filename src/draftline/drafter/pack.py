@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from draftline.drafter.anchors import labelled_slots
+from draftline.drafter.anchors import label_mask
 from draftline.drafter.attention import TILE, AttentionMask, plan_mask
 from draftline.drafter.spec import DrafterSpec
 
@@ -31,9 +31,9 @@ class Pack(NamedTuple):
     positions: Tensor  # [rows + slots], each within its own document
     tokens: Tensor  # [slots]: for each anchor, its token and then mask tokens
     masks: tuple[AttentionMask, ...]  # one a layer
-    labelled: Tensor  # [anchors, block_size - 1], bool
+    labelled: Tensor  # [anchors, speculative tokens], bool
     teacher_rows: Tensor  # the rows whose last layer gives a label, each once
-    teacher_of: Tensor  # [anchors * (block_size - 1)], indices into teacher_rows
+    teacher_of: Tensor  # [anchors * speculative tokens], indices into teacher_rows
     labels: Tensor | None = None  # like teacher_of, if every example brought its own
 
     def to(self, device: torch.device) -> "Pack":
@@ -64,7 +64,7 @@ class Packer:
             yield self.pack(group)
 
     def pack(self, examples: Sequence[Example]) -> Pack:
-        block = self.spec.block_size
+        block, drafted = self.spec.block_size, self.spec.speculative_tokens
         lengths = [self._rows(example) for example in examples]
         offsets = np.cumsum([0, *lengths])
         rows = self._padded(int(offsets[-1]), unit=1)
@@ -77,20 +77,20 @@ class Packer:
         within = by_anchor([e.anchors for e in examples])
         starts = by_anchor([np.full_like(e.anchors, at) for e, at in zip(examples, offsets, strict=False)])
         anchors = starts + within
-        labelled = by_anchor([labelled_slots(e.loss_mask, e.anchors, block) for e in examples])
+        labelled = by_anchor([label_mask(e.loss_mask, e.anchors, drafted) for e in examples])
         tokens = np.full((len(anchors), block), self.spec.mask_token_id)
         tokens[:, 0] = by_anchor([e.input_ids[e.anchors] for e in examples])
         positions = [*map(np.arange, lengths), np.zeros(rows - offsets[-1], int)]
         positions.append((within[:, None] + np.arange(block)).ravel())
         # Slot k's label is what the target predicts one token earlier. Blocks that overlap share labels.
-        predicting = anchors[:, None] + np.arange(block - 1) * labelled
+        predicting = anchors[:, None] + np.arange(drafted) * labelled
         teacher_rows, teacher_of = np.unique(predicting.ravel(), return_inverse=True)
         masks = {k: plan_mask(starts, anchors, rows, block, k, self.sparse) for k in set(self.spec.layers)}
         known = [e.labels[:length] for e, length in zip(examples, lengths, strict=True) if e.labels is not None]
         labels = np.concatenate(known)[predicting.ravel()] if len(known) == len(examples) else None
 
         like = examples[0].states
-        states = torch.empty(rows, *like.shape[1:], dtype=like.dtype, pin_memory=self.pinned)
+        states = torch.empty(rows, *like.shape[1:], dtype=like.dtype, device=like.device, pin_memory=self.pinned)
         for example, start, length in zip(examples, offsets, lengths, strict=False):
             states[start : start + length] = example.states[:length]
         states[offsets[-1] :] = 0
@@ -118,7 +118,7 @@ class Packer:
 
     def _rows(self, example: Example) -> int:
         """Nothing after the last block is looked at."""
-        return min(len(example.input_ids), int(example.anchors[-1]) + self.spec.block_size)
+        return min(len(example.input_ids), int(example.anchors[-1]) + 1 + self.spec.speculative_tokens)
 
     def _padded(self, count: int, unit: int) -> int:
         """Enough items of `unit` rows to fill whole tiles: two at least, as compilers specialise on one."""

@@ -1,12 +1,18 @@
 """A drafter's shape: everything about it but its weights."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 from draftline.config import Config
+from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.target.config import Target
 
-CHUNK_LOGITS = 2**29  # that the head makes at once. 1 GiB in bf16: about 2,000 slots of a vocabulary of 248,000.
+if TYPE_CHECKING:
+    from draftline.drafter.model import Drafter
+
+# The head computes this many logits at once. That is 1 GiB in bf16, or 2,000 slots with a vocabulary of 248,000.
+CHUNK_LOGITS = 2**29
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class DrafterSpec:
     taps: tuple[int, ...]
     mask_token_id: int
     vocab_size: int  # how many of the target's tokens it can propose
+    architecture: DFlash = field(default_factory=DFlash)
 
     @classmethod
     def of(cls, config: Config, target: Target) -> Self:
@@ -47,28 +54,20 @@ class DrafterSpec:
             taps=config.target.layers,
             mask_token_id=drafter.mask_token_id,
             vocab_size=drafter.vocab_size,
+            architecture=architecture_class(drafter.architecture or DFlash.name)(**drafter.options or {}),
         )
 
     @property
+    def speculative_tokens(self) -> int:
+        """The most tokens that it drafts at once, which is the largest `num_speculative_tokens` for vLLM."""
+        return self.architecture.speculative_tokens(self)
+
+    @property
     def parameters(self) -> int:
-        attention = 2 * self.hidden_size * self.head_dim * (self.heads + self.kv_heads) + 2 * self.head_dim
-        layer = attention + 3 * self.hidden_size * self.ffn_size + 2 * self.hidden_size
-        return len(self.layers) * layer + len(self.taps) * self.hidden_size**2 + 2 * self.hidden_size
+        return self.architecture.parameters(self)
 
     def flops(self, anchors: float, tokens: float) -> float:
-        """The useful work of training on so many: every product with a weight, forward and backward.
+        return self.architecture.flops(self, anchors, tokens)
 
-        Attention, padding and the teacher's labels are left out, so a rate from this errs on the low side.
-        """
-        keys_and_values = 2 * self.hidden_size * self.head_dim * self.kv_heads
-        layer = (
-            keys_and_values + 2 * self.hidden_size * self.head_dim * self.heads + 3 * self.hidden_size * self.ffn_size
-        )
-        # A product costs 2 a weight forward, 2 for its input's gradient and 2 for its own. The head is frozen,
-        # and the states need no gradient.
-        block = (
-            6 * self.block_size * len(self.layers) * layer
-            + 4 * (self.block_size - 1) * self.hidden_size * self.vocab_size
-        )
-        context = 6 * len(self.layers) * keys_and_values + 4 * len(self.taps) * self.hidden_size**2
-        return anchors * block + tokens * context
+    def build(self) -> "Drafter":
+        return self.architecture.build(self)

@@ -1,8 +1,7 @@
-"""How much each slot of a block counts. A slot is of use only if all those before it are accepted."""
+"""Computes a pack's loss and its accepted tokens, with the tuned step or with its plain twin."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from draftline.drafter import fp8
-from draftline.drafter.head import best_tokens, fused_losses, loss_and_fp8_gradient, loss_and_gradient, plain_losses
+from draftline.drafter.head import FusedHead, PlainHead, best_tokens, loss_kernel
+from draftline.drafter.losses import LOSSES
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack
 from draftline.target.shared import SharedWeights
@@ -18,17 +18,19 @@ from draftline.target.shared import SharedWeights
 
 @dataclass(frozen=True)
 class Objective:
-    loss: Literal["ce", "kl"] = "ce"
+    """The loss of each slot, and how much that slot counts. A slot helps only if all before it are accepted."""
+
+    loss: str = "ce"  # a key of LOSSES
     position_weights: Literal["dpace", "decay"] = "dpace"
     decay_gamma: float = 7.0
     dpace_alpha: float = 0.5
 
     def weights(self, losses: Tensor, labelled: Tensor) -> Tensor:
-        """Constants for the gradient. All three are [anchors, block_size - 1]."""
+        """Returns weights through which no gradient flows. All three tensors are [anchors, speculative tokens]."""
         if self.position_weights == "decay":
             return labelled * torch.exp(-torch.arange(losses.shape[1], device=losses.device) / self.decay_gamma)
-        # D-PACE: a slot weighs the expected length that is accepted from it on, by smoothed confidence.
-        confidence = self.dpace_alpha + (1 - self.dpace_alpha) * torch.exp(-losses.detach())
+        # Under D-PACE, a slot's weight is the expected length that is accepted from it on, by smoothed confidence.
+        confidence = self.dpace_alpha + (1 - self.dpace_alpha) * LOSSES[self.loss].confidence(losses.detach())
         reached = confidence.cumprod(1) * labelled
         return reached.flip(1).cumsum(1).flip(1)
 
@@ -54,19 +56,20 @@ class Step(nn.Module):
         self.drafter, self.shared, self.objective = drafter, shared, objective
         self.draft_tokens = None if draft_tokens is None else draft_tokens.to(shared.head.device)
         self.head = shared.head if draft_tokens is None else shared.head[self.draft_tokens]
-        self.losses: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = plain_losses
+        self._loss = LOSSES[objective.loss]
+        self._exact_head: PlainHead | FusedHead = PlainHead(self.head, self._loss)
         if tuned:
-            self.losses = partial(fused_losses, kernel=_compiled(loss_and_gradient))
+            self._exact_head = FusedHead(self.head, self._loss, _compiled(loss_kernel(self._loss)))
             for layer in drafter.layers:
                 layer.forward = _compiled(layer.forward)
         self.train_in_fp8(in_fp8)
 
     def train_in_fp8(self, on: bool) -> None:
-        self.in_fp8, self.training_losses = on, self.losses
+        self.in_fp8, self._training_head = on, self._exact_head
         self.drafter.train_in_fp8(on)
         if on:
-            kernel = _compiled(loss_and_fp8_gradient)
-            self.training_losses = partial(fused_losses, kernel=kernel, quantised=fp8.Head(self.head))
+            kernel = _compiled(loss_kernel(self._loss, in_fp8=True))
+            self._training_head = FusedHead(self.head, self._loss, kernel, fp8.Head(self.head))
 
     def labels(self, last_layer: Tensor) -> Tensor:
         """The target's choice after each token, from its last layer's output, as a row of `head`. Never in FP8."""
@@ -77,16 +80,20 @@ class Step(nn.Module):
         labels = pack.labels
         if labels is None:
             labels = self.labels(pack.states[pack.teacher_rows, -1])[pack.teacher_of]
-        teacher = labels if self.objective.loss == "ce" else self._final(pack)[pack.teacher_of]
-        losses, choices = (self.training_losses if self.training else self.losses)(hidden, self.head, teacher)
+        teacher = self._final(pack)[pack.teacher_of] if self._loss.needs_distribution else labels
+        losses, choices = (self._training_head if self.training else self._exact_head)(hidden, teacher)
         losses = losses.view_as(pack.labelled)
-
-        if self.draft_tokens is not None and not self.training:
-            # A score must be against the target's true choice, which may be outside the draft vocabulary.
-            choices = self.draft_tokens[choices]
-            labels = best_tokens(self._final(pack), self.shared.head)[pack.teacher_of]
+        weights = self.objective.weights(losses, pack.labelled)
+        if (extra := self.drafter.extra_loss(pack, hidden, self.head, labels)) is not None:
+            losses = losses + extra.view_as(losses)
+        if not self.training:
+            choices = self.drafter.propose(pack, hidden, self.head, choices)
+            if self.draft_tokens is not None:
+                # A score must be against the target's true choice, which may be outside the draft vocabulary.
+                choices = self.draft_tokens[choices]
+                labels = best_tokens(self._final(pack), self.shared.head)[pack.teacher_of]
         right = (choices == labels).view_as(pack.labelled) & pack.labelled
-        return Scores((losses * self.objective.weights(losses, pack.labelled)).sum(), right.cumprod(1).sum(1))
+        return Scores((losses * weights).sum(), right.cumprod(1).sum(1))
 
     def _final(self, pack: Pack) -> Tensor:
         return self.shared.final_norm(pack.states[pack.teacher_rows, -1])

@@ -1,4 +1,4 @@
-"""Saves and loads a drafter's folder. Embedding and head are the target's, and vLLM takes them from it."""
+"""Saves and loads a drafter's weights. The embedding and the head are the target's, and vLLM takes them from it."""
 
 import json
 import shutil
@@ -77,7 +77,7 @@ def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = No
     With `shared`, refuses one whose embedding or head is not the target's: vLLM would use its own.
     """
     with torch.device("meta"):
-        drafter = Drafter(spec)
+        drafter = spec.build()
     try:
         tensors = {key: tensor for shard in _shards(name) for key, tensor in load_file(shard).items()}
         embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _TARGET_TENSORS)

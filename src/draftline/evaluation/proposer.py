@@ -25,11 +25,14 @@ class Proposer:
     def propose(self, input_ids: list[int], states: Tensor, anchors: np.ndarray, ranks: int) -> Candidates:
         """`states` are its taps: [tokens, taps, hidden_size]. Those of an anchor and after it are never looked at."""
         example = Example(np.array(input_ids), np.ones(len(input_ids), bool), states, anchors)
-        found = []
+        found, chains = [], []
         for pack in self._packer.packs([example]):
-            logits = self._drafter(pack.to(self._head.device), self._embedding) @ self._head.T
-            found.append(logits.float().log_softmax(-1).topk(min(ranks, len(self._head))))
-        by_anchor = (len(anchors), self.spec.block_size - 1, -1)
-        tokens = self._tokens[torch.cat([best.indices for best in found])].view(by_anchor)
-        scores = torch.cat([best.values for best in found]).view(by_anchor)
-        return Candidates(tokens.cpu().numpy(), scores.cpu().numpy())
+            pack = pack.to(self._head.device)
+            hidden = self._drafter(pack, self._embedding)
+            found.append((hidden @ self._head.T).float().log_softmax(-1).topk(min(ranks, len(self._head))))
+            chains.append(self._drafter.propose(pack, hidden, self._head, found[-1].indices[:, 0]))
+        by_anchor = (len(anchors), self.spec.speculative_tokens)
+        tokens = self._tokens[torch.cat([best.indices for best in found])].view(*by_anchor, -1)
+        scores = torch.cat([best.values for best in found]).view(*by_anchor, -1)
+        chain = self._tokens[torch.cat(chains)].view(by_anchor)
+        return Candidates(tokens.cpu().numpy(), scores.cpu().numpy(), chain.cpu().numpy())

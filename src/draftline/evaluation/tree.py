@@ -14,10 +14,11 @@ import numpy as np
 
 
 class Candidates(NamedTuple):
-    """For each slot, its likeliest tokens first: [..., block_size - 1, ranks]."""
+    """For each slot, its likeliest tokens first: [..., speculative tokens, ranks]."""
 
     tokens: np.ndarray
     log_probabilities: np.ndarray
+    chain: np.ndarray | None = None  # what the drafter proposes as a chain, if that is not simply each slot's first
 
     def at(self, anchor: int) -> "Candidates":
         return Candidates(self.tokens[anchor], self.log_probabilities[anchor])

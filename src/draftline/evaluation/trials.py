@@ -1,7 +1,7 @@
-"""The rounds of verification that a server would take for a response that is already known.
+"""Has the target answer each prompt once, and counts the rounds that each drafter would need for that same text.
 
-Whatever is drafted, the text is the target's own: its greedy one, or at a temperature a sample, as vLLM drafts greedily
-and accepts a token just when the target's sample equals it. So no cache is ever rolled back, and hybrids work too.
+Speculative decoding gives the target's own text whatever is drafted. At a temperature, vLLM drafts greedily and accepts
+a token exactly when the target's sample equals it. So no cache is ever rolled back here, and hybrid targets work too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,8 +25,10 @@ from draftline.target.shared import load_shared
 def chain_rounds(response: Sequence[int], candidates: Candidates) -> list[int]:
     """The drafted tokens accepted in each round. `candidates` are from each token of the response but the last."""
 
+    chain = candidates.tokens[..., 0] if candidates.chain is None else candidates.chain
+
     def accepted(anchor: int) -> int:
-        right = [*map(int.__eq__, candidates.tokens[anchor, :, 0].tolist(), response[anchor + 1 :]), False]
+        right = [*map(int.__eq__, chain[anchor].tolist(), response[anchor + 1 :]), False]
         return right.index(False)
 
     return visit_chain(range(len(response) - 1), accepted)

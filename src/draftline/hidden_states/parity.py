@@ -1,4 +1,7 @@
-"""Holds a server's states against every state of the reference, to say not only that they are wrong, but how."""
+"""The parity check compares a server's hidden states with those that transformers computes.
+
+It uses one document, which is called the probe. If the states differ, it says how: shifted, reordered or normalised.
+"""
 
 import math
 import time
@@ -15,6 +18,7 @@ from torch.nn import functional as F
 from draftline.errors import RetryableError, ServerFault
 from draftline.hidden_states.files import StateShape, read_states
 from draftline.hidden_states.pool import StateClient
+from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import PROBE_TOKENS, Job
 from draftline.target.layerwise import Unsupported, reference_states
@@ -117,7 +121,7 @@ class ParityCheck:
                 for states, _ in answers[::2]:
                     self._check_predictions(states[:, -1], shared)
         except ServerFault as fault:
-            raise ServerFault(f"The states failed their proof. {fault}\nWhat to do: {self._ways_out()}") from None
+            raise ServerFault(f"The states failed their proof. {fault}\nWhat to do: {self._advice()}") from None
         if self.reference is None:
             return f"The states were NOT held against transformers: {self.skip_reason}."
         error, limit = max(error for _, error in answers), LIMITS[self.job.config.server.dtype]
@@ -165,12 +169,6 @@ class ParityCheck:
                 f"they diverge by {divergence:.2f} nats a token."
             )
 
-    def _ways_out(self) -> str:
-        if self.job.config.handoff.offline:
-            ways = "Extract the states again, with this target and these target.layers."
-        else:
-            ways = (
-                "Check that the server runs this target with these target.layers. If it is vLLM, try its other model "
-                "runner, with 'server.env={VLLM_USE_V2_MODEL_RUNNER: 0}', or do without it: server.engine=transformers."
-            )
-        return f"{ways} If the difference is meant, as under quantisation, set run.skip_checks=[states]."
+    def _advice(self) -> str:
+        advice = choose_source(self.job.config).parity_advice
+        return f"{advice} If the difference is intended, as under quantization, set run.skip_checks=[states]."

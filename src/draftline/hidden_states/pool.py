@@ -1,14 +1,18 @@
 """Independent servers as one: each request goes to the one with the fewest tokens in flight."""
 
+import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
-from draftline.errors import ServerFault
+from draftline.config.schema import HandoffConfig
+from draftline.errors import RetryableError, ServerFault
 from draftline.hidden_states.client import Client
+
+Answer = TypeVar("Answer")
 
 
 class StateClient(Protocol):
@@ -115,3 +119,16 @@ class Pool:
     def awaited(self) -> list[str]:
         """The servers that are benched, and still have time to come back."""
         return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]
+
+
+def retry(request: Callable[[], Answer], pool: Pool, handoff: HandoffConfig) -> Answer:
+    """Sends a request again after it has failed, and waits for a server that is being restarted."""
+    deadline = math.inf
+    for _ in range(handoff.retries):
+        with suppress(RetryableError):
+            return request()
+        deadline = min(deadline, time.monotonic() + handoff.recovery_seconds)
+        time.sleep(0.5)
+        while not all(client.is_ready() for client in pool.clients) and time.monotonic() < deadline:
+            time.sleep(1)
+    return request()

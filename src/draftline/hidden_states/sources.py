@@ -1,67 +1,101 @@
-"""The server as the launcher sees it: another's, its own child, or the stack's other container."""
+"""Where hidden states come from. To add a source, write a subclass of `StateSource` and pick it in `choose_source`."""
 
-import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from subprocess import TimeoutExpired
-from typing import TypeVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from draftline.config import load_config
-from draftline.errors import BadInput, RetryableError, RunFailed, ServerFault
+import numpy as np
+
+from draftline.config import Config, load_config
+from draftline.errors import RunFailed, ServerFault
 from draftline.hidden_states.client import Client
-from draftline.hidden_states.pool import Pool
-from draftline.hidden_states.volume import Volume
-from draftline.jobs import placement
+from draftline.hidden_states.pool import StateClient
+from draftline.jobs import preflight
 from draftline.jobs.job import DEFAULT_PORT, Job
+from draftline.jobs.placement import Placement, environment
 from draftline.runs.folder import RunFolder
-from draftline.system import node
+from draftline.system import machine, node
 from draftline.system.liveness import PATIENCE_SECONDS, LivenessLock
 from draftline.system.logs import error_excerpt
-from draftline.system.machine import local_url
 from draftline.system.processes import Child, Service
-from draftline.system.threads import in_order
 
-Answer = TypeVar("Answer")
-_GENERATIONS_IN_FLIGHT = 256
+if TYPE_CHECKING:
+    from draftline.hidden_states.offline import OfflineStore
+
+# The command that was given: `draftline run`, the Compose stack's `draftline train --paired`, or `draftline train`.
+LaunchMode = Literal["own", "paired", "foreign"]
 
 
-class Server:
-    """One that someone else starts and stops."""
+def choose_source(config: Config, mode: LaunchMode = "own") -> type["StateSource"]:
+    """This is the only place that decides where a job's hidden states come from."""
+    if config.handoff.offline:
+        return OfflineStates
+    if config.server.urls:
+        return RemoteServers
+    return {"own": ChildServer, "paired": PairedServer, "foreign": StateSource}[mode]
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        handoff = job.config.handoff
-        self._clients = [Client(url, handoff.timeout_seconds) for url in job.server_urls]
-        self.pool, self._volume = Pool(self._clients), Volume(handoff.dir, handoff.timeout_seconds)
+
+class StateSource:
+    """The base class is a server on this machine that the user starts and stops, with `draftline serve`."""
+
+    is_local: ClassVar[bool] = True  # whether the target runs on this machine, and so takes its memory and its GPUs
+    is_child: ClassVar[bool] = False  # whether the launcher itself starts the server's process
+    parity_advice: ClassVar[str] = (
+        "Check that the server runs this target with these target.layers. If it is vLLM, try its other model runner, "
+        "with 'server.env={VLLM_USE_V2_MODEL_RUNNER: 0}', or use server.engine=transformers."
+    )
+
+    def __init__(self, job: Job, gpus: tuple[str, ...] = ()) -> None:
+        self.job, self.gpus = job, gpus
+
+    @classmethod
+    def place(cls, config: Config, mode: LaunchMode) -> Placement:
+        """Divides this machine's GPUs between the source and the trainer."""
+        together = cls.is_local and mode == "own"
+        placement = Placement.in_container(config) if mode == "paired" else Placement.of(config, together)
+        return placement if cls.is_local else Placement((), placement.trainer)
+
+    @classmethod
+    def check_machine(cls, config: Config, placement: Placement) -> Config:
+        """Checks that this machine can run the source, and returns the config with any port that it has chosen."""
+        return config
+
+    @classmethod
+    def size(cls, config: Config) -> int:
+        """Returns how many GPUs the plan counts for it."""
+        return config.server.size
+
+    @cached_property
+    def clients(self) -> Sequence[StateClient]:
+        return self._servers
+
+    @cached_property
+    def _servers(self) -> list[Client]:
+        return [Client(url, self.job.config.handoff.timeout_seconds) for url in self.job.server_urls]
+
+    def check_job(self) -> None:
+        """Refuses a resolved job that the source can't serve."""
+
+    def check_documents(self, documents: Iterable[np.ndarray], say: Callable[[str], None]) -> None:
+        """Refuses data whose states the source can't give."""
 
     def start(self) -> None:
-        """Does nothing a second time."""
+        """Starts the source without waiting for it. A second call does nothing."""
 
     def stop(self) -> None:
-        pass
+        """Stops whatever `start` has started."""
 
     def check_alive(self, wait_seconds: float = 0) -> None:
-        """Raises with its last words if it has ended, or does within that time."""
-
-    def root_cause(self, error: RunFailed) -> RunFailed:
-        """If the server is dying, that is the cause. vLLM answers 500 long before it exits, so its log counts too."""
-        try:
-            self.check_alive(wait_seconds=2)
-        except RunFailed as death:
-            return death
-        is_its_fault = isinstance(error, ServerFault) or str(error).startswith("The server")
-        if is_its_fault and (words := error_excerpt(self.job.folder.log("server"))):
-            return RunFailed(f"{error}\n{words.lstrip()}")
-        return error
+        """Raises an error with the end of the server's log if the server has ended, or ends within that time."""
 
     def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
-        """`or_some`: once one is ready, the others are waited for only as long as a lost one would be."""
+        """With `or_some`, once one server is ready, the others are awaited only as long as a lost one would be."""
         self.start()
-        config, loading = self.job.config, list(self._clients)
+        config, loading = self.job.config, list(self._servers)
         deadline = time.monotonic() + (seconds := config.server.startup_seconds)
         while True:
             for client in [client for client in loading if client.is_ready()]:
@@ -70,7 +104,7 @@ class Server:
                 deadline = min(deadline, time.monotonic() + config.handoff.recovery_seconds) if or_some else deadline
             self.check_alive()
             is_late = time.monotonic() > deadline
-            if not loading or (is_late and or_some and len(loading) < len(self._clients)):
+            if not loading or (is_late and or_some and len(loading) < len(self._servers)):
                 return
             if is_late:
                 raise ServerFault(
@@ -80,73 +114,86 @@ class Server:
             tick()
             time.sleep(0.2)
 
-    def states(self, input_ids: list[int]) -> Path:
-        """Their file, which is the caller's to move or delete."""
-        return self._retry(lambda: self._volume.await_file(self.pool.request_states(input_ids)))
-
-    def respond(self, prompt: list[int], limit: int, temperature: float = 0) -> list[int]:
-        tokens, states_path = self._retry(lambda: self.pool.generate(prompt, limit, temperature))
-        if states_path:
-            self._volume.discard(states_path)
-        return tokens
-
-    def _retry(self, ask: Callable[[], Answer]) -> Answer:
-        """Sits out a failed request, or a restart."""
-        handoff = self.job.config.handoff
-        deadline = math.inf
-        for _ in range(handoff.retries):
-            with suppress(RetryableError):
-                return ask()
-            deadline = min(deadline, time.monotonic() + handoff.recovery_seconds)
-            time.sleep(0.5)
-            while not all(client.is_ready() for client in self._clients) and time.monotonic() < deadline:
-                time.sleep(1)
-        return ask()
-
-    def generate(
-        self, prompts: Sequence[list[int]], limits: Sequence[int], on_progress: Callable[[int], None]
-    ) -> list[list[int]]:
-        responses: list[list[int]] = []
-        requests = zip(prompts, limits, strict=True)
-        responses += in_order(
-            lambda request: self.respond(*request),
-            requests,
-            _GENERATIONS_IN_FLIGHT,
-            lambda: on_progress(len(responses)),
-        )
-        return responses
+    def root_cause(self, error: RunFailed) -> RunFailed:
+        """Blames the server if it is dying. vLLM answers 500 long before it exits, so its log is quoted too."""
+        try:
+            self.check_alive(wait_seconds=2)
+        except RunFailed as server_exit:
+            return server_exit
+        if isinstance(error, ServerFault) and (excerpt := error_excerpt(self.job.folder.log("server"))):
+            return RunFailed(f"{error}\n{excerpt.lstrip()}")
+        return error
 
 
-class NoServer(Server):
-    """For handoff.offline."""
+class RemoteServers(StateSource):
+    """The servers in `server.urls`, which run on other machines."""
+
+    is_local = False
+
+    @classmethod
+    def size(cls, config: Config) -> int:
+        return len(config.server.urls)
+
+
+class OfflineStates(StateSource):
+    """The states that `draftline extract` has written to `handoff.offline`."""
+
+    is_local = False
+    parity_advice = "Extract the states again, with this target and these target.layers."
+
+    @classmethod
+    def size(cls, config: Config) -> int:
+        return 1
+
+    @cached_property
+    def clients(self) -> Sequence[StateClient]:
+        return [self._store]
+
+    @cached_property
+    def _store(self) -> "OfflineStore":
+        from draftline.hidden_states.offline import OfflineStore  # It imports torch, which takes seconds.
+
+        assert self.job.config.handoff.offline
+        return OfflineStore(self.job, self.job.config.handoff.offline)
+
+    def check_documents(self, documents: Iterable[np.ndarray], say: Callable[[str], None]) -> None:
+        from draftline.hidden_states.offline import Provenance
+
+        folder = self._store.folder
+        if provenance := Provenance.read(folder):
+            provenance.check(self.job, folder)
+        self._store.check_holds(documents)
+        if not provenance:
+            say(f"{folder} doesn't say which target and layers it is from. The parity check will find a mismatch.")
 
     def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
         pass
 
-    def respond(self, prompt: list[int], limit: int, temperature: float = 0) -> list[int]:
-        folder = self.job.config.handoff.offline
-        raise BadInput(f"There is no server to write responses. Set data.files=[{folder}] data.regenerate=false.")
 
+class ChildServer(StateSource):
+    """`draftline serve` as a child of the launcher, on the resolved config in the run's folder."""
 
-class OwnServer(Server):
-    """`draftline serve` as a child, on the config in the run's folder."""
+    is_child = True
+    _service: Service | None = None
 
-    def __init__(self, job: Job, gpus: tuple[str, ...]) -> None:
-        super().__init__(job)
-        self._gpus = gpus
-        self._service: Service | None = None
+    @classmethod
+    def check_machine(cls, config: Config, placement: Placement) -> Config:
+        preflight.check_server_machine(config, placement)
+        return config.with_values({"server.port": config.server.port or machine.free_port(config.server.size)})
+
+    def check_job(self) -> None:
+        preflight.check_engine(self.job)
 
     def start(self) -> None:
         if self._service is None:
-            environment = node.without_settings(os.environ) | placement.environment(self._gpus)
-            self._service = start_server(self.job.folder, environment)
+            self._service = start_server(self.job.folder, node.without_settings(os.environ) | environment(self.gpus))
 
     def stop(self) -> None:
         if self._service:
             self._service.child.stop(grace_seconds=20)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
-        if self._service and wait_seconds:  # the run is failing, and it is too late to start it again
+        if self._service and wait_seconds:  # The run is already failing, so the server is not restarted.
             with suppress(TimeoutExpired):
                 self._service.child.process.wait(wait_seconds)
                 raise RunFailed(self._service.child.exit_message())
@@ -154,13 +201,20 @@ class OwnServer(Server):
             raise RunFailed(self._service.child.exit_message())
 
 
-class PairedServer(Server):
-    """`draftline serve --paired`. It starts when our beacon names the run's folder, and stops when that goes out."""
+class PairedServer(StateSource):
+    """The Compose stack's other container, which runs `draftline serve --paired`.
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._lock = LivenessLock(job.config.handoff.dir, "server")
-        self._started = False
+    It starts when the trainer's liveness lock names the run's folder, and it stops when that lock is released.
+    """
+
+    _started = False
+
+    @cached_property
+    def _lock(self) -> LivenessLock:
+        return LivenessLock(self.job.config.handoff.dir, "server")
+
+    def check_job(self) -> None:
+        preflight.check_engine(self.job)
 
     def start(self) -> None:
         if not self._started:
@@ -179,9 +233,10 @@ class PairedServer(Server):
 
 
 def start_server(folder: RunFolder, environment: Mapping[str, str], *overrides: str) -> Service:
+    """Starts `draftline serve` as a child, on the resolved config in a run's folder."""
     server = load_config(folder.config).server
     command = ["draftline", "serve", str(folder.config), *overrides]
     start = partial(Child, "The server", command, environment, folder.log("server"))
-    client = Client(local_url(server.host, server.port or DEFAULT_PORT), 5)
-    restarts = server.restarts if server.replicas == 1 else 0  # replicas are restarted one by one, within it
+    client = Client(machine.local_url(server.host, server.port or DEFAULT_PORT), 5)
+    restarts = server.restarts if server.replicas == 1 else 0  # The child restarts its replicas itself.
     return Service(start, client.is_ready, restarts, folder.report_fault)

@@ -26,9 +26,6 @@ class Volume:
     def __init__(self, folder: Path, timeout_seconds: float) -> None:
         self.folder, self.timeout_seconds = folder.resolve(), timeout_seconds
 
-    def claim(self, reply_path: str, key: str) -> None:
-        self.show(self.await_file(reply_path), key)
-
     def await_file(self, reply_path: str) -> Path:
         """The file that a reply names, once it is whole."""
         written = self._await_writer(reply_path)

@@ -1,4 +1,4 @@
-"""Resolves a config: every default that depends on the target or the machine is chosen here."""
+"""A resolved job, and the sizes and addresses that follow from it."""
 
 import hashlib
 import tempfile

@@ -23,8 +23,6 @@ class Placement:
         if not gpus:
             return cls((), ())
         server, trainer = (tuple(map(str, listed or ())) for listed in (config.server.gpus, config.train.gpus))
-        if together and not config.has_own_server:
-            return cls((), trainer or gpus)
         if together and len(gpus) > 1:
             server = server or tuple(gpu for gpu in gpus if gpu not in trainer)[: config.server.size]
             trainer = trainer or tuple(gpu for gpu in gpus if gpu not in server)
@@ -36,8 +34,6 @@ class Placement:
     def in_container(cls, config: Config) -> Self:
         """A container sees only its own service's GPUs, numbered from 0."""
         gpus = _usable(config)
-        if not config.has_own_server:
-            return cls((), gpus)
         return cls(gpus, gpus, shared=bool(gpus and {*(config.server.gpus or ())} & {*(config.train.gpus or ())}))
 
 

@@ -1,12 +1,14 @@
-"""TODO"""
+"""Resolves a config. Every default that depends on the target, the machine or a checkpoint is chosen here."""
 
 import os
 from pathlib import Path
 
-from pydantic import ByteSize
+from pydantic import ByteSize, ValidationError
 
 from draftline.config import Config
 from draftline.config.schema import DrafterConfig, HandoffConfig, Source, TrainConfig
+from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.errors import BadInput
 from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
 from draftline.jobs.placement import Placement
@@ -70,7 +72,7 @@ def _deduplicates(config: Config) -> bool:
     if config.data.deduplicate is not None:
         return config.data.deduplicate
     checkpoint = RunFolder(config.run_dir).latest_checkpoint()
-    return checkpoint is None or checkpoint.settings.get("data.deduplicate", False)
+    return checkpoint is None or checkpoint.setting("data.deduplicate")
 
 
 def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
@@ -95,7 +97,13 @@ def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
 def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
     # FlexAttention has failed on Blackwell for heads wider than 128, so those are cut up.
     cuts = max(1, target.head_dim // 128)
-    return drafter.filled(
+    name = drafter.architecture or DFlash.name
+    try:
+        options = architecture_class(name)(**drafter.options or {}).model_dump(mode="json")
+    except ValidationError as error:
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None
+    return drafter.model_copy(update={"architecture": name, "options": options}).filled(
         heads=target.heads if cuts == 1 else 4 * cuts * target.kv_heads,
         kv_heads=cuts * target.kv_heads,
         head_dim=min(128, target.head_dim),

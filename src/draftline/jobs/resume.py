@@ -10,7 +10,7 @@ from draftline.runs.folder import RunFolder
 
 # Keys, by their start, that shape neither the drafter nor what it is shown. The data is judged by its
 # fingerprint instead, so that its files may move.
-_HARMLESS = (
+HARMLESS_KEYS = (
     "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
     "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir", "data.max_bad_share",
     "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_",
@@ -36,11 +36,10 @@ def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Mani
 
 
 def check_settings(job: Job, checkpoint: Manifest) -> None:
-    changes = [
-        f"{key} was {checkpoint.settings[key]} and is {value}"
-        for key, value in job.config.flat().items()
-        if not key.startswith(_HARMLESS) and checkpoint.settings.get(key, value) != value
-    ]
+    before = {key: checkpoint.setting(key) for key in job.config.flat() if not key.startswith(HARMLESS_KEYS)}
+    before["drafter.norm_eps"] = before["drafter.norm_eps"] or job.target.norm_eps
+    now = job.config.flat()
+    changes = [f"{key} was {value} and is {now[key]}" for key, value in before.items() if value != now[key]]
     if (limit := job.config.train.max_steps) and limit < checkpoint.step:
         changes.append(f"train.max_steps is only {limit}")
     if changes:

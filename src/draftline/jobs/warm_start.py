@@ -24,7 +24,10 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
     if checkpoint := RunFolder(config.run_dir).latest_checkpoint():  # it no longer needs the starting drafter
         began = checkpoint.settings
         if began["drafter.init"]:
-            shape = {key: _as_given(began[key]) for key in ("target.layers", *(f"drafter.{key}" for key in _SHAPE))}
+            shape = {
+                key: _as_given(checkpoint.setting(key))
+                for key in ("target.layers", *(f"drafter.{key}" for key in _SHAPE))
+            }
             return _fill(config, name, shape, "its checkpoint"), None
         if config.drafter.init_optional or "drafter.init_optional" not in began:  # or it began when none could be given
             return from_scratch, f"This run began from scratch, and goes on so: {name} is not used."

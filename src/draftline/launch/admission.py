@@ -1,38 +1,31 @@
 """From a config to a job that is fit to start, in seconds and before any model loads."""
 
-from typing import Literal
-
 from draftline.config import Config
 from draftline.data.rows import check_sources
 from draftline.drafter.formats import format_for
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
+from draftline.hidden_states.sources import LaunchMode, choose_source
 from draftline.jobs import preflight, resume
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch import cluster
-from draftline.system import machine
-
-# Whose the server is: `draftline run` has its own, the stack has a paired one, and `draftline train` another's.
-LaunchMode = Literal["own", "paired", "foreign"]
 
 
 def admit(config: Config, serving: LaunchMode) -> tuple[Job, Placement]:
     asked_for = config.train.workers
     if cluster.is_launched():
         config = config.with_values({"train.workers": 1, "train.gpus": None})  # the launcher has chosen those
-    placement = Placement.in_container(config) if serving == "paired" else Placement.of(config, serving == "own")
+    source = choose_source(config, serving)
+    placement = source.place(config, serving)
     check_sources(config.data.sources)
-    if serving == "own" and config.has_own_server:
-        preflight.check_server_machine(config, placement)
-        config = config.with_values({"server.port": config.server.port or machine.free_port(config.server.size)})
+    config = source.check_machine(config, placement)
     preflight.check_trainer_machine(config, placement)
     job = resolve(config, placement)
     if cluster.is_launched():
         job = _for_the_cluster(job, asked_for, serving)
-    if serving != "foreign" and config.has_own_server:
-        preflight.check_engine(job)
+    source(job).check_job()
     preflight.check_trainer(job)
     format_for(DrafterSpec.of(job.config, job.target), job.target)
     if checkpoint := job.folder.latest_checkpoint():

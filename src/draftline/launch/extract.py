@@ -33,9 +33,9 @@ def extract(config: Config) -> None:
         config = config.with_values({"drafter.init": None})
     with (
         locked_folder(folder, "handoff.offline"),
-        temporary_context(on_every_gpu(config), states=folder / ".incoming") as launcher,
+        temporary_context(on_every_gpu(config), states=folder / ".incoming") as context,
     ):
-        job, (corpus, report) = launcher.job, launcher.prepare()
+        job, (corpus, report) = context.job, context.prepare()
         provenance = _check_folder(job, folder, report.fingerprint)
         sizes = corpus.lengths * job.bytes_per_token
         missing = [row for row, size in enumerate(sizes) if _size(states_file(folder, row)) < size]
@@ -53,27 +53,25 @@ def extract(config: Config) -> None:
 
         def fetch(row: int) -> None:
             input_ids, final = corpus[row].input_ids, states_file(folder, row)
-            written = launcher.server.states(input_ids.tolist())
+            written = context.fetch_states(input_ids.tolist())
             read_states(written, input_ids, shape)
             written.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
             shutil.move(written, final)  # if this is a copy and is cut short, the size shows it
 
         def show_progress() -> None:
-            launcher.report(f"extracted {done:,} of {len(corpus):,} documents")
+            context.report(f"extracted {done:,} of {len(corpus):,} documents")
 
         done = len(corpus) - len(missing)
-        launcher.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
+        context.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
         if missing:
-            launcher.await_server()
+            context.await_server()
             cpu = torch.device("cpu")  # the GPUs are full
-            proof = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, launcher.report)
-            launcher.display.say(
-                proof.check_servers(launcher.server.pool.clients, load_shared(job.target, cpu, torch.float32))
-            )
+            parity = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, context.report)
+            context.display.say(parity.check_servers(context.pool.clients, load_shared(job.target, cpu, torch.float32)))
             threads = job.config.handoff.requests * len(job.server_urls)
             for _ in in_order(fetch, iter(missing), threads, show_progress):
                 done += 1
-        launcher.display.say(f"Extracted. Train from it with handoff.offline={folder}")
+        context.display.say(f"Extracted. Train from it with handoff.offline={folder}")
     shutil.rmtree(folder / ".incoming", ignore_errors=True)
 
 

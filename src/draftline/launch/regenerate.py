@@ -16,7 +16,7 @@ from draftline.data.render import Renderer
 from draftline.data.sources import Located, Row, locate
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
-from draftline.launch.context import FOR_TEXT_ALONE, StageContext, on_every_gpu, temporary_context
+from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, temporary_context
 from draftline.regeneration.generators import ChatGenerator, TokenGenerator, TurnGenerator
 from draftline.regeneration.output import Output
 from draftline.regeneration.rewriting import rewrite
@@ -42,27 +42,27 @@ def regenerate(config: Config, options: Options) -> None:
     except ValueError as error:
         raise BadInput(f"--url {error}. Its key goes in OPENAI_API_KEY.") from None
     out = node.place(options.out or config.run_dir / "regenerated.jsonl")
-    config = config.with_values(FOR_TEXT_ALONE)
-    with temporary_context(config if options.url else on_every_gpu(config), needs_server=not options.url) as launcher:
-        job, data = launcher.job, launcher.job.config.data
+    config = config.with_values(TEXT_ONLY)
+    with temporary_context(config if options.url else on_every_gpu(config), needs_server=not options.url) as context:
+        job, data = context.job, context.job.config.data
         sources = [locate(source, data.cache_dir) for source in data.sources]
         chosen = choose_rows(data.sources, [its.count() for its in sources], data.max_samples, job.config.run.seed)
         rows = chain.from_iterable(map(Located.rows, sources, chosen))
         with Output.open(out, _identity(job, sources, options), sum(int(flags.sum()) for flags in chosen)) as output:
             if output.done:
-                launcher.display.say(f"{output.done:,} of {output.total:,} rows are done already.")
+                context.display.say(f"{output.done:,} of {output.total:,} rows are done already.")
             if output.done < output.total:
-                generator = _generator(launcher, options)
+                generator = _generator(context, options)
                 threads = options.concurrency * (1 if options.url else len(job.server_urls))
                 results = in_order(
                     partial(_rewritten, generator),
                     islice(rows, output.done, None),
                     threads,
-                    lambda: launcher.report(f"regenerated {output.done:,} of {output.total:,} rows"),
+                    lambda: context.report(f"regenerated {output.done:,} of {output.total:,} rows"),
                 )
                 for result in results:
                     output.add(result, data.max_bad_share)
-        launcher.display.say(f"{output}\nTrain on it with data.files=[{out}] data.regenerate=false.")
+        context.display.say(f"{output}\nTrain on it with data.files=[{out}] data.regenerate=false.")
 
 
 def _rewritten(generator: TurnGenerator, row: Row) -> dict[str, Any] | BadRow:
@@ -73,8 +73,8 @@ def _rewritten(generator: TurnGenerator, row: Row) -> dict[str, Any] | BadRow:
         return refusal
 
 
-def _generator(launcher: StageContext, options: Options) -> TurnGenerator:
-    config, data = launcher.job.config, launcher.job.config.data
+def _generator(context: StageContext, options: Options) -> TurnGenerator:
+    config, data = context.job.config, context.job.config.data
     if options.url:
         settings: dict[str, Any] = {"temperature": options.temperature, "max_tokens": data.max_new_tokens}
         if data.thinking is not None:
@@ -82,13 +82,13 @@ def _generator(launcher: StageContext, options: Options) -> TurnGenerator:
         return ChatGenerator(
             options.url, options.model or config.target.model, settings, 6 * config.handoff.timeout_seconds
         )
-    if options.temperature and config.server.engine == "transformers" and not config.server.urls:
+    if options.temperature and config.server.engine == "transformers" and context.source.is_local:
         raise BadInput("The transformers engine decodes greedily. For --temperature, use vLLM or --url.")
     renderer = Renderer(config.target.model, data.thinking, config.target.trust_remote_code)
-    launcher.await_server()
+    context.await_server()
 
     def generate(prompt: list[int], limit: int) -> list[int]:
-        return launcher.server.respond(prompt, limit, options.temperature)
+        return context.respond(prompt, limit, options.temperature)
 
     return TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
 

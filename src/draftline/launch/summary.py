@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from draftline.drafter.formats import serving_flags, speculation_flags
+from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import best_of
 
@@ -36,5 +37,6 @@ def better_drafters(job: Job, scores: dict[int, float]) -> list[str]:
 
 
 def serve_command(job: Job) -> list[str]:
-    flags = speculation_flags(str(job.folder.drafter), job.config.drafter.block_size - 1, job.config.data.thinking)
+    spec, thinking = DrafterSpec.of(job.config, job.target), job.config.data.thinking
+    flags = speculation_flags(str(job.folder.drafter), spec.speculative_tokens, thinking, spec.architecture.vllm_method)
     return ["vllm", "serve", job.target.name, *flags, *serving_flags(job.target)]

@@ -1,7 +1,7 @@
-"""Splits the command in two processes, so that whichever is killed, the other leaves nothing behind.
+"""Splits a command into two processes, so that whichever one is killed, the other cleans up.
 
-The one that the user sees only waits. If it is killed, the kernel tells the launcher to stop as on Ctrl-C,
-with a checkpoint. If the launcher is killed, the guardian ends its orphans and empties the volume.
+The supervisor is the process that the user sees, and it only waits. If it is killed, the kernel tells the launcher to
+stop with a checkpoint. If the launcher is killed, the supervisor ends its orphans and empties the volume.
 """
 
 import os
@@ -17,7 +17,7 @@ import psutil
 from draftline.errors import RunFailed
 from draftline.launch.stop import clean_up_killed_run
 from draftline.runs.folder import KILLED, RunFolder
-from draftline.runs.status import SAVING, STOP_GRACE_SECONDS
+from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system.processes import adopt_orphans, stop_with_parent
 
 _ORPHAN_SECONDS = 20
@@ -60,7 +60,7 @@ def _end_orphans(folder: RunFolder) -> None:
     while psutil.wait_procs(psutil.Process().children(recursive=True), timeout=0.2)[1]:
         now = time.monotonic()
         with suppress(OSError):
-            if folder.status.read().activity == SAVING and now - began < STOP_GRACE_SECONDS:
+            if folder.status.read().phase == Phase.SAVING and now - began < STOP_GRACE_SECONDS:
                 busy = now
         if now - busy > _ORPHAN_SECONDS:
             for orphan in psutil.Process().children(recursive=True):

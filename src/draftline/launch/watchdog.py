@@ -5,25 +5,26 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from draftline.jobs.job import Job
-from draftline.runs.status import STOP_GRACE_SECONDS, WAITING, State, Status
+from draftline.runs.status import STOP_GRACE_SECONDS, Phase, State, Status
 from draftline.system.processes import Child
 from draftline.train.args import STACKS_SIGNAL
 
 
 class Watchdog:
-    """Progress is a new step, activity or document. Workers move in step, so worker 0 speaks for all."""
+    """The workers move together, so it is enough to watch the progress that worker 0 reports."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._seen, self._since = job, (-1, "", 0), time.monotonic()
+        self._job, self._seen, self._since = job, Status(progress=-1), time.monotonic()
 
     def is_stalled(self, status: Status) -> bool:
-        if (seen := (status.step, status.activity, status.fetched_documents)) != self._seen:
-            self._seen, self._since = seen, time.monotonic()
+        if (status.progress, status.fetched_documents) != (self._seen.progress, self._seen.fetched_documents):
+            self._since = time.monotonic()
+        self._seen = status
         config = self._job.config
         limit = config.train.stall_seconds
-        if status.state != State.TRAINING or status.activity.startswith("saving"):
+        if status.state != State.TRAINING or status.phase == Phase.SAVING:
             limit += STOP_GRACE_SECONDS  # compiling, or moving 20 GB
-        elif status.activity == WAITING and time.time() - status.updated < limit:
+        elif status.phase == Phase.WAITING and time.time() - status.updated < limit:
             limit += config.handoff.timeout_seconds  # the workers are alive, and a request may take that long
         return time.monotonic() - self._since > limit
 
@@ -35,7 +36,7 @@ class Watchdog:
             workers[rank].process.send_signal(STACKS_SIGNAL)
         time.sleep(1)
         silent = [str(rank) for rank in workers if not _has_text(logs[rank])]
-        step, activity, _ = self._seen
+        step, activity = self._seen.step, self._seen.activity
         return (
             f"The run made no progress for {time.monotonic() - self._since:.0f} s after step {step:,} ({activity}). "
             + (f"Worker {', '.join(silent)} does not even answer a signal. " if silent else "")

@@ -14,7 +14,7 @@ from draftline.errors import BadInput, RunFailed, ServerFault
 from draftline.jobs import placement
 from draftline.jobs.job import Job
 from draftline.launch.watchdog import Watchdog
-from draftline.runs.status import SAVING, STOP_GRACE_SECONDS
+from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system import machine
 from draftline.system.processes import Child
 from draftline.train.args import SERVER_FAULT_STATUS, WorkerArgs
@@ -74,7 +74,7 @@ def _stop_gracefully(workers: Collection[Child], job: Job, seconds: float) -> No
         worker.ask_to_stop()
     began = time.monotonic()
     while {worker.exit_status for worker in workers} in ({None}, {None, 0}):
-        if time.monotonic() - began > seconds + STOP_GRACE_SECONDS * (job.folder.status.read().activity == SAVING):
+        if time.monotonic() - began > seconds + STOP_GRACE_SECONDS * (job.folder.status.read().phase == Phase.SAVING):
             return
         time.sleep(0.1)
 

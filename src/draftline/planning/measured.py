@@ -9,6 +9,7 @@ import numpy as np
 
 from draftline.config import Config, load_config
 from draftline.errors import BadInput
+from draftline.hidden_states.sources import choose_source
 from draftline.planning.hours import Costs
 from draftline.runs.folder import RunFolder
 from draftline.runs.rates import WARM_UP_STEPS, measured_steps
@@ -70,7 +71,7 @@ class Measured:
 
 def server_gpus(config: Config) -> int:
     """A server elsewhere counts as one, and so does a disk."""
-    return config.server.size if config.has_own_server else len(config.server.urls) or 1
+    return choose_source(config).size(config)
 
 
 def _columns(lines: Sequence[dict[str, Any]], keys: str) -> list[np.ndarray]:

@@ -13,6 +13,18 @@ from draftline.errors import BadInput
 
 CHECKPOINT_FORMAT = 1
 
+# A checkpoint lacks the config keys that were added after it was written. These values give the behaviour of that time.
+# A new key that changes what is trained needs an entry here. One that doesn't is listed in `jobs.resume`.
+BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
+    "drafter.architecture": "dflash",
+    "drafter.options": {},
+    "drafter.norm_eps": None,  # the target's
+    "data.deduplicate": False,
+    "data.thinking": None,
+    "train.min_steps": 1,
+    "train.optimizer": "adamw",
+}
+
 
 class Manifest(BaseModel, frozen=True, defer_build=True):
     """What a checkpoint says about itself."""
@@ -24,6 +36,10 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     skipped_steps: int = 0  # those so far that left the weights as they were
     acceptance_length: float | None = None  # if this step was validated
     checksums: dict[str, int] = {}  # each part's CRC-32
+
+    def setting(self, key: str) -> Any:
+        """Returns the value with which the run was trained, even if its release did not have that key yet."""
+        return self.settings[key] if key in self.settings else BEHAVIOUR_BEFORE_KEY.get(key)
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self | None:

@@ -12,9 +12,7 @@ from pydantic import BaseModel
 
 from draftline.system.storage import write_atomically
 
-WAITING = "waiting for states"
-SAVING = "saving a checkpoint"
-STOP_GRACE_SECONDS = 600  # for that
+STOP_GRACE_SECONDS = 600  # A run that is asked to stop has this long to save its checkpoint.
 
 
 class State(StrEnum):
@@ -31,10 +29,23 @@ class State(StrEnum):
         return self in (State.DONE, State.FAILED, State.STOPPED)
 
 
+class Phase(StrEnum):
+    """What the workers are doing. Code reads this, and never `Status.activity`, which is text for people."""
+
+    STARTING = "starting"
+    WAITING = "waiting"  # for hidden states
+    STEPPING = "stepping"
+    VALIDATING = "validating"
+    SAVING = "saving"
+    FINISHED = "finished"
+
+
 class Status(BaseModel, frozen=True, defer_build=True):
     format: int = 1
     state: State = State.LOADING
+    phase: Phase = Phase.STARTING
     activity: str = "starting"
+    progress: int = 0  # This rises whenever the workers get something done, which is what the watchdog looks for.
     step: int = 0
     steps: int | None = None
     loss: float | None = None
@@ -62,9 +73,9 @@ class Status(BaseModel, frozen=True, defer_build=True):
     @property
     def is_overdue(self) -> bool:
         """Whether the workers should have spoken again by now."""
-        if self.activity.startswith("saving"):
+        if self.phase == Phase.SAVING:
             patience: float = STOP_GRACE_SECONDS
-        elif self.step_seconds and self.activity.startswith(("training", WAITING)):
+        elif self.step_seconds and self.phase in (Phase.STEPPING, Phase.WAITING):
             patience = max(20, 5 * self.step_seconds)
         else:
             patience = 120  # the first step and the first validation compile
@@ -93,17 +104,21 @@ class StatusFile:
         """Does nothing once the run has failed: the first failure is the cause, and the rest follow from it."""
         self._change(changes, unless={State.FAILED})
 
+    def advance(self, phase: Phase, activity: str, **changes: Any) -> None:
+        """Updates the status, and counts that as progress."""
+        self._change(changes | {"phase": phase, "activity": activity}, unless={State.FAILED}, progress=1)
+
     def fail(self, error: str, exit_status: int = 1, overrule: bool = False) -> None:
         """The launcher may overrule a worker, which can't see that the server or a peer died first."""
         changes = {"state": State.FAILED, "activity": "failed", "error": error, "exit_status": exit_status}
         self._change(changes, unless=set() if overrule else {State.FAILED})
 
-    def _change(self, changes: dict[str, Any], unless: set[State]) -> None:
+    def _change(self, changes: dict[str, Any], unless: set[State], progress: int = 0) -> None:
         with self.path.with_name(".status.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             status = self.read()
             if status.state not in unless:
-                self._write(status.model_copy(update=changes))
+                self._write(status.model_copy(update={"progress": status.progress + progress} | changes))
 
     def _write(self, status: Status) -> None:
         write_atomically(self.path, status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n")

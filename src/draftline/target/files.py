@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hub."""
+"""Finds a model's files in a folder or on the Hub, and says how large its weights are."""
 
 import json
 from dataclasses import dataclass

@@ -55,9 +55,6 @@ class TargetModel:
                 hooks.enter_context(self.decoder.layers[layer].register_forward_hook(partial(keep, column)))
             yield states
 
-    def next_token(self, last_state: Tensor) -> int:
-        return int(self.next_tokens(last_state[None]))
-
     @torch.inference_mode()
     def next_tokens(self, last_states: Tensor) -> Tensor:
         """The greedy choice after each token, from the last layer's output there."""

@@ -1,4 +1,4 @@
-"""TODO"""
+"""What the launcher and a worker process tell each other."""
 
 import signal
 

@@ -1,6 +1,7 @@
-"""Checkpoints: whole fp32 tensors in safetensors, so that any number of workers can read them.
+"""Decides when a checkpoint is due, and saves and loads it.
 
-With its step, a checkpoint fixes all the rest: learning rate, order of the data, replay window and anchors.
+A checkpoint holds whole fp32 tensors, so any number of workers can resume it. Its step fixes everything else: the
+learning rate, the order of the data, the replay window and the anchors.
 """
 
 import shutil
@@ -17,7 +18,7 @@ from draftline.errors import RunFailed
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest, best_of, checksum, prune
 from draftline.runs.folder import RunFolder
-from draftline.runs.status import SAVING
+from draftline.runs.status import Phase
 from draftline.system.storage import flush, publish
 from draftline.train.distributed import RankZeroLogger
 from draftline.train.zero import ZeroEngine
@@ -100,7 +101,7 @@ class CheckpointManager:
     def save(self) -> None:
         if self.step == self._saved_step:
             return
-        self._logger.status(activity=SAVING)
+        self._logger.advance(Phase.SAVING, "saving a checkpoint")
         began, config = time.monotonic(), self._job.config
         manifest = Manifest(
             step=self.step,

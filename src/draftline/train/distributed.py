@@ -1,4 +1,4 @@
-"""How the workers agree: on the CPU, so that one that waits for another leaves its GPU free."""
+"""How the workers agree with each other, and how they report to the run's folder."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from torch import distributed
 
 from draftline.errors import RunFailed
 from draftline.runs.folder import RunFolder
+from draftline.runs.status import Phase
 
 Value = TypeVar("Value")
 _NEVER = timedelta(days=1)  # the watchdog ends a hang, and saves the stacks first
@@ -61,6 +62,10 @@ class RankZeroLogger:
     def status(self, **changes: Any) -> None:
         if self.is_rank_zero:
             self.folder.status.update(**_for_json(changes))
+
+    def advance(self, phase: Phase, activity: str, **changes: Any) -> None:
+        if self.is_rank_zero:
+            self.folder.status.advance(phase, activity, **_for_json(changes))
 
     def metrics(self, **values: Any) -> None:
         if self.is_rank_zero:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from draftline.drafter.anchors import labelled_slots
+from draftline.drafter.anchors import label_mask
 from draftline.drafter.pack import Example, Pack, Packer
 from draftline.drafter.step import Step
 from draftline.errors import RunFailed
@@ -109,7 +109,7 @@ class BatchLoader:
             quantize_file(path, input_ids, self.shape, self._device)
 
     def _batch(self, step: int) -> Batch:
-        planned, block_size = self.plan.training_tasks(step), self.packer.spec.block_size
+        planned, drafted = self.plan.training_tasks(step), self.packer.spec.speculative_tokens
         tasks = self._given(planned)
         packs = list(self.packer.packs(map(self._read_labelled, self._share(tasks))))
         # A worker with no documents must still join in the reduction of the gradients.
@@ -117,7 +117,7 @@ class BatchLoader:
         return Batch(
             step=step,
             packs=[self.upload(first), *others],  # each of the others goes up while the one before it is computed
-            slots=sum(int(labelled_slots(t.document.loss_mask, t.anchors, block_size).sum()) for t in tasks),
+            slots=sum(int(label_mask(t.document.loss_mask, t.anchors, drafted).sum()) for t in tasks),
             anchors=sum(len(task.anchors) for task in tasks),
             tokens=sum(len(task.document.input_ids) for task in tasks),
             skipped=len(planned) - len(tasks),

@@ -12,7 +12,7 @@ from typing import TypeVar
 from draftline.config.schema import TrainConfig
 from draftline.drafter.store import save_drafter
 from draftline.jobs.job import Job
-from draftline.runs.status import WAITING, State
+from draftline.runs.status import Phase, State
 from draftline.train.checkpoints import CheckpointManager
 from draftline.train.distributed import RankZeroLogger, SharedFailure
 from draftline.train.loader import Batch, BatchLoader
@@ -23,6 +23,7 @@ from draftline.train.zero import ZeroEngine
 
 Ready = TypeVar("Ready")
 _POLL_SECONDS = 0.2
+_WAITING = "waiting for states"
 
 
 def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
@@ -54,8 +55,8 @@ class Loop:
     def run(self, done: int) -> None:
         """Takes the steps after `done`, to the end or until any worker is asked to stop."""
         checkpoints = CheckpointManager(self.job, self.engine, self._logger, self.data_fingerprint, done)
-        self._logger.status(
-            state=State.TRAINING, activity=WAITING, step=done, steps=self.plan.steps, resumed_after=done
+        self._logger.advance(
+            Phase.WAITING, _WAITING, state=State.TRAINING, step=done, steps=self.plan.steps, resumed_after=done
         )
         with self.provider.fetching(self.loader, done) if self.provider else nullcontext():
             try:
@@ -83,10 +84,10 @@ class Loop:
             if checkpoints.step == steps or checkpoints.is_due():
                 checkpoints.save()
 
-        self._logger.status(activity="saving the drafter")
+        self._logger.advance(Phase.SAVING, "saving the drafter")
         if self._group.is_rank_zero:
             save_drafter(self.job.folder.drafter, self.engine.step, self.job.target, self.job.config.data.thinking)
-        self._logger.status(state=State.DONE, activity="done")
+        self._logger.advance(Phase.FINISHED, "training has finished")
 
     def _take_step(self, next_batch: Callable[[], Batch | None], checkpoints: CheckpointManager) -> None:
         began = time.monotonic()
@@ -117,10 +118,12 @@ class Loop:
                 raise _Stopped
             if ready and not waiting:
                 return ready
-            if self.provider:
-                away = ", ".join(self.provider.pool.awaited())
-                activity = WAITING + (f" from {away}: {time.monotonic() - began:.0f} s" if away else "")
-                self._logger.status(activity=activity, **self.provider.counts())
+            if self.provider and (away := ", ".join(self.provider.pool.awaited())):
+                # The wait for a lost server has its own time limit, so the watchdog is told not to end it.
+                activity = f"{_WAITING} from {away}: {time.monotonic() - began:.0f} s"
+                self._logger.advance(Phase.WAITING, activity, **self.provider.counts())
+            elif self.provider:
+                self._logger.status(phase=Phase.WAITING, activity=_WAITING, **self.provider.counts())
 
     def _record(self, batch: Batch, checkpoints: CheckpointManager, **measured: float) -> None:
         if not self.provider:
@@ -136,8 +139,9 @@ class Loop:
             gpu_bytes=self.engine.peak_gpu_bytes,
             **self.provider.pool.served()._asdict(),
         )
-        self._logger.status(
-            activity="training",
+        self._logger.advance(
+            Phase.STEPPING,
+            "training",
             step=batch.step,
             loss=measured["loss"],
             step_seconds=measured["seconds"] - measured["waited"],

@@ -6,12 +6,13 @@ from contextlib import closing, contextmanager
 import torch
 
 from draftline.errors import RetryableError
-from draftline.hidden_states.offline import OfflineStore
 from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.prefetch import Prefetcher
 from draftline.hidden_states.recovery import Recovery
+from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import OrphanCleanup
+from draftline.runs.status import Phase
 from draftline.target.shared import SharedWeights
 from draftline.train.loader import BatchLoader
 from draftline.train.plan import DataPlan
@@ -20,13 +21,12 @@ from draftline.train.plan import DataPlan
 class StateProvider:
     def __init__(self, plan: DataPlan, shared: SharedWeights) -> None:
         """Call it before the drafter takes its memory."""
-        job, handoff, status = plan.job, plan.job.config.handoff, plan.job.folder.status
+        job, status = plan.job, plan.job.folder.status
         self._plan = plan
-        if handoff.offline:
-            self.pool = Pool([OfflineStore(job, handoff.offline)])
-        else:
-            self.pool = Pool.at(job.server_urls, handoff.timeout_seconds)
-        self._proof = ParityCheck.of(job, plan.probe, shared.head.device, lambda text: status.update(activity=text))
+        self.pool = Pool(choose_source(job.config)(job).clients)
+        self._proof = ParityCheck.of(
+            job, plan.probe, shared.head.device, lambda text: status.advance(Phase.STARTING, text)
+        )
         self._present = [client for client in self.pool.clients if client.is_ready()] or list(self.pool.clients)
         status.update(proof=self._proof.check_servers(self._present, shared))
         torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ from draftline.drafter.acceptance import AcceptanceStats, agreement, measure
 from draftline.drafter.pack import Example
 from draftline.errors import RunFailed
 from draftline.runs.metrics import position_keys
+from draftline.runs.status import Phase
 from draftline.train.distributed import RankZeroLogger
 from draftline.train.loader import BatchLoader
 from draftline.train.zero import ZeroEngine
@@ -43,5 +44,5 @@ class Validation:
 
     def _documents(self) -> Iterator[Example]:
         for count, example in enumerate(self.loader.validation(), 1):
-            self.logger.status(activity=f"validating: document {count}")
+            self.logger.advance(Phase.VALIDATING, f"validating: document {count}")
             yield example

@@ -20,7 +20,7 @@ from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, open_tensors
 from draftline.errors import DraftlineError, ServerFault
 from draftline.hidden_states.volume import Volume
-from draftline.runs.status import STOP_GRACE_SECONDS
+from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system import machine
 from draftline.system.processes import end_after_parent
 from draftline.target.shared import SharedWeights, load_shared
@@ -60,11 +60,11 @@ def assemble(args: WorkerArgs) -> Loop:
     join_workers(device, args.rank, train.workers, args.rendezvous, patience)
 
     plan, dtype = DataPlan(job, Corpus(Path(args.corpus))), torch.bfloat16 if cuda else torch.float32
-    logger.status(activity="loading the target's embedding and head")
+    logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
     provider = StateProvider(plan, shared) if args.rank == 0 else None
 
-    logger.status(activity="building the drafter")
+    logger.advance(Phase.STARTING, "building the drafter")
     spec = DrafterSpec.of(config, job.target)
     drafter, draft_tokens = first_drafter(plan, spec, shared, args.done)
     objective = Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha)
@@ -75,13 +75,13 @@ def assemble(args: WorkerArgs) -> Loop:
     # On a GPU the pack is the largest there can be: kernels are tuned for it, and too little memory shows now.
     largest = (max(train.pack_tokens, config.data.max_tokens), train.pack_anchors) if cuda else ()
     blank = packer.blank(loader.shape.dtype, *largest)
-    logger.status(activity="compiling the step" if tuned else "starting the optimizer")
+    logger.advance(Phase.STARTING, "compiling the step" if tuned else "starting the optimizer")
     precision = choose_precision(step, packer, blank, train.fp8)
     logger.status(precision=precision)
     engine = ZeroEngine(step, train)
     engine.warm_up(blank)
     if args.done:
-        logger.status(activity=f"loading the checkpoint of step {args.done:,}")
+        logger.advance(Phase.STARTING, f"loading the checkpoint of step {args.done:,}")
         load_checkpoint(job.folder.checkpoint(args.done), engine, args.done)
     return Loop(job, plan, loader, engine, args.data_fingerprint, Event(), provider)
 
@@ -93,7 +93,7 @@ def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done
         return load_drafter(config.drafter.init, spec, shared)
     torch.manual_seed(config.run.seed)
     with shared.head.device:
-        drafter = Drafter(spec)
+        drafter = spec.build()
     if done:
         return drafter, open_tensors(plan.job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
     return drafter, None if (tokens := plan.draft_tokens()) is None else torch.from_numpy(tokens)

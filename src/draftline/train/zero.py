@@ -14,8 +14,7 @@ from draftline.config.schema import TrainConfig
 from draftline.drafter.pack import Pack
 from draftline.drafter.step import Step
 from draftline.train.distributed import ControlGroup
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+from draftline.train.optimizers import OPTIMIZERS
 
 
 def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str, patience_seconds: float) -> None:
@@ -34,28 +33,30 @@ def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str,
 
 
 class ZeroEngine:
-    """The weights compute in the head's dtype. Their masters and AdamW's moments are fp32, and sharded."""
+    """The weights compute in the head's dtype. Their masters and the optimizer's state are fp32, and sharded."""
 
     def __init__(self, step: Step, config: TrainConfig) -> None:
         self.step, self.device, self.group = step, step.head.device, ControlGroup()
-        self._began, self._computed = (_Moment(self.device) for _ in range(2))
-        # torch's own AdamW, so that DeepSpeed compiles nothing.
-        self._adamw = torch.optim.AdamW(
-            step.parameters(), config.lr, betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True
-        )
+        self._began, self._computed = (_Timestamp(self.device) for _ in range(2))
+        optimizer = OPTIMIZERS[config.optimizer]
+        groups = [{"params": params, "lr_factor": factor} for factor, params in step.drafter.parameter_groups().items()]
+        self._optimizer, self._state_names = optimizer.build(groups, config), optimizer.state_names
         settings = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": config.clip_norm,
             # A gradient that is not finite then changes nothing, as it does by itself in fp32.
             "bf16": {"enabled": step.head.dtype == torch.bfloat16, "check_grad_overflow": True},
             "data_types": {"grad_accum_dtype": "fp32"},
+            "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
             "zero_optimization": {"stage": 2, "overlap_comm": False},  # overlapping has produced NaNs
         }
-        self._engine, *_ = deepspeed.initialize(model=step, optimizer=self._adamw, config=settings)
+        self._engine, *_ = deepspeed.initialize(model=step, optimizer=self._optimizer, config=settings)
 
     def warm_up(self, blank: Pack) -> None:
         """An update that changes nothing, but compiles the step and allocates the optimizer's state."""
         self.update([blank], slots=1, lr=0.0)
+        # DeepSpeed links the optimizer's state to the parameters after the first group's step, and so misses the rest.
+        self._engine.optimizer._relink_hp_params_optimizer_state()
         self._set_update_count(0)
 
     def update(self, packs: Iterable[Pack], slots: int, lr: float) -> tuple[Tensor, Tensor]:
@@ -72,7 +73,8 @@ class ZeroEngine:
                 self._engine.backward(scores.loss * (workers / slots), scale_wrt_gas=False)
                 loss, accepted = loss + scores.loss.detach() / slots, accepted + scores.accepted.sum()
             self._computed.record()
-        self._adamw.param_groups[0]["lr"] = lr
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["lr_factor"]
         self._engine.step()
         return loss, accepted
 
@@ -103,11 +105,11 @@ class ZeroEngine:
         return self.gather(*values).sum(1).tolist()
 
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
-        """Each master weight and moment, whole, one at a time. Every worker must iterate."""
+        """Each master weight and optimizer state, whole, one at a time. Every worker must iterate."""
         for name, parameter in self.step.drafter.named_parameters():
             yield f"weight/{name}", partitions.safe_get_full_fp32_param(parameter)
-            for moment in _MOMENTS:
-                yield f"{moment}/{name}", partitions.safe_get_full_optimizer_state(parameter, moment)
+            for state in self._state_names:
+                yield f"{state}/{name}", partitions.safe_get_full_optimizer_state(parameter, state)
 
     def scatter_state(self, read: Callable[[str], Tensor], updates: int) -> None:
         """The inverse of `gather_state`, for any number of workers. Call it after `warm_up`."""
@@ -115,16 +117,17 @@ class ZeroEngine:
             weight = read(f"weight/{name}")
             parameter.data.copy_(weight)
             partitions.safe_set_full_fp32_param(parameter, weight)
-            for moment in _MOMENTS:
-                partitions.safe_set_full_optimizer_state(parameter, read(f"{moment}/{name}"), moment)
+            for state in self._state_names:
+                partitions.safe_set_full_optimizer_state(parameter, read(f"{state}/{name}"), state)
         self._set_update_count(updates)
 
     def _set_update_count(self, updates: int) -> None:
-        for state in self._adamw.state.values():
-            state["step"].fill_(updates)
+        for state in self._optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(updates)
 
 
-class _Moment:
+class _Timestamp:
     """A point in a device's work. On a GPU, marking one doesn't wait for it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -135,7 +138,7 @@ class _Moment:
         if self._event:
             self._event.record()
 
-    def since(self, earlier: "_Moment") -> float:
+    def since(self, earlier: "_Timestamp") -> float:
         if not (self._event and earlier._event):
             return self._time - earlier._time
         self._event.synchronize()

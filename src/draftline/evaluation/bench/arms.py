@@ -65,7 +65,7 @@ class Setup:
         for name, spec in specs.items():
             if job.config.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
                 raise BadInput(f"{name} mixes sliding and full layers, which vLLM's CPU build can't serve.")
-        drafters = {name: spec.block_size - 1 for name, spec in specs.items()}
+        drafters = {name: spec.speculative_tokens for name, spec in specs.items()}
         return cls(job, where.server[: job.config.server.tensor_parallel], drafters, tuple(notes))
 
     def arms(self) -> list[Arm]:
@@ -83,7 +83,8 @@ class Setup:
         if self.job.config.run.device == "cpu" and self.job.target.hybrid:
             flags.append("--no-enable-prefix-caching")  # for a hybrid, that needs Triton
         if arm.drafter:
-            flags += speculation_flags(arm.drafter, arm.tokens, self.job.config.data.thinking)
+            method = read_spec(arm.drafter, self.job.target).architecture.vllm_method
+            flags += speculation_flags(arm.drafter, arm.tokens, self.job.config.data.thinking, method)
         elif arm.method == "mtp":
             flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
         return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]

@@ -10,6 +10,10 @@ class Finding:
     fatal: bool = True  # whether a finding with a fix stops the start, or only warns
 
     @property
+    def is_failure(self) -> bool:
+        return bool(self.fix) and self.fatal
+
+    @property
     def verdict(self) -> str:
         return "ok" if not self.fix else "FAIL" if self.fatal else "warn"
 

@@ -7,23 +7,23 @@ import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from draftline.drafter.spec import DrafterSpec
+from draftline.hidden_states.sources import choose_source
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.launch.doctor.finding import Finding, gib, judge
 from draftline.system import machine
 from draftline.target.files import read_weights
-
-_CHECKPOINT_BYTES = 12  # a parameter: fp32 masters and two moments
+from draftline.train.optimizers import OPTIMIZERS
 
 
 def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
     config, cpu = job.config, job.config.run.device == "cpu"
     states = config.handoff.quota if _in_memory(config.handoff.dir) else 0
-    servers = config.server.replicas * config.has_own_server
+    servers = config.server.replicas if choose_source(config).is_local else 0
     processes = (config.train.workers + servers * config.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
     target = 2 * servers * read_weights(job.target.name).size if cpu else 0
-    needed = states + processes + target + _CHECKPOINT_BYTES * _parameters(job)  # a checkpoint goes through RAM
+    needed = states + processes + target + _checkpoint_bytes(job)  # a checkpoint goes through RAM
     total, free = machine.ram(), min(machine.ram(), psutil.virtual_memory().available)
     yield judge(
         needed <= free,
@@ -57,7 +57,7 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
     if config.train.max_steps:
         every = min(config.train.checkpoint_every, config.train.validate_every)
         at_once = min(at_once, config.train.max_steps // every + 2)
-    results = (at_once * _CHECKPOINT_BYTES + 2) * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
+    results = at_once * _checkpoint_bytes(job) + 2 * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
     uses = [
         ("checkpoints", job.folder.path, max(0, results), "RUNS_DIR"),
         ("the target", Path(HF_HUB_CACHE), read_weights(job.target.name).to_download, "MODEL_CACHE"),
@@ -87,6 +87,10 @@ def check_port(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 def _parameters(job: Job) -> int:
     return DrafterSpec.of(job.config, job.target).parameters
+
+
+def _checkpoint_bytes(job: Job) -> int:
+    return int(OPTIMIZERS[job.config.train.optimizer].checkpoint_bytes * _parameters(job))
 
 
 def _free(folder: Path) -> int:

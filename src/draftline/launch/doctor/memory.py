@@ -10,6 +10,7 @@ from draftline.launch.doctor.finding import Finding, gib, judge
 from draftline.launch.doctor.gpus import read_gpu
 from draftline.system import machine
 from draftline.target.files import read_weights
+from draftline.train.optimizers import OPTIMIZERS
 
 _CONTEXT = 1.25 * 2**30  # CUDA's, with NCCL's and cuBLAS's buffers
 _VLLM_SHARE = 0.92  # its default --gpu-memory-utilization
@@ -19,8 +20,8 @@ def trainer_bytes(job: Job) -> int:
     """The peak on each worker's GPU."""
     config, target, train = job.config, job.target, job.config.train
     spec = DrafterSpec.of(config, target)
-    # bf16 weights and gradients, whole; fp32 masters, gradients and two moments, sharded.
-    weights = spec.parameters * (2 + 2 + 16 / train.workers)
+    # Each worker has all the bf16 weights and gradients. The fp32 masters, gradients and optimizer state are sharded.
+    weights = spec.parameters * (2 + 2 + (4 + 4 + OPTIMIZERS[train.optimizer].state_bytes) / train.workers)
     shared = 2 * target.hidden_size * target.vocab_size * (1 if target.tied_head else 2)
     in_fp8 = (
         spec.parameters + 2 * target.hidden_size * spec.vocab_size

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from draftline.config.schema import Check
 from draftline.errors import BadInput
+from draftline.hidden_states.sources import choose_source
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.launch.doctor import all_reduce, gpus, host, memory, model
@@ -31,7 +32,7 @@ def doctor(job: Job, placement: Placement, verbose: bool) -> None:
     failures = []
     for name, finding in _examine(job, placement):
         line = f"{finding.verdict:5}{name:15}{finding.text}" + (f"\n{'':20}{finding.fix}" if finding.fix else "")
-        if finding.verdict == "FAIL":
+        if finding.is_failure:
             failures.append((name, line))
         elif verbose or finding.fix:
             print(line, flush=True)
@@ -48,9 +49,9 @@ def _examine(job: Job, placement: Placement) -> Iterator[tuple[str, Finding]]:
     for name, check in _CHECKS.items():
         if name in job.config.run.skip_checks:
             yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
-        elif name in _OF_OUR_OWN_SERVER and not job.config.has_own_server:
+        elif name in _OF_OUR_OWN_SERVER and not choose_source(job.config).is_local:
             continue
         elif not (failed and name == "all_reduce"):  # that one takes seconds, and GPUs that may be another's
             for finding in check(job, placement):
-                failed |= finding.verdict == "FAIL"
+                failed |= finding.is_failure
                 yield name, finding

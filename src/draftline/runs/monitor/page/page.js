@@ -56,7 +56,7 @@ function showPhases(run) {
   const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
   const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last word was: ${run.activity}.`;
   say("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
-  byId("activity").hidden = run.state !== "STALLED" && ["training", "done", "failed", "stopped"].includes(run.activity);
+  byId("activity").hidden = run.state === "TRAINING" ? run.phase === "stepping" : ["DONE", "FAILED", "STOPPED"].includes(run.state);
 }
 
 function showFigures(run, start) {

@@ -1,0 +1,47 @@
+"""A whole architecture in one file, as a contributor would write it. It overrides everything that can be overridden.
+
+It drafts from the anchor's slot too, and corrects each slot by a low-rank bias that depends on the anchor's token.
+"""
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+from torch.nn import functional as F
+
+from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.model import Drafter
+
+
+class Toy(DFlash, frozen=True):
+    name, title, model_class, vllm_method = "toy", "Toy", "ToyDraftModel", "toy_method"
+    sample_from_anchor = True
+
+    rank: PositiveInt = 8
+
+    def build(self, spec):
+        return ToyDrafter(spec)
+
+    def parameters(self, spec):
+        return super().parameters(spec) + 2 * self.rank * spec.vocab_size
+
+
+class ToyDrafter(Drafter):
+    def __init__(self, spec):
+        super().__init__(spec)
+        rank = spec.architecture.rank
+        self.bias = nn.Sequential(nn.Embedding(spec.vocab_size, rank), nn.Linear(rank, spec.vocab_size, bias=False))
+
+    def corrected_logits(self, pack, hidden, head):
+        bias = self.bias(pack.tokens[:: self.spec.block_size])
+        return hidden.detach() @ head.T + bias.repeat_interleave(self.spec.speculative_tokens, 0)
+
+    def extra_loss(self, pack, hidden, head, labels):
+        return F.cross_entropy(self.corrected_logits(pack, hidden, head), labels, reduction="none")
+
+    @torch.no_grad()
+    def propose(self, pack, hidden, head, greedy):
+        return self.corrected_logits(pack, hidden, head).argmax(-1)
+
+    def parameter_groups(self):
+        backbone = [weight for name, weight in self.named_parameters() if not name.startswith("bias.")]
+        return {1.0: backbone, 10.0: list(self.bias.parameters())}
