@@ -1,15 +1,16 @@
 import re
-from itertools import groupby
 
 import pytest
+import reading
 from hypothesis import given
 from hypothesis import strategies as st
 
 import targets
 from commands import small_job, write_rows
+from draftline.data.conversation import Conversation
 from draftline.data.prepare import prepare
+from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer, join_turns
-from draftline.data.rows import Conversation, read_conversations
 from draftline.errors import BadInput
 from draftline.system.node import data_path
 
@@ -30,12 +31,8 @@ def chat(*contents):
 
 def marked(renderer, messages, tools=None):
     """Each document as text, with its supervised parts in ⟦ ⟧."""
-    texts = []
-    for document in join_turns(renderer.turns(Conversation(tuple(messages), tools, "here"))):
-        runs = groupby(zip(document.input_ids, document.loss_mask, strict=True), key=lambda pair: pair[1])
-        pieces = [(on, renderer.tokenizer.decode([token for token, _ in run])) for on, run in runs]
-        texts.append("".join(f"⟦{piece}⟧" if on else piece for on, piece in pieces))
-    return texts
+    documents = join_turns(renderer.turns(Conversation(tuple(messages), tools, "here")))
+    return [reading.marked(renderer, document) for document in documents]
 
 
 def prepared(tmp_path, target, rows, generate=None, **data):
@@ -67,7 +64,7 @@ def test_a_template_that_rewrites_history_gives_each_turn_as_it_was_served(think
 
 
 def test_tool_calls_are_supervised_and_their_results_are_not(thinking, plain):
-    conversation = next(read_conversations([data_path("sample:tools")]))
+    conversation = reading.conversations(data_path("sample:tools"))[0]
     supervised = "".join(
         re.findall("⟦.*?⟧", "".join(marked(thinking, conversation.messages, conversation.tools)), re.S)
     )
@@ -77,12 +74,12 @@ def test_tool_calls_are_supervised_and_their_results_are_not(thinking, plain):
         plain.turns(conversation)
 
 
-def test_max_samples_is_a_seeded_sample_of_all_the_files():
-    files = [data_path(f"sample:{name}") for name in ("instructions", "code", "tools")]
-    first, again, other = ([c.origin for c in read_conversations(files, 100, seed)] for seed in (0, 0, 1))
+def test_max_samples_is_a_seeded_sample_of_all_the_files(thinking):
+    files = [f"sample:{name}" for name in ("instructions", "code", "tools")]
+    first, again, other = (read_prompts(files, thinking, 10**6, 100, seed) for seed in (0, 0, 1))
     assert first == again != other
-    assert len(set(first)) == 100
-    assert {origin.partition(",")[0] for origin in first} == set(map(str, files))
+    assert len({tuple(prompt) for _, prompt in first}) == 100
+    assert {source for source, _ in first} == set(files)
 
 
 def test_what_is_cut_or_left_out_is_reported(tmp_path, dense):

@@ -35,6 +35,7 @@ def test_a_character_on_the_border_of_a_block_is_still_utf_8(tmp_path, offset):
     [
         lambda texts: "\n".join(json.dumps({"prompt": text}, ensure_ascii=False) for text in texts),
         lambda texts: json.dumps([{"prompt": text} for text in texts], ensure_ascii=False),
+        lambda texts: json.dumps(texts, ensure_ascii=False),
         lambda texts: "\n".join(["prompt", *texts]),
     ],
 )

@@ -9,10 +9,11 @@ import re
 import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
+from reading import conversations
 
 from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow
 from draftline.data.forms import read_row
-from draftline.data.rows import check_files, read_conversations
+from draftline.data.rows import check_files
 from draftline.errors import BadInput
 
 Q, A = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -182,7 +183,7 @@ FILES = {
 @pytest.mark.parametrize("kind", FILES)
 def test_every_kind_of_file_gives_the_same_rows_whatever_its_name(tmp_path, kind):
     (tmp_path / "data.json").write_bytes(FILES[kind])
-    texts = [[m["content"] for m in c.messages] for c in read_conversations([tmp_path / "data.json"])]
+    texts = [[m["content"] for m in c.messages] for c in conversations(tmp_path / "data.json")]
     assert texts == [list(row.values()) for row in ROWS]
 
 
@@ -195,15 +196,13 @@ def test_parquet_s_nulls_reach_neither_tools_nor_calls(tmp_path):
         for x in "ab"
     ]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
-    assert [(list(c.messages), c.tools) for c in read_conversations([tmp_path / "rows"])] == list(map(read, rows))
+    assert [(list(c.messages), c.tools) for c in conversations(tmp_path / "rows")] == list(map(read, rows))
 
 
 def test_a_row_s_origin_is_its_line(tmp_path):
     for kind, lines in (("lines", [1, 3, 5]), ("semicolons", [5, 7, 9])):
         (tmp_path / kind).write_bytes(FILES[kind])
-        assert [c.origin for c in read_conversations([tmp_path / kind])] == [
-            f"{tmp_path / kind}, line {n}" for n in lines
-        ]
+        assert [c.origin for c in conversations(tmp_path / kind)] == [f"{tmp_path / kind}, line {n}" for n in lines]
 
 
 def nested(depth):

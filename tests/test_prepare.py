@@ -1,6 +1,8 @@
 """Sources, their mix, the report and the cache."""
 
+import hashlib
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -9,14 +11,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reading import MERGING_TEMPLATE, marked
 
+import targets
 from commands import small_job, write_rows
+from draftline.commands.inspect import inspect
 from draftline.config import parse_config
 from draftline.config.schema import Source
 from draftline.data import prepare as preparing
 from draftline.data import tokenising
 from draftline.data.mixing import choose_rows, shares
 from draftline.data.prepare import prepare
+from draftline.data.render import Renderer
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
 from draftline.runs.folder import Manifest
@@ -26,6 +32,12 @@ SAMPLES = ["sample:instructions", "sample:code", "sample:tools"]
 
 def pairs(name, count):
     return [{"prompt": f"{name} {n}", "response": f"It is {n}."} for n in range(count)]
+
+
+def save_manifest(job, fingerprint, settings=None):
+    job.folder.checkpoint(1).mkdir(parents=True)
+    manifest = Manifest(step=1, data_fingerprint=fingerprint, settings=settings or {})
+    (job.folder.checkpoint(1) / "manifest.json").write_text(manifest.model_dump_json())
 
 
 @pytest.fixture
@@ -68,7 +80,13 @@ def test_a_folder_a_glob_and_a_hub_data_set_give_the_files_own_rows(tmp_path, pr
     data = small_job(tmp_path, hybrid, data={"files": [hub]}).config.data
     assert not is_here(data)
     assert (
-        len({prepared(*its)[1].fingerprint for its in (files, [folder.parent], [tmp_path / "**/?.jsonl"], [hub])}) == 1
+        len(
+            {
+                prepared(*entries)[1].fingerprint
+                for entries in (files, [folder.parent], [tmp_path / "**/?.jsonl"], [hub])
+            }
+        )
+        == 1
     )
     with pytest.raises(BadInput, match=r"Can't load .*sft"):
         prepared(hub | {"split": "train"})
@@ -139,7 +157,95 @@ def test_a_run_that_began_before_duplicates_were_removed_gets_the_data_that_it_h
     assert prepared(*SAMPLES, max_samples=100)[1].fingerprint.startswith("dd1114cb0bcf5f0b")  # as version 0.1 gave
     job = small_job(tmp_path, hybrid)
     settings = {key: value for key, value in job.config.flat().items() if key != "data.deduplicate"}
-    job.folder.checkpoint(1).mkdir(parents=True)
-    manifest = Manifest(step=1, data_fingerprint="", settings=settings)
-    (job.folder.checkpoint(1) / "manifest.json").write_text(manifest.model_dump_json())
+    save_manifest(job, "", settings)
     assert (job.config.data.deduplicate, small_job(tmp_path, hybrid).config.data.deduplicate) == (True, False)
+
+
+def growing_log(exchanges):
+    history, rows = [], []
+    for n in range(exchanges):
+        history = [*history, {"role": "user", "content": f"Q{n}"}]
+        rows.append({"request": {"messages": history}, "response": f"<think>R</think>Answer {n}."})
+        history = [*history, {"role": "assistant", "content": f"Answer {n}."}]
+    return rows
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 1, 0], [1, 3, 0, 2], [2, 3]])
+@pytest.mark.parametrize("target", ["dense", "hybrid"])
+def test_a_growing_log_trains_on_each_answer_once(tmp_path, request, target, order):
+    target, log = request.getfixturevalue(target), growing_log(4)
+    path = write_rows(tmp_path / "log", [log[n] for n in order])
+    corpus, report = prepare(small_job(tmp_path, target, data={"files": [str(path)]}), None, lambda _: None)
+    text = "".join(marked(Renderer(str(target)), corpus[index]) for index in range(len(corpus)))
+    assert sorted(re.findall(r"Answer (\d)\.<\|im_end\|>⟧", text)) == list("0123")
+    assert len(corpus) == (1 if "dense" in target.name else 4)
+    assert report.sources[0].kept + report.sources[0].duplicated == len(order)
+
+
+def test_conversations_that_only_open_alike_are_kept_whole(tmp_path, prepared):
+    rows = [{"history": [["Hi", "Hello there."]], "prompt": name, "response": "Yes, so."} for name in "ab"]
+    assert prepared(write_rows(tmp_path / "rows", rows))[1].documents == 4
+
+
+def test_the_report_says_what_was_not_trained_on_and_what_it_costs(tmp_path, prepared):
+    rows = [row | {"label": n > 3, "note\x1b[2J": "text"} for n, row in enumerate(pairs("a", 6))]
+    rows.append({"history": [["word " * 5, "Yes, so."]] * 5, "prompt": "b", "response": "Yes, so."})
+    path = write_rows(tmp_path / os.fsdecode(b"caf\xe9\x07.jsonl"), rows)
+    text = str(prepared(tmp_path / "*.jsonl")[1])
+    assert path.exists()
+    assert "4 dropped, as it is labelled bad" in text
+    assert "caf\\udce9\\x07.jsonl, line 1" in text
+    assert "columns used: prompt, response, label, history\n" in text
+    assert "columns with text that is not used: note\\x1b[2J\n" in text
+    assert "3 have a response with no reasoning" in text
+    assert re.search(r"WARNING: .* They take 2\.\d times the tokens", text)
+
+
+def test_inspect_shows_prompts_alone_and_no_control_characters(tmp_path, dense, capsys):
+    path = write_rows(tmp_path / "rows", [{"turns": ["First\x1b[2J", "Second"], "topic": "sea"}])
+    inspect(path, str(dense), 256, 5, as_json=False)
+    shown, remarks = capsys.readouterr()
+    assert "First\\x1b[2J<|im_end|>" in shown
+    assert "the user says: Second" in shown
+    assert "not used: topic" in remarks
+
+
+def test_a_few_long_rows_use_several_processes(tmp_path, prepared, monkeypatch):
+    asked = []
+    monkeypatch.setattr(preparing, "_BYTES_A_PROCESS", 50)
+    monkeypatch.setattr(preparing.machine, "cores", lambda: 8)
+    monkeypatch.setattr(
+        preparing, "tokenise", lambda *given: asked.append(given[2]) or tokenising.tokenise(*given[:2], 1)
+    )
+    prepared(write_rows(tmp_path / "rows", pairs("a long row " * 9, 3)))
+    assert asked == [3]
+
+
+@pytest.mark.parametrize("regenerate", [False, True])
+def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(tmp_path, hybrid, regenerate):
+    path = write_rows(tmp_path / "rows", pairs("a", 3))
+    job = small_job(tmp_path, hybrid, data={"files": [str(path)], "regenerate": regenerate})
+    data = job.config.data
+
+    def folder():
+        return prepare(job, lambda prompts, _: [[7, 8]] * len(prompts), lambda _: None)[0].folder
+
+    parts = [1, Renderer(str(hybrid)).identity, 256, 12, preparing.digest(path), 0]
+    weights = [("model.safetensors", (hybrid / "model.safetensors").stat().st_mtime_ns)]
+    parts += [job.target.name, weights, data.max_new_tokens] * regenerate
+    parts += [[(1, None, None, {})], False, None, True, data.max_bad_share, 512]
+    old = folder().rename(data.cache_dir / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24])
+    (old / "report.json").write_text('{"fingerprint": "misread"}')
+    assert (folder() == old) == regenerate
+    save_manifest(job, "misread")
+    assert folder() == old
+
+
+def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(tmp_path, dense):
+    targets.save_tokenizer(target := shutil.copytree(dense, tmp_path / "target"), MERGING_TEMPLATE)
+    job = small_job(tmp_path, target, data={"files": ["sample:tools"], "max_tokens": 2000})
+    now = prepare(job, None, lambda _: None)[1]
+    released = "a0058cfaa21fee76feb280211be5356b6f6dbdb8441de3d41b828756feafb391"  # what the first reader prepared
+    save_manifest(job, released)
+    resumed = prepare(job, None, lambda _: None)[1]
+    assert (resumed.fingerprint, resumed.documents > now.documents) == (released, True)

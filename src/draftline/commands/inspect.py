@@ -1,10 +1,10 @@
-"""`draftline inspect`: a file's documents, as the trainer would see them."""
+"""`draftline inspect` shows a file's documents as the trainer would see them."""
 
 import json
-import re
 import sys
 from collections.abc import Mapping
-from itertools import groupby, islice
+from dataclasses import replace
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 from rich.console import Console
@@ -12,16 +12,20 @@ from rich.text import Text
 
 from draftline.config import parse_config
 from draftline.data.conversation import BadRow, Document
-from draftline.data.prepare import fit
-from draftline.data.render import Renderer
-from draftline.data.report import Report
+from draftline.data.files import guessed_encoding
+from draftline.data.forms import read_row
+from draftline.data.prepare import ALL_CONTEXT, REPEATED, fit
+from draftline.data.printable import printable
+from draftline.data.render import NO_RESPONSE, Renderer, join_turns
+from draftline.data.repeats import Repeats, without_answers
+from draftline.data.report import Report, SourceReport
 from draftline.data.rows import check_sources
 from draftline.data.sources import locate
 from draftline.data.tokenising import Settings, renderer_for, tokenise_batch
 from draftline.errors import BadInput
 from draftline.target.config import read_target
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PROMPT_ALONE = "are prompts with no response. They serve for `regenerate`, `evaluate` and data.regenerate=true"
 
 
 def inspect(
@@ -40,33 +44,51 @@ def inspect(
     check_sources([source])
     target = read_target(model)
     settings = Settings(target.name, thinking, max_tokens, target.vocab_size, trust_remote_code=trust_remote_code)
-    report, console = Report(), Console(soft_wrap=True)
-    for origin, row in islice(locate(source).records(), limit):
+    report, console, repeats = Report(), Console(soft_wrap=True), Repeats()
+    located, renderer = locate(source), renderer_for(settings)
+    summary = SourceReport(name="", encodings=sorted(set(filter(None, map(guessed_encoding, located.files)))))
+
+    def show(document: Document, origin: str) -> None:
+        if as_json:
+            mask = document.loss_mask.astype(int).tolist()
+            print(json.dumps({"input_ids": document.input_ids.tolist(), "loss_mask": mask}))
+        else:
+            console.rule(Text(origin))
+            console.print(_marked(document, renderer))
+
+    for origin, row in islice(located.records(), limit):
         (result,) = tokenise_batch([(origin, row, source.columns)], settings)
+        if isinstance(result, BadRow) and result.reason == NO_RESPONSE:
+            (result,) = tokenise_batch([(origin, row, source.columns)], replace(settings, prompts_only=True))
         if isinstance(result, BadRow):
-            print(f"Dropped {_harmless(str(result))}", file=sys.stderr)
+            print(f"Dropped {result}", file=sys.stderr)
             continue
-        for document in fit(result.documents, max_tokens, origin, report):
-            if as_json:
-                mask = document.loss_mask.astype(int).tolist()
-                print(json.dumps({"input_ids": document.input_ids.tolist(), "loss_mask": mask}))
-            else:
-                console.rule(Text(origin))
-                console.print(_marked(document, renderer_for(settings)))
-    if not report.conversations:
-        raise BadInput(f"None of these rows of {path} is usable, for the reasons above.")
-    print(report, file=sys.stderr)
-
-
-def _harmless(text: str) -> str:
-    """Data must not drive the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        if result.turns:
+            result.notes.add(_PROMPT_ALONE)
+            show(join_turns(result.turns)[0], origin)
+            for earlier, message in pairwise(() if as_json else read_row(row, origin, source.columns).messages):
+                if earlier.get("unanswered"):
+                    console.print(Text(printable(f"After the answer, the user says: {message['content']}")))
+        elif not result.documents:
+            print(f"Dropped {BadRow(ALL_CONTEXT, origin=origin)}", file=sys.stderr)
+        else:
+            if count := repeats.count(result.keys):
+                result.documents = without_answers(result.documents, result.answers, count)
+                result.notes.add(REPEATED)
+            documents = fit(result.documents, max_tokens, origin, report)
+            summary.note_documents(documents)
+            for document in documents:
+                show(document, origin)
+        summary.note_row(result)
+    if not report.conversations and _PROMPT_ALONE not in summary.notes:
+        raise BadInput(printable(f"None of these rows of {path} is usable, for the reasons above."))
+    print(*[report] * bool(report.conversations), *summary.remarks(), sep="\n", file=sys.stderr)
 
 
 def _marked(document: Document, renderer: Renderer) -> Text:
     """Supervised tokens are green, and between ⟦ and ⟧ for where there is no colour."""
     text = Text()
     for supervised, run in groupby(zip(document.input_ids, document.loss_mask, strict=True), key=lambda pair: pair[1]):
-        piece = _harmless(renderer.tokenizer.decode([token for token, _ in run]))
+        piece = printable(renderer.tokenizer.decode([token for token, _ in run]))
         text.append(f"⟦{piece}⟧" if supervised else piece, "green" if supervised else "dim")
     return text

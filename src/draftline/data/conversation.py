@@ -1,4 +1,4 @@
-"""A row in the one form that all others are turned into, and the limits on any row."""
+"""Defines the one form into which every row is turned, and the limits on any row."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,25 @@ MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_TURNS = 2000
 MAX_DEPTH = 32  # of a tool's definition, or a call's arguments
 
-Message = dict[str, Any]  # as chat templates take it
+# A turn as chat templates take it. An assistant's turn may also have one of these keys:
+#   "weight": 0          The turn is context only, and is not supervised.
+#   "cut_off": True      The turn ends before the model finished it, so it has no stop token.
+#   "unanswered": True   The turn only holds the place of a response between two prompts.
+Message = dict[str, Any]
+
+
+class TextParts(str):
+    """Text that came in several parts. vLLM joins them with line breaks, unless the template takes them as a list."""
+
+    parts: list[str]
+
+    @classmethod
+    def of(cls, parts: list[str]) -> str:
+        if len(parts) < 2:
+            return "".join(parts)
+        joined = cls("\n".join(parts))
+        joined.parts = parts
+        return joined
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,11 @@ class Conversation:
     tools: list[Any] | None
     origin: str  # file and line, for errors
     tokenised: Document | None = None  # in place of messages
+    # A row with no `tools` keeps its tool tags as text. These are its turns for a template that can render calls.
+    with_parsed_tags: tuple[Message, ...] | None = None
+    used_columns: tuple[str, ...] = ()
+    unused_columns: tuple[str, ...] = ()  # only those that hold text
+    notes: tuple[str, ...] = ()  # what the report says about the row
 
 
 class BadRow(BadInput):

@@ -1,9 +1,10 @@
-"""A file's rows, one at a time. What kind of file it is comes from its contents, and never from its name."""
+"""Yields a file's rows, one at a time. The kind of file is found from its contents."""
 
 import csv
 import json
+import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -14,16 +15,19 @@ from pyarrow import parquet
 
 from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, too_deep, too_large
 from draftline.data.encoding import find_encoding, open_bytes, open_text
-from draftline.data.forms import COLUMNS
 from draftline.data.json_document import find_rows, read_rows
-from draftline.data.messages import plain_name
+from draftline.data.layout import COLUMNS
 from draftline.data.printable import printable
+from draftline.data.values import plain_name
 from draftline.errors import BadInput
 
-# Where a row is, and the row: a line of JSON that is yet to be parsed, its fields, or the BadRow that it is.
+# A record is a row's origin and the row, which is a line of JSON that is yet to be parsed, its fields, or a BadRow.
 Record = tuple[str, Any]
 
 _HEAD_LINES = 20
+_SEPARATORS = ",\t;|"
+_OPENS_JSON = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*(["'\[{\]]|$|[-\d.,\s]+\]?\s*$))""")
+_COLUMN_NAME = re.compile(r"[\w.#()/-]*( [\w.#()/-]+){0,2}")
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, and Arrow as a file and as a stream
 _NOT_DATA = {
     b"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`",
@@ -37,8 +41,9 @@ _NOT_DATA = {
 def read_records(path: Path, columns: Collection[str] = (), contents: bool = True) -> Iterator[Record]:
     """`columns` are names that mark a row, besides the usual ones. Without `contents`, rows may come as None."""
     name = printable(str(path))
+    mapped = {plain_name(part) for column in columns for part in (column, re.split(r"[.\[]", column)[0])}
     try:
-        for place, row in _records(path, COLUMNS | set(map(plain_name, columns)), contents):
+        for place, row in _records(path, COLUMNS | mapped, contents):
             yield f"{name}, {place}", row
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
@@ -49,7 +54,7 @@ def read_records(path: Path, columns: Collection[str] = (), contents: bool = Tru
 
 
 def guessed_encoding(path: Path) -> str | None:
-    """That of a text file which is not in any of Unicode's."""
+    """Returns the encoding of a text file, if that is not one of Unicode's."""
     with open_bytes(path) as file:
         if file.read(8).startswith(_ARROW):
             return None
@@ -70,15 +75,21 @@ def _records(path: Path, known: frozenset[str], contents: bool) -> Iterator[Reco
         head = [line for _, line in islice(_lines(text), _HEAD_LINES)]
     with open_text(path, encoding) as text:
         if _is_json_lines(head, known):
-            yield from (
-                (f"line {n}", too_large() if len(line) > MAX_ROW_CHARACTERS else line) for n, line in _lines(text)
-            )
-        elif head[0].lstrip().startswith(("[", "{")):
+            yield from _line_rows(text, str)
+        elif _OPENS_JSON.match(head[0]):
             with open_text(path, encoding) as again:
                 key = find_rows(again, known, str(path))
             yield from _numbered(read_rows(text, key))
-        else:
-            yield from _table_rows(text, head, known, path)
+        elif header := _find_header(head, known, path):
+            yield from _table_rows(text, *header, path)
+        else:  # each line is a prompt, as plain text or as a string of JSON
+            is_json = all(re.fullmatch(r'\s*"([^"\\]|\\.)*"\s*', line) for line in head)
+            yield from _line_rows(text, str if is_json else lambda line: {"prompt": line.strip()})
+
+
+def _line_rows(text: IO[str], as_row: Callable[[str], Any]) -> Iterator[Record]:
+    for number, line in _lines(text):
+        yield f"line {number}", too_large() if len(line) > MAX_ROW_CHARACTERS else as_row(line)
 
 
 def _numbered(rows: Iterator[Any]) -> Iterator[Record]:
@@ -86,7 +97,7 @@ def _numbered(rows: Iterator[Any]) -> Iterator[Record]:
 
 
 def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """Those that aren't blank. Of one that is too long, only the start is ever held."""
+    """Yields the lines that are not blank. Only the start of a line that is too long is ever held in memory."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
         rest = line
         while rest and not rest.endswith("\n"):
@@ -102,15 +113,20 @@ def _is_json_lines(head: list[str], known: frozenset[str]) -> bool:
     values = list(map(_parsed, head))
     if len(head) == 1:  # a row, or a whole file of them on one line
         if values[0] is None:
-            return head[0][0] == "{" and len(head[0]) <= MAX_ROW_CHARACTERS
-        lists = [its for its in values[0].values() if isinstance(its, list)] if isinstance(values[0], dict) else []
-        return _is_a_row(values[0], known) and not any(_is_a_row(item, known) for its in lists for item in its[:1])
+            return head[0][0] == "{" and bool(_OPENS_JSON.match(head[0])) and len(head[0]) <= MAX_ROW_CHARACTERS
+        lists = [v for v in values[0].values() if isinstance(v, list)] if isinstance(values[0], dict) else []
+        return _is_a_row(values[0], known) and not any(_is_a_row(item, known) for rows in lists for item in rows[:1])
     opens = head[0].rstrip().endswith(("[", "{", ",")) and values[0] is None
     return not opens and 2 * sum(value is not None for value in values) >= len(head)
 
 
 def _is_a_row(value: Any, known: frozenset[str]) -> bool:
-    return isinstance(value, dict) and not known.isdisjoint(map(plain_name, value))
+    return isinstance(value, dict) and _count_known(value, known) > 0
+
+
+def _count_known(names: Iterable[Any], known: frozenset[str]) -> int:
+    """pandas gives nested fields dotted names, such as `request.messages`."""
+    return sum(name in known or name.rpartition(".")[2] in known for name in map(plain_name, names))
 
 
 def _parsed(line: str) -> Any:
@@ -122,18 +138,43 @@ def _parsed(line: str) -> Any:
     return value if isinstance(value, dict | list) else None
 
 
-def _table_rows(text: IO[str], head: list[str], known: frozenset[str], path: Path) -> Iterator[Record]:
-    """The header is the first line that names a known column. Spreadsheets may put a title above it."""
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
 
-    def names(line: str, separator: str) -> list[str]:
-        return next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
 
-    headers = [(line, s) for line in head for s in ",\t;|" if known & set(map(plain_name, names(line, s)))]
-    if not headers and any(line.startswith(("[", "{")) for line in head[1:3]):
+def _find_header(head: list[str], known: frozenset[str], path: Path) -> tuple[str, str] | None:
+    """Returns a table's header and separator, or None for lines of plain text.
+
+    The header is the first line that names a known column, as a spreadsheet may put a title above it. Prose has
+    commas and such words too, so the file's name decides where the contents leave a doubt.
+    """
+    is_text = ".txt" in map(str.lower, path.suffixes)
+    for line in head:
+        found = [s for s in _SEPARATORS if _count_known(_cells(line, s), known)]
+        if found and (not is_text or "\t" in line or _is_names(max((_cells(line, s) for s in found), key=len))):
+            return line, max(found, key=lambda s: len(_cells(line, s)))
+    if any(line.startswith(("[", "{")) and _OPENS_JSON.match(line) for line in head[1:3]) and (
+        not is_text or sum(_parsed(line) is not None for line in head) > len(head) / 2
+    ):
         raise BadInput(f"{path} starts with a line that is not JSON: {head[0][:40]!r}. Remove what surrounds the data.")
-    header_line = headers[0][0] if headers else head[0]
-    separator = max(",\t;|", key=lambda s: ((header_line, s) in headers, len(names(header_line, s))))
-    header = names(header_line, separator)
+    if any("\0" in line for line in head):
+        raise BadInput(f"{path} is not text, Parquet or Arrow.")
+    separator = max(_SEPARATORS, key=lambda s: len(_cells(head[0], s)))
+    names = _cells(head[0], separator)
+    is_even = len(names) > 1 and all(len(_cells(line, separator)) == len(names) for line in head)
+    if is_text:
+        is_table = is_even and len(head) > 1 and (separator == "\t" or not any(" " in name for name in names))
+    else:
+        is_table = _is_names(names) or bool({".csv", ".tsv"} & set(map(str.lower, path.suffixes)))
+    return (head[0], separator) if is_table else None
+
+
+def _is_names(cells: list[str]) -> bool:
+    return all(_COLUMN_NAME.fullmatch(cell.strip()) and not cell.endswith(".") for cell in cells)
+
+
+def _table_rows(text: IO[str], header_line: str, separator: str, path: Path) -> Iterator[Record]:
+    header = _cells(header_line, separator)
     if repeated := [name for name in header if name and list(map(plain_name, header)).count(plain_name(name)) > 1]:
         raise BadInput(f"{path} has two columns named {repeated[0]!r}. Rename one.")
     above = next(number for number, line in _lines(text) if line == header_line)

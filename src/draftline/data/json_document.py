@@ -9,7 +9,7 @@ import ijson
 
 from draftline.data.conversation import MAX_DEPTH, MAX_ROW_CHARACTERS, not_utf8, too_deep, too_large
 from draftline.data.encoding import UNDECODED
-from draftline.data.messages import plain_name
+from draftline.data.values import plain_name
 from draftline.errors import BadInput
 
 Event = tuple[int, str, Any]  # with the number of containers around it, not counting one that it opens or closes
@@ -49,7 +49,8 @@ def find_rows(text: IO[str], columns: frozenset[str], name: str) -> str | None:
             break
     if is_a_row:
         return None
-    lists.pop("features", None)  # the schema, in an answer of the Hub's viewer
+    for other in ("features", "choices"):  # the schema in an answer of the Hub's viewer, and a logged response
+        lists.pop(other, None)
     if len(lists) > 1:
         raise BadInput(f"{name} holds several lists of rows: {', '.join(islice(lists, 10))}. Save one of them alone.")
     return next(iter(lists), None)

@@ -1,10 +1,13 @@
-"""Turns and tools, from the ways in which data sets spell them into the way that chat templates take them."""
+"""Turns the turns of a conversation, in each spelling, into the form that chat templates take."""
 
 import json
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from draftline.data.conversation import MAX_DEPTH, MAX_TURNS, BadRow, Message, too_deep
+from draftline.data.conversation import MAX_TURNS, BadRow, Message, TextParts
+from draftline.data.tools import read_calls
+from draftline.data.values import first, named, plain_name, unpacked, without_nulls
 
 _SPELLINGS = {
     "system": "system developer",
@@ -12,41 +15,22 @@ _SPELLINGS = {
     "assistant": "assistant gpt chatgpt bot model ai bard bing",
     "tool": "tool observation function function_response function_result tool_response tool_result ipython",
     "call": "function_call tool_call tool_calls",
+    "thought": "reasoning",
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "trainable", "loss")
+_CONTENT_KEYS = ("content", "value", "text", "refusal")
 _MEDIA = ("image", "audio", "video")
+_MENTIONED_TAG = re.compile(r"""[ `'"(]</think>(?!\n)""")
 
 
-def named(fields: dict[Any, Any]) -> dict[str, Any]:
-    """With plain names, and without the nulls that Parquet adds."""
-    return {plain_name(key): value for key, value in fields.items() if value is not None}
-
-
-def plain_name(name: Any) -> str:
-    return str(name).strip().lower().replace("-", "_").replace(" ", "_")
-
-
-def first(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if fields.get(key, "") != ""), None)
-
-
-def unpacked(value: Any, what: str) -> Any:
-    """JSON that is held in a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except RecursionError:
-        raise too_deep() from None
-    except ValueError as error:
-        raise BadRow(f"{what} is not JSON", f" ({error}).") from None
-
-
-def refuse_media(fields: dict[str, Any]) -> None:
-    if any(fields.get(kind + ending) for kind in _MEDIA for ending in ("", "s", "_url")):
-        raise BadRow("it has images, audio or video, and only text can be trained on")
+@dataclass
+class _Content:
+    texts: list[str] = field(default_factory=list)
+    reasoning: str = ""
+    calls: list[Message] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
 
 
 def read_messages(turns: Any) -> list[Message]:
@@ -55,134 +39,175 @@ def read_messages(turns: Any) -> list[Message]:
     if len(turns) > MAX_TURNS:
         raise BadRow(f"the row is over the limit of {MAX_TURNS:,} turns")
     messages: list[Message] = []
+    last_role = None
     for turn in turns:
         for role, message in _read_turn(turn):
             last = messages[-1] if messages else {"role": None}
-            if role == "call" and last["role"] == "assistant":  # ShareGPT gives each call a turn of its own
-                last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+            if last_role == "thought" and message["role"] == "assistant":  # OpenAI gives it an item of its own
+                thoughts = filter(None, (last.get("reasoning_content"), message.get("reasoning_content")))
+                last |= message | ({"reasoning_content": text} if (text := "\n\n".join(thoughts)) else {})
+            elif role == "call" and last["role"] == "assistant":  # ShareGPT gives each call a turn of its own
+                last |= message | {
+                    "content": last["content"],
+                    "tool_calls": last.get("tool_calls", []) + message["tool_calls"],
+                }
             elif role == last["role"] == "system":
                 last["content"] += "\n\n" + message["content"]
             else:
                 messages.append(message)
+            last_role = role
     return messages
 
 
-def read_tools(tools: Any) -> list[Any] | None:
-    tools = unpacked(tools, "`tools`") or []
-    tools = [unpacked(tool, "a tool") for tool in ([tools] if isinstance(tools, dict) else _a_list(tools, "`tools`"))]
-    wrapped = []
-    for tool in _without_nulls(tools):
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow("`tools` must be a list of functions, each with a name")
-        function = {key: value for key, value in function.items() if key != "type"}
-        if function.get("parameters"):
-            function["parameters"] = _without_nulls(unpacked(function["parameters"], "a tool's `parameters`"))
-        wrapped.append({"type": "function", "function": function})
-    return wrapped or None
+def is_turn(value: Any) -> bool:
+    """An item of OpenAI's Responses API counts as a turn, although only some of them have a role."""
+    fields = named(value) if isinstance(value, dict) else {}
+    return bool(fields.keys() & {"role", "from"}) or fields.get("type") in (
+        "reasoning",
+        "function_call",
+        "function_call_output",
+    )
+
+
+def role_of(turn: Any) -> str | None:
+    return _ROLES.get(plain_name(first(named(turn), "role", "from", "speaker", "type"))) if is_turn(turn) else None
+
+
+def is_zero(weight: Any) -> bool:
+    """A table holds numbers and booleans as text."""
+    return str(weight).strip().lower() in ("0", "0.0", "false")
+
+
+def refuse_media(fields: dict[str, Any]) -> None:
+    if any(fields.get(kind + ending) for kind in _MEDIA for ending in ("", "s", "_url")):
+        raise BadRow("it has images, audio or video, and only text can be trained on")
 
 
 def _read_turn(turn: Any) -> list[tuple[str, Message]]:
     turn = unpacked(turn, "a turn")
-    fields = named(turn) if isinstance(turn, dict) else {}
-    spelt = first(fields, "role", "from", "speaker")
+    fields = _from_item(named(turn)) if isinstance(turn, dict) else {}
+    spelt = first(fields, "role", "from", "speaker", "type")
     if (role := _ROLES.get(plain_name(spelt))) is None:
-        known = ", ".join(name for name in _SPELLINGS if name != "call")
+        known = ", ".join(list(_SPELLINGS)[:4])
         raise BadRow(f"each turn needs a `role`, such as {known}", f"; got {str(spelt)[:40]!r}." if spelt else "")
     refuse_media(fields)
-    content = first(fields, "content", "value", "text")
-    calls = _calls(first(fields, "tool_calls", "function_call"))
-    if not (calls or fields.keys() & {"content", "value", "text", *REASONING_KEYS}):
+    given, calls = first(fields, *_CONTENT_KEYS), read_calls(first(fields, "tool_calls", "function_call"))
+    if not (calls or fields.keys() & {*_CONTENT_KEYS, *REASONING_KEYS} or (role == "tool" and _is_bare(fields))):
         raise BadRow("a turn has no `content`", f", only {sorted(fields)[:10]}.")
     if role == "call":
-        return [(role, {"role": "assistant", "content": "", "tool_calls": calls or _calls(content or "?")})]
-    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        content = json.dumps(_without_nulls(content, keep=True), ensure_ascii=False)
-    text, reasoning, results = _read_content(content, role, calls)
-    message: Message = {"role": role, "content": text}
-    if role == "assistant":
-        reasoning = first(fields, *REASONING_KEYS) or reasoning
-        if not reasoning and (inline := _INLINE_REASONING.match(text)):
-            reasoning, message["content"] = inline[1], text[inline.end() :]
-        if not isinstance(reasoning, str):
-            raise BadRow("a turn's reasoning must be text")
-        # Given none, Qwen's template would take a `</think>` in the answer for the end of some.
-        if reasoning.strip() or "</think>" in message["content"]:
-            message["reasoning_content"] = reasoning.strip()
-        if calls:
-            message["tool_calls"] = calls
+        given, calls = None, calls or read_calls(given or "?")
+    if role == "tool" and isinstance(given, dict | list) and not _is_parts(given):
+        given = json.dumps(without_nulls(given, keep=True), ensure_ascii=False, default=str)
+    content = _read_content(given, role)
+    message: Message = {"role": role, "content": TextParts.of(content.texts)}
     if role == "tool":
         message |= {key: str(fields[key]) for key in ("name", "tool_call_id") if key in fields}
-    return [("tool", result) for result in results] + [(role, message)] * bool(text or not results)
+    elif role not in ("system", "user"):
+        message = _assistant_message(fields, message["content"], content.reasoning, calls + content.calls)
+    results = [("tool", result) for result in content.results]
+    return results + [(role, message)] * bool(message["content"] or not results)
 
 
-def _read_content(content: Any, role: str, calls: list[Any]) -> tuple[str, str, list[Message]]:
-    """Its text, its reasoning and any tools' results. Its calls are added to `calls`."""
-    if isinstance(content, int | float) and not isinstance(content, bool) and content == content:
-        content = str(content)  # as spreadsheets store an answer that is a number
-    if content is None or isinstance(content, str):
-        return content or "", "", []
-    if not _is_parts(content):
+def _is_bare(fields: dict[str, Any]) -> bool:
+    return fields.keys() <= {"role", "from", "name", "tool_call_id"}
+
+
+def _from_item(fields: dict[str, Any]) -> dict[str, Any]:
+    """Spells an item of OpenAI's Responses API as a turn."""
+    match None if "role" in fields else fields.get("type"):
+        case "function_call":
+            return {"role": "function_call", "function_call": fields}
+        case "function_call_output":
+            return named({"role": "tool", "content": fields.get("output"), "tool_call_id": fields.get("call_id")})
+        case "reasoning":
+            return {"role": "reasoning", "reasoning": fields.get("content") or fields.get("summary") or ""}
+    return fields
+
+
+def _assistant_message(fields: dict[str, Any], text: str, reasoning: str, calls: list[Message]) -> Message:
+    given = _reasoning_text(first(fields, *REASONING_KEYS, "reasoning_details")) or reasoning
+    inline, answer, is_open = _split_thought(text)
+    if (
+        not given.strip()
+        or given.strip() == inline.strip()
+        or (text.lstrip().startswith("<think>") and not inline.strip())
+    ):
+        given, text = given.strip() or inline, answer
+    else:
+        is_open = False
+    message: Message = {"role": "assistant", "content": text}
+    # Given no reasoning, Qwen's template would take a `</think>` in the answer for the end of some.
+    if given.strip() or "</think>" in text:
+        message["reasoning_content"] = given.strip()
+    if calls:
+        message["tool_calls"] = calls
+    if any(is_zero(fields[key]) for key in WEIGHT_KEYS if key in fields):
+        message["weight"] = 0
+    if is_open or fields.get("cut_off") is True:
+        message["cut_off"] = True
+    if fields.get("unanswered") is True:
+        message["unanswered"] = True
+    return message
+
+
+def _split_thought(text: str) -> tuple[str, str, bool]:
+    """Returns the reasoning at the start of a response, the answer, and whether the thought was never closed."""
+    thought, closing, answer = text.partition("</think>")
+    if thought.lstrip().startswith("<think>"):
+        return thought.lstrip().removeprefix("<think>"), answer.lstrip(), not closing
+    # The prompt opened the thought, so a server with no reasoning parser returns only the closing tag.
+    is_quoted = thought.count("```") % 2 or _MENTIONED_TAG.match(text, max(0, len(thought) - 1))
+    if closing and "<think>" not in thought and not is_quoted:
+        return thought, answer.lstrip(), False
+    return "", text, False
+
+
+def _reasoning_text(value: Any) -> str:
+    """Reasoning is text, or a list of parts. A part that is encrypted has no text."""
+    if isinstance(value, str | None):
+        return value or ""
+    parts = value if isinstance(value, list) else [value]
+    texts = [first(named(p), "text", "content", "summary", "thinking") if isinstance(p, dict) else p for p in parts]
+    if not all(isinstance(text, str | None) for text in texts):
+        raise BadRow("a turn's reasoning must be text")
+    return "\n\n".join(filter(None, texts))
+
+
+def _read_content(given: Any, role: str) -> _Content:
+    if isinstance(given, int | float) and not isinstance(given, bool) and given == given:
+        given = str(given)  # spreadsheets store an answer that is a number as a number
+    if given is None or isinstance(given, str):
+        return _Content([given or ""])
+    if not _is_parts(given):
         raise BadRow(f"the {role}'s content must be text")
-    text, reasoning, results = "", "", []
-    for part in content:
+    content = _Content()
+    for part in given:
         fields = {"text": part} if isinstance(part, str) else named(part)
         kind = plain_name(fields.get("type", "text"))
         refuse_media(fields | {medium: True for medium in _MEDIA if medium in kind})
         value = first(fields, "text", "value", "content", kind)
         if kind in ("tool_call", "tool_use", "function_call"):
-            calls += _calls(value or part)
+            content.calls += read_calls(value or part)
         elif kind == "tool_result":
-            results += [message for _, message in _read_turn({"role": "tool", "content": value})]
+            result = {"role": "tool", "content": value, "tool_call_id": fields.get("tool_use_id")}
+            content.results += [message for _, message in _read_turn(result)]
+        elif kind in (*REASONING_KEYS, "reasoning_text"):
+            content.reasoning += _reasoning_text(value)
         elif not isinstance(value, str | None):
             raise BadRow(f"the {role}'s content must be text")
-        elif kind in REASONING_KEYS:
-            reasoning += value or ""
-        elif kind in ("text", "input_text", "output_text"):
-            text += value or ""
-        else:
+        elif kind in ("text", "input_text", "output_text", "refusal"):
+            content.texts += [value] if value else []
+        elif kind != "redacted_thinking":  # it is encrypted, and holds no text
             raise BadRow("a part of a turn has an unknown type", f": {kind[:40]!r}.")
-    return text, reasoning, results
+    return content
 
 
 def _is_parts(content: Any) -> bool:
-    """Whether it is a list of typed parts, and not a tool's result that happens to be a list."""
-    kinds = ("text", "tool", "function", *REASONING_KEYS, *_MEDIA)
+    """Says whether this is a list of typed parts, and not a tool's result that happens to be a list."""
+    kinds = ("text", "tool", "function", "refusal", *REASONING_KEYS, *_MEDIA)
     if not isinstance(content, list) or not all(isinstance(part, dict | str) for part in content):
         return False
     typed = [named(part) for part in content if isinstance(part, dict)]
     if not typed:  # several bare strings may be as many answers, or a table's column, and must not be run together
         return len(content) < 2
     return any("text" in part or any(kind in str(part.get("type")) for kind in kinds) for part in typed)
-
-
-def _calls(given: Any) -> list[Message]:
-    given, calls = unpacked(given, "a tool call") or [], []
-    for call in [given] if isinstance(given, dict) else _a_list(given, "`tool_calls`"):
-        call = unpacked(call, "a tool call")
-        fields = named(call) if isinstance(call, dict) else {}
-        function = named(fields["function"]) if isinstance(fields.get("function"), dict) else fields
-        arguments = unpacked(first(function, "arguments", "parameters", "input", "args"), "a call's `arguments`") or {}
-        if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
-            raise BadRow("a tool call needs a `name`, and `arguments` that are an object")
-        function = {"name": function["name"], "arguments": _without_nulls(arguments, keep=True)}
-        calls.append(({"id": fields["id"]} if "id" in fields else {}) | {"type": "function", "function": function})
-    return calls
-
-
-def _a_list(value: Any, what: str) -> list[Any]:
-    if not isinstance(value, list):
-        raise BadRow(f"{what} must be a list")
-    return value
-
-
-def _without_nulls(value: Any, keep: bool = False, depth: int = 0) -> Any:
-    """In a schema, only a default can be null. Elsewhere a null has a meaning, and `keep` only checks the depth."""
-    if depth > MAX_DEPTH:
-        raise too_deep()
-    if isinstance(value, list):
-        return [_without_nulls(item, keep, depth + 1) for item in value]
-    if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if keep or item is not None or key == "default"}
-        return {key: _without_nulls(item, keep, depth + 1) for key, item in kept.items()}
-    return value

@@ -1,4 +1,4 @@
-"""Which rows of each source are taken. It needs only their numbers, so no other row is ever tokenised."""
+"""Chooses the rows to take from each source. It needs only their numbers, so no other row is ever tokenised."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from draftline.errors import BadInput
 
 
 def choose_rows(sources: Sequence[Source], rows: Sequence[int], limit: int | None, seed: int) -> list[np.ndarray]:
-    """For each source, a flag a row. No row is taken twice: training again on one is what passes are for."""
+    """Returns one flag for each row of each source. No row is taken twice, because passes already repeat rows."""
     rng = np.random.default_rng(seed)
     if not any(source.count or source.weight for source in sources):
         chosen = np.zeros(sum(rows), bool)

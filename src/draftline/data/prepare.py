@@ -1,4 +1,4 @@
-"""Turns the sources into a corpus, once: the result is cached under a key made of all that shapes it."""
+"""Turns the sources into a corpus. The result is cached under a key made of everything that shapes it."""
 
 import fcntl
 import hashlib
@@ -6,7 +6,8 @@ import json
 import shutil
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
@@ -18,22 +19,29 @@ from draftline.data.conversation import BadRow, Document
 from draftline.data.corpus import Corpus, write_corpus
 from draftline.data.files import guessed_encoding
 from draftline.data.mixing import choose_rows
+from draftline.data.printable import printable
 from draftline.data.render import Renderer, join_turns
+from draftline.data.repeats import Repeats, absorb, without_answers
 from draftline.data.report import Report, SourceReport
 from draftline.data.sources import Located, locate
 from draftline.data.tokenising import Settings, Tokens, renderer_for, tokenise
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
+from draftline.runs.checkpoints import Manifest
 from draftline.system import machine
 from draftline.system.storage import make_folder, publish
 
-# Has the target continue each prompt, by at most so many tokens.
+# This has the target continue each prompt, by at most so many tokens.
 Generate = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]
 
+READER_VERSION = 2  # raise it whenever some file would give other documents than before
 _BATCH = 1024  # rows. It shapes the corpus's file, and so the fingerprint that checkpoints hold.
 _ROWS_A_PROCESS = 4096  # fewer don't repay its start
+_BYTES_A_PROCESS = 4 * 2**20  # the same, for long rows
 _MOST_PROCESSES = 32
 _NOTHING_TO_LEARN = "under two tokens of response lie within data.max_tokens"
+ALL_CONTEXT = "it is labelled bad or has weight 0, so no response in it is supervised"
+REPEATED = "repeat the answers of another row, which are supervised only once"
 
 
 def prepare(job: Job, generate: Generate, on_progress: Callable[[int], None]) -> tuple[Corpus, Report]:
@@ -46,24 +54,38 @@ def prepare(job: Job, generate: Generate, on_progress: Callable[[int], None]) ->
     )
     renderer_for.cache_clear()  # a folder's tokenizer can change under the same name
     sources = [locate(source, cache) for source in data.sources]
-    folder = _cache_folder(job, sources, renderer_for(settings))
-    with (cache / f".{folder.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # a second run on the same data waits for the first one's result
-        if not folder.exists():
-            draft = cache / f".{folder.name}.draft"
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            with (draft / "rejects.jsonl").open("w", buffering=1) as rejects:
-                work = _Preparation(job, settings, sources, generate, on_progress, rejects)
-                write_corpus(draft / "documents.arrow", work.batches())
-                report = work.report
-                if not report.documents:
-                    raise BadInput(f"No row is usable. Raise data.max_tokens. {report}")
-                report.rejects = str(folder / "rejects.jsonl") if rejects.tell() else None
-            report.fingerprint = digest(draft / "documents.arrow")
-            (draft / "report.json").write_text(report.model_dump_json(indent=2))
-            publish(draft, folder)
-    return Corpus(folder), Report.model_validate_json((folder / "report.json").read_bytes())
+    trained_on = {manifest.data_fingerprint for manifest in map(Manifest.read, job.folder.checkpoints()) if manifest}
+
+    def prepared(folder: Path, settings: Settings) -> tuple[Corpus, Report]:
+        with (cache / f".{folder.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # a second run on the same data waits for the first one's result
+            if not folder.exists():
+                _write(folder, partial(_Preparation, job, settings, sources, generate, on_progress))
+        return Corpus(folder), _read_report(folder)
+
+    folder = _cache_folder(job, sources, renderer_for(settings), trained_on)
+    current = prepared(folder, settings)
+    if trained_on and current[1].fingerprint not in trained_on and not data.regenerate:
+        # The first reader may have begun this run, and its cache may be gone. It split documents in other places.
+        earlier = prepared(folder.with_name(f"{folder.name}-split"), replace(settings, split_by_tokens=True))
+        return earlier if earlier[1].fingerprint in trained_on else current
+    return current
+
+
+def _write(folder: Path, start: Callable[[IO[str]], "_Preparation"]) -> None:
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    with (draft / "rejects.jsonl").open("w", buffering=1) as rejects:
+        work = start(rejects)
+        write_corpus(draft / "documents.arrow", work.batches())
+        report = work.report
+        if not report.documents:
+            raise BadInput(f"No row is usable.{' Raise data.max_tokens.' * bool(report.left_out)} {report}")
+        report.rejects = printable(str(folder / "rejects.jsonl")) if rejects.tell() else None
+    report.fingerprint = digest(draft / "documents.arrow")
+    (draft / "report.json").write_text(report.model_dump_json(indent=2), encoding="utf-8")
+    publish(draft, folder)
 
 
 def fit(documents: Sequence[Document], max_tokens: int, origin: str, report: Report) -> list[Document]:
@@ -95,10 +117,11 @@ class _Preparation:
     def __post_init__(self) -> None:
         config = self.job.config
         self.data, self.report = config.data, Report(sources=list(map(_describe, self.sources)))
-        rows = [its.rows for its in self.report.sources]
+        rows = [source.rows for source in self.report.sources]
         self._chosen = choose_rows(self.data.sources, rows, self.data.max_samples, config.run.seed)
         self._counts = [int(flags.sum()) for flags in self._chosen]
         self._seen: set[int] = set()
+        self._repeats = Repeats()
         self._lengths = [array("i") for _ in self.sources]
         self._bad = [0] * len(self.sources)
         self._first_refusal: dict[int, BadRow] = {}
@@ -106,16 +129,23 @@ class _Preparation:
     def batches(self) -> Iterator[list[tuple[Document, int]]]:
         rows = chain.from_iterable(map(Located.rows, self.sources, self._chosen))
         source_of = (index for index, count in enumerate(self._counts) for _ in range(count))
-        processes = max(1, min(machine.cores(), _MOST_PROCESSES, sum(self._counts) // _ROWS_A_PROCESS))
-        for results in tokenise(iter(lambda: list(islice(rows, _BATCH)), []), self.settings, processes):
+        for results in tokenise(iter(lambda: list(islice(rows, _BATCH)), []), self.settings, self._processes()):
             pairs = zip(results, source_of, strict=False)
-            admitted = [(its, index) for its, index in pairs if self._admit(its, index) and isinstance(its, Tokens)]
+            admitted = [(row, index) for row, index in pairs if self._admit(row, index) and isinstance(row, Tokens)]
             if self.data.regenerate:
                 self._regenerate([tokens for tokens, _ in admitted])
+            elif self.data.deduplicate and not self.settings.split_by_tokens:
+                self._train_each_answer_once([tokens for tokens, _ in admitted])
             yield [(document, tokens.group) for tokens, index in admitted for document in self._keep(tokens, index)]
-            self.on_progress(sum(its.read for its in self.report.sources))
-        for its, lengths in zip(self.report.sources, self._lengths, strict=True):
-            its.note_lengths(np.asarray(lengths))
+            self.on_progress(sum(source.read for source in self.report.sources))
+        for source, lengths in zip(self.report.sources, self._lengths, strict=True):
+            source.note_lengths(np.asarray(lengths))
+
+    def _processes(self) -> int:
+        sizes = [sum(path.stat().st_size for path in located.files) for located in self.sources]
+        chosen_bytes = sum(size * flags.mean() for size, flags in zip(sizes, self._chosen, strict=True))
+        repaid = max(sum(self._counts) // _ROWS_A_PROCESS, int(chosen_bytes // _BYTES_A_PROCESS))
+        return max(1, min(machine.cores(), _MOST_PROCESSES, sum(self._counts), repaid))
 
     def _admit(self, result: Tokens | BadRow, index: int) -> bool:
         source = self.report.sources[index]
@@ -131,21 +161,42 @@ class _Preparation:
                     f"They are listed in {self.rejects.name}"
                 )
             return False
-        if self.data.deduplicate and result.identity in self._seen:
+        if self.data.deduplicate and result.identity in self._seen and (result.documents or result.turns):
             source.duplicated += 1
             return False
         self._seen.add(result.identity)
         return True
 
+    def _train_each_answer_once(self, conversations: list[Tokens]) -> None:
+        """Where a row goes on from an earlier one of the batch, its document takes the place of that row's last."""
+        by_last_answer: dict[int, Tokens] = {}
+        for tokens in conversations:
+            if count := self._repeats.count(tokens.keys):
+                tokens.documents = without_answers(tokens.documents, tokens.answers, count)
+                tokens.notes.add(REPEATED)
+                earlier = by_last_answer.get(tokens.keys[count - 1])
+                pair = [*earlier.documents[-1:], *tokens.documents[:1]] if earlier else []
+                if earlier and len(pair) == 2 and (joined := absorb(*pair)):
+                    earlier.documents, tokens.documents[0] = earlier.documents[:-1], joined
+            if tokens.keys:
+                by_last_answer[tokens.keys[-1]] = tokens
+
     def _keep(self, tokens: Tokens, index: int) -> list[Document]:
         source, max_tokens = self.report.sources[index], self.data.max_tokens
+        if not tokens.documents and not tokens.keys:
+            self._drop(BadRow(ALL_CONTEXT, origin=tokens.origin), index)
+            return []
+        if not tokens.documents and len(tokens.answers) == len(tokens.keys):  # other rows hold all of its answers
+            source.duplicated += 1
+            return []
         kept = fit(tokens.documents, max_tokens, tokens.origin, self.report)
+        source.note_row(tokens)
         if not kept:
             self._drop(BadRow(_NOTHING_TO_LEARN, origin=tokens.origin), index)
             return []
         source.kept += 1
         source.truncated += any(len(document.input_ids) > max_tokens for document in tokens.documents)
-        source.without_reasoning += tokens.lost_reasoning
+        source.note_documents(kept)
         self._lengths[index].extend(len(document.input_ids) for document in kept)
         return kept
 
@@ -156,23 +207,23 @@ class _Preparation:
     def _regenerate(self, conversations: list[Tokens]) -> None:
         """Each turn is written after the conversation's own history, so that tool results still fit it."""
         max_tokens = self.data.max_tokens
-        with_room = [turn for its in conversations for turn in its.turns if len(turn.prompt) + 2 <= max_tokens]
+        with_room = [turn for tokens in conversations for turn in tokens.turns if len(turn.prompt) + 2 <= max_tokens]
         with_room.sort(key=lambda turn: len(turn.prompt))  # neighbours are batched, and like lengths pad least
         limits = [min(self.data.max_new_tokens, max_tokens - len(turn.prompt)) for turn in with_room]
         for turn, response in zip(with_room, self.generate([t.prompt for t in with_room], limits), strict=True):
             turn.response.extend(response)
-        for its in conversations:
-            its.documents = join_turns(its.turns)
+        for tokens in conversations:
+            tokens.documents = join_turns(tokens.turns)
 
 
 def _describe(located: Located) -> SourceReport:
     if not (rows := located.count()):
         raise BadInput(f"{located.source.name} has no rows.")
     encodings = {name for path in located.files if (name := guessed_encoding(path))}
-    return SourceReport(name=located.source.name, rows=rows, encodings=sorted(encodings))
+    return SourceReport(name=printable(located.source.name), rows=rows, encodings=sorted(encodings))
 
 
-def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer) -> Path:
+def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer, trained_on: set[str]) -> Path:
     data, seed = job.config.data, job.config.run.seed
     parts: list[object] = [corpus.FORMAT, renderer.identity, data.max_tokens, data.max_samples]
     parts += [digest(path) for located in sources for path in located.files]
@@ -186,12 +237,20 @@ def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer) -> P
     def folder(*more: object) -> Path:
         return data.cache_dir / hashlib.sha256(json.dumps([*parts, *more]).encode()).hexdigest()[:24]
 
-    mix = [(len(its.files), its.source.count, its.source.weight, its.source.columns) for its in sources]
+    mix = [(len(s.files), s.source.count, s.source.weight, s.source.columns) for s in sources]
     is_mixed = any(count or weight for _, count, weight, _ in mix)
-    # Version 0.1 keyed by the above alone. What it prepared, perhaps with hours of the target, stays in use.
-    if folder().exists() and data.thinking is None and not is_mixed and not any(s.columns for s in data.sources):
-        return folder()
-    return folder(mix, is_mixed and seed, data.thinking, data.deduplicate, data.max_bad_share, job.target.vocab_size)
+    rest = (mix, is_mixed and seed, data.thinking, data.deduplicate, data.max_bad_share, job.target.vocab_size)
+    # Earlier versions used these keys, and misread some files. What they prepared stays in use only if this run has
+    # trained on it, or if it holds the target's responses, which took hours.
+    had_no_settings = data.thinking is None and not is_mixed and not any(s.columns for s in data.sources)
+    earlier = [path for path in (*[folder()] * had_no_settings, folder(*rest)) if path.exists()]
+    resumed = [path for path in earlier if _read_report(path).fingerprint in trained_on]
+    current = folder(*rest, READER_VERSION, sorted(renderer.stop_tokens))
+    return [*resumed, *earlier * data.regenerate, current][0]
+
+
+def _read_report(folder: Path) -> Report:
+    return Report.model_validate_json((folder / "report.json").read_bytes())
 
 
 def digest(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Prompts to measure on: each conversation of some files, up to its last response."""
+"""Reads prompts to measure on: each conversation of some files, up to its last response."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -16,17 +16,17 @@ from draftline.system import node
 def read_prompts(
     names: Sequence[str], renderer: Renderer, max_tokens: int, limit: int | None = None, seed: int = 0
 ) -> list[tuple[str, list[int]]]:
-    """Each with its source: the name as given, or the file's where that was a folder or a glob."""
+    """Returns each prompt with its source: the name as given, or the file's if that was a folder or a glob."""
     paths: dict[str, Path] = {}
     for name in names:
         files = locate(Source(path=str(node.data_path(name)))).files
         paths |= {name: files[0]} if len(files) == 1 else {str(file): file for file in files}
     sources = [Source(path=str(path)) for path in paths.values()]
     located = [Located(source, (path,)) for source, path in zip(sources, paths.values(), strict=True)]
-    chosen = choose_rows(sources, [its.count() for its in located], limit, seed)
+    chosen = choose_rows(sources, [source.count() for source in located], limit, seed)
     prompts = []
-    for name, its, flags in zip(paths, located, chosen, strict=True):
-        for origin, row in compress(its.records(), flags):
+    for name, source, flags in zip(paths, located, chosen, strict=True):
+        for origin, row in compress(source.records(), flags):
             prompts.append((name, renderer.prompts(read_row(row, origin))[-1]))
             if len(prompts[-1][1]) > max_tokens:
                 raise BadInput(f"{origin}: the prompt and the new tokens exceed the target's context.")

@@ -6,25 +6,46 @@ prompt, and then what it writes. So the mask needs no markers and no generation 
 
 import json
 import math
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from draftline.data.conversation import BadRow, Conversation, Document, Message
+from draftline.data.forms import OPENING_LEFT_OUT, without_opening
+from draftline.data.template import WITHOUT_REASONING, Served, Template, Tools
+from draftline.data.tools import with_arguments_as_text as with_arguments_as_text
 from draftline.errors import BadInput
+from draftline.target.files import locate, read_json
 
-# Templates look for a turn's reasoning under any of these.
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+NO_RESPONSE = "there is no response"
+_WINDOW_TURNS = 8  # how many turns are rendered before the window moves on
+_OVERLAP = 100  # how many characters are encoded again, so that new text is split as it would be within the whole
 
 
 @dataclass(frozen=True)
 class Turn:
     prompt: list[int]
-    response: list[int]  # up to and with the end-of-turn token
+    response: list[int]  # up to and with the stop token
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Says where the tokens of one supervised message lie."""
+
+    message: int
+    document: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Rendered:
+    messages: Sequence[Message]
+    documents: list[Document]
+    answers: list[Answer]
+    notes: set[str]  # what the report says about the row
 
 
 class Renderer:
@@ -38,120 +59,159 @@ class Renderer:
             raise BadInput(f"Can't load the tokenizer of {model}: {error}") from error
         if not self.tokenizer.chat_template:
             raise BadInput(f"{model} has no chat template. Use its instruction-tuned version.")
-        self._template = str(self.tokenizer.chat_template)
-        self._switches: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
-        reads = re.search(r"""[.'"](reasoning_content|reasoning|thinking)\b""", self._template)
-        self._shows_reasoning = thinking is not False and bool(reads or "<think>" in self._template)
+        configured = read_json(locate(model), "generation_config.json").get("eos_token_id")
+        listed = configured if isinstance(configured, list) else [configured]
+        self.stop_tokens: set[int] = {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
+        self._template = Template(self.tokenizer, thinking, self.stop_tokens)
 
     @property
     def identity(self) -> str:
-        """Changes whenever the rendering might."""
+        """This changes whenever the tokenizer or the template does."""
         tokenizer = self.tokenizer
         return json.dumps([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map])
 
     def prompts(self, conversation: Conversation, max_tokens: float = math.inf) -> list[list[int]]:
-        """What the target sees before each assistant turn, and at the end if one is still due.
+        """Returns what the target sees before each assistant turn, and at the end if one is still due.
 
-        Like `turns`, it ends with the first that is over `max_tokens`.
+        The list ends with the first prompt that is over `max_tokens`, or whose answer the later ones would need.
         """
         if given := conversation.tokenised:
             starts = np.flatnonzero(given.loss_mask[1:] & ~given.loss_mask[:-1]) + 1
             if not len(starts):
                 raise BadRow("no prompt comes before its supervised tokens", origin=conversation.origin)
             return [given.input_ids[:start].tolist() for start in starts]
-        ends, prompts = _assistant_turns(conversation), []
-        if conversation.messages[-1]["role"] != "assistant":
-            ends.append(len(conversation.messages))
-        for end in ends:
-            prompts.append(self._encode(self._text(conversation, end, generating=True)))
-            if len(prompts[-1]) > max_tokens:
-                break
+        prompts = []
+        with _about(conversation):
+            messages, _ = self._accepted(conversation)
+            due = [] if messages[-1]["role"] == "assistant" else [{"role": "assistant"}]
+            for end, message in enumerate([*messages, *due]):
+                if message["role"] == "assistant":
+                    prompts.append(self._encode(self._template.prompt(messages[:end], conversation.tools)))
+                    if len(prompts[-1]) > max_tokens or message.get("unanswered"):
+                        break
         return prompts
 
     def next_prompt(self, conversation: Conversation) -> list[int]:
-        return self._encode(self._text(conversation, len(conversation.messages), generating=True))
+        with _about(conversation):
+            return self._encode(self._template.prompt(conversation.messages, conversation.tools))
+
+    def render(self, conversation: Conversation, max_tokens: float = math.inf) -> Rendered:
+        """Turns share a document while each prompt extends the text so far.
+
+        It ends with the first turn whose prompt is over `max_tokens`.
+        """
+        with _about(conversation):
+            if not _has_response(conversation):
+                raise BadRow(NO_RESPONSE, ". Add one, or set data.regenerate=true.")
+            messages, notes = self._accepted(conversation)
+            rendered = None
+            if len(messages) > 2 * _WINDOW_TURNS:
+                with suppress(BadRow):
+                    rendered = self._render(messages, conversation.tools, max_tokens, windowed=True)
+            rendered = rendered or self._render(messages, conversation.tools, max_tokens, windowed=False)
+        rendered.notes.update(notes)
+        return rendered
 
     def turns(self, conversation: Conversation, max_tokens: float = math.inf) -> list[Turn]:
-        turns = []
-        for index in _assistant_turns(conversation):
-            before = self._text(conversation, index, generating=True)
-            response = self._response(conversation, index, before)
-            prompt, whole = self._encode(before), self._encode(before + response)
-            merged = whole[: len(prompt)] != prompt  # a token spans the border, as it can't when serving
-            turns.append(Turn(prompt, self._encode(response) if merged else whole[len(prompt) :]))
-            if len(prompt) > max_tokens:
-                break
-        if not turns:
-            raise BadRow("there is no response", ". Add one, or set data.regenerate=true.", conversation.origin)
-        return turns
+        rendered = self.render(conversation, max_tokens)
+        ids = [document.input_ids.tolist() for document in rendered.documents]
+        return [Turn(ids[a.document][: a.start], ids[a.document][a.start : a.end]) for a in rendered.answers]
 
     def loses_reasoning(self, conversation: Conversation) -> bool:
-        return not self._shows_reasoning and any(m.get("reasoning_content") for m in conversation.messages)
+        return WITHOUT_REASONING in self.render(conversation).notes
 
-    def _response(self, conversation: Conversation, index: int, before: str) -> str:
-        """What the target writes after the prompt `before`, for this turn."""
-        # The line break after the end-of-turn token is the template's: the target has stopped by then.
-        after, message = self._text(conversation, index + 1, generating=False).rstrip(), conversation.messages[index]
-        for call in message.get("tool_calls", ()):
-            if call.get("function", call)["name"] not in after:
-                raise self._would_lose("tool_calls", conversation)
-        if after.startswith(before):
-            return after[len(before) :]
-        if after.startswith(before.rstrip()):
-            return after[len(before.rstrip()) :].lstrip()
-        # Some templates open a thought in the prompt, and leave it out of every finished turn.
-        if (thought := _OPEN_THOUGHT.search(before)) and after.startswith(opening := before[: thought.start()]):
-            answer = after[len(opening) :].removeprefix("</think>").lstrip()
-            if not answer.startswith("<think>"):
-                reasoning = message.get("reasoning_content", "") if self._shows_reasoning else ""
-                return f"{reasoning}\n</think>\n\n{answer}"
-        raise BadRow(
-            "the chat template renders a turn unlike its own generation prompt",
-            f", so the target would never write turn {index + 1} so. Set data.regenerate=true, or data.thinking.",
-            conversation.origin,
-        )
-
-    def _text(self, conversation: Conversation, end: int, generating: bool) -> str:
-        messages, tools = list(map(self._for_template, conversation.messages[:end])), conversation.tools
-        for key, used in (("tools", tools), ("tool_calls", any(m.get("tool_calls") for m in messages))):
-            if used and key not in self._template:
-                raise self._would_lose(key, conversation)
-        options = {"tools": tools, "add_generation_prompt": generating, "tokenize": False} | self._switches
-        try:
+    def _accepted(self, conversation: Conversation) -> tuple[Sequence[Message], list[str]]:
+        """Returns the turns in a form that the template takes, and notes on what that left out."""
+        messages = (self._template.renders_calls and conversation.with_parsed_tags) or conversation.messages
+        if [message["role"] for message in messages[:2]] == ["system", "assistant"]:
             try:
-                text: str = self.tokenizer.apply_chat_template(messages, **options)
-            except TypeError:  # it may want a call's arguments as a string
-                text = self.tokenizer.apply_chat_template(list(map(with_arguments_as_text, messages)), **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow("the target's chat template refuses it", f": {error}", conversation.origin) from error
-        if any(tool.get("function", tool)["name"] not in text for tool in tools or ()):
-            raise self._would_lose("tools", conversation)
-        return text
+                self._template.served(messages[:1], messages[1], conversation.tools)
+            except BadRow:
+                return without_opening(messages), [OPENING_LEFT_OUT]
+        return messages, []
 
-    def _for_template(self, message: Message) -> Message:
-        if "reasoning_content" not in message:
-            return message
-        return message | dict.fromkeys(_REASONING_KEYS, message["reasoning_content"] * self._shows_reasoning)
+    def _render(self, messages: Sequence[Message], tools: Tools, max_tokens: float, windowed: bool) -> Rendered:
+        documents: list[list[int]] = []
+        answers, notes, tail = [], set[str](), ""
+        turns = _ServedTurns(self._template, messages, tools, windowed)
+        for index, is_new, context, served in turns:
+            if is_new:
+                documents.append([])
+                tail = ""
+            ids = documents[-1]
+            ids += self._encode_after(tail, context)
+            start, tail = len(ids), (tail + context)[-_OVERLAP:]
+            ids += self._encode_after(tail, served.response)
+            tail = (tail + served.response)[-_OVERLAP:]
+            answers.append(Answer(index, len(documents) - 1, start, len(ids)))
+            notes |= served.notes
+            if start > max_tokens:
+                break
+        turns.verify()
+        masks = [np.zeros(len(ids), bool) for ids in documents]
+        for answer in answers:
+            masks[answer.document][answer.start : answer.end] = True
+        arrays = [Document(np.array(ids, np.int32), mask) for ids, mask in zip(documents, masks, strict=True)]
+        return Rendered(messages, arrays, answers, notes)
 
-    def _would_lose(self, key: str, conversation: Conversation) -> BadRow:
-        reason = f"the target's chat template would lose its `{key}`"
-        return BadRow(
-            reason, ". Leave such rows out for this target, or raise data.max_bad_share.", conversation.origin
-        )
+    def _encode_after(self, tail: str, text: str) -> list[int]:
+        """No token spans the border between a prompt and a response, as none can when serving."""
+        known, whole = self._encode(tail) if tail else [], self._encode(tail + text)
+        return whole[len(known) :] if whole[: len(known)] == known else self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def with_arguments_as_text(message: Message) -> Message:
-    def as_text(call: Message) -> Message:
-        return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+class _ServedTurns:
+    """Yields each supervised turn's index, whether it starts a document, the context that it adds, and its text.
 
-    return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
+    Rendering the whole history for each turn takes quadratic time. With `windowed`, the template sees only the
+    opening and the last few turns, and each document is then compared with one rendering of the whole.
+    """
+
+    def __init__(self, template: Template, messages: Sequence[Message], tools: Tools, windowed: bool) -> None:
+        self._template, self._messages, self._tools, self._windowed = template, messages, tools, windowed
+        self._assistants = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        self._pieces: list[str] = []  # of the present document
+        self._unverified: int | None = None  # the index of its last turn, if any turn was rendered in a window
+
+    def __iter__(self) -> Iterator[tuple[int, bool, str, Served]]:
+        indexes = [index for index in self._assistants if is_supervised(self._messages[index])]
+        start, text, age = 0, "", 0
+        for number, index in enumerate(indexes):
+            if self._windowed and age >= _WINDOW_TURNS:
+                start, age = indexes[number - 2], 0
+                text = _whole(self._served(indexes[number - 1], start))
+            served = self._served(index, start)
+            if is_new := not (text and served.prompt.startswith(text)):
+                self.verify()
+                served, start, age = self._served(index, 0) if start else served, 0, 0
+                self._pieces, text = [], ""
+            context, text, age = served.prompt[len(text) :], _whole(served), age + 1
+            self._pieces += [context, served.response]
+            self._unverified = index if start else None
+            yield index, is_new, context, served
+
+    def verify(self) -> None:
+        if self._unverified is not None and "".join(self._pieces) != _whole(self._served(self._unverified, 0)):
+            raise BadRow("the template's text for a turn depends on turns long before it")
+
+    def _served(self, index: int, start: int) -> Served:
+        opening = self._messages[: self._assistants[0]] if start else []
+        return self._template.served([*opening, *self._messages[start:index]], self._messages[index], self._tools)
+
+
+def is_supervised(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _has_response(conversation: Conversation) -> bool:
+    return any(message["role"] == "assistant" and not message.get("unanswered") for message in conversation.messages)
 
 
 def join_turns(turns: Iterable[Turn]) -> list[Document]:
-    """Turns share a document while each prompt extends the text so far.
+    """Turns share a document while each prompt extends the tokens so far.
 
     A template that rewrites earlier turns, as Qwen's does with their reasoning, starts a new one.
     """
@@ -162,10 +222,17 @@ def join_turns(turns: Iterable[Turn]) -> list[Document]:
             ids, mask = [], []
             documents.append((ids, mask))
         mask += [False] * (len(turn.prompt) - len(ids)) + [True] * len(turn.response)
-        ids[:] = turn.prompt + turn.response
+        ids += turn.prompt[len(ids) :] + turn.response
     return [Document(np.array(ids, np.int32), np.array(mask, bool)) for ids, mask in documents]
 
 
-def _assistant_turns(conversation: Conversation) -> list[int]:
-    messages: Sequence[dict[str, str]] = conversation.messages
-    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+def _whole(served: Served) -> str:
+    return served.prompt + served.response
+
+
+@contextmanager
+def _about(conversation: Conversation) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as refusal:
+        raise refusal.at(conversation.origin) from None

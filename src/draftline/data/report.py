@@ -1,11 +1,18 @@
-"""What became of each source's rows."""
+"""Says what became of each source's rows."""
+
+from collections.abc import Iterable
 
 import numpy as np
 from pydantic import BaseModel
 
-from draftline.data.conversation import BadRow
+from draftline.data.conversation import BadRow, Document
+from draftline.data.printable import printable
+from draftline.data.template import WITHOUT_REASONING
+from draftline.data.tokenising import Tokens
 
 _MOST_LISTED = 5
+_MOST_COLUMNS = 20
+_COSTLY = 2  # the report warns when split conversations take this many times their own tokens
 
 
 class Dropped(BaseModel):
@@ -22,6 +29,11 @@ class SourceReport(BaseModel):
     truncated: int = 0
     duplicated: int = 0
     without_reasoning: int = 0  # kept, but the template or data.thinking leaves their reasoning out
+    notes: dict[str, int] = {}  # how many rows each one applies to
+    used_columns: list[str] = []
+    unused_columns: list[str] = []  # only those that hold text
+    tokens: int = 0
+    history_tokens: int = 0  # of those, the ones that are there only because a conversation is in several documents
     dropped: dict[str, Dropped] = {}  # by reason
     lengths: dict[str, int] = {}  # of its documents, in tokens
 
@@ -31,26 +43,53 @@ class SourceReport(BaseModel):
         dropped.rows += 1
         dropped.first += [refusal.origin.removeprefix(f"{self.name}, ")][: _MOST_LISTED - len(dropped.first)]
 
+    def note_row(self, tokens: Tokens) -> None:
+        self.used_columns = _extended(self.used_columns, tokens.used_columns)
+        self.unused_columns = _extended(self.unused_columns, tokens.unused_columns)
+        self.without_reasoning += WITHOUT_REASONING in tokens.notes
+        for note in sorted(tokens.notes - {WITHOUT_REASONING}):
+            self.notes[note] = self.notes.get(note, 0) + 1
+
+    def note_documents(self, documents: list[Document]) -> None:
+        """Counts the tokens of one conversation."""
+        if not documents:
+            return
+        total, longest = sum(len(d.input_ids) for d in documents), max(documents, key=lambda d: len(d.input_ids))
+        once = len(longest.input_ids) + sum(int(d.loss_mask.sum()) for d in documents if d is not longest)
+        self.tokens += total
+        self.history_tokens += total - once
+
     def note_lengths(self, lengths: np.ndarray) -> None:
         for name, share in (("shortest", 0), ("median", 0.5), ("95%", 0.95), ("longest", 1)) * bool(len(lengths)):
             self.lengths[name] = int(np.quantile(lengths, share))
 
+    def remarks(self) -> list[str]:
+        """Returns the lines that `inspect` shows too."""
+        lines = [f"columns used: {', '.join(self.used_columns)}"] * bool(self.used_columns)
+        if self.unused_columns:
+            lines.append(f"columns with text that is not used: {', '.join(self.unused_columns)}")
+        notes = {WITHOUT_REASONING: self.without_reasoning} | self.notes
+        lines += [f"{rows:,} {note}" for note, rows in notes.items() if rows]
+        if self.tokens and (cost := self.tokens / (self.tokens - self.history_tokens)) >= _COSTLY:
+            lines.append(
+                f"WARNING: the template rewrites earlier turns, so conversations are split into documents that repeat "
+                f"their history. They take {cost:.1f} times the tokens. A lower data.max_tokens limits that."
+            )
+        lines += [f"not UTF-8, so read as {name}; check the text with `draftline inspect`" for name in self.encodings]
+        return list(map(printable, lines))
+
     def __str__(self) -> str:
-        dropped = sum(its.rows for its in self.dropped.values())
+        count = sum(dropped.rows for dropped in self.dropped.values())
         lines = [
             f"{self.name}: {self.read:,} of {self.rows:,} rows read, {self.kept:,} kept "
-            f"({self.truncated:,} truncated), {self.duplicated:,} duplicated, {dropped:,} dropped"
+            f"({self.truncated:,} truncated), {self.duplicated:,} duplicated, {count:,} dropped"
         ]
         if self.lengths:
             lines.append("tokens a document: " + ", ".join(f"{name} {n:,}" for name, n in self.lengths.items()))
-        for reason, its in self.dropped.items():
-            lines.append(
-                f"{its.rows:,} dropped, as {reason}: {'; '.join(its.first)}{'; ...' * (its.rows > _MOST_LISTED)}"
-            )
-        if self.without_reasoning:
-            lines.append(f"{self.without_reasoning:,} have reasoning that the template or data.thinking leaves out")
-        lines += [f"not UTF-8, so read as {name}; check it with `draftline inspect`" for name in self.encodings]
-        return "\n    ".join(lines)
+        for reason, dropped in self.dropped.items():
+            places = "; ".join(dropped.first) + "; ..." * (dropped.rows > _MOST_LISTED)
+            lines.append(f"{dropped.rows:,} dropped, as {reason}: {places}")
+        return printable("\n    ".join(lines + self.remarks()))
 
 
 class Report(BaseModel):
@@ -77,4 +116,9 @@ class Report(BaseModel):
                 f"data.max_tokens; the first is {self.left_out[0]}."
             )
         rejects = [f"Every dropped row is listed in {self.rejects}"] if self.rejects else []
-        return "\n  ".join([text, *map(str, self.sources), *rejects])
+        return printable("\n  ".join([text, *map(str, self.sources), *rejects]))
+
+
+def _extended(names: list[str], more: Iterable[str]) -> list[str]:
+    new = [name for name in more if name not in names]
+    return list(dict.fromkeys([*names, *map(printable, new)]))[:_MOST_COLUMNS] if new else names

@@ -1,4 +1,4 @@
-"""From an entry of data.files to the files that it stands for."""
+"""Finds the files for which an entry of data.files stands."""
 
 import glob
 import hashlib
@@ -17,9 +17,9 @@ from draftline.jobs import preflight
 from draftline.system.node import data_path
 from draftline.system.storage import make_folder, write_atomically
 
-Row = tuple[str, Any, Mapping[str, str]]  # its origin, itself, and its source's column mapping
+Row = tuple[str, Any, Mapping[str, str]]  # a row's origin, the row, and its source's column mapping
 
-# What lies beside the data in a folder.
+# These files lie beside the data in a folder.
 _BESIDE = re.compile(
     r"(readme|licen[cs]e|notice)(\..*)?|dataset_(infos?|dict)\.json|state\.json|.*\.(md|py|pt|safetensors|ya?ml|lock)",
     re.IGNORECASE,
@@ -39,7 +39,7 @@ class Located:
         return sum(1 for _ in self.records(contents=False))
 
     def rows(self, chosen: Iterable[bool]) -> Iterator[Row]:
-        """Those whose flag is set."""
+        """Yields the rows whose flag is set."""
         return ((origin, row, self.source.columns) for origin, row in compress(self.records(), chosen))
 
 
@@ -49,7 +49,7 @@ def locate(source: Source, cache_dir: Path | None = None) -> Located:
 
 
 def is_here(data: DataConfig) -> bool:
-    """Whether all the data can be read with no download."""
+    """Says whether all the data can be read with no download."""
     try:
         for source in data.sources:
             files = _downloaded(source, data.cache_dir) if source.hub else _expand(source)
@@ -84,7 +84,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _download(source: Source, cache_dir: Path) -> list[Path]:
-    """The first download is kept to: a resumed run needs the same rows, whatever the Hub has by then."""
+    """The first download stays in use, because a resumed run needs the same rows, whatever the Hub has by then."""
     if files := _downloaded(source, cache_dir):
         return files
     preflight.require("train", "datasets")

@@ -1,5 +1,6 @@
-"""From rows to tokens, in order: here, or on every core when there are many."""
+"""Turns rows into tokens, in their order. It uses every core when there is much to do."""
 
+import math
 import multiprocessing
 import signal
 import sys
@@ -14,9 +15,14 @@ import numpy as np
 
 from draftline.data.conversation import BadRow, Document
 from draftline.data.forms import read_row
-from draftline.data.render import Renderer, Turn, join_turns
+from draftline.data.render import Answer, Renderer, Turn, is_supervised, join_turns
+from draftline.data.repeats import history_keys
 from draftline.data.sources import Row
 from draftline.system.processes import stop_with_parent
+
+_BATCHES_AHEAD = 3
+_CONTEXT_ONLY = "have a turn of weight 0, which is context only"
+_LATER_PROMPTS = "have later prompts that need the target's own answers first, which `draftline regenerate` writes"
 
 
 @dataclass(frozen=True)
@@ -27,18 +33,23 @@ class Settings:
     vocab_size: int
     prompts_only: bool = False  # as the target will write the responses
     trust_remote_code: bool = False
+    split_by_tokens: bool = False  # as the first reader did, which only a run that it began needs
 
 
 @dataclass
 class Tokens:
-    """Of one conversation."""
+    """The tokens of one conversation."""
 
     origin: str
     group: int  # rows that open alike are one conversation: a repeat, or the same one at another length
     identity: int = 0  # equal for rows that give the same tokens, whatever their forms
     documents: list[Document] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)  # with no responses yet, in place of documents
-    lost_reasoning: bool = False
+    answers: list[Answer] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)  # for each answer, its `history_keys`
+    notes: set[str] = field(default_factory=set)  # what the report says about the row
+    used_columns: tuple[str, ...] = ()
+    unused_columns: tuple[str, ...] = ()
 
 
 def tokenise(batches: Iterable[list[Row]], settings: Settings, processes: int) -> Iterator[list[Tokens | BadRow]]:
@@ -46,14 +57,16 @@ def tokenise(batches: Iterable[list[Row]], settings: Settings, processes: int) -
     if processes == 1:
         yield from (tokenise_batch(batch, settings) for batch in batches)
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_helper)
-    pending: deque[Future[list[Tokens | BadRow]]] = deque()
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_process)
+    pending: deque[list[Future[list[Tokens | BadRow]]]] = deque()
     try:
         for batch in batches:
-            pending.append(pool.submit(tokenise_batch, batch, settings))
-            if len(pending) > processes + 1:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+            size = math.ceil(len(batch) / processes)  # even one batch of long rows keeps all processes busy
+            parts = (batch[start : start + size] for start in range(0, len(batch), size))
+            pending.append([pool.submit(tokenise_batch, part, settings) for part in parts])
+            if len(pending) > _BATCHES_AHEAD:
+                yield [result for future in pending.popleft() for result in future.result()]
+        yield from ([result for future in futures for result in future.result()] for futures in pending)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -80,14 +93,25 @@ def _tokenise_row(row: Row, settings: Settings) -> Tokens:
         opening = given.input_ids[: given.loss_mask.argmax() or None].tobytes()
     else:
         opening = next((m["content"] for m in conversation.messages if m["role"] == "user"), "").encode()
-    tokens = Tokens(origin, _number(opening))
+    tokens = Tokens(origin, _number(opening), notes=set(conversation.notes))
+    tokens.used_columns, tokens.unused_columns = conversation.used_columns, conversation.unused_columns
     if settings.prompts_only:
         tokens.turns = [Turn(prompt, []) for prompt in renderer.prompts(conversation, settings.max_tokens)]
-        arrays = [np.array(turn.prompt, np.int32) for turn in tokens.turns]
+        tokens.notes.update(_LATER_PROMPTS for message in conversation.messages if message.get("unanswered"))
+    elif given:
+        tokens.documents = [given]
     else:
-        tokens.documents = [given] if given else join_turns(renderer.turns(conversation, settings.max_tokens))
-        tokens.lost_reasoning = renderer.loses_reasoning(conversation)
-        arrays = [document.input_ids for document in tokens.documents]
+        rendered = renderer.render(conversation, settings.max_tokens)
+        keys = history_keys(rendered.messages, conversation.tools)
+        tokens.documents, tokens.answers = rendered.documents, rendered.answers
+        if settings.split_by_tokens:
+            pairs = zip(
+                *(f(conversation, settings.max_tokens) for f in (renderer.prompts, renderer.turns)), strict=False
+            )
+            tokens.documents = join_turns(Turn(prompt, turn.response) for prompt, turn in pairs)
+        tokens.keys = [key for key, m in zip(keys, rendered.messages, strict=True) if is_supervised(m)]
+        tokens.notes.update(rendered.notes, (_CONTEXT_ONLY for m in rendered.messages if m.get("weight") == 0))
+    arrays = [np.array(turn.prompt, np.int32) for turn in tokens.turns] + [d.input_ids for d in tokens.documents]
     for ids in arrays:
         if len(outside := ids[(ids < 0) | (ids >= settings.vocab_size)]):
             raise BadRow(
@@ -101,7 +125,7 @@ def _number(content: bytes) -> int:
     return int.from_bytes(sha256(content).digest()[:8])
 
 
-def _start_helper() -> None:
+def _start_process() -> None:
     stop_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would spend seconds importing it

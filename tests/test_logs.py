@@ -1,0 +1,226 @@
+"""Traffic logs, prompts alone, and the other rows in which text could be lost."""
+
+import json
+import re
+
+import pytest
+from reading import conversations
+
+from draftline.data.conversation import BadRow
+from draftline.data.forms import read_row
+from draftline.errors import BadInput
+
+S, Q, A = ({"role": role, "content": role[0].upper()} for role in ("system", "user", "assistant"))
+CHAT = {"id": "c", "object": "chat.completion", "choices": [{"index": 0, "message": A, "finish_reason": "stop"}]}
+ANTHROPIC = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "A"}], "usage": {}}
+ITEM = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "A"}]}
+RESPONSES = {"object": "response", "status": "completed", "instructions": "S", "output": [ITEM]}
+REQUEST = {"model": "m", "messages": [S, Q]}
+
+
+def read(row, **columns):
+    return list(read_row(row, "here", columns).messages)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        REQUEST | {"response": "A"},
+        REQUEST | {"completion": A},
+        REQUEST | {"response": CHAT},
+        REQUEST | {"response": json.dumps(CHAT)},
+        REQUEST | CHAT,
+        {"request": REQUEST, "response": CHAT, "query": "api-version=1"},
+        {"request_body": json.dumps(REQUEST), "response_body": json.dumps(CHAT)},
+        {"request": repr(REQUEST), "response": repr(CHAT)},
+        {"request.messages": repr([S, Q]), "response.choices": repr(CHAT["choices"])},
+        {"custom_id": "1", "body": REQUEST, "response": {"status_code": 200, "body": CHAT}, "error": None},
+        {"span": {"request": {"body": REQUEST}, "response": "A"}},
+        {"input": [S, Q], "output": CHAT},
+        {"input": REQUEST, "preferred_output": [A], "non_preferred_output": [A | {"content": "B"}]},
+        {"request": REQUEST, "response": {"message": A, "done": True}},
+        {"messages": [S, Q, A], "response": CHAT},
+        {"instructions": "S", "input": "U", "output": [ITEM]},
+        {"request": {"instructions": "S", "input": "U", "reasoning": {"effort": "low"}}, "response": RESPONSES},
+        {"request": {"input": [S, Q | {"content": [{"type": "input_text", "text": "U"}]}]}, "response": RESPONSES},
+        {"params": {"system": "S", "messages": [Q]}, "result": {"type": "succeeded", "message": ANTHROPIC}},
+        {"modelInput": {"system": [{"type": "text", "text": "S"}], "messages": [Q]}, "modelOutput": ANTHROPIC},
+        {"prompt": repr([S, Q]), "completion": repr([A])},
+        {"messages": repr([S, Q, A]).replace("}, {", "}\n {")},
+        {"system": "S", "conversations": [{"from": "human", "value": "U"}], "response": "A"},
+    ],
+)
+def test_a_request_is_read_beside_its_response(row):
+    assert read(row) == [S, Q, A]
+
+
+@pytest.mark.parametrize("path", ["got.list.0.text", "Got.list[0].text", "got.list.-1.text"])
+def test_columns_take_dotted_paths(path):
+    row = {"sent": {"chat": [S, Q]}, "got": json.dumps({"list": [{"text": "A"}]})}
+    assert read(row, messages="sent.chat", response=path) == [S, Q, A]
+    with pytest.raises(BadRow, match=re.escape("no column 'got.list.1'")):
+        read(row, messages="sent.chat", response="got.list.1")
+
+
+SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "7"}}}
+TRACE = [
+    Q,
+    {"role": "assistant", "content": "", "reasoning_content": "R", "tool_calls": [{"id": "c1"} | CALL]},
+    {"role": "tool", "content": "", "tool_call_id": "c1"},
+    A,
+]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "tools": [{"type": "function", "name": "tide", "parameters": SCHEMA}],
+            "input": [
+                Q,
+                {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "R"}]},
+                {"type": "function_call", "id": "fc", "call_id": "c1", "name": "tide", "arguments": '{"port": "7"}'},
+                {"type": "function_call_output", "call_id": "c1", "output": ""},
+            ],
+            "output": [{"type": "reasoning", "summary": [], "encrypted_content": "x"}, ITEM],
+        },
+        {
+            "tools": [{"name": "tide", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}}],
+            "messages": [
+                Q,
+                {
+                    "role": "assistant",
+                    "content": [
+                        {"type": "redacted_thinking", "data": "x"},
+                        {"type": "thinking", "thinking": "R", "signature": "x"},
+                        {"type": "tool_use", "id": "c1", "name": "tide", "input": {"port": "7"}},
+                    ],
+                },
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1"}]},
+            ],
+            "response": ANTHROPIC,
+        },
+    ],
+)
+def test_each_api_s_tools_and_reasoning(row):
+    conversation = read_row(row, "here")
+    assert (list(conversation.messages), conversation.tools) == (TRACE, TOOLS)
+
+
+JSON_TAG = '<tool_call>\n{"name": "tide", "arguments": {"port": "7"}}\n</tool_call>'
+XML_TAG = "<tool_call>\n<function=tide>\n<parameter=port>\n7\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("role", ["tool", "user"])
+@pytest.mark.parametrize("tag", [JSON_TAG, XML_TAG, JSON_TAG.replace('"', "'")])
+def test_tags_in_the_text_become_calls_and_results(tag, role):
+    results = "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"
+    turns = [S | {"content": f"S\n<tools>\n{json.dumps(TOOLS)}\n</tools>"}, Q, A | {"content": f"A\n{tag}\n{tag}"}]
+    assert read({"tools": TOOLS, "messages": [*turns, {"role": role, "content": results}]}) == [
+        *(S, Q, A | {"tool_calls": [CALL, CALL]}),
+        *({"role": "tool", "content": text} for text in "12"),
+    ]
+
+
+def test_tags_that_are_explained_or_that_the_target_wrote_stay_text():
+    for text, more in ((f"Write {JSON_TAG} to call it.", {}), (JSON_TAG, {"regenerated": {"cut_off": False}})):
+        assert read({"tools": TOOLS, "messages": [Q, A | {"content": text}]} | more)[1] == A | {"content": text}
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ({"content": "R\n</think>\n\nA"}, {"reasoning_content": "R"}),
+        ({"content": "R</think>A", "reasoning_content": ""}, {"reasoning_content": "R"}),
+        ({"content": "<think>R</think>A", "reasoning": "R"}, {"reasoning_content": "R"}),
+        ({"content": "\n</think>\n\nA"}, {}),
+        ({"reasoning_details": [{"type": "reasoning.text", "text": "R"}]}, {"reasoning_content": "R"}),
+        ({"content": "<think>\nR"}, {"content": "", "reasoning_content": "R", "cut_off": True}),
+        ({"content": "Use `</think>`."}, {"content": "Use `</think>`.", "reasoning_content": ""}),
+        ({"content": None, "refusal": "A"}, {}),
+        ({"weight": 0}, {"weight": 0}),
+        ({"loss_weight": "0.0"}, {"weight": 0}),
+        ({"weight": 0.5}, {}),
+    ],
+)
+def test_an_answer_s_reasoning_and_weight(answer, expected):
+    assert read({"messages": [Q, A | answer]}) == [Q, A | expected]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"choices": [{"message": A, "finish_reason": "length"}]},
+        ANTHROPIC | {"stop_reason": "max_tokens"},
+        RESPONSES | {"status": "incomplete"},
+    ],
+)
+def test_a_log_says_when_an_answer_was_cut_off(response):
+    assert read(REQUEST | {"response": response})[-1] == A | {"cut_off": True}
+
+
+@pytest.mark.parametrize(
+    ("row", "texts", "used", "unused"),
+    [
+        ({"problem": "P", "solution": "It is 5.", "answer": "5"}, ["P", "It is 5."], "problem solution", "answer"),
+        ({"question": "P", "context": "C", "answer": "A", "n": 1}, ["P\n\nC", "A"], "question answer context", ""),
+        ({"Prompt": "P", "input": "C", "response": "A", "hint": "H"}, ["P\n\nC", "A"], "Prompt response input", "hint"),
+        ({"prompt": "Do a b", "input": "a b", "response": "A"}, ["Do a b", "A"], "prompt response input", ""),
+        ({"request": REQUEST, "response": CHAT}, ["S", "U", "A"], "request.messages response", "request.model"),
+        ({"messages": [Q], "response": {"error": "busy"}}, ["U"], "messages", "response.error"),
+        ({"prompt": "P", "response": '{"role": "cook"}'}, ["P", '{"role": "cook"}'], "prompt response", ""),
+        ({"prompt": "P", "response": "A", "turns": 2}, ["P", "A"], "prompt response", ""),
+        ({"messages": [Q, A | {"content": "B"}], "response": ANTHROPIC}, ["U", "BA"], "messages response", ""),
+        ({"messages": [A, Q, A]}, ["U", "A"], "messages", ""),
+        ({"messages": [Q | {"content": [{"text": "a"}, {"text": "b"}]}]}, ["a\nb"], "messages", ""),
+    ],
+)  # fmt: skip
+def test_text_is_used_or_its_column_is_named(row, texts, used, unused):
+    conversation = read_row(row, "here")
+    assert [message["content"] for message in conversation.messages] == texts
+    assert (" ".join(conversation.used_columns), " ".join(conversation.unused_columns)) == (used, unused)
+
+
+PROMPTS = ["When is high water, and where?", "Given a, input, and b, add them.", '[Urgent] Say "hi".']
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\r\n\r\n".join(PROMPTS)),
+        ("a.json", json.dumps(PROMPTS)),
+        ("a.json", json.dumps({"prompts": PROMPTS}, indent=1)),
+        ("a.jsonl", "\n".join(map(json.dumps, PROMPTS))),
+        ("a.jsonl", "\n".join(json.dumps({"turns": [text], "id": 1}) for text in PROMPTS)),
+        ("a.jsonl", "\n".join(json.dumps({"turns": [{"content": text}]}) for text in PROMPTS)),
+    ],
+)
+def test_prompts_alone(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert [c.messages for c in conversations(tmp_path / name)] == [(Q | {"content": text},) for text in PROMPTS]
+
+
+def test_later_prompts_wait_for_the_answers_before_them():
+    expected = [Q, {"role": "assistant", "content": "", "unanswered": True}, Q | {"content": "V"}]
+    assert read({"turns": ["U", "V"]}) == read({"asked": ["U", "V"]}, prompt="asked") == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"custom_id": "1", "response": {"body": CHAT}}, "a response but no prompt"),
+        ({"prompt": {"0": "a"}, "response": {"0": "b"}}, 'orient="records"'),
+        ({"0": {"prompt": "a"}, "1": {"prompt": "b"}}, 'orient="records"'),
+        ({"columns": ["prompt"], "index": [0], "data": [["a"]]}, 'orient="records"'),
+        (REQUEST | {"response": [{"choices": [{"delta": A}]}] * 2}, "a stream of chunks"),
+        (REQUEST | {"response": {"text": "A"}}, "Give the answer's path"),
+        ({"input": "U", "previous_response_id": "r", "output": [ITEM]}, "earlier turns are not in the row"),
+        ({"prompt": "[{'role': 'user', 'content': 'Ti...", "completion": "A"}, "Python's quoting"),
+    ],
+)
+def test_a_refusal_names_its_cause(tmp_path, row, cause):
+    (tmp_path / "rows.json").write_text(json.dumps(row))
+    with pytest.raises(BadInput, match=re.escape(cause)):
+        conversations(tmp_path / "rows.json")
