@@ -1,20 +1,22 @@
 """A file's bytes become the text that was saved."""
 
 import json
+import os
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
-from draftline.config.schema import Source
 from draftline.data.conversation import BadRow
 from draftline.data.forms import read_row
-from draftline.data.sources import locate
+from draftline.data.sources import locate, source_at
 
 
 def prompts(path, content):
     """Returns each row's prompt, or the reason for which the row is refused."""
     path.write_bytes(content)
     found = []
-    for origin, row in locate(Source(path=str(path))).records():
+    for origin, row in locate(source_at(path)).records():
         try:
             found.append(read_row(row, origin).messages[0]["content"])
         except BadRow as refusal:
@@ -56,3 +58,9 @@ def test_a_stray_byte_costs_only_its_row(tmp_path, layout, stray):
 )
 def test_a_spreadsheet_s_encodings(tmp_path, encoding, text):
     assert prompts(tmp_path / "rows", f"prompt,response\r\n{text},Yes\r\n".encode(encoding)) == [text]
+
+
+def test_a_file_s_name_need_not_be_utf_8(tmp_path):
+    parquet.write_table(pa.table({"prompt": ["a"]}), sink := pa.BufferOutputStream())
+    for content in (sink.getvalue().to_pybytes(), pa.compress(b"prompt\na", "zstd", asbytes=True)):
+        assert prompts(tmp_path / os.fsdecode(b"caf\xe9"), content) == ["a"]

@@ -223,6 +223,8 @@ def nested(depth):
         ('[{"prompt": ', "is not JSON, or is cut short"),
         ('{"prompt": ', "line 1: the row is not JSON"),
         ("[1]", "one JSON object"),
+        ('{\n"a\\u001b": [{}],\n"b": [{}]}', "several lists of rows: a\\x1b, b"),
+        pytest.param(json.dumps({"prompt": dict.fromkeys(range(5), "a" * 2**20)}), 'orient="records"', id="columns"),
         (r'{"prompt": "\ud800"}', "not valid UTF-8"),
         ('{"text": "a", "id": 1}', "unknown columns ['id', 'text']"),
         ("text;id\na;1", "unknown columns ['id', 'text']"),

@@ -224,3 +224,9 @@ def test_a_refusal_names_its_cause(tmp_path, row, cause):
     (tmp_path / "rows.json").write_text(json.dumps(row))
     with pytest.raises(BadInput, match=re.escape(cause)):
         conversations(tmp_path / "rows.json")
+
+
+def test_only_a_file_named_as_text_is_read_as_lines_of_prompts(tmp_path):
+    (tmp_path / "notes.yaml").write_text("name: the tides\nkind: a note\n")
+    with pytest.raises(BadInput, match=re.escape("end its name with .txt")):
+        conversations(tmp_path / "notes.yaml")

@@ -190,9 +190,8 @@ def test_conversations_that_only_open_alike_are_kept_whole(tmp_path, prepared):
 def test_the_report_says_what_was_not_trained_on_and_what_it_costs(tmp_path, prepared):
     rows = [row | {"label": n > 3, "note\x1b[2J": "text"} for n, row in enumerate(pairs("a", 6))]
     rows.append({"history": [["word " * 5, "Yes, so."]] * 5, "prompt": "b", "response": "Yes, so."})
-    path = write_rows(tmp_path / os.fsdecode(b"caf\xe9\x07.jsonl"), rows)
+    write_rows(tmp_path / os.fsdecode(b"caf\xe9\x07.jsonl"), rows)
     text = str(prepared(tmp_path / "*.jsonl")[1])
-    assert path.exists()
     assert "4 dropped, as it is labelled bad" in text
     assert "caf\\udce9\\x07.jsonl, line 1" in text
     assert "columns used: prompt, response, label, history\n" in text
@@ -202,7 +201,7 @@ def test_the_report_says_what_was_not_trained_on_and_what_it_costs(tmp_path, pre
 
 
 def test_inspect_shows_prompts_alone_and_no_control_characters(tmp_path, dense, capsys):
-    path = write_rows(tmp_path / "rows", [{"turns": ["First\x1b[2J", "Second"], "topic": "sea"}])
+    path = write_rows(tmp_path / os.fsdecode(b"caf\xe9"), [{"turns": ["First\x1b[2J", "Second"], "topic": "sea"}])
     inspect(path, str(dense), 256, 5, as_json=False)
     shown, remarks = capsys.readouterr()
     assert "First\\x1b[2J<|im_end|>" in shown

@@ -20,7 +20,7 @@ from draftline.data.render import NO_RESPONSE, Renderer, join_turns
 from draftline.data.repeats import Repeats, without_answers
 from draftline.data.report import Report, SourceReport
 from draftline.data.rows import check_sources
-from draftline.data.sources import locate
+from draftline.data.sources import locate, source_at
 from draftline.data.tokenising import Settings, renderer_for, tokenise_batch
 from draftline.errors import BadInput
 from draftline.target.config import read_target
@@ -39,9 +39,9 @@ def inspect(
     trust_remote_code: bool = False,
 ) -> None:
     """Duplicates are shown too. A bad row is named on standard error, and passed over."""
-    entry = {"path": str(path), "columns": dict(columns or {})}
-    (source,) = parse_config({"target": {"model": model}, "data": {"files": [entry]}}).data.sources
-    check_sources([source])
+    entry = {"path": printable(str(path)), "columns": dict(columns or {})}
+    (checked,) = parse_config({"target": {"model": model}, "data": {"files": [entry]}}).data.sources
+    check_sources([source := source_at(path, checked.columns)])
     target = read_target(model)
     settings = Settings(target.name, thinking, max_tokens, target.vocab_size, trust_remote_code=trust_remote_code)
     report, console, repeats = Report(), Console(soft_wrap=True), Repeats()

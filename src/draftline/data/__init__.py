@@ -1,1 +1,1 @@
-"""From data files to documents, and the order in which they are trained on."""
+"""This package turns data files into documents, and chooses the order in which they are trained on."""

@@ -27,6 +27,7 @@ Record = tuple[str, Any]
 _HEAD_LINES = 20
 _SEPARATORS = ",\t;|"
 _OPENS_JSON = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*(["'\[{\]]|$|[-\d.,\s]+\]?\s*$))""")
+_JSON_STRING = re.compile(r'\s*"([^"\\]|\\.)*+"\s*')
 _COLUMN_NAME = re.compile(r"[\w.#()/-]*( [\w.#()/-]+){0,2}")
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, and Arrow as a file and as a stream
 _NOT_DATA = {
@@ -45,12 +46,14 @@ def read_records(path: Path, columns: Collection[str] = (), contents: bool = Tru
     try:
         for place, row in _records(path, COLUMNS | mapped, contents):
             yield f"{name}, {place}", row
+    except BadInput as error:
+        raise BadInput(printable(str(error))) from error
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
-        raise BadInput(f"Can't read the data file {path}: {cause}.") from error
+        raise BadInput(printable(f"Can't read the data file {path}: {cause}.")) from error
     except ijson.JSONError as error:
         cause = " ".join(str(error).split()).split(" (right here)")[0][:200]
-        raise BadInput(f"{path} is not JSON, or is cut short: {cause}") from error
+        raise BadInput(printable(f"{path} is not JSON, or is cut short: {cause}")) from error
 
 
 def guessed_encoding(path: Path) -> str | None:
@@ -82,9 +85,16 @@ def _records(path: Path, known: frozenset[str], contents: bool) -> Iterator[Reco
             yield from _numbered(read_rows(text, key))
         elif header := _find_header(head, known, path):
             yield from _table_rows(text, *header, path)
-        else:  # each line is a prompt, as plain text or as a string of JSON
-            is_json = all(re.fullmatch(r'\s*"([^"\\]|\\.)*"\s*', line) for line in head)
-            yield from _line_rows(text, str if is_json else lambda line: {"prompt": line.strip()})
+        elif 2 * sum(bool(_JSON_STRING.fullmatch(line)) for line in head) > len(head):
+            yield from _line_rows(text, str)
+        elif _endings(path) <= {".gz", ".zst"} or ".txt" in _endings(path):
+            yield from _line_rows(text, lambda line: {"prompt": line.strip()})
+        else:
+            raise BadInput(f"{path} is not JSON or a table. If it has one prompt on each line, end its name with .txt.")
+
+
+def _endings(path: Path) -> set[str]:
+    return set(map(str.lower, path.suffixes))
 
 
 def _line_rows(text: IO[str], as_row: Callable[[str], Any]) -> Iterator[Record]:
@@ -148,7 +158,7 @@ def _find_header(head: list[str], known: frozenset[str], path: Path) -> tuple[st
     The header is the first line that names a known column, as a spreadsheet may put a title above it. Prose has
     commas and such words too, so the file's name decides where the contents leave a doubt.
     """
-    is_text = ".txt" in map(str.lower, path.suffixes)
+    is_text = ".txt" in _endings(path)
     for line in head:
         found = [s for s in _SEPARATORS if _count_known(_cells(line, s), known)]
         if found and (not is_text or "\t" in line or _is_names(max((_cells(line, s) for s in found), key=len))):
@@ -165,7 +175,7 @@ def _find_header(head: list[str], known: frozenset[str], path: Path) -> tuple[st
     if is_text:
         is_table = is_even and len(head) > 1 and (separator == "\t" or not any(" " in name for name in names))
     else:
-        is_table = _is_names(names) or bool({".csv", ".tsv"} & set(map(str.lower, path.suffixes)))
+        is_table = _is_names(names) or bool({".csv", ".tsv"} & _endings(path))
     return (head[0], separator) if is_table else None
 
 

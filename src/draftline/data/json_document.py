@@ -9,6 +9,7 @@ import ijson
 
 from draftline.data.conversation import MAX_DEPTH, MAX_ROW_CHARACTERS, not_utf8, too_deep, too_large
 from draftline.data.encoding import UNDECODED
+from draftline.data.layout import laid_out_by_columns
 from draftline.data.values import plain_name
 from draftline.errors import BadInput
 
@@ -37,6 +38,9 @@ def find_rows(text: IO[str], columns: frozenset[str], name: str) -> str | None:
     lists: dict[str, None] = {}
     key, in_a_list, is_a_row = "", False, False
     for depth, event, value in _events(text):
+        is_index = (depth == 1 and not key) or (depth == 2 and plain_name(key) in columns)
+        if event == "map_key" and is_index and value.isdigit():
+            raise laid_out_by_columns().at(name)  # otherwise a large file would be refused for its size
         if (depth, event) == (1, "map_key"):
             is_a_row |= plain_name(key := value) in columns
         if (depth, event, in_a_list) == (3, "map_key", True) and {plain_name(key), plain_name(value)} <= columns:

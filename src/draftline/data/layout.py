@@ -84,7 +84,8 @@ def find_layout(columns: Columns) -> Layout:
             is_chat = name in _NAMES["messages"] and (is_named_request or not scope)
             rank = (bool(_RESPONSE_PATH.search(scope)), not is_chat, scope.count("."), not is_named_request)
             ranks[scope] = min(rank, ranks.get(scope, rank))
-    best = [scope for scope, rank in ranks.items() if rank == min(ranks.values())]
+    lowest = min(ranks.values(), default=None)
+    best = [scope for scope, rank in ranks.items() if rank == lowest]
     if len(best) != 1:
         raise _why_unknown(columns)
     return Layout(columns, best[0])

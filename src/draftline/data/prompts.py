@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 
-from draftline.config.schema import Source
 from draftline.data.forms import read_row
 from draftline.data.mixing import choose_rows
+from draftline.data.printable import printable
 from draftline.data.render import Renderer
-from draftline.data.sources import Located, locate
+from draftline.data.sources import Located, locate, source_at
 from draftline.errors import BadInput
 from draftline.system import node
 
@@ -19,9 +19,9 @@ def read_prompts(
     """Returns each prompt with its source: the name as given, or the file's if that was a folder or a glob."""
     paths: dict[str, Path] = {}
     for name in names:
-        files = locate(Source(path=str(node.data_path(name)))).files
-        paths |= {name: files[0]} if len(files) == 1 else {str(file): file for file in files}
-    sources = [Source(path=str(path)) for path in paths.values()]
+        files = locate(source_at(node.data_path(name))).files
+        paths |= {printable(name): files[0]} if len(files) == 1 else {printable(str(file)): file for file in files}
+    sources = list(map(source_at, paths.values()))
     located = [Located(source, (path,)) for source, path in zip(sources, paths.values(), strict=True)]
     chosen = choose_rows(sources, [source.count() for source in located], limit, seed)
     prompts = []

@@ -7,7 +7,8 @@ from pathlib import Path
 from draftline.config.schema import Source
 from draftline.data.conversation import BadRow
 from draftline.data.forms import read_row
-from draftline.data.sources import Located, locate
+from draftline.data.printable import printable
+from draftline.data.sources import Located, locate, source_at
 from draftline.errors import BadInput
 
 _FIRST_ROWS = 100
@@ -27,8 +28,8 @@ def check_sources(sources: Sequence[Source]) -> None:
                 except BadRow as refusal:
                     refusals.append(refusal)
             else:
-                raise refusals[0] if refusals else BadInput(f"{path} has no rows.")
+                raise refusals[0] if refusals else BadInput(printable(f"{path} has no rows."))
 
 
 def check_files(paths: Sequence[Path]) -> None:
-    check_sources([Source(path=str(path)) for path in paths])
+    check_sources(list(map(source_at, paths)))

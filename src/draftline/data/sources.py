@@ -43,6 +43,11 @@ class Located:
         return ((origin, row, self.source.columns) for origin, row in compress(self.records(), chosen))
 
 
+def source_at(path: Path, columns: Mapping[str, str] | None = None) -> Source:
+    """A file's name may not be UTF-8, which the validation of a config would refuse."""
+    return Source.model_construct(path=str(path), columns=dict(columns or {}))
+
+
 def locate(source: Source, cache_dir: Path | None = None) -> Located:
     """Downloads a Hub data set, the first time."""
     return Located(source, tuple(_download(source, cache_dir) if cache_dir and source.hub else _expand(source)))

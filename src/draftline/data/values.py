@@ -41,7 +41,7 @@ def unpacked(value: Any, what: str) -> Any:
             return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", value.strip()))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise BadRow(
-            f"{what} is text in Python's quoting, and is cut short or holds arrays",
+            f"{what} is in Python's quoting, and is damaged, cut short or holds arrays",
             '. Save the table with to_json(orient="records", lines=True).',
         ) from None
 
