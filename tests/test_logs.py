@@ -40,6 +40,8 @@ def read(row, **columns):
         {"input": REQUEST, "preferred_output": [A], "non_preferred_output": [A | {"content": "B"}]},
         {"request": REQUEST, "response": {"message": A, "done": True}},
         {"messages": [S, Q, A], "response": CHAT},
+        {"messages": [S, Q, A], "response": ANTHROPIC | {"content": []}},
+        {"system": "S", "prompt": "U", "response": "A", "status": "incomplete"},
         {"instructions": "S", "input": "U", "output": [ITEM]},
         {"request": {"instructions": "S", "input": "U", "reasoning": {"effort": "low"}}, "response": RESPONSES},
         {"request": {"input": [S, Q | {"content": [{"type": "input_text", "text": "U"}]}]}, "response": RESPONSES},

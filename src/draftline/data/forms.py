@@ -34,7 +34,9 @@ def _from_messages(row: Layout) -> list[Any]:
     if not (answer := row.take_logged_answer()):
         return turns
     *earlier, logged = read_messages(answer)
-    if last["content"].strip() not in logged["content"] and logged["content"] not in last["content"]:
+    if logged["content"].strip() != last["content"].strip() and logged["content"] in last["content"]:
+        return turns
+    if last["content"].strip() not in logged["content"]:
         logged["content"] = last["content"] + logged["content"]  # the request began the answer for the model
     return [*turns[:-1], *earlier, logged]
 

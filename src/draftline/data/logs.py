@@ -8,7 +8,7 @@ from draftline.data.conversation import BadRow
 from draftline.data.messages import is_turn, role_of
 from draftline.data.values import named, unpacked
 
-_CUT_OFF = {"finish_reason": "length", "stop_reason": "max_tokens", "done_reason": "length", "status": "incomplete"}
+_CUT_OFF = {"finish_reason": "length", "stop_reason": "max_tokens", "done_reason": "length"}
 _BODY = re.compile(r"""["'](object|usage|finish_reason|stop_reason|role)["']\s*:""")
 _MAX_NESTING = 4
 
@@ -49,7 +49,8 @@ def logged_answer(value: Any, depth: int = 0) -> list[Any] | None:
 
 def with_ending(turns: list[Any], fields: dict[str, Any]) -> list[Any]:
     """Marks the last turn as cut off, if the fields beside it say that it reached the limit of tokens."""
-    is_cut_off = turns and any(fields.get(key) == value for key, value in _CUT_OFF.items())
+    is_incomplete = fields.get("status") == "incomplete" and isinstance(fields.get("output"), list)
+    is_cut_off = turns and (is_incomplete or any(fields.get(key) == value for key, value in _CUT_OFF.items()))
     return [*turns[:-1], turns[-1] | {"cut_off": True}] if is_cut_off and isinstance(turns[-1], dict) else turns
 
 
