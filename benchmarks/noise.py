@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from draftline.data.forms import read_row
 from draftline.data.render import Renderer, join_turns
-from draftline.data.rows import read_conversations
 from draftline.hidden_states.parity import LIMITS, Comparison
 from draftline.jobs.job import PROBE_TOKENS
 from draftline.system.node import data_path
@@ -35,7 +35,9 @@ def serve(folder: Path, name: str | None) -> None:
 
     if name:
         model, renderer = TargetModel(read_target(name), DEVICE, torch.bfloat16), Renderer(name)
-        documents = (join_turns(renderer.turns(its))[0] for its in read_conversations([data_path("sample:code")], None))
+        documents = (
+            join_turns(renderer.turns(read_row(line, "sample")))[0] for line in data_path("sample:code").open()
+        )
         ids = max((document.input_ids.tolist() for document in documents), key=len)
     else:
         from engine import random_engine

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from draftline.data.rows import read_conversations
+from draftline.data.forms import read_row
 from draftline.hidden_states.client import Client
 from draftline.system import machine
 from draftline.system.node import data_path
@@ -28,7 +28,9 @@ CONFIG = Path(__file__).parents[1] / "configs/smollm2-cpu.yaml"
 
 
 def write_rows(path: Path, count: int) -> Path:
-    samples = list(read_conversations([data_path(f"sample:{name}") for name in ("instructions", "code")]))
+    samples = [
+        read_row(line, name) for name in ("sample:instructions", "sample:code") for line in data_path(name).open()
+    ]
     with path.open("w") as file:
         for number, sample in enumerate(islice(cycle(samples), count)):
             first, *rest = sample.messages

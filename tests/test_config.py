@@ -96,6 +96,7 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
     job = resolve(parse_config({"target": {"model": str(dense)}, "run": {"dir": tmp_path}}), Placement((), ()))
     unset = {key for key, value in job.config.flat().items() if value is None}
     assert unset == {
+        *("target.chat_template", "target.revision", "server.text_sequences", "data.temperature"),
         *("drafter.init", "data.max_samples", "data.thinking", "server.port", "server.gpus", "handoff.offline"),
         *("train.gpus", "train.max_steps", "monitor.wandb"),
     }

@@ -4,13 +4,16 @@ import pytest
 import reading
 from hypothesis import given
 from hypothesis import strategies as st
+from reading import regenerating
 
 import targets
 from commands import small_job, write_rows
+from draftline.config.schema import DataConfig
 from draftline.data.conversation import Conversation
 from draftline.data.prepare import prepare
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer, join_turns
+from draftline.data.split import split_corpus
 from draftline.errors import BadInput
 from draftline.system.node import data_path
 
@@ -99,30 +102,38 @@ def test_what_is_cut_or_left_out_is_reported(tmp_path, dense):
         prepared(tmp_path, dense, [{"prompt": "a"}])
 
 
-def test_regenerated_responses_are_the_target_s_tokens_and_are_cached(tmp_path, dense):
-    calls = []
+def test_regenerated_responses_are_the_target_s_tokens_and_only_new_prompts_are_asked(tmp_path, dense):
+    asked = []
 
-    def generate(prompts, limits):
-        calls.append(limits)
-        return [[len(prompt), 7, targets.END] for prompt in prompts]
+    def generate(prompt, limit):
+        asked.append(limit)
+        return [len(prompt), 7, targets.END]
 
-    rows = [{"prompt": "a b c d e f g"}, {"prompt": "a", "response": "not used"}]
-    for _ in range(2):
-        corpus, _ = prepared(tmp_path, dense, rows, generate, regenerate=True, max_new_tokens=9)
-    assert calls == [[9, 9]]
+    def regenerated(rows, **data):
+        return prepared(tmp_path, dense, rows, regenerating(tmp_path, dense, generate), regenerate=True, **data)
+
+    rows = [{"prompt": "a b c d e f g"}, {"prompt": "a", "response": "not used"}, {"prompt": "a"}]
+    corpus, report = regenerated(rows)
+    assert (asked, report.sources[0].duplicated) == ([9, 9], 1)
     assert corpus.lengths[0] > corpus.lengths[1]
     for document in (corpus[0], corpus[1]):
         assert document.input_ids[document.loss_mask].tolist() == [len(document.input_ids) - 3, 7, targets.END]
-    prepared(tmp_path, dense, rows[:1], generate, regenerate=True, max_new_tokens=9)
-    assert len(calls) == 2
+    growing = [{"messages": chat(*["Q1", "A1", "Q2", "A2", "Q3", "A3"][:turns])} for turns in (4, 6, 2)]
+    tokenised = {"input_ids": [5, 6, 7, 8, 9], "loss_mask": [0, 1, 0, 1, 1]}
+    corpus, report = regenerated([*growing, tokenised, {"prompt": "too long " * 300}, *rows])
+    assert len(asked) == 2 + 3 + 2
+    assert [5, 1, 7, targets.END, 7, 5, 7, targets.END] in [
+        corpus[index].input_ids.tolist() for index in range(len(corpus))
+    ]
+    assert [dropped.first for dropped in report.sources[0].dropped.values()] == [["line 5"]]
 
 
 def test_validation_takes_whole_conversations(tmp_path, hybrid):
     """Each conversation is two documents here, and stands in the file twice."""
     rows = [{"messages": chat(f"Q{i}", "A1", "more", "A2")} for i in range(20)] * 2
     corpus, _ = prepared(tmp_path, hybrid, rows, deduplicate=False)
-    split = corpus.split(share=0.25, max_tokens=10**6, seed=0)
+    split = split_corpus(corpus, DataConfig(split="seeded", validation_share=0.25), seed=0)
     training, validation = ({index // 2 % 20 for index in side} for side in (split.training, split.validation))
     assert (len(corpus), len(validation), len(training)) == (80, 5, 15)
     assert not training & validation
-    assert len(corpus.split(share=0.25, max_tokens=1, seed=0).validation) == 4
+    assert len(split_corpus(corpus, DataConfig(split="seeded", validation_tokens=1), seed=0).validation) == 4

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import MERGING_TEMPLATE, marked
+from reading import MERGING_TEMPLATE, marked, regenerating
 
 import targets
 from commands import small_job, write_rows
@@ -227,7 +227,7 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
     data = job.config.data
 
     def folder():
-        return prepare(job, lambda prompts, _: [[7, 8]] * len(prompts), lambda _: None)[0].folder
+        return prepare(job, regenerating(tmp_path, hybrid, lambda *_: [7, 8]), lambda _: None)[0].folder
 
     parts = [1, Renderer(str(hybrid)).identity, 256, 12, preparing.digest(path), 0]
     weights = [("model.safetensors", (hybrid / "model.safetensors").stat().st_mtime_ns)]

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 import torch
 
+import targets
 from commands import draftline, small_config, small_job, write_config, write_rows
 from draftline.config import parse_config
 from draftline.data.forms import read_row
 from draftline.data.render import Renderer
-from draftline.data.rows import read_conversations
+from draftline.data.tokenising import Settings, tokenise_batch
 from draftline.drafter.acceptance import agreement
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
 from draftline.errors import BadInput, RunFailed
+from draftline.hidden_states.sources import ChildServer, PairedServer
 from draftline.launch import context
 from draftline.launch.regenerate import Options, regenerate
 from draftline.regeneration import generators
@@ -30,6 +32,8 @@ from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 
 KEY = "sk-" + "hush" * 6
+
+TOOL_CHAT = read_row(data_path("sample:tools").read_text().splitlines()[0], "here")
 
 
 def said(text, **more):
@@ -68,18 +72,44 @@ def test_each_turn_follows_the_new_ones_and_nothing_follows_one_that_was_cut_off
     ],
 )
 def test_a_tool_s_result_always_follows_a_call_of_that_tool(new, stays):
-    conversation = next(read_conversations([data_path("sample:tools")]))
+    conversation = TOOL_CHAT
     row = rewrite(conversation, scripted(new, said("N"))[0])
     assert row["messages"][1:] == [new if stays else conversation.messages[1], conversation.messages[2], said("N")]
     assert (row["tools"], row["regenerated"]["original_turns"]) == (conversation.tools, [] if stays else [1])
 
 
-def test_the_target_s_tokens_come_back_when_the_row_is_rendered_again(hybrid):
-    renderer = Renderer(str(hybrid))
-    tokens = renderer.tokenizer.encode("R\n</think>\n\nA<|im_end|>")
-    row = rewrite(read_row({"prompt": "Q"}, "here"), TokenGenerator(renderer, lambda *_: tokens, 99, 99))
-    assert row["messages"][1] == said("A", reasoning_content="R")
-    assert renderer.turns(read_row(row, "here"))[0].response == tokens
+def supervised(row, target, **settings):
+    """Returns the tokens that a row is trained on."""
+    settings = Settings(str(target), **{"thinking": None, "max_tokens": 999, "vocab_size": 512} | settings)
+    (tokens,) = tokenise_batch([("here", json.dumps(row), {})], settings)
+    return [token for document in tokens.documents for token in document.input_ids[document.loss_mask].tolist()]
+
+
+@pytest.mark.parametrize(
+    "text", ["R\n</think>\n\nA<|im_end|>", "R</think>  A \n<|im_end|>", "A thought that is cut of"]
+)
+def test_a_row_is_trained_on_exactly_the_tokens_that_the_target_wrote(hybrid, text):
+    """The tokens are single letters, which tokenising the text again would merge."""
+    renderer, (words, end, _) = Renderer(str(hybrid)), text.partition("<|im_end|>")
+    tokens = [token for piece in (*words, end) for token in renderer.tokenizer.encode(piece)]
+    row = rewrite(read_row({"prompt": "Q"}, "here"), TokenGenerator(renderer, lambda *_: tokens, 999, len(tokens)))
+    assert supervised(row, hybrid) == tokens
+    assert row["regenerated"]["cut_off"] == (not end)
+
+
+def test_a_row_s_text_is_used_if_it_was_edited_or_is_for_another_template(dense, hybrid):
+    renderer = Renderer(str(dense))
+    tokens = [*renderer.tokenizer.encode("t"), *renderer.tokenizer.encode("he secret"), targets.END]
+    row = rewrite(read_row({"prompt": "Q"}, "here"), TokenGenerator(renderer, lambda *_: tokens, 999, 99))
+    assert renderer.tokenizer.decode(supervised(row, hybrid)) == "\n</think>\n\nthe secret<|im_end|>"
+    row["messages"][1]["content"] = "the ..."
+    assert renderer.tokenizer.decode(supervised(row, dense)) == "the ...<|im_end|>"
+
+
+def test_a_cut_off_row_without_tokens_gets_no_ending(hybrid):
+    messages = [{"role": "user", "content": "Q"}, said("", reasoning_content="The moon is")]
+    tokens = supervised({"messages": messages, "regenerated": {"cut_off": True}}, hybrid)
+    assert Renderer(str(hybrid)).tokenizer.decode(tokens) == "The moon is"
 
 
 @pytest.fixture
@@ -126,7 +156,7 @@ def test_through_an_api_it_retries_rejects_marks_and_resumes(tmp_path, dense, ap
     rows = list(map(json.loads, out.read_text().splitlines()))
     assert [row["messages"][1] for row in rows] == [said(f"Q{n}", reasoning_content="R") for n in range(20) if n != 5]
     assert [row["regenerated"]["cut_off"] for row in rows].index(True) == 3
-    assert "q0" not in str(api.bodies)
+    assert "'q0'" not in str(api.bodies)
     rejects = out.with_name(f".{out.name}.rejects").read_text()
     assert "line 6" in rejects
     assert KEY not in rejects + str(failure.value)
@@ -136,8 +166,50 @@ def test_through_an_api_it_retries_rejects_marks_and_resumes(tmp_path, dense, ap
         regenerate(config, Options(out=tmp_path / "in", url=api.url))
 
 
+def test_only_added_and_deleted_rows_are_regenerated_and_removed_ones_are_kept_aside(tmp_path, dense, api):
+    out = tmp_path / "run/regenerated.jsonl"
+
+    def regenerated(*prompts):
+        """Returns the prompts that were sent, once the output has the right rows in the right order."""
+        files = [str(write_rows(tmp_path / "in", [{"prompt": prompt} for prompt in prompts]))]
+        api.bodies.clear()
+        regenerate(parse_config(small_config(tmp_path, dense, data={"files": files})), Options(url=api.url))
+        assert [json.loads(line)["messages"][1]["content"] for line in out.open()] == [p.upper() for p in prompts]
+        return sorted(body["messages"][0]["content"] for body in api.bodies)
+
+    assert regenerated("a", "b", "b", "c") == ["a", "b", "b", "c"]
+    assert regenerated("new", "a", "b", "b", "c") == ["new"]
+    first, _, *rest = out.read_text().splitlines()
+    out.write_text("\ufeff" + "\r\n".join([first, "", *rest]))  # as an editor may save it, with the second row deleted
+    assert regenerated("new", "a", "b", "b", "c") == ["a"]
+    assert regenerated("a", "c") == []
+    assert regenerated("c", "new", "a") == []
+
+
+def test_an_output_of_format_1_is_continued(tmp_path, dense, api):
+    files = [str(write_rows(tmp_path / "in", [{"prompt": prompt} for prompt in "abc"]))]
+    rows = [
+        {"messages": [{"role": "user", "content": p}, said("old")], "regenerated": {"cut_off": False}} for p in "ac"
+    ]
+    out = write_rows(tmp_path / "out", rows)
+    settings = {"format": 1, "the data": [], "the model": dense.name, "--temperature": 0, "data.thinking": None}
+    (tmp_path / ".out.settings").write_text(
+        json.dumps(settings | {"data.max_tokens": 256, "data.max_new_tokens": 2048})
+    )
+    regenerate(parse_config(small_config(tmp_path, dense, data={"files": files})), Options(out, api.url))
+    assert [json.loads(line)["messages"][1]["content"] for line in out.open()] == ["old", "B", "old"]
+
+
+def test_an_api_is_asked_as_the_target_will_be_served(tmp_path, dense, api):
+    data = {"max_samples": 1, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "thinking": False}
+    config = small_config(tmp_path, dense, data=data, target={"template_kwargs": {"style": "terse"}})
+    regenerate(parse_config(config), Options(url=api.url))
+    assert [api.bodies[0][key] for key in ("temperature", "top_p", "top_k")] == [0.6, 0.9, 20]
+    assert api.bodies[0]["chat_template_kwargs"] == {"style": "terse", "enable_thinking": False}
+
+
 def test_an_api_gets_tools_in_its_own_form(api):
-    conversation = next(read_conversations([data_path("sample:tools")]))
+    conversation = TOOL_CHAT
     rewrite(conversation, generators.ChatGenerator(api.url, "m", {}, 20))
     _, call, result = api.bodies[1]["messages"]
     assert json.loads(call["tool_calls"][0]["function"]["arguments"]) == {"city": "Dublin"}
@@ -150,7 +222,19 @@ def test_every_gpu_gets_a_server_and_vllm_writes_no_states(tmp_path, dense, monk
     server = {"engine": "vllm", "text_only": True, "gpus": lists[0], "tensor_parallel": 1}
     sections = {"run": {"device": "cuda"}, "server": server, "train": {"gpus": lists[1]}}
     assert context.on_every_gpu(parse_config(small_config(tmp_path, dense, **sections))).server.replicas == expected
-    assert "--kv-transfer-config" not in vllm_engine.arguments(small_job(tmp_path, dense, **sections))
+    arguments = vllm_engine.arguments(small_job(tmp_path, dense, **sections))
+    assert "--kv-transfer-config" not in arguments
+    assert "--enable-prefix-caching" in arguments
+
+
+def test_in_a_run_both_services_gpus_regenerate(tmp_path, dense):
+    server = {"engine": "vllm", "gpus": [0, 1]}
+    job = small_job(tmp_path, dense, run={"device": "cuda"}, server=server, train={"gpus": [2, 3, 4]})
+    layout = {"server.text_only": True, "server.tensor_parallel": 1}
+    (local,) = ChildServer(job, ("0", "1")).text_servers(layout, ("2", "3", "4"))
+    assert (local.gpus, len(local.clients), local.job.config.server.text_only) == (tuple("01234"), 5, True)
+    other, own = PairedServer(job).text_servers(layout, ("0", "1", "2"))  # A container numbers its GPUs from 0.
+    assert (type(other), len(other.clients), type(own), len(own.clients)) == (PairedServer, 2, ChildServer, 3)
 
 
 def test_the_target_agrees_with_its_own_text_up_to_a_token_that_was_changed(dense):
@@ -168,6 +252,6 @@ def test_the_real_engine_s_responses_are_the_target_s_own(tmp_path, dense):
     config = write_config(tmp_path, dense, data={"max_samples": 4, "max_new_tokens": 6})
     assert "4 rows are in" in draftline("regenerate", config).stdout
     renderer, model = Renderer(str(dense)), TargetModel(read_target(str(dense)), torch.device("cpu"), torch.float32)
-    for conversation in read_conversations([tmp_path / "run/regenerated.jsonl"]):
-        (tokens,) = model.generate(renderer.prompts(conversation)[:1], [6])
-        assert conversation.messages[-1]["content"] == renderer.tokenizer.decode(tokens)
+    for row in map(json.loads, (tmp_path / "run/regenerated.jsonl").open()):
+        (tokens,) = model.generate(renderer.prompts(read_row(row, "here"))[:1], [6])
+        assert (supervised(row, dense), row["messages"][-1]["content"]) == (tokens, renderer.tokenizer.decode(tokens))

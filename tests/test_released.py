@@ -29,7 +29,9 @@ from draftline.train.optimizers import OPTIMIZERS
 RELEASED = Path(__file__).with_name("released")
 # These were internal, and their work is now done in another way.
 DELETED = {
-    "train.launch": "Launcher.train",
+    "train.launch": "Launcher.prepare Launcher.train",
+    "train.verdict": "better_drafters",
+    "batch.output": "Output.done Output.add",
     "train.server": "Server.states Server.respond Server.generate NoServer.respond",
 }
 

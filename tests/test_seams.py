@@ -79,8 +79,8 @@ def test_validation_and_evaluate_take_an_architecture_s_own_proposals(tmp_path, 
     step.drafter.bias[1].weight.data[label] = 100
     assert measure(step, Packer(spec, 99, 99), [example]).acceptance_length == 5
     write_drafter(tmp_path / "drafter", Contents(spec, step.drafter.state_dict()), job.target)
-    proposed = Proposer(str(tmp_path / "drafter"), spec, step.shared).propose([9] * 21, states, np.array([5]), 1)
-    assert proposed.chain.tolist() == [[label] * 4] != proposed.tokens[..., 0].tolist()
+    candidates, chain = Proposer(str(tmp_path / "drafter"), spec, step.shared).draft([9] * 21, states, np.array([5]), 1)
+    assert chain.tolist() == [[label] * 4] != candidates.tokens[..., 0].tolist()
 
 
 def test_a_new_loss_has_the_same_gradient_in_the_fused_head_as_through_autograd():

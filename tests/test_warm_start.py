@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import targets
-from commands import draftline, read_metrics, small_job, write_config
+from commands import draftline, read_metrics, small_job, write_config, write_rows
 from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
 from draftline.config import load_config
 from draftline.data.prompts import read_prompts
@@ -24,8 +24,9 @@ from draftline.errors import BadInput
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
-from draftline.launch.summary import better_drafters
+from draftline.launch.summary import summary
 from draftline.runs.checkpoints import Manifest
+from draftline.runs.scores import Estimate, SetComparison, Verdict
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
@@ -121,13 +122,50 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_
     assert format_for(DrafterSpec.of(job.config, job.target), job.target) == "z-lab"
 
 
-def test_a_better_start_or_checkpoint_is_pointed_out(tmp_path, dense, init):
-    save_manifest(job := small_job(tmp_path, dense, drafter={"init": init}), step=4, score=2.5)
-    assert better_drafters(job, {0: 2.0, 4: 2.5, 8: 2.6}) == []
-    start, earlier = better_drafters(job, {0: 2.4, 4: 2.5, 8: 2.3})
-    assert "The starting drafter scored better than the last step: 2.400 against 2.300" in start
-    assert "Step 4 scored better" in earlier
-    assert earlier.endswith("OUT --checkpoint best")
+def test_a_warm_start_has_its_own_rate_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
+    def rate(name, **drafter):
+        return small_job(tmp_path / name, dense, drafter=drafter, train={"lr": None}).config.train.lr
+
+    assert rate("warm", init=init) < rate("scratch") == 6e-4
+    save_manifest(small_job(tmp_path / "begun", dense, drafter={"init": init}, train={"lr": 6e-4}))
+    assert rate("begun", init=init) == 6e-4
+
+
+def test_a_run_s_folder_is_a_start_and_its_data_is_replayed_if_that_is_still_there(tmp_path, dense):
+    files = [str(write_rows(tmp_path / name, [{"prompt": "Q", "response": "A"}])) for name in ("kept", "gone", "again")]
+    earlier = small_job(tmp_path / "earlier", dense, data={"files": files})
+    earlier.folder.path.mkdir(parents=True)
+    earlier.folder.write_config(earlier.config)
+    sections = {"drafter": {"init": str(earlier.folder.path)}, "data": {"files": files[2:]}}
+    with pytest.raises(BadInput, match="neither a drafter nor a checkpoint"):
+        small_job(tmp_path, dense, **sections)
+    drafter = save_random_drafter(earlier.folder.drafter, earlier.target)
+    Path(files[1]).unlink()
+    job = small_job(tmp_path, dense, **sections)
+    assert (job.config.drafter.init, job.config.data.replay_files) == (drafter, (files[0],))
+    assert job.config.data.replay_share > 0
+    assert job.notice.endswith(f"not here: {files[1]}.")
+    save_manifest(job)
+    assert small_job(tmp_path, dense, **sections).config.flat() == job.config.flat()
+
+
+@pytest.mark.parametrize(
+    ("conversations", "interval", "outcome"),
+    [
+        (50, (1.01, 1.2), "better"),
+        (50, (0.98, 1.2), "can't tell"),
+        (50, (0.8, 0.99), "worse"),
+        (2, (0.8, 0.9), "can't tell"),
+    ],
+)
+def test_only_a_drafter_that_is_not_worse_is_advised(tmp_path, dense, init, conversations, interval, outcome):
+    job, score = small_job(tmp_path, dense, drafter={"init": init}), Estimate(2.0, None)
+    job.folder.path.mkdir()
+    job.folder.start()
+    scores = SetComparison(conversations=conversations, start=score, best=score, ratio=Estimate(interval[0], interval))
+    text = "\n".join(summary(job, Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores)))
+    assert f"Verdict: {outcome}." in text
+    assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome != "worse", outcome == "worse")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from draftline import __version__
+from draftline.data.printable import printable
 from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
@@ -35,7 +36,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone on st
 DtypeOption = Annotated[Literal["bfloat16", "float32"] | None, typer.Option(help="Default: bfloat16 on a GPU.")]
 TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python that comes with the target.")]
 
-_RESUMES = "The same command resumes from the last checkpoint."
+_RESUMES = "The same command resumes the run."
 _GOES_ON = "The same command goes on from there."
 
 
@@ -199,7 +200,7 @@ def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     """Turn the data into tokens and loss masks, and cache them for a later run."""
     from draftline.launch.pipeline import prepare_only
 
-    with _stoppable("Nothing was cached."):
+    with _stoppable("Any responses that were regenerated are kept."):
         prepare_only(_load(config, overrides))
 
 
@@ -210,8 +211,10 @@ def regenerate(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: regenerated.jsonl in run.dir.")] = None,
     url: Annotated[str | None, typer.Option(help="An OpenAI-compatible API, such as http://host:8000/v1.")] = None,
     model: Annotated[str | None, typer.Option(help="The target's name at --url. Default: target.model.")] = None,
-    temperature: Annotated[float, typer.Option(min=0)] = 0,
-    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Conversations at once, for each server.")] = 128,
+    temperature: Annotated[float | None, typer.Option(min=0, help="Default: data.temperature.")] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="Conversations at once, for each server.")
+    ] = None,
 ) -> None:
     """Write the data anew with the target's own responses, on every GPU or through an API."""
     from draftline.launch.regenerate import Options, regenerate
@@ -260,7 +263,9 @@ def evaluate(
     max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest response.")] = 128,
     max_samples: Annotated[int | None, typer.Option(min=1, help="Use a seeded sample of the prompts.")] = None,
     as_json: JsonOption = False,
-    temperature: Annotated[float, typer.Option(min=0, help="Of the target's responses. 0 is greedy.")] = 0,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: as in training.")] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Default: as in training.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=0, help="Default: as in training.")] = None,
     tree_nodes: Annotated[int | None, typer.Option(min=1, max=4096, help="Also score DDTree with this budget.")] = None,
     decode: Annotated[bool, typer.Option("--decode", help="Decode with the trees, and compare the text.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
@@ -272,7 +277,9 @@ def evaluate(
     from draftline.evaluation import table
     from draftline.evaluation.results import Options
 
-    options = Options(max_new_tokens, max_samples, temperature, tree_nodes, decode, seed, dtype, trust_remote_code)
+    options = Options(
+        max_new_tokens, max_samples, temperature, tree_nodes, decode, seed, dtype, trust_remote_code, top_p, top_k
+    )
     with redirect_stdout(sys.stderr):
         evaluations = compare(drafters, target, prompts, options)
     print(json.dumps(table.as_json(evaluations)) if as_json else table.as_text(evaluations))
@@ -343,5 +350,5 @@ def main() -> None:
 
 def _leave(message: str, exit_status: int) -> None:
     with suppress(OSError):  # the terminal may have closed
-        print(f"draftline: {explain(message)}", file=sys.stderr)
+        print(printable(f"draftline: {explain(message)}"), file=sys.stderr)
     sys.exit(exit_status)

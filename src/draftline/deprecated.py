@@ -9,6 +9,7 @@
 Where nothing has taken a name's place, the value is a function that returns a stand-in from the end of this file.
 """
 
+import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,7 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "batch.gpus": "launch.context",
     "batch.output": "regeneration.output",
     "batch.regenerate": "launch.regenerate",
+    "batch.regenerate:FORMAT": "regeneration.output:FORMAT",
     "batch.rewriting": "regeneration.rewriting",
     "batch.threads": "system.threads",
     "bench": "evaluation.bench",
@@ -50,7 +52,13 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "control.stop": "launch.stop",
     "control.stop:tidy": "launch.stop:clean_up_killed_run",
     "data.corpus:Corpus.commonest_tokens": "most_common_tokens",
+    "data.forms:COLUMNS": "data.layout:COLUMNS",
+    "data.messages:read_tools": "data.tools:read_tools",
+    "data.prepare:Generate": "data.prepare:Regenerate",
+    "data.rows:Conversation": "data.conversation:Conversation",
+    "data.rows:Message": "data.conversation:Message",
     "data.inspect": "commands.inspect",
+    "data.corpus:Corpus.split": lambda: _seeded_split,
     "data.rows:read_conversations": lambda: _read_conversations,
     "doctor": "launch.doctor",
     "doctor.all_reduce": "launch.doctor.all_reduce",
@@ -71,6 +79,7 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "drafter.formats:StoredDrafter.width": "hidden_size",
     "drafter.formats:from_config": lambda: _from_config,
     "drafter.fp8:narrow": "drafter.fp8:quantize",
+    "drafter.formats:speculation_flags": lambda: _speculation_flags,
     "drafter.head:fused_losses": lambda: _fused_losses,
     "drafter.head:loss_and_fp8_gradient": lambda: partial(_loss_and_gradient, True),
     "drafter.head:loss_and_gradient": lambda: partial(_loss_and_gradient, False),
@@ -220,6 +229,7 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "train.team": "train.distributed",
     "train.team:Team": "train.distributed:ControlGroup",
     "train.verdict": "launch.summary",
+    "train.verdict:verdict": "launch.summary:summary",
     "train.voice": "train.distributed",
     "train.voice:Voice": "train.distributed:RankZeroLogger",
     "train.watchdog": "launch.watchdog",
@@ -339,6 +349,20 @@ def _read_conversations(paths: Sequence[Any], limit: int | None = None, seed: in
 
 def _from_config(config: dict[str, Any]) -> Any:
     return _get("drafter.formats:_spec_of")(_get("drafter.formats:StoredDrafter").parse(config))
+
+
+def _speculation_flags(drafter: str, tokens: int, thinking: bool | None = None) -> list[str]:
+    speculation = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": tokens})
+    return [
+        "--speculative-config",
+        speculation,
+        *_get("target.serving:ServingSettings")(thinking=thinking).vllm_flags(),
+    ]
+
+
+def _seeded_split(corpus: Any, share: float, max_tokens: int, seed: int) -> Any:
+    data = _get("config.schema:DataConfig")(split="seeded", validation_share=share, validation_tokens=max_tokens)
+    return _get("data.split:split_corpus")(corpus, data, seed)
 
 
 def _loss_for(teacher: Any) -> Any:

@@ -3,37 +3,49 @@
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from draftline.data.prompts import read_prompts
+import numpy as np
+
+from draftline.data.prompts import read_grouped_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
-from draftline.drafter.formats import read_spec
+from draftline.data.trained_prompts import trained_prompts
+from draftline.drafter.formats import read_serving_settings, read_spec
 from draftline.errors import BadInput
 from draftline.evaluation.results import Evaluation, Options
 from draftline.jobs import preflight
+from draftline.jobs.warm_start import drafter_in
 from draftline.system import node
-from draftline.target import files
 from draftline.target.config import Target, read_target
+from draftline.target.serving import Sampling
 
 Names = str | Path | Sequence[str | Path]
 _DEFAULTS = Options()
 
 
 def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Options = _DEFAULTS) -> list[Evaluation]:
-    """Each drafter on the same responses. The prompts are rendered in the first one's thinking mode."""
+    """Scores each drafter on the same responses. The target is set up as it was when the first one was trained."""
     drafters, prompt_files = _listed(drafters, "drafter"), _listed(prompt_files, "file of prompts")
     check_files(list(map(node.data_path, prompt_files)))
     preflight.require("train", "torch", "accelerate")
-    target = read_target(node.placed_model(str(model)), options.trust_remote_code)
+    names = [drafter_in(node.placed_model(name)) for name in drafters]
+    serving = read_serving_settings(names[0])
+    defaults = {key: getattr(serving, key) for key in Sampling._fields if getattr(options, key) is None}
+    options = replace(options, **defaults)
+    target = read_target(node.placed_model(str(model)), options.trust_remote_code, serving.revision)
     _check(options, target)
-    specs = {name: read_spec(name, target) for name in map(node.placed_model, drafters)}
-    thinking = files.read_json(next(iter(specs)), "config.json").get("draftline_thinking")
-    renderer, room = (
-        Renderer(target.name, thinking, target.trust_remote_code),
-        target.max_positions - options.max_new_tokens,
-    )
-    prompts = read_prompts(prompt_files, renderer, room, options.max_samples, options.seed)
+    specs = {name: read_spec(name, target) for name in names}
+    room = target.max_positions - options.max_new_tokens
+    chosen = read_grouped_prompts(prompt_files, Renderer.of(target, serving), room, options.max_samples, options.seed)
+    prompts, groups = [(source, ids) for source, ids, _ in chosen], np.array([group for *_, group in chosen], np.uint64)
+    seen = {name: int(np.isin(groups, trained_prompts(name)).sum()) for name in specs}
+    for name in filter(seen.get, specs):
+        print(
+            f"WARNING: {name} was trained on {seen[name]:,} of these {len(prompts):,} prompts. That flatters it.",
+            file=sys.stderr,
+        )
 
     from draftline.evaluation.trials import run_trials
 
@@ -43,7 +55,8 @@ def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Op
     if not any(trial.tokens for trial in trials):
         raise BadInput("The target ended every response at its first token, so nothing was drafted. Use other prompts.")
     return [
-        Evaluation.of(trials, i, name, spec.speculative_tokens, options) for i, (name, spec) in enumerate(specs.items())
+        replace(Evaluation.of(trials, i, name, spec.speculative_tokens, options), trained_prompts=seen[name])
+        for i, (name, spec) in enumerate(specs.items())
     ]
 
 
@@ -57,10 +70,12 @@ def _check(options: Options, target: Target) -> None:
     for name, least in (("max_new_tokens", 2), ("max_samples", 1), ("tree_nodes", 1), ("seed", 0)):
         if (value := getattr(options, name)) is not None and value < least:
             raise BadInput(f"{name} is {value}, and must be {least} at least.")
-    if not 0 <= options.temperature < math.inf:
+    if not 0 <= (options.temperature or 0) < math.inf:
         raise BadInput(f"--temperature is {options.temperature}. Give a number, or 0 for greedy decoding.")
+    if options.top_p is not None and not 0 < options.top_p <= 1:
+        raise BadInput(f"--top-p is {options.top_p}. Give a number above 0 and at most 1.")
     if options.decode and (options.temperature or not options.tree_nodes):
-        raise BadInput("--decode is greedy decoding with trees. Give --tree-nodes, and no --temperature.")
+        raise BadInput("--decode is greedy decoding with trees. Give --tree-nodes, and --temperature 0.")
     if options.decode and target.hybrid:
         raise BadInput(
             f"{target.name} has recurrent layers, which can't verify a tree in one pass. "

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from draftline.config import Config, load_config, parse_config
-from draftline.drafter.formats import Form, check_form, format_for
+from draftline.drafter.formats import Form, check_form, format_for, read_spec
 from draftline.drafter.model_card import model_card
-from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
@@ -15,6 +14,7 @@ from draftline.runs.folder import RunFolder
 from draftline.system import node
 from draftline.system.storage import make_folder
 from draftline.target.config import read_target
+from draftline.target.serving import ServingSettings
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,7 @@ class _Source:
     def of(cls, checkpoint: Path) -> Self:
         if (found := damage(checkpoint)) or not (manifest := Manifest.read(checkpoint)):
             raise BadInput(f"{checkpoint} is damaged: {found}. Choose another with --checkpoint.")
-        sections: dict[str, Any] = {}
-        for dotted, value in manifest.settings.items():
-            section, key = dotted.split(".")
-            sections.setdefault(section, {})[key] = value
-        return cls(parse_config(sections), manifest.step, checkpoint)
+        return cls(parse_config(manifest.sections()), manifest.step, checkpoint)
 
 
 def export(
@@ -62,33 +58,30 @@ def export(
         folder, source = RunFolder(run_dir.parents[1] if in_a_run else run_dir), _Source.of(run_dir)
     else:
         source = _Source.choose(folder := RunFolder(run_dir), checkpoint)
-    target = read_target(node.placed_model(model or source.config.target.model))
+    target = read_target(node.placed_model(model or source.config.target.model), revision=source.config.target.revision)
     config = source.config.with_values({"target.model": target.name})
-    spec = DrafterSpec.of(config, target)
+    spec = read_spec(stored := str((source.checkpoint or folder.drafter).resolve()), target)
     check_form(form := form or format_for(spec, target), spec, target)
     make_folder(out.parent, "folder")
     preflight.require("train", "torch")
 
     import torch
 
-    from draftline.drafter.store import Contents, load_drafter, open_tensors, write_drafter
+    from draftline.drafter.store import Contents, load_drafter, write_drafter
     from draftline.target.shared import load_shared
 
-    if source.checkpoint:
-        weights = {key.removeprefix("weight/"): its for key, its in open_tensors(source.checkpoint, "weight/").items()}
-        tokens = open_tensors(source.checkpoint, "draft_tokens").get("draft_tokens")
-    else:
-        drafter, tokens = load_drafter(str(folder.drafter.resolve()), spec)
-        weights = drafter.state_dict()
-    if (width := len(weights["norm.weight"])) != target.hidden_size:
-        raise BadInput(f"This drafter has width {width}, and {target.name} has {target.hidden_size}.")
+    drafter, tokens = load_drafter(stored, spec)
+    weights = drafter.state_dict()
     if dtype not in (None, "bfloat16", "float32"):
         raise BadInput(f"The dtype is {dtype!r}. Give bfloat16 or float32.")
     as_trained = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), as_trained).head[tokens]
     weights = {name: weight.to(as_trained) for name, weight in weights.items()}
     card = model_card(config, spec, form, source.step, folder.metrics.read())
-    write_drafter(out.resolve(), Contents(spec, weights, tokens, head, config.data.thinking, card), target, form)
+    contents = Contents(
+        spec, weights, tokens, head, card=card, serving=ServingSettings.of(config), trained_steps=source.step
+    )
+    write_drafter(out.resolve(), contents, target, form)
     return f"Exported step {source.step:,} to {out}, in the {form} format."
 
 

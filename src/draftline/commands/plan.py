@@ -59,6 +59,13 @@ class Advice:
             f"{'':15}{'GPUs':>8}{'epochs':>8}{'passes':>8}{'anchors':>9}{'steps':>10}{'hours':>8}{'waiting':>9}",
             self._row("as configured", self.configured),
         ]
+        if hours := self.configured.regeneration_hours:
+            lines.insert(
+                2,
+                f"Regeneration takes {hours:.3g} of the hours, or less if that run's rows did not fill the GPUs.\n",
+            )
+        elif self.work.generated_tokens:
+            lines.insert(2, "The hours leave out regeneration, because that run took its responses from the cache.\n")
         if self.best.setup == self.configured.setup and self.gpus_per_server in (None, self._tensor_parallel):
             return "\n".join([*lines, "\nNo other split of the GPUs, passes or anchor budget does better."])
         lines += [self._row("best", self.best), "\nFor the best, add to `make train`:"]

@@ -4,7 +4,7 @@ import shlex
 
 from draftline.config import Config
 from draftline.drafter.formats import serving_flags
-from draftline.errors import RunFailed
+from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
 from draftline.evaluation.bench.report import Report
 from draftline.jobs import preflight
@@ -15,11 +15,16 @@ def serve_drafter(config: Config) -> None:
     """Until interrupted. It takes the first of bench.drafters, or the run's own."""
     setup = Setup.of(config.with_values({"drafter.init": None}))
     job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
+    if not config.bench.drafters and job.folder.status.path.exists() and job.folder.status.read().verdict == "worse":
+        raise BadInput(
+            f"The drafter of {job.folder.path} scored worse than the one that it started from. "
+            "Name the drafter to serve in bench.drafters."
+        )
     preflight.check_port(job)
     own = [
         "--max-model-len=auto" if job.config.run.device == "cuda" else f"--max-model-len={job.config.data.max_tokens}"
     ]
-    own += serving_flags(job.target)
+    own += [*job.serving.vllm_flags(), *serving_flags(job.target)]
     arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *own)
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
     if job.config.run.device == "cpu":

@@ -58,11 +58,15 @@ def _await_start(run_dir: Path | None, seconds: float) -> RunFolder:
 def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
     status = snapshot.status
     facts = [f"{folder.path}: {status.state}"]
+    if status.stage and status.state != State.DONE:
+        facts.append(f"stage {status.stages.index(status.stage) + 1} of {len(status.stages)} ({status.stage})")
     if status.state == State.STALLED:
         facts.append(f"no sign of life for {_duration(snapshot.silent_seconds)} after `{status.activity}`")
     elif not status.state.is_final and status.phase != Phase.STEPPING:
         facts.append(status.activity)
-    if status.steps:
+    if (progress := status.stage_progress) and status.state != State.DONE:
+        facts.append(f"{progress.done:,} of {progress.total:,} {progress.unit}")
+    elif status.steps:
         facts.append(f"step {status.step:,} of {status.steps:,}")
     if snapshot.seconds_left is not None:
         facts.append(f"about {_duration(snapshot.seconds_left)} left")
@@ -76,7 +80,15 @@ def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     if status.loss is not None:
         yield "loss", f"{status.loss:.3f}"
     if status.acceptance_length is not None:
-        yield "held out", f"acceptance length {status.acceptance_length:.2f} at step {status.validated_step:,}"
+        interval = " ({:.2f} to {:.2f})".format(*status.acceptance_interval) if status.acceptance_interval else ""
+        yield (
+            "held out",
+            f"acceptance length {status.acceptance_length:.2f} at step {status.validated_step:,}{interval}",
+        )
+    for name, length in status.other_acceptance.items():
+        yield "", f"{length:.2f} on {name}"
+    if status.verdict_text:
+        yield "verdict", status.verdict_text
     if rates:
         if rates.server:
             yield "server", f"{rates.server:,.0f} tokens/s while it has work"

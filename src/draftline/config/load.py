@@ -1,6 +1,9 @@
 """Reads a YAML file and KEY=VALUE overrides into a validated Config."""
 
 import difflib
+import math
+import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -101,7 +104,7 @@ def _explain(problem: Any) -> str:
 
 
 def _nearest(key: str, value: Any) -> str:
-    if key.startswith("data.files."):
+    if re.match(r"data\.(\w+_)?files\.", key):
         return difflib.get_close_matches(key.rpartition(".")[2], Source.model_fields, n=1, cutoff=0)[0]
     is_section = "." not in key and isinstance(value, dict)
     known = list(SECTIONS if is_section else KEYS)
@@ -121,3 +124,9 @@ def _gpu_overrides() -> list[str]:
         if gpus := gpu_list(service):
             overrides += [f"{section}.gpus={list(gpus)}", f"{section}.{size}=null"]
     return overrides
+
+
+def as_argument(key: str, value: Any) -> str:
+    """Returns a KEY=VALUE override that can be pasted into a shell."""
+    text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=math.inf)
+    return shlex.quote(f"{key}={text.strip()[1:-1]}")

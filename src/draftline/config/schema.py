@@ -117,6 +117,9 @@ class RunConfig(Section):
 class TargetConfig(Section):
     model: Name
     layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = AUTO
+    revision: Name | None = None
+    chat_template: Name | None = None
+    template_kwargs: dict[str, Any] = {}
     trust_remote_code: bool = False
 
 
@@ -173,22 +176,37 @@ def _long_form(entry: Any) -> Any:
     return Source.model_validate(entry) if isinstance(entry, dict) else entry
 
 
+Sources = Annotated[tuple[Annotated[Name | Source, BeforeValidator(_long_form)], ...], OneOrMany]
+
+
+def as_source(entry: str | Source) -> Source:
+    return Source(path=entry) if isinstance(entry, str) else entry
+
+
 class DataConfig(Section):
-    files: Annotated[tuple[Annotated[Name | Source, BeforeValidator(_long_form)], ...], OneOrMany] = ()
+    files: Sources = ()
+    validation_files: Sources = ()
+    replay_files: Sources = AUTO
+    replay_share: Annotated[float, Field(ge=0, lt=1)] = AUTO
     max_samples: PositiveInt | None = None
     max_tokens: Annotated[int, Field(ge=8)] = AUTO
     max_bad_share: Share = 0.1
     deduplicate: bool = AUTO
     thinking: bool = AUTO  # stays so for the template's own default
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0  # As in vLLM, both 0 and -1 mean no limit.
     regenerate: bool = False
     max_new_tokens: Annotated[int, Field(ge=2)] = 2048
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
     validation_tokens: PositiveInt = 65536
+    comparison_tokens: PositiveInt = 262144
+    split: Literal["content", "seeded"] = AUTO
     cache_dir: Path = AUTO
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return tuple(Source(path=entry) if isinstance(entry, str) else entry for entry in self.files)
+        return tuple(map(as_source, self.files))
 
 
 class ServerConfig(Section):
@@ -202,6 +220,7 @@ class ServerConfig(Section):
     dtype: Literal["bfloat16", "float32"] = AUTO
     batch_tokens: PositiveInt = 8192
     text_only: bool = False
+    text_sequences: PositiveInt | None = None
     startup_seconds: PositiveFloat = 3600
     restarts: NonNegativeInt = 3
     max_queue: PositiveInt = 4096
@@ -250,7 +269,7 @@ class TrainConfig(Section):
     decay_gamma: PositiveFloat = AUTO
     dpace_alpha: Share = 0.5
     optimizer: Annotated[str, _key_of(OPTIMIZERS)] = "adamw"
-    lr: PositiveFloat = 6e-4
+    lr: PositiveFloat = AUTO
     warmup_share: Share = 0.04
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
@@ -272,7 +291,7 @@ class BenchConfig(Section):
     concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32)
     requests_per_stream: PositiveInt = 8
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
-    temperature: NonNegativeFloat = 0
+    temperature: NonNegativeFloat = AUTO
     speculative_tokens: Counts = ()
     mtp_tokens: Counts = (1, 2, 3)
     extra_args: Arguments = ()

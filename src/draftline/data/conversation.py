@@ -50,6 +50,8 @@ class Conversation:
     used_columns: tuple[str, ...] = ()
     unused_columns: tuple[str, ...] = ()  # only those that hold text
     notes: tuple[str, ...] = ()  # what the report says about the row
+    record: dict[str, Any] | None = None  # of a regenerated row: the tokens that the target wrote, if they are known
+    is_cut_off: bool = False  # whether a regenerated row says that its last answer reached the limit
 
 
 class BadRow(BadInput):

@@ -1,17 +1,17 @@
 """Prepared documents on disk: one Arrow file, mapped into memory and shared by all workers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from draftline.data.conversation import Document
-from draftline.errors import BadInput
 from draftline.jobs.job import PROBE_TOKENS
 
 FORMAT = 1
+MAIN, REPLAY = "held out", "replayed data"  # These name parts of a corpus, beside the validation files' names.
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_()), "seq_len": pa.int32(), "group": pa.uint64()},
     metadata={"draftline_format": str(FORMAT)},
@@ -32,13 +32,22 @@ def write_corpus(path: Path, batches: Iterable[list[tuple[Document, int]]]) -> N
 class Split:
     training: np.ndarray  # indices of documents
     validation: np.ndarray
+    other_validation: dict[str, np.ndarray] = field(default_factory=dict)  # sets that are scored apart, by name
+    comparison: dict[str, np.ndarray] = field(default_factory=dict)  # for the verdict. MAIN is the run's own data.
 
 
 class Corpus:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.table = pa.ipc.open_file(pa.memory_map(str(folder / "documents.arrow"))).read_all()
+    """The documents of a run's data, followed by those of any further parts that were prepared apart."""
+
+    def __init__(self, folder: Path, more: Mapping[str, Path] | None = None) -> None:
+        self.folder, self.more = folder, dict(more or {})
+        paths = {name: path / "documents.arrow" for name, path in ({MAIN: folder} | self.more).items()}
+        tables = [pa.ipc.open_file(pa.memory_map(str(path))).read_all() for path in paths.values()]
+        self.table = pa.concat_tables(tables)
         self.lengths: np.ndarray = self.table["seq_len"].to_numpy().astype(np.int64)
+        self.groups: np.ndarray = self.table["group"].to_numpy()  # a hash of each document's conversation
+        ends = np.cumsum([len(table) for table in tables])
+        self.parts = dict(zip(paths, np.split(np.arange(len(self.lengths)), ends[:-1]), strict=True))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -46,17 +55,6 @@ class Corpus:
     def __getitem__(self, index: int) -> Document:
         ids, mask = (self.table[name][int(index)].values for name in ("input_ids", "loss_mask"))
         return Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
-
-    def split(self, share: float, max_tokens: int, seed: int) -> Split:
-        """Holds out whole groups: a share of them, within a limit of tokens, and at least one."""
-        names, groups = np.unique(self.table["group"].to_numpy(), return_inverse=True)
-        if len(names) < 2:
-            raise BadInput("Training needs two different conversations at least: one is held out for validation.")
-        order = np.random.default_rng([seed, len(names)]).permutation(len(names))
-        fitting = np.searchsorted(np.bincount(groups, self.lengths)[order].cumsum(), max_tokens, side="right")
-        count = max(1, min(round(share * len(names)), int(fitting), len(names) - 1))
-        held_out = np.isin(groups, order[:count])
-        return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out))
 
     def most_common_tokens(self, indices: np.ndarray, count: int, vocab_size: int) -> np.ndarray:
         """The ids that are most often supervised in these documents, ascending. Ties go to low ids."""

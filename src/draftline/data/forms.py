@@ -9,6 +9,7 @@ import numpy as np
 
 from draftline.data.columns import Columns
 from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, Conversation, Document, Message, not_utf8, too_large
+from draftline.data.generated import RECORD, as_regenerated
 from draftline.data.layout import Layout, find_layout, laid_out_by_columns
 from draftline.data.logs import logged_answer, with_ending
 from draftline.data.messages import is_turn, is_zero, read_messages, refuse_media, role_of
@@ -85,7 +86,10 @@ _FORMS: dict[str, Callable[[Layout], list[Any]]] = {
 def read_row(row: Any, origin: str, columns: Mapping[str, str] | None = None) -> Conversation:
     """`columns` gives, for one of our names, the row's own name or dotted path."""
     try:
-        return _conversation(find_layout(Columns(_as_object(row), columns or {})), origin)
+        fields = _as_object(row)
+        visible = {name: value for name, value in fields.items() if name != RECORD} if RECORD in fields else fields
+        conversation = _conversation(find_layout(Columns(visible, columns or {})), origin)
+        return as_regenerated(conversation, fields) if isinstance(fields.get("regenerated"), dict) else conversation
     except BadRow as error:
         raise error.at(origin) from None
 

@@ -20,10 +20,10 @@ from draftline.data.corpus import Corpus, write_corpus
 from draftline.data.files import guessed_encoding
 from draftline.data.mixing import choose_rows
 from draftline.data.printable import printable
-from draftline.data.render import Renderer, join_turns
+from draftline.data.render import Renderer
 from draftline.data.repeats import Repeats, absorb, without_answers
 from draftline.data.report import Report, SourceReport
-from draftline.data.sources import Located, locate
+from draftline.data.sources import Located, Row, locate
 from draftline.data.tokenising import Settings, Tokens, renderer_for, tokenise
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
@@ -31,8 +31,8 @@ from draftline.runs.checkpoints import Manifest
 from draftline.system import machine
 from draftline.system.storage import make_folder, publish
 
-# This has the target continue each prompt, by at most so many tokens.
-Generate = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]
+# This is given a function that reads the chosen rows. It yields each of them with the tokens that the target wrote.
+Regenerate = Callable[[Callable[[], Iterator[Row]]], Iterator[Row]]
 
 READER_VERSION = 2  # raise it whenever some file would give other documents than before
 _BATCH = 1024  # rows. It shapes the corpus's file, and so the fingerprint that checkpoints hold.
@@ -44,13 +44,18 @@ ALL_CONTEXT = "it is labelled bad or has weight 0, so no response in it is super
 REPEATED = "repeat the answers of another row, which are supervised only once"
 
 
-def prepare(job: Job, generate: Generate, on_progress: Callable[[int], None]) -> tuple[Corpus, Report]:
-    """`generate` is called only for data.regenerate, and `on_progress` with the rows done."""
+def prepare(job: Job, regenerate: Regenerate, on_progress: Callable[[int], None]) -> tuple[Corpus, Report]:
+    """`regenerate` is called only for data.regenerate, and `on_progress` with the rows done."""
     data, cache = job.config.data, job.config.data.cache_dir
     make_folder(cache, "data.cache_dir")
     target = job.target
     settings = Settings(
-        target.name, data.thinking, data.max_tokens, target.vocab_size, data.regenerate, target.trust_remote_code
+        target.name,
+        data.thinking,
+        data.max_tokens,
+        target.vocab_size,
+        trust_remote_code=target.trust_remote_code,
+        serving=job.serving,
     )
     renderer_for.cache_clear()  # a folder's tokenizer can change under the same name
     sources = [locate(source, cache) for source in data.sources]
@@ -60,7 +65,7 @@ def prepare(job: Job, generate: Generate, on_progress: Callable[[int], None]) ->
         with (cache / f".{folder.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # a second run on the same data waits for the first one's result
             if not folder.exists():
-                _write(folder, partial(_Preparation, job, settings, sources, generate, on_progress))
+                _write(folder, partial(_Preparation, job, settings, sources, regenerate, on_progress))
         return Corpus(folder), _read_report(folder)
 
     folder = _cache_folder(job, sources, renderer_for(settings), trained_on)
@@ -110,7 +115,7 @@ class _Preparation:
     job: Job
     settings: Settings
     sources: list[Located]
-    generate: Generate
+    regenerate: Regenerate
     on_progress: Callable[[int], None]
     rejects: IO[str]
 
@@ -127,14 +132,15 @@ class _Preparation:
         self._first_refusal: dict[int, BadRow] = {}
 
     def batches(self) -> Iterator[list[tuple[Document, int]]]:
-        rows = chain.from_iterable(map(Located.rows, self.sources, self._chosen))
+        def read() -> Iterator[Row]:
+            return chain.from_iterable(map(Located.rows, self.sources, self._chosen))
+
+        rows = self.regenerate(read) if self.data.regenerate else read()
         source_of = (index for index, count in enumerate(self._counts) for _ in range(count))
         for results in tokenise(iter(lambda: list(islice(rows, _BATCH)), []), self.settings, self._processes()):
             pairs = zip(results, source_of, strict=False)
             admitted = [(row, index) for row, index in pairs if self._admit(row, index) and isinstance(row, Tokens)]
-            if self.data.regenerate:
-                self._regenerate([tokens for tokens, _ in admitted])
-            elif self.data.deduplicate and not self.settings.split_by_tokens:
+            if self.data.deduplicate and not self.settings.split_by_tokens:
                 self._train_each_answer_once([tokens for tokens, _ in admitted])
             yield [(document, tokens.group) for tokens, index in admitted for document in self._keep(tokens, index)]
             self.on_progress(sum(source.read for source in self.report.sources))
@@ -204,17 +210,6 @@ class _Preparation:
         self.report.sources[index].drop(refusal)
         print(json.dumps(refusal.as_reject()), file=self.rejects)
 
-    def _regenerate(self, conversations: list[Tokens]) -> None:
-        """Each turn is written after the conversation's own history, so that tool results still fit it."""
-        max_tokens = self.data.max_tokens
-        with_room = [turn for tokens in conversations for turn in tokens.turns if len(turn.prompt) + 2 <= max_tokens]
-        with_room.sort(key=lambda turn: len(turn.prompt))  # neighbours are batched, and like lengths pad least
-        limits = [min(self.data.max_new_tokens, max_tokens - len(turn.prompt)) for turn in with_room]
-        for turn, response in zip(with_room, self.generate([t.prompt for t in with_room], limits), strict=True):
-            turn.response.extend(response)
-        for tokens in conversations:
-            tokens.documents = join_turns(tokens.turns)
-
 
 def _describe(located: Located) -> SourceReport:
     if not (rows := located.count()):
@@ -233,6 +228,10 @@ def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer, trai
         # A folder's weights can change under the same name.
         weights = [(path.name, path.stat().st_mtime_ns) for path in Path(job.target.name).glob("*.safetensors")]
         parts += [job.target.name, sorted(weights), data.max_new_tokens]
+    if data.regenerate and job.serving.sampling.temperature:
+        parts.append(job.serving.sampling)
+    if job.serving.template_kwargs or job.serving.revision:
+        parts += [job.serving.template_kwargs, job.serving.revision]
 
     def folder(*more: object) -> Path:
         return data.cache_dir / hashlib.sha256(json.dumps([*parts, *more]).encode()).hexdigest()[:24]

@@ -9,6 +9,7 @@ from draftline.data.mixing import choose_rows
 from draftline.data.printable import printable
 from draftline.data.render import Renderer
 from draftline.data.sources import Located, locate, source_at
+from draftline.data.tokenising import conversation_group
 from draftline.errors import BadInput
 from draftline.system import node
 
@@ -17,6 +18,13 @@ def read_prompts(
     names: Sequence[str], renderer: Renderer, max_tokens: int, limit: int | None = None, seed: int = 0
 ) -> list[tuple[str, list[int]]]:
     """Returns each prompt with its source: the name as given, or the file's if that was a folder or a glob."""
+    return [(source, prompt) for source, prompt, _ in read_grouped_prompts(names, renderer, max_tokens, limit, seed)]
+
+
+def read_grouped_prompts(
+    names: Sequence[str], renderer: Renderer, max_tokens: int, limit: int | None = None, seed: int = 0
+) -> list[tuple[str, list[int], int]]:
+    """Returns the same, and the hash by which training knows each prompt's conversation."""
     paths: dict[str, Path] = {}
     for name in names:
         files = locate(source_at(node.data_path(name))).files
@@ -27,7 +35,8 @@ def read_prompts(
     prompts = []
     for name, source, flags in zip(paths, located, chosen, strict=True):
         for origin, row in compress(source.records(), flags):
-            prompts.append((name, renderer.prompts(read_row(row, origin))[-1]))
+            conversation = read_row(row, origin)
+            prompts.append((name, renderer.prompts(conversation)[-1], conversation_group(conversation)))
             if len(prompts[-1][1]) > max_tokens:
                 raise BadInput(f"{origin}: the prompt and the new tokens exceed the target's context.")
     return prompts

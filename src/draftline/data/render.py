@@ -4,11 +4,14 @@ Each assistant turn is rendered as the target meets it when serving: the turns b
 prompt, and then what it writes. So the mask needs no markers and no generation tags.
 """
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -17,7 +20,9 @@ from draftline.data.forms import OPENING_LEFT_OUT, without_opening
 from draftline.data.template import WITHOUT_REASONING, Served, Template, Tools
 from draftline.data.tools import with_arguments_as_text as with_arguments_as_text
 from draftline.errors import BadInput
-from draftline.target.files import locate, read_json
+from draftline.target.config import Target
+from draftline.target.files import at_revision, locate, read_json
+from draftline.target.serving import ServingSettings
 
 NO_RESPONSE = "there is no response"
 _WINDOW_TURNS = 8  # how many turns are rendered before the window moves on
@@ -49,20 +54,45 @@ class Rendered:
 
 
 class Renderer:
-    def __init__(self, model: str, thinking: bool | None = None, trust_remote_code: bool = False) -> None:
-        """With `thinking` at None, the template does as it does by default."""
+    def __init__(
+        self,
+        model: str,
+        thinking: bool | None = None,
+        trust_remote_code: bool = False,
+        serving: ServingSettings | None = None,
+    ) -> None:
+        """With `thinking` at None, the template does as it does by default. `serving` may change the template."""
         from transformers import AutoTokenizer  # takes seconds, which bad input should not wait for
 
+        serving = serving or ServingSettings()
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                model, revision=serving.revision, trust_remote_code=trust_remote_code
+            )
         except (OSError, ValueError) as error:
             raise BadInput(f"Can't load the tokenizer of {model}: {error}") from error
+        self.tokenizer.chat_template = serving.chat_template or self.tokenizer.chat_template
         if not self.tokenizer.chat_template:
-            raise BadInput(f"{model} has no chat template. Use its instruction-tuned version.")
-        configured = read_json(locate(model), "generation_config.json").get("eos_token_id")
+            raise BadInput(
+                f"{model} has no chat template. Use its instruction-tuned version, or set target.chat_template."
+            )
+        configured = read_json(at_revision(locate(model), serving.revision), "generation_config.json").get(
+            "eos_token_id"
+        )
         listed = configured if isinstance(configured, list) else [configured]
         self.stop_tokens: set[int] = {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
-        self._template = Template(self.tokenizer, thinking, self.stop_tokens)
+        self._template = Template(self.tokenizer, thinking, self.stop_tokens, serving.template_kwargs)
+        self._arguments = [thinking, serving.template_kwargs]
+
+    @classmethod
+    def of(cls, target: Target, serving: ServingSettings) -> Self:
+        return cls(target.name, serving.thinking, target.trust_remote_code, serving)
+
+    @cached_property
+    def digest(self) -> str:
+        """A regenerated row records this. Unlike `identity`, it stays the same when the tokenizers package changes."""
+        parts = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._arguments]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def identity(self) -> str:

@@ -7,10 +7,11 @@ from pydantic import BaseModel
 
 from draftline.data.conversation import BadRow, Document
 from draftline.data.printable import printable
-from draftline.data.template import WITHOUT_REASONING
-from draftline.data.tokenising import Tokens
+from draftline.data.template import EMPTY_THOUGHT, WITHOUT_REASONING
+from draftline.data.tokenising import OTHER_RENDERING, Tokens
 
 _MOST_LISTED = 5
+_DISAGREEING, _GRAVE_SHARE = (EMPTY_THOUGHT, WITHOUT_REASONING, OTHER_RENDERING), 0.2
 _MOST_COLUMNS = 20
 _COSTLY = 2  # the report warns when split conversations take this many times their own tokens
 
@@ -69,7 +70,10 @@ class SourceReport(BaseModel):
         if self.unused_columns:
             lines.append(f"columns with text that is not used: {', '.join(self.unused_columns)}")
         notes = {WITHOUT_REASONING: self.without_reasoning} | self.notes
-        lines += [f"{rows:,} {note}" for note, rows in notes.items() if rows]
+        for note, rows in notes.items():
+            # If much of the data disagrees with the thinking mode, the drafter learns text that will never be served.
+            is_grave = note in _DISAGREEING and rows >= _GRAVE_SHARE * self.kept
+            lines += [f"{'WARNING: ' * is_grave}{rows:,} {note}"] * bool(rows)
         if self.tokens and (cost := self.tokens / (self.tokens - self.history_tokens)) >= _COSTLY:
             lines.append(
                 f"WARNING: the template rewrites earlier turns, so conversations are split into documents that repeat "

@@ -29,7 +29,7 @@ _ANSWERED: Message = {"role": "assistant", "content": _MARK}
 
 WITHOUT_REASONING = "have reasoning that the template or data.thinking leaves out"
 _WITHOUT_TEXT = "have a response with text that the template leaves out"
-_EMPTY_THOUGHT = (
+EMPTY_THOUGHT = (
     "have a response with no reasoning, although the prompt opens a thought. Regenerate them, or set "
     "data.thinking=false if the target is served so"
 )
@@ -48,9 +48,10 @@ class Served:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, thinking: bool | None, stop_tokens: set[int]) -> None:
+    def __init__(self, tokenizer: Any, thinking: bool | None, stop_tokens: set[int], kwargs: dict[str, Any]) -> None:
         self._tokenizer, self._source = tokenizer, str(tokenizer.chat_template)
-        self._switches: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        self._switches = switches | kwargs
         self._keeps_reasoning = thinking is not False
         self._stops = list(filter(None, (tokenizer.decode([token]) for token in sorted(stop_tokens))))
         self.renders_calls = "tool_calls" in self._source
@@ -67,7 +68,7 @@ class Template:
         notes = {
             WITHOUT_REASONING: reasoning not in response,
             _WITHOUT_TEXT: answer not in response,
-            _EMPTY_THOUGHT: opens_thought and not reasoning,
+            EMPTY_THOUGHT: opens_thought and not reasoning,
             _CUT_OFF: message.get("cut_off"),
         }
         if message.get("cut_off") and not message.get("tool_calls"):

@@ -7,22 +7,25 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from hashlib import sha256
 
 import numpy as np
 
-from draftline.data.conversation import BadRow, Document
+from draftline.data.conversation import BadRow, Conversation, Document
 from draftline.data.forms import read_row
+from draftline.data.generated import GeneratedRow, recorded_documents
 from draftline.data.render import Answer, Renderer, Turn, is_supervised, join_turns
 from draftline.data.repeats import history_keys
 from draftline.data.sources import Row
 from draftline.system.processes import stop_with_parent
+from draftline.target.serving import ServingSettings
 
 _BATCHES_AHEAD = 3
 _CONTEXT_ONLY = "have a turn of weight 0, which is context only"
-_LATER_PROMPTS = "have later prompts that need the target's own answers first, which `draftline regenerate` writes"
+_LATER_PROMPTS = "have later prompts that need the target's own answers first, which regeneration writes"
+OTHER_RENDERING = "were regenerated under another tokenizer, template or thinking mode, so their text is rendered again"
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,10 @@ class Settings:
     thinking: bool | None
     max_tokens: int
     vocab_size: int
-    prompts_only: bool = False  # as the target will write the responses
+    prompts_only: bool = False  # for showing rows that have no response
     trust_remote_code: bool = False
     split_by_tokens: bool = False  # as the first reader did, which only a run that it began needs
+    serving: ServingSettings | None = field(default=None, hash=False)
 
 
 @dataclass
@@ -83,24 +87,31 @@ def tokenise_batch(rows: list[Row], settings: Settings) -> list[Tokens | BadRow]
 
 @cache
 def renderer_for(settings: Settings) -> Renderer:
-    return Renderer(settings.model, settings.thinking, settings.trust_remote_code)
+    return Renderer(settings.model, settings.thinking, settings.trust_remote_code, settings.serving)
 
 
 def _tokenise_row(row: Row, settings: Settings) -> Tokens:
     (origin, fields, columns), renderer = row, renderer_for(settings)
-    conversation = read_row(fields, origin, columns)
-    if given := conversation.tokenised:
-        opening = given.input_ids[: given.loss_mask.argmax() or None].tobytes()
-    else:
-        opening = next((m["content"] for m in conversation.messages if m["role"] == "user"), "").encode()
-    tokens = Tokens(origin, _number(opening), notes=set(conversation.notes))
+    conversation = read_row(fields.source if isinstance(fields, GeneratedRow) else fields, origin, columns)
+    tokens = Tokens(origin, conversation_group(conversation), notes=set(conversation.notes))
     tokens.used_columns, tokens.unused_columns = conversation.used_columns, conversation.unused_columns
-    if settings.prompts_only:
+    if isinstance(fields, GeneratedRow):
+        if fields.record is None:  # It has no document to learn from, and is no duplicate of another such row.
+            return replace(
+                tokens, identity=_number(origin.encode()), documents=[Document(np.zeros(0, int), np.zeros(0, bool))]
+            )
+        tokens.documents = recorded_documents(fields.record, origin)
+    elif settings.prompts_only:
         tokens.turns = [Turn(prompt, []) for prompt in renderer.prompts(conversation, settings.max_tokens)]
         tokens.notes.update(_LATER_PROMPTS for message in conversation.messages if message.get("unanswered"))
-    elif given:
-        tokens.documents = [given]
+    elif conversation.tokenised:
+        tokens.documents = [conversation.tokenised]
+    elif recorded := _usable_record(conversation, renderer, tokens.notes):
+        tokens.documents = recorded
     else:
+        if conversation.is_cut_off and not settings.split_by_tokens:
+            *earlier, last = conversation.messages
+            conversation = replace(conversation, messages=(*earlier, last | {"cut_off": True}), with_parsed_tags=None)
         rendered = renderer.render(conversation, settings.max_tokens)
         keys = history_keys(rendered.messages, conversation.tools)
         tokens.documents, tokens.answers = rendered.documents, rendered.answers
@@ -119,6 +130,25 @@ def _tokenise_row(row: Row, settings: Settings) -> Tokens:
             )
     tokens.identity = _number(b"".join(a.tobytes() for a in (*arrays, *(d.loss_mask for d in tokens.documents))))
     return tokens
+
+
+def conversation_group(conversation: Conversation) -> int:
+    """Hashes the first user message, so rows that open alike count as one conversation."""
+    if given := conversation.tokenised:
+        return _number(given.input_ids[: given.loss_mask.argmax() or None].tobytes())
+    return _number(next((m["content"] for m in conversation.messages if m["role"] == "user"), "").encode())
+
+
+def _usable_record(conversation: Conversation, renderer: Renderer, notes: set[str]) -> list[Document] | None:
+    """Returns a regenerated row's own tokens, if they were written for this tokenizer, template and thinking mode."""
+    if not conversation.record or not (documents := recorded_documents(conversation.record, conversation.origin)):
+        return None
+    if conversation.record.get("renderer") != renderer.digest:
+        prompt = documents[0].input_ids[: documents[0].loss_mask.argmax()].tolist()
+        if prompt not in renderer.prompts(conversation, len(prompt)):
+            notes.add(OTHER_RENDERING)
+            return None
+    return documents
 
 
 def _number(content: bytes) -> int:

@@ -1,7 +1,7 @@
-"""The acceptance length of greedy speculative decoding, without running it.
+"""Computes the acceptance length of speculative decoding without running it.
 
-Greedy decoding gives the target's own text whatever is drafted. So drafting from every token of that
-text, and then following the chain of anchors that a server would visit, gives the server's count.
+Speculative decoding gives the target's own text whatever is drafted. So drafting from every token of that text, and
+then following the chain of anchors that a server would visit, gives the server's count.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +15,7 @@ from draftline.drafter.anchors import label_mask
 from draftline.drafter.head import best_tokens
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Step
+from draftline.runs.scores import Estimate, sum_by_conversation
 from draftline.target.shared import SharedWeights
 
 
@@ -27,6 +28,7 @@ class AcceptanceStats:
     loss: float = 0.0
     slots: int = 0
     reached: tuple[int, ...] = ()  # for each slot of a block, the rounds in which it was accepted
+    documents: tuple[tuple[int, int, int], ...] = ()  # each one's conversation, tokens and rounds
 
     def __add__(self, other: "AcceptanceStats") -> "AcceptanceStats":
         reached = tuple(map(sum, zip_longest(self.reached, other.reached, fillvalue=0)))
@@ -36,12 +38,17 @@ class AcceptanceStats:
             self.loss + other.loss,
             self.slots + other.slots,
             reached,
+            self.documents + other.documents,
         )
 
     @property
     def acceptance_length(self) -> float:
         """Tokens a verification round, the target's own included: 1.0 means no help."""
         return self.tokens / self.rounds
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.ratio(*sum_by_conversation(*zip(*self.documents, strict=True)))
 
     @property
     def by_position(self) -> list[float]:
@@ -63,27 +70,28 @@ def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[
 def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> AcceptanceStats:
     """Each example must have all its anchors."""
     step.eval()
-    seen: list[tuple[np.ndarray, int]] = []  # each example's anchors and labelled slots, but not its states
+    seen: list[tuple[np.ndarray, int, int]] = []  # each example's anchors, labelled slots and group, but not its states
 
     def noted(example: Example) -> Example:
         slots = label_mask(example.loss_mask, example.anchors, packer.spec.speculative_tokens).sum()
-        seen.append((example.anchors, int(slots)))
+        seen.append((example.anchors, int(slots), example.group))
         return example
 
     loss, accepted = 0.0, []
     for pack in packer.packs(map(noted, examples)):
         scores = step(pack.to(step.head.device))
         loss += scores.loss.item()
-        accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # padding has no labels
+        accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # Padding has no labels.
     step.train()
-    by_example = np.split(np.array(accepted), np.cumsum([len(anchors) for anchors, _ in seen], dtype=int))
-    rounds = [
-        count
-        for (anchors, _), its in zip(seen, by_example, strict=False)
-        for count in visit_chain(anchors.tolist(), its.item)
-    ]
+    rounds, documents, first = [], [], 0
+    for anchors, _, group in seen:
+        chain = visit_chain(anchors.tolist(), accepted[first : first + len(anchors)].__getitem__)
+        documents.append((group, len(anchors), len(chain)))
+        rounds += chain
+        first += len(anchors)
     reached = tuple(sum(count > slot for count in rounds) for slot in range(packer.spec.speculative_tokens))
-    return AcceptanceStats(len(accepted), len(rounds), loss, sum(slots for _, slots in seen), reached)
+    slots = sum(slots for _, slots, _ in seen)
+    return AcceptanceStats(len(accepted), len(rounds), loss, slots, reached, tuple(documents))
 
 
 @torch.no_grad()

@@ -5,17 +5,22 @@ A run uses z-lab's flat format only for a drafter that speculators' can't descri
 """
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from safetensors import safe_open
 
+from draftline.config import parse_config
 from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput
+from draftline.runs.checkpoints import Manifest, damage
 from draftline.target import files
 from draftline.target.config import Target
+from draftline.target.serving import ServingSettings
 from draftline.target.taps import from_state_ids, to_state_ids
 
 FORMAT = 1
@@ -106,7 +111,7 @@ class StoredDrafter(BaseModel, frozen=True):
     @classmethod
     def read(cls, name: str, target: Target) -> Self:
         try:
-            drafter = cls.parse(files.read_json(files.locate(name), "config.json"))
+            drafter = cls.parse(_checkpoint_config(name, target) or files.read_json(files.locate(name), "config.json"))
         except KeyError as error:
             raise BadInput(
                 f"{name} is not a DFlash drafter: it has no config.json with {error}. A run's is in its drafter/."
@@ -129,6 +134,20 @@ class StoredDrafter(BaseModel, frozen=True):
         if drafter.mask_token_id >= target.vocab_size or len(drafter.windows) != drafter.layers:
             raise BadInput(f"The config.json of {name} is not valid: check its mask_token_id and its layer_types.")
         return drafter
+
+
+def _checkpoint_config(name: str, target: Target) -> dict[str, Any] | None:
+    """Returns the config.json that an export of this checkpoint would have, or None if it is not a checkpoint."""
+    if not (manifest := manifest_of(name)):
+        return None
+    if found := damage(Path(name)):
+        raise BadInput(f"{name} is damaged: {found}.")
+    spec = DrafterSpec.of(parse_config(manifest.sections()), target)
+    for path in Path(name).glob("part-*.safetensors"):
+        with safe_open(path, "numpy") as part:
+            if "weight/norm.weight" in part.keys():  # noqa: SIM118
+                spec = replace(spec, hidden_size=part.get_slice("weight/norm.weight").get_shape()[0])
+    return to_config(spec, target, "float32")
 
 
 def _stored_architecture(model_classes: list[str] | None) -> type[DFlash]:
@@ -248,17 +267,26 @@ def _spec_of(stored: StoredDrafter) -> DrafterSpec:
     return DrafterSpec(layers=layers, architecture=architecture_class(stored.architecture)(**stored.options), **alike)
 
 
-def speculation_flags(
-    drafter: str, tokens: int, thinking: bool | None = None, method: str = DFlash.vllm_method
-) -> list[str]:
-    """What `vllm serve` needs to use a drafter as it was trained."""
-    flags = [
-        "--speculative-config",
-        json.dumps({"method": method, "model": drafter, "num_speculative_tokens": tokens}),
-    ]
-    if thinking is not None:
-        flags += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": thinking})]
-    return flags
+def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = None) -> list[str]:
+    """Returns the flag with which `vllm serve` uses a drafter. By default it drafts a whole block."""
+    method, tokens = spec.architecture.vllm_method, tokens or spec.speculative_tokens
+    return ["--speculative-config", json.dumps({"method": method, "model": drafter, "num_speculative_tokens": tokens})]
+
+
+def read_serving_settings(name: str) -> ServingSettings:
+    """Returns how the target was set up when this drafter was trained. Other trainers' drafters don't say."""
+    if manifest := manifest_of(name):
+        return ServingSettings.of(parse_config(manifest.sections()))
+    config = files.read_json(files.locate(name), "config.json")
+    try:
+        return ServingSettings(**{"thinking": config.get("draftline_thinking")} | config.get("draftline_serving", {}))
+    except (ValidationError, TypeError) as error:
+        raise BadInput(f"The config.json of {name} is not valid: {error}") from None
+
+
+def manifest_of(name: str) -> Manifest | None:
+    """Returns the manifest if this names one of a run's checkpoints, which can stand in for a drafter's folder."""
+    return Manifest.read(Path(name)) if Path(name).is_absolute() else None
 
 
 def serving_flags(target: Target) -> list[str]:

@@ -9,12 +9,13 @@ import yaml
 
 from draftline import __version__
 from draftline.config import Config
-from draftline.drafter.formats import Form, speculation_flags
+from draftline.drafter.formats import Form, speculative_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.runs.metrics import by_position
+from draftline.target.serving import ServingSettings
 
 _SHOWN = {
-    "data": ("max_samples", "max_tokens", "thinking", "regenerate"),
+    "data": ("max_samples", "max_tokens", "thinking", "temperature", "top_p", "top_k", "regenerate", "replay_share"),
     "train": ("epochs", "passes", "batch_tokens", "anchors_per_token", "loss", "position_weights", "lr", "fp8"),
 }
 
@@ -29,10 +30,9 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
         "drafter": config.drafter.model_dump(mode="json", exclude={"init_optional"}) | {"init": init},
         **{name: getattr(config, name).model_dump(mode="json", include=set(keys)) for name, keys in _SHOWN.items()},
     }
-    flags = speculation_flags(
-        "THIS_DRAFTER", spec.speculative_tokens, config.data.thinking, spec.architecture.vllm_method
-    )
-    serve = ["vllm", "serve", model, *flags]
+    serving = ServingSettings.of(config)
+    serving = serving.model_copy(update={"chat_template_file": _public(serving.chat_template_file or "")})
+    serve = ["vllm", "serve", model, *speculative_config("THIS_DRAFTER", spec), *serving.vllm_flags()]
     tokens = next((line["target_tokens"] for line in metrics if line["step"] == step and "loss" in line), None)
     return "\n\n".join(
         [

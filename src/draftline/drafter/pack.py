@@ -24,6 +24,8 @@ class Example:
     states: Tensor  # [tokens, served layers, hidden_size]
     anchors: np.ndarray  # positions, ascending
     labels: np.ndarray | None = None  # [tokens], from `Step.labels`; the step works them out if there are none
+    is_sampled: bool = False  # If the target sampled this text, a drafted token is accepted when it equals the text.
+    group: int = 0  # its conversation
 
 
 class Pack(NamedTuple):
@@ -35,6 +37,7 @@ class Pack(NamedTuple):
     teacher_rows: Tensor  # the rows whose last layer gives a label, each once
     teacher_of: Tensor  # [anchors * speculative tokens], indices into teacher_rows
     labels: Tensor | None = None  # like teacher_of, if every example brought its own
+    sampled: Tensor | None = None  # like teacher_of: the text's own tokens, if the target sampled them
 
     def to(self, device: torch.device) -> "Pack":
         return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), self)
@@ -89,6 +92,7 @@ class Packer:
         known = [e.labels[:length] for e, length in zip(examples, lengths, strict=True) if e.labels is not None]
         labels = np.concatenate(known)[predicting.ravel()] if len(known) == len(examples) else None
 
+        text = np.concatenate([e.input_ids[:length] for e, length in zip(examples, lengths, strict=True)])
         like = examples[0].states
         states = torch.empty(rows, *like.shape[1:], dtype=like.dtype, device=like.device, pin_memory=self.pinned)
         for example, start, length in zip(examples, offsets, lengths, strict=False):
@@ -103,6 +107,7 @@ class Packer:
             teacher_rows=torch.from_numpy(teacher_rows),
             teacher_of=torch.from_numpy(teacher_of),
             labels=None if labels is None else torch.from_numpy(labels).long(),
+            sampled=torch.from_numpy(text[predicting.ravel() + 1]) if examples[0].is_sampled else None,
         )
         return tree_map_only(Tensor, Tensor.pin_memory, pack) if self.pinned else pack
 

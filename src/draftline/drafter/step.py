@@ -92,6 +92,7 @@ class Step(nn.Module):
                 # A score must be against the target's true choice, which may be outside the draft vocabulary.
                 choices = self.draft_tokens[choices]
                 labels = best_tokens(self._final(pack), self.shared.head)[pack.teacher_of]
+            labels = labels if pack.sampled is None else pack.sampled
         right = (choices == labels).view_as(pack.labelled) & pack.labelled
         return Scores((losses * weights).sum(), right.cumprod(1).sum(1))
 

@@ -4,13 +4,14 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from draftline.drafter.formats import Form, to_config
+from draftline.drafter.formats import Form, manifest_of, to_config
 from draftline.drafter.model import Drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
@@ -18,6 +19,7 @@ from draftline.errors import BadInput, RunFailed
 from draftline.system.storage import publish
 from draftline.target import files
 from draftline.target.config import Target
+from draftline.target.serving import ServingSettings
 from draftline.target.shared import SharedWeights
 
 _TARGET_TENSORS = (
@@ -38,12 +40,14 @@ class Contents:
     head: Tensor | None = None  # the target's rows for those
     thinking: bool | None = None
     card: str | None = None
+    serving: ServingSettings | None = None
+    trained_steps: int | None = None
 
 
-def save_drafter(folder: Path, step: Step, target: Target, thinking: bool | None = None) -> None:
-    write_drafter(
-        folder, Contents(step.drafter.spec, step.drafter.state_dict(), step.draft_tokens, step.head, thinking), target
-    )
+def save_drafter(folder: Path, step: Step, target: Target, thinking: bool | None = None, **more: Any) -> None:
+    """`more` are further fields of `Contents`."""
+    contents = Contents(step.drafter.spec, step.drafter.state_dict(), step.draft_tokens, step.head, thinking, **more)
+    write_drafter(folder, contents, target)
 
 
 def write_drafter(folder: Path, contents: Contents, target: Target, form: Form | None = None) -> None:
@@ -53,7 +57,11 @@ def write_drafter(folder: Path, contents: Contents, target: Target, form: Form |
         tensors["d2t"] = tokens.cpu() - torch.arange(len(tokens))  # offsets, not ids
         tensors["t2d"] = torch.isin(torch.arange(target.vocab_size), tokens.cpu())
     config = to_config(contents.spec, target, str(dtype).removeprefix("torch."), form)
-    config["draftline_thinking"] = contents.thinking
+    config["draftline_thinking"] = contents.serving.thinking if contents.serving else contents.thinking
+    if contents.serving and (settings := contents.serving.model_dump(exclude_defaults=True, exclude={"thinking"})):
+        config["draftline_serving"] = settings
+    if contents.trained_steps is not None:
+        config["draftline_step"] = contents.trained_steps
 
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
@@ -79,7 +87,7 @@ def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = No
     with torch.device("meta"):
         drafter = spec.build()
     try:
-        tensors = {key: tensor for shard in _shards(name) for key, tensor in load_file(shard).items()}
+        tensors = _checkpoint_weights(Path(name)) if manifest_of(name) else _folder_weights(name)
         embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _TARGET_TENSORS)
         drafter.load_state_dict(tensors, assign=True)
     except (SafetensorError, RuntimeError) as error:
@@ -95,11 +103,18 @@ def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = No
     return drafter, tokens
 
 
-def _shards(name: str) -> list[Path]:
+def _checkpoint_weights(checkpoint: Path) -> dict[str, Tensor]:
+    tensors = {key.removeprefix("weight/"): weight for key, weight in open_tensors(checkpoint, "weight/").items()}
+    if (tokens := open_tensors(checkpoint, "draft_tokens").get("draft_tokens")) is not None:
+        tensors["d2t"] = tokens - torch.arange(len(tokens))
+    return tensors
+
+
+def _folder_weights(name: str) -> dict[str, Tensor]:
     found = {shard: files.find(name, shard) for shard in files.shard_names(name)}
     if missing := [shard for shard, path in found.items() if not path]:
         raise BadInput(f"{name} has no {missing[0]}. Only safetensors weights are loaded.")
-    return [path for path in found.values() if path]
+    return {key: tensor for path in found.values() if path for key, tensor in load_file(path).items()}
 
 
 def open_tensors(checkpoint: Path, prefix: str = "") -> dict[str, Tensor]:

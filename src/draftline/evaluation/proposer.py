@@ -21,9 +21,17 @@ class Proposer:
         self._head = shared.head if tokens is None else shared.head[self._tokens]
         self._packer = Packer(spec, max_tokens=0, max_anchors=_ANCHORS_AT_ONCE)
 
-    @torch.inference_mode()
     def propose(self, input_ids: list[int], states: Tensor, anchors: np.ndarray, ranks: int) -> Candidates:
-        """`states` are its taps: [tokens, taps, hidden_size]. Those of an anchor and after it are never looked at."""
+        return self.draft(input_ids, states, anchors, ranks)[0]
+
+    @torch.inference_mode()
+    def draft(
+        self, input_ids: list[int], states: Tensor, anchors: np.ndarray, ranks: int
+    ) -> tuple[Candidates, np.ndarray]:
+        """Returns each slot's likeliest tokens, for trees, and the chain that vLLM would draft.
+
+        `states` are its taps: [tokens, taps, hidden_size]. Those of an anchor and after it are never looked at.
+        """
         example = Example(np.array(input_ids), np.ones(len(input_ids), bool), states, anchors)
         found, chains = [], []
         for pack in self._packer.packs([example]):
@@ -35,4 +43,4 @@ class Proposer:
         tokens = self._tokens[torch.cat([best.indices for best in found])].view(*by_anchor, -1)
         scores = torch.cat([best.values for best in found]).view(*by_anchor, -1)
         chain = self._tokens[torch.cat(chains)].view(by_anchor)
-        return Candidates(tokens.cpu().numpy(), scores.cpu().numpy(), chain.cpu().numpy())
+        return Candidates(tokens.cpu().numpy(), scores.cpu().numpy()), chain.cpu().numpy()

@@ -6,19 +6,28 @@ from typing import Literal, Self
 
 import numpy as np
 
-_RESAMPLES = 2000
+from draftline.runs.scores import Estimate
+from draftline.target.serving import Sampling
+
+_SHORTEST_BAND = 512  # Contexts are grouped below this many tokens, and then by powers of two.
 
 
 @dataclass(frozen=True)
 class Options:
     max_new_tokens: int = 128
     max_samples: int | None = None
-    temperature: float = 0
+    temperature: float | None = None  # This and the last two default to what the first drafter was trained for.
     tree_nodes: int | None = None
     decode: bool = False  # with the trees, rather than only count
     seed: int = 0
     dtype: Literal["bfloat16", "float32"] | None = None
     trust_remote_code: bool = False
+    top_p: float | None = None
+    top_k: int | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p or 1, self.top_k or 0) if self.temperature else Sampling()
 
 
 @dataclass(frozen=True)
@@ -35,24 +44,18 @@ class Trial:
     source: str
     tokens: int  # made in verification rounds: a response's first token comes from the prompt's own pass
     attempts: tuple[Attempt, ...]
+    prompt_tokens: int = 0
 
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: tuple[float, float] | None  # 95%; None from one prompt
-
-    @classmethod
-    def ratio(cls, above: Sequence[int], below: Sequence[int]) -> Self:
-        """Of two sums over the prompts. Whole prompts are resampled, as the rounds of one are far from independent."""
-        pairs = np.array([pair for pair in zip(above, below, strict=True) if pair[1]])
-        rng = np.random.default_rng(0)
-        sums = np.array([pairs[rng.integers(len(pairs), size=len(pairs))].sum(0) for _ in range(_RESAMPLES)])
-        low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975]).tolist()
-        return cls(sum(above) / sum(below), (low, high) if len(pairs) > 1 else None)
-
-    def __str__(self) -> str:
-        return f"{self.value:.3f}" + (" ({:.3f} to {:.3f})".format(*self.interval) if self.interval else "")
+    def by_context(self, index: int) -> dict[int, tuple[int, int]]:
+        """Returns one drafter's tokens and rounds, by the upper end of the band of context lengths that they lie in."""
+        bands: dict[int, tuple[int, int]] = {}
+        made = 0
+        for accepted in self.attempts[index].chain:
+            band = max(_SHORTEST_BAND, 1 << (self.prompt_tokens + made).bit_length())
+            tokens, rounds = bands.get(band, (0, 0))
+            bands[band] = (tokens + min(accepted + 1, self.tokens - made), rounds + 1)
+            made += accepted + 1
+        return bands
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,20 @@ class Evaluation:
     by_source: dict[str, Estimate] = field(default_factory=dict)
     over_first: Estimate | None = None  # the ratio to the first drafter's acceptance length, on the same responses
     tree: TreeScore | None = None
+    over_first_by_source: dict[str, Estimate] = field(default_factory=dict)
+    by_context: dict[str, Estimate] = field(default_factory=dict)  # by the length of the context, in tokens
+    over_first_by_context: dict[str, Estimate] = field(default_factory=dict)
+    trained_prompts: int = 0  # how many of the prompts its run is known to have trained on
+    top_p: float = 1
+    top_k: int = 0
 
     @classmethod
     def of(cls, trials: Sequence[Trial], index: int, drafter: str, slots: int, options: Options) -> Self:
         def length(trials: Sequence[Trial]) -> Estimate:
             return Estimate.ratio([its.tokens for its in trials], [len(its.attempts[index].chain) for its in trials])
+
+        def over_first(trials: Sequence[Trial]) -> Estimate:
+            return Estimate.ratio(*([len(trial.attempts[i].chain) for trial in trials] for i in (0, index)))
 
         attempts, tokens = [trial.attempts[index] for trial in trials], [trial.tokens for trial in trials]
         rounds, accepted = [len(its.chain) for its in attempts], np.array([n for its in attempts for n in its.chain])
@@ -93,16 +105,37 @@ class Evaluation:
             tree = TreeScore(
                 options.tree_nodes, estimate.value, estimate.interval, gain, exact if options.decode else None
             )
+        by_source = {source: [trial for trial in trials if trial.source == source] for source in sources}
+        by_context, over_first_by_context = _by_context(trials, index)
         return cls(
             acceptance_length=whole.value,
             prompts=len(trials),
             tokens=sum(tokens),
             rounds=sum(rounds),
             drafter=drafter,
-            temperature=options.temperature,
+            temperature=options.sampling.temperature,
+            top_p=options.sampling.top_p,
+            top_k=options.sampling.top_k,
             interval=whole.interval,
             by_position=[float((accepted > slot).mean()) for slot in range(slots)],
-            by_source={source: length([its for its in trials if its.source == source]) for source in sources},
-            over_first=Estimate.ratio([len(its.attempts[0].chain) for its in trials], rounds) if index else None,
+            by_source={source: length(some) for source, some in by_source.items()},
+            over_first_by_source={source: over_first(some) for source, some in by_source.items() if index},
+            by_context=by_context,
+            over_first_by_context=over_first_by_context,
+            over_first=over_first(trials) if index else None,
             tree=tree,
         )
+
+
+def _by_context(trials: Sequence[Trial], index: int) -> tuple[dict[str, Estimate], dict[str, Estimate]]:
+    """Returns a drafter's acceptance length in each band of context lengths, and its ratio to the first drafter's."""
+    first, own = ([trial.by_context(i) for trial in trials] for i in (0, index))
+    lengths, ratios = {}, {}
+    for band in sorted({band for bands in own for band in bands}):
+        label = f"under {band:,}" if band == _SHORTEST_BAND else f"{band // 2:,} to {band:,}"
+        lengths[label] = Estimate.ratio(*zip(*(bands[band] for bands in own if band in bands), strict=True))
+        # In one response both drafters make the same tokens within a band, up to a round at either end.
+        rounds = [(a[band][1], b[band][1]) for a, b in zip(first, own, strict=True) if band in a and band in b]
+        if index and rounds:
+            ratios[label] = Estimate.ratio(*zip(*rounds, strict=True))
+    return lengths, ratios

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from draftline.evaluation.results import Estimate, Evaluation
+from draftline.evaluation.results import Evaluation
+from draftline.runs.scores import Estimate
+from draftline.target.serving import Sampling
 
 
 def as_json(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
@@ -15,7 +17,7 @@ def as_json(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
 
 def as_text(evaluations: Sequence[Evaluation]) -> str:
     first, columns = evaluations[0], list(map(_column, evaluations))
-    how = f"at temperature {first.temperature:g}" if first.temperature else "greedy"
+    how = Sampling(first.temperature, first.top_p, first.top_k)
     names = [f"{number}: {its.drafter}" for number, its in enumerate(evaluations, 1)] if len(columns) > 1 else []
     labels = list(dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column))
     rows = [["", *map(str, range(1, len(names) + 1))]] * bool(names)
@@ -29,8 +31,12 @@ def _column(its: Evaluation) -> dict[str, str]:
     cells = {"Acceptance length": str(Estimate(its.acceptance_length, its.interval))}
     if its.over_first:
         cells["  as a multiple of the first"] = str(its.over_first)
-    if len(its.by_source) > 1:
-        cells |= {f"  on {source}": str(estimate) for source, estimate in its.by_source.items()}
+    for words, lengths, ratios in (
+        ("on", its.by_source, its.over_first_by_source),
+        ("with a context of", its.by_context, its.over_first_by_context),
+    ):
+        for name, length in lengths.items() if len(lengths) > 1 else ():
+            cells[f"  {words} {name}"] = str(length) + (f", {ratios[name]} times the first" if name in ratios else "")
     if tree := its.tree:
         cells[f"With a tree of {tree.nodes} nodes"] = str(Estimate(tree.acceptance_length, tree.interval))
         cells["  as a multiple of the chain"] = str(tree.over_chain)

@@ -18,7 +18,6 @@ class Candidates(NamedTuple):
 
     tokens: np.ndarray
     log_probabilities: np.ndarray
-    chain: np.ndarray | None = None  # what the drafter proposes as a chain, if that is not simply each slot's first
 
     def at(self, anchor: int) -> "Candidates":
         return Candidates(self.tokens[anchor], self.log_probabilities[anchor])

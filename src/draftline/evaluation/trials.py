@@ -22,13 +22,13 @@ from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 
 
-def chain_rounds(response: Sequence[int], candidates: Candidates) -> list[int]:
+def chain_rounds(response: Sequence[int], candidates: Candidates, chain: np.ndarray | None = None) -> list[int]:
     """The drafted tokens accepted in each round. `candidates` are from each token of the response but the last."""
 
-    chain = candidates.tokens[..., 0] if candidates.chain is None else candidates.chain
+    drafts = candidates.tokens[..., 0] if chain is None else chain
 
     def accepted(anchor: int) -> int:
-        right = [*map(int.__eq__, chain[anchor].tolist(), response[anchor + 1 :]), False]
+        right = [*map(int.__eq__, drafts[anchor].tolist(), response[anchor + 1 :]), False]
         return right.index(False)
 
     return visit_chain(range(len(response) - 1), accepted)
@@ -64,26 +64,26 @@ def run_trials(
     torch.manual_seed(options.seed)
 
     def attempts(prompt: list[int], response: list[int]) -> Iterator[Attempt]:
-        states = model.states([prompt + response], layers)[0].cpu()
+        states = model.states([prompt + response], layers)[0]
         anchors, nodes = len(prompt) + np.arange(max(1, len(response) - 1)), options.tree_nodes
         for proposer in proposers:
             taps = states[:, [layers.index(tap) for tap in proposer.spec.taps]]
-            candidates = proposer.propose(prompt + response, taps, anchors, nodes or 1)
+            candidates, chain = proposer.draft(prompt + response, taps, anchors, nodes or 1)
             tree, is_exact = None, None
             if nodes and options.decode:
                 text, tree = decode_with_trees(model, proposer, prompt, options.max_new_tokens, nodes)
                 is_exact = text == response
             elif nodes:
                 tree = tree_rounds(response, candidates, nodes)
-            yield Attempt(chain_rounds(response, candidates), tree, is_exact)
+            yield Attempt(chain_rounds(response, candidates, chain), tree, is_exact)
 
     trials = []
     try:
         for group in _batches(prompts, options.max_new_tokens):
             sources, batch = zip(*group, strict=True)
-            responses = model.generate(batch, [options.max_new_tokens] * len(batch), options.temperature)
+            responses = model.generate(batch, [options.max_new_tokens] * len(batch), *options.sampling)
             for source, prompt, response in zip(sources, batch, responses, strict=True):
-                trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response))))
+                trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response)), len(prompt)))
             on_progress(len(trials))
     except torch.OutOfMemoryError:
         raise RunFailed("The GPU is too small for these drafters and prompts. Give fewer, or shorter ones.") from None

@@ -1,8 +1,11 @@
 """The client side of vLLM's protocol, which both engines speak."""
 
+import ssl
+import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
@@ -20,13 +23,21 @@ class Client:
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self.url, self.timeout_seconds = url, timeout_seconds
-        # No keep-alive: a server may close an idle connection just as it is reused. And no proxy.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._key = node.api_key()
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._http = httpx.Client(
-            base_url=url, headers=headers, timeout=timeout_seconds, limits=limits, trust_env=False
-        )
+        self._of_thread = threading.local()
+
+    @property
+    def _http(self) -> httpx.Client:
+        """Each thread has its own, because httpx looks through all of a client's connections for every request."""
+        if not hasattr(self._of_thread, "http"):
+            self._of_thread.http = httpx.Client(
+                base_url=self.url,
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                limits=httpx.Limits(max_keepalive_connections=0),  # A server may close one just as it is reused.
+                verify=_ssl_context(),
+                trust_env=False,  # No proxy is used.
+            )
+        return self._of_thread.http
 
     def is_ready(self) -> bool:
         try:
@@ -47,9 +58,12 @@ class Client:
             raise ServerFault(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
         return path
 
-    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
+    def generate(
+        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
+    ) -> tuple[list[int], str | None]:
         """The continuation, and the path of the states that vLLM writes all the same."""
-        body = {"prompt": prompt, "max_tokens": limit, "temperature": temperature, "return_token_ids": True}
+        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling
         reply = self._call("POST", "/v1/completions", body, patience=6)
         return reply["choices"][0]["token_ids"], _states_path(reply)
 
@@ -87,6 +101,11 @@ class Client:
             ) from error
         except httpx.TransportError as error:
             raise RetryableError(f"Lost the server at {self.url}: {error}") from error
+
+
+@cache
+def _ssl_context() -> ssl.SSLContext:
+    return httpx.create_ssl_context(trust_env=False)
 
 
 def _states_path(reply: Any) -> str | None:

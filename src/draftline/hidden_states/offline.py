@@ -16,7 +16,8 @@ import pyarrow as pa
 import torch
 from pydantic import BaseModel, Field, ValidationError
 
-from draftline.errors import BadInput, RetryableError, RunFailed
+from draftline.config.load import as_argument
+from draftline.errors import BadInput, RetryableError
 from draftline.hidden_states.files import read_unchecked, write_states
 from draftline.jobs.job import Job
 from draftline.target.shared import weights_digest
@@ -65,6 +66,7 @@ class OfflineStore:
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.folder, self.url, self._config = folder, str(folder), job.config
+        self._as_data = as_argument("data.files", [str(folder)])
         if not (parts := sorted(folder.glob("data-*.arrow"))):
             raise BadInput(f"handoff.offline is {folder}, which holds no extracted data. Run `draftline extract`.")
         self._rows: dict[bytes, int] = {}
@@ -80,7 +82,7 @@ class OfflineStore:
         if foreign := rows.count(None):
             raise BadInput(
                 f"{self.folder} was extracted from other data: {foreign:,} of this job's {len(rows):,} documents are "
-                f"not in it. Give the data settings that it was made with, or data.files=[{self.folder}]."
+                f"not in it. Give the data settings that it was made with, or {self._as_data}."
             )
         if missing := sum(not states_file(self.folder, row).is_file() for row in rows if row is not None):
             raise BadInput(f"{self.folder} lacks the states of {missing:,} documents. `draftline extract` finishes it.")
@@ -100,8 +102,10 @@ class OfflineStore:
             write_states(copy, list(input_ids), states[: len(input_ids)].to(getattr(torch, dtype)))
         return str(copy)
 
-    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
-        raise RunFailed("States on a disk can't write text.")
+    def generate(
+        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
+    ) -> tuple[list[int], str | None]:
+        raise BadInput(f"There is no server to write responses. Set {self._as_data} data.regenerate=false.")
 
 
 def _key(input_ids: np.ndarray) -> bytes:

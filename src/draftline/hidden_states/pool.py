@@ -24,7 +24,9 @@ class StateClient(Protocol):
 
     def request_states(self, input_ids: Sequence[int]) -> str: ...
 
-    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]: ...
+    def generate(
+        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
+    ) -> tuple[list[int], str | None]: ...
 
 
 class Served(NamedTuple):
@@ -67,9 +69,11 @@ class Pool:
         with self.least_loaded(len(input_ids)) as client:
             return client.request_states(input_ids)
 
-    def generate(self, prompt: Sequence[int], limit: int, temperature: float = 0) -> tuple[list[int], str | None]:
+    def generate(
+        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
+    ) -> tuple[list[int], str | None]:
         with self.least_loaded(len(prompt) + limit, first_goes_alone=False) as client:
-            return client.generate(prompt, limit, temperature)
+            return client.generate(prompt, limit, temperature, top_p, top_k)
 
     def served(self) -> Served:
         with self._change:

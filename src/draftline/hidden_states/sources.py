@@ -1,12 +1,13 @@
 """Where hidden states come from. To add a source, write a subclass of `StateSource` and pick it in `choose_source`."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from subprocess import TimeoutExpired
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -49,8 +50,10 @@ class StateSource:
         "with 'server.env={VLLM_USE_V2_MODEL_RUNNER: 0}', or use server.engine=transformers."
     )
 
-    def __init__(self, job: Job, gpus: tuple[str, ...] = ()) -> None:
-        self.job, self.gpus = job, gpus
+    def __init__(self, job: Job, gpus: tuple[str, ...] = (), overrides: Mapping[str, Any] | None = None) -> None:
+        """`overrides` are config values in which this server differs from the job's own, by dotted key."""
+        self.job, self.gpus = job.with_values(dict(overrides or {})), gpus
+        self._overrides = [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()]
 
     @classmethod
     def place(cls, config: Config, mode: LaunchMode) -> Placement:
@@ -82,6 +85,13 @@ class StateSource:
 
     def check_documents(self, documents: Iterable[np.ndarray], say: Callable[[str], None]) -> None:
         """Refuses data whose states the source can't give."""
+
+    def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list["StateSource"]:
+        """Returns the servers that regenerate the data before training. They may use the trainer's GPUs too.
+
+        `layout` holds the overrides that make a server text-only, and says how many GPUs each replica takes.
+        """
+        return [self]
 
     def start(self) -> None:
         """Starts the source without waiting for it. A second call does nothing."""
@@ -184,13 +194,21 @@ class ChildServer(StateSource):
     def check_job(self) -> None:
         preflight.check_engine(self.job)
 
+    def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list[StateSource]:
+        gpus, server = tuple(dict.fromkeys(self.gpus + trainer_gpus)), self.job.config.server
+        if server.engine == "transformers" and len(gpus) <= server.size:  # It gives text and states equally well.
+            return [self]
+        return [_text_server_on(gpus, self.job, layout)]
+
     def start(self) -> None:
         if self._service is None:
-            self._service = start_server(self.job.folder, node.without_settings(os.environ) | environment(self.gpus))
+            variables = node.without_settings(os.environ) | environment(self.gpus)
+            self._service = start_server(self.job.folder, variables, *self._overrides)
 
     def stop(self) -> None:
         if self._service:
             self._service.child.stop(grace_seconds=20)
+            self._service = None
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         if self._service and wait_seconds:  # The run is already failing, so the server is not restarted.
@@ -204,7 +222,8 @@ class ChildServer(StateSource):
 class PairedServer(StateSource):
     """The Compose stack's other container, which runs `draftline serve --paired`.
 
-    It starts when the trainer's liveness lock names the run's folder, and it stops when that lock is released.
+    The trainer writes the run's folder and any overrides into its liveness lock, one on each line. The container runs
+    the server that this describes, and ends when that lock is released.
     """
 
     _started = False
@@ -216,12 +235,36 @@ class PairedServer(StateSource):
     def check_job(self) -> None:
         preflight.check_engine(self.job)
 
+    def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list[StateSource]:
+        """Each container starts servers on its own GPUs."""
+        config, size = self.job.config, layout["server.tensor_parallel"]
+        own = {**layout, "server.replicas": config.server.size // size}
+        servers: list[StateSource] = [
+            self if config.server.engine == "transformers" else PairedServer(self.job, (), own)
+        ]
+        is_shared = {*(config.server.gpus or ())} & {*(config.train.gpus or ())}
+        if len(trainer_gpus) >= size and not is_shared:
+            servers.append(_text_server_on(trainer_gpus, self.job, layout))
+        return servers
+
     def start(self) -> None:
         if not self._started:
             if not self._lock.appears():
                 raise RunFailed(f"The server's container was not seen in {PATIENCE_SECONDS} s. See its log.")
-            LivenessLock(self.job.config.handoff.dir, "trainer").say(str(self.job.folder.path))
+            self._ask("\n".join([str(self.job.folder.path), *self._overrides]))
             self._started = True
+
+    def stop(self) -> None:
+        """A text-only server must have left its port before the server of hidden states is awaited there."""
+        if self._started and self._overrides:
+            self._ask("")
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while any(client.is_ready() for client in self._servers) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            self._started = False
+
+    def _ask(self, message: str) -> None:
+        LivenessLock(self.job.config.handoff.dir, "trainer").say(message)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         deadline = time.monotonic() + wait_seconds
@@ -232,10 +275,16 @@ class PairedServer(StateSource):
             raise RunFailed(ending + error_excerpt(self.job.folder.log("server")))
 
 
+def _text_server_on(gpus: tuple[str, ...], job: Job, layout: Mapping[str, Any]) -> ChildServer:
+    replicas = max(1, len(gpus) // layout["server.tensor_parallel"]) if gpus else job.config.server.replicas
+    address = {"server.host": "127.0.0.1", "server.port": machine.free_port(replicas)}
+    return ChildServer(job, gpus, {**layout, **address, "server.replicas": replicas, "server.gpus": None})
+
+
 def start_server(folder: RunFolder, environment: Mapping[str, str], *overrides: str) -> Service:
     """Starts `draftline serve` as a child, on the resolved config in a run's folder."""
-    server = load_config(folder.config).server
-    command = ["draftline", "serve", str(folder.config), *overrides]
+    server = load_config(folder.start_config, overrides).server
+    command = ["draftline", "serve", str(folder.start_config), *overrides]
     start = partial(Child, "The server", command, environment, folder.log("server"))
     client = Client(machine.local_url(server.host, server.port or DEFAULT_PORT), 5)
     restarts = server.restarts if server.replicas == 1 else 0  # The child restarts its replicas itself.

@@ -11,6 +11,7 @@ from draftline.runs.folder import RunFolder
 from draftline.system import node
 from draftline.system.machine import local_url
 from draftline.target.config import Target
+from draftline.target.serving import ServingSettings
 from draftline.target.taps import served_layers
 
 DEFAULT_PORT = 8000
@@ -32,6 +33,10 @@ class Job:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.config.run.dir)
+
+    @property
+    def serving(self) -> ServingSettings:
+        return ServingSettings.of(self.config)
 
     @property
     def served_layers(self) -> tuple[int, ...]:

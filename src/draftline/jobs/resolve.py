@@ -6,23 +6,29 @@ from pathlib import Path
 from pydantic import ByteSize, ValidationError
 
 from draftline.config import Config
-from draftline.config.schema import DrafterConfig, HandoffConfig, Source, TrainConfig
+from draftline.config.schema import DataConfig, DrafterConfig, HandoffConfig, Source, TrainConfig
 from draftline.drafter.architectures import architecture_class
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.errors import BadInput
 from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
 from draftline.jobs.placement import Placement
-from draftline.jobs.warm_start import adopt_init
+from draftline.jobs.warm_start import adopt_init, fill_training_defaults
 from draftline.runs.folder import RunFolder
 from draftline.system import machine, node
 from draftline.system.node import SAMPLE_PREFIX, data_path
 from draftline.target.config import Target, default_mask_token, read_target
+from draftline.target.serving import ServingSettings
 from draftline.target.taps import default_taps
+
+_KEPT_DATA_KEYS = ("deduplicate", "split", "replay_files", "replay_share")
+_KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "lr")
 
 
 def resolve(config: Config, placement: Placement) -> Job:
-    target = read_target(config.target_name, config.target.trust_remote_code)
-    config, notice = adopt_init(config, target)
+    target = read_target(config.target_name, config.target.trust_remote_code, config.target.revision)
+    config, init_notice = adopt_init(_as_it_began(config), target)
+    config, replay_notice = fill_training_defaults(config)
+    notice, serving = " ".join(filter(None, (init_notice, replay_notice))) or None, ServingSettings.of(config)
     device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
     cuda = device == "cuda"
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
@@ -44,7 +50,15 @@ def resolve(config: Config, placement: Placement) -> Job:
             "target.model": target.name,
             "target.layers": tuple(sorted(config.target.layers or default_taps(target.layers))),
             "data.files": tuple(map(_placed, config.data.files)),
-            "data.deduplicate": _deduplicates(config),
+            "data.validation_files": tuple(map(_placed, config.data.validation_files)),
+            "data.replay_files": tuple(map(_placed, config.data.replay_files)),
+            "data.deduplicate": config.data.deduplicate is not False,
+            "data.split": config.data.split or "content",
+            "data.thinking": serving.thinking,
+            "target.chat_template": serving.chat_template_file or serving.chat_template,
+            "bench.temperature": serving.sampling.temperature
+            if config.bench.temperature is None
+            else config.bench.temperature,
             "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
             "data.cache_dir": node.place(cache_dir).resolve(),
             "handoff.offline": config.handoff.offline and node.place(config.handoff.offline).resolve(),
@@ -67,21 +81,22 @@ def _placed(entry: str | Source) -> str | Source:
     return entry if entry.startswith(SAMPLE_PREFIX) else str(data_path(entry))
 
 
-def _deduplicates(config: Config) -> bool:
-    """A run goes on as it began, and one whose checkpoint lacks this setting kept its duplicates."""
-    if config.data.deduplicate is not None:
-        return config.data.deduplicate
-    checkpoint = RunFolder(config.run_dir).latest_checkpoint()
-    return checkpoint is None or checkpoint.setting("data.deduplicate")
+def _as_it_began(config: Config) -> Config:
+    """A run with a checkpoint keeps the defaults that it began with, whatever this release or this machine has."""
+    if not (checkpoint := RunFolder(config.run_dir).latest_checkpoint()):
+        return config
+    stored = checkpoint.sections()
+    data = DataConfig.model_validate({key: stored["data"].get(key) for key in _KEPT_DATA_KEYS})
+    return config.model_copy(
+        update={
+            "data": config.data.filled(**{key: getattr(data, key) for key in _KEPT_DATA_KEYS}),
+            "train": config.train.filled(**{key: stored["train"][key] for key in _KEPT_TRAIN_KEYS}),
+        }
+    )
 
 
 def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
     config, train, cuda = job.config, job.config.train, job.config.run.device == "cuda"
-    if checkpoint := job.folder.latest_checkpoint():  # these two fix the order of the data, on any machine
-        train = train.filled(
-            batch_tokens=checkpoint.settings["train.batch_tokens"],
-            window_tokens=checkpoint.settings["train.window_tokens"],
-        )
     train = train.filled(
         workers=len(placement.trainer) or 1,
         batch_tokens=32768 if cuda else 1024,

@@ -1,5 +1,6 @@
 """Which checkpoint to continue, and whether the present settings allow that."""
 
+import shlex
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from draftline.runs.folder import RunFolder
 HARMLESS_KEYS = (
     "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
     "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir", "data.max_bad_share",
+    "target.chat_template", "data.validation_files", "data.replay_files", "data.comparison_tokens",
     "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_",
     "train.validate_every", "train.checkpoint_", "train.keep_checkpoints", "train.max_skipped", "train.stall_seconds",
 )  # fmt: skip
@@ -52,7 +54,9 @@ def check_data(job: Job, checkpoint: Manifest, fingerprint: str) -> None:
 
 
 def _refusal(job: Job, checkpoint: Manifest, change: str) -> BadInput:
+    config = shlex.quote(str(job.folder.config))
     return BadInput(
         f"{job.folder.path} has a checkpoint at step {checkpoint.step}, but {change}. "
-        "Undo that to resume, or choose another run.dir to start afresh."
+        "Undo that to resume, or choose another run.dir to start afresh. To resume with the settings that it began "
+        f"with, run `draftline run {config}`, or `make train CONFIG={config}`."
     )

@@ -1,17 +1,24 @@
-"""`drafter.init`: the starting drafter decides the shape, and the config may only agree with it."""
+"""A warm start takes its shape from `drafter.init`, and has its own learning rate and replay of old data."""
 
+import glob
 import json
+from pathlib import Path
 from typing import Any
 
-from draftline.config import Config
-from draftline.config.schema import DrafterConfig
-from draftline.drafter.formats import StoredDrafter
+from draftline.config import Config, load_config
+from draftline.config.schema import DataConfig, DrafterConfig, Source, as_source
+from draftline.drafter.formats import StoredDrafter, manifest_of
 from draftline.errors import BadInput
+from draftline.runs.checkpoints import best_of
 from draftline.runs.folder import RunFolder
 from draftline.system import node
 from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.files import read_weights
+
+# docs/performance.md has the sweep from which a warm start's defaults come.
+FROM_SCRATCH_LR, WARM_START_LR = 6e-4, 1e-4
+REPLAY_SHARE = 0.25
 
 _SHAPE = [key for key in DrafterConfig.model_fields if key in StoredDrafter.model_fields]
 
@@ -28,11 +35,12 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
                 key: _as_given(checkpoint.setting(key))
                 for key in ("target.layers", *(f"drafter.{key}" for key in _SHAPE))
             }
+            name = began["drafter.init"] if Path(began["drafter.init"]).is_relative_to(name) else name
             return _fill(config, name, shape, "its checkpoint"), None
         if config.drafter.init_optional or "drafter.init_optional" not in began:  # or it began when none could be given
             return from_scratch, f"This run began from scratch, and goes on so: {name} is not used."
     try:
-        _check_access(name := files.locate(name))
+        _check_access(name := drafter_in(files.locate(name)))
     except BadInput as refusal:
         if config.drafter.init_optional:
             return from_scratch, f"Starting from scratch, as drafter.init can't be had: {refusal}"
@@ -42,7 +50,51 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
     return _fill(config, name, shape, name), None
 
 
+def drafter_in(name: str) -> str:
+    """If this names a run's folder, returns the drafter that the run recommends, or its best checkpoint so far."""
+    folder = RunFolder(Path(name))
+    if not (folder.path.is_absolute() and folder.config.is_file()):
+        return name
+    if trained := folder.trained_drafter():
+        return str(trained)
+    if not (checkpoint := best_of(folder.checkpoints()) or folder.latest_checkpoint()):
+        raise BadInput(f"The run in {name} has neither a drafter nor a checkpoint yet.")
+    return str(folder.checkpoint(checkpoint.step))
+
+
+def fill_training_defaults(config: Config) -> tuple[Config, str | None]:
+    """Chooses the learning rate and the old data to replay. Returns the config, and what the user should be told."""
+    data, init, notice = config.data, config.drafter.init, None
+    if data.replay_files is None and data.replay_share != 0 and init and (earlier := RunFolder.containing(init)):
+        data, notice = _replay_of(earlier, data)
+    data = data.filled(replay_files=()).filled(replay_share=REPLAY_SHARE if data.replay_files else 0.0)
+    train = config.train.filled(lr=WARM_START_LR if init else FROM_SCRATCH_LR)
+    return config.model_copy(update={"data": data, "train": train}), notice
+
+
+def _replay_of(earlier: RunFolder, data: DataConfig) -> tuple[DataConfig, str | None]:
+    """Replays the sources of the starting drafter's run that are not among this run's own."""
+    old = load_config(earlier.config).data
+    if old.regenerate and not data.regenerate:
+        return data, f"The data of {earlier.path} is not replayed, because that needs data.regenerate=true."
+    own = {_location(source) for source in data.sources}
+    entries = {_location(as_source(entry)): entry for entry in (*old.files, *(old.replay_files or ()))}
+    others = {location: entry for location, entry in entries.items() if location not in own}
+    gone = [str(path) for path in others if isinstance(path, Path) and not (path.exists() or glob.has_magic(str(path)))]
+    found = tuple(entry for location, entry in others.items() if str(location) not in gone)
+    notice = (
+        f"Some data of {earlier.path} is not replayed, because it is not here: {', '.join(gone)}." if gone else None
+    )
+    return data.filled(replay_files=found), notice
+
+
+def _location(source: Source) -> Path | str:
+    return node.data_path(source.path) if source.path else source.name
+
+
 def _check_access(name: str) -> None:
+    if manifest_of(name):
+        return
     files.find(name, "config.json")
     if (weights := read_weights(name)).refusal:
         raise BadInput(f"{weights.refusal} {weights.remedy}")

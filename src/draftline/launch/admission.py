@@ -1,6 +1,7 @@
 """From a config to a job that is fit to start, in seconds and before any model loads."""
 
 from draftline.config import Config
+from draftline.config.schema import as_source
 from draftline.data.rows import check_sources
 from draftline.drafter.formats import format_for
 from draftline.drafter.spec import DrafterSpec
@@ -20,6 +21,8 @@ def admit(config: Config, serving: LaunchMode) -> tuple[Job, Placement]:
     source = choose_source(config, serving)
     placement = source.place(config, serving)
     check_sources(config.data.sources)
+    if others := (*config.data.validation_files, *(config.data.replay_files or ())):
+        check_sources(list(map(as_source, others)))
     config = source.check_machine(config, placement)
     preflight.check_trainer_machine(config, placement)
     job = resolve(config, placement)

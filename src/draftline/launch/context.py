@@ -4,15 +4,15 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from draftline.config import Config
-from draftline.data.corpus import Corpus
-from draftline.data.prepare import Report, prepare
 from draftline.data.rows import check_sources
 from draftline.errors import DraftlineError, RunFailed
 from draftline.hidden_states.pool import Pool, retry
@@ -20,16 +20,16 @@ from draftline.hidden_states.sources import StateSource, choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs import preflight
 from draftline.jobs.job import Job, volume_dir
-from draftline.jobs.placement import Placement
+from draftline.jobs.placement import Placement, environment
 from draftline.jobs.resolve import resolve
 from draftline.launch.display import Display
-from draftline.launch.doctor.memory import gpus_per_server
+from draftline.launch.doctor.memory import text_layout
 from draftline.runs.folder import RunFolder
-from draftline.runs.status import State
-from draftline.system import machine
+from draftline.runs.status import Stage, State
+from draftline.system import machine, node
 from draftline.system.known_failures import explain
+from draftline.system.processes import Child
 from draftline.system.storage import locked_folder
-from draftline.system.threads import in_order
 
 # Work that needs only text from the target needs no hidden states, and so no starting drafter to choose their layers.
 TEXT_ONLY = {"server.text_only": True, "handoff.offline": None, "drafter.init": None}
@@ -40,34 +40,11 @@ class StageContext:
     job: Job
     source: StateSource
     display: Display
+    _text_servers: list[StateSource] = field(default_factory=list)  # These run only during regeneration.
 
     @cached_property
     def pool(self) -> Pool:
         return Pool(self.source.clients)
-
-    def prepare(self) -> tuple[Corpus, Report]:
-        self.report("preparing the data")
-        corpus, report = prepare(self.job, self._generate, lambda done: self.report(f"prepared {done:,} rows"))
-        self.display.say(str(report))
-        return corpus, report
-
-    def respond(self, prompt: list[int], limit: int, temperature: float = 0) -> list[int]:
-        handoff = self.job.config.handoff
-        tokens, states_path = retry(lambda: self.pool.generate(prompt, limit, temperature), self.pool, handoff)
-        if states_path:
-            Volume(handoff.dir, handoff.timeout_seconds).discard(states_path)
-        return tokens
-
-    def _generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
-        self.await_server()
-        responses: list[list[int]] = []
-        responses += in_order(
-            lambda request: self.respond(*request),
-            zip(prompts, limits, strict=True),
-            256,
-            lambda: self.report(f"the target is writing responses: {len(responses)}/{len(prompts)}"),
-        )
-        return responses
 
     def fetch_states(self, input_ids: list[int]) -> Path:
         """Returns the file with a document's hidden states, which the caller must move or delete."""
@@ -75,18 +52,49 @@ class StageContext:
         volume = Volume(handoff.dir, handoff.timeout_seconds)
         return retry(lambda: volume.await_file(self.pool.request_states(input_ids)), self.pool, handoff)
 
-    def await_server(self, or_some: bool = False) -> None:
-        activity = f"waiting for the server at {', '.join(self.job.server_urls)} to load {self.job.target.name}"
-        self.source.wait_until_ready(lambda: self.report(activity), or_some)
+    def start_text_servers(self, servers: list[StateSource]) -> None:
+        self._text_servers = [server for server in servers if server is not self.source]
+        for server in servers:
+            server.start()
 
-    def report(self, activity: str) -> None:
-        self.job.folder.status.update(activity=activity)
+    def stop_text_servers(self) -> None:
+        while self._text_servers:
+            self._text_servers.pop().stop()
+
+    def await_server(self, source: StateSource | None = None, or_some: bool = False) -> None:
+        source = source or self.source
+        activity = f"waiting for the server at {', '.join(source.job.server_urls)} to load {self.job.target.name}"
+        source.wait_until_ready(lambda: self.report(activity), or_some)
+
+    def enter_stage(self, stage: Stage) -> None:
+        if self.job.folder.status.read().stage != stage:
+            self.job.folder.status.update(stage=stage, stage_started=time.time(), stage_progress=None)
+
+    def run_child(self, name: str, module: Sequence[str], gpus: tuple[str, ...] = ()) -> None:
+        """Runs a module to its end, with its output in the log of that name."""
+        variables = node.without_settings(os.environ) | environment(gpus)
+        child = Child(f"The {name} stage", module, variables, self.job.folder.log(name))
+        try:
+            while child.exit_status is None:
+                self.tick()
+                time.sleep(0.1)
+        finally:
+            child.stop(grace_seconds=5)
+        if child.exit_status:
+            raise RunFailed(child.exit_message())
+
+    def report(self, activity: str, **changes: Any) -> None:
+        self.job.folder.status.update(activity=activity, **changes)
         self.tick()
 
     def tick(self) -> None:
         """Long work calls this several times a second, to notice a server's exit and to refresh the display."""
-        self.source.check_alive()
+        for source in (self.source, *self._text_servers):
+            source.check_alive()
         self.display.show(self.job.folder.status.read())
+
+    def root_cause(self, error: RunFailed) -> RunFailed:
+        return (self._text_servers or [self.source])[-1].root_cause(error)
 
 
 @contextmanager
@@ -100,12 +108,13 @@ def open_context(job: Job, source: StateSource) -> Iterator[StageContext]:
         folder.start()
         folder.write_config(job.config)
         volume.sweep()
+        context = StageContext(job, source, display)
         try:
             try:
                 with _watching_stop_requests(folder):
-                    yield StageContext(job, source, display)
+                    yield context
             except RunFailed as error:
-                raise source.root_cause(error) from None
+                raise context.root_cause(error) from None
         except KeyboardInterrupt:
             folder.status.update(state=State.STOPPED, activity="stopped")
             raise
@@ -118,6 +127,7 @@ def open_context(job: Job, source: StateSource) -> Iterator[StageContext]:
                 folder.status.fail(cause, exit_status, overrule=True)
             raise
         finally:
+            context.stop_text_servers()
             source.stop()
             volume.sweep(and_remove=source.is_child)
 
@@ -144,9 +154,11 @@ def on_every_gpu(config: Config) -> Config:
         return config
     server, trainer = config.server.gpus, config.train.gpus
     gpus = tuple(dict.fromkeys((*server, *trainer))) if server and trainer else None
-    size = gpus_per_server(resolve(config, Placement.of(config, together=True)))
+    layout = text_layout(resolve(config, Placement.of(config, together=True)))
+    size = layout["server.tensor_parallel"]
     replicas = max(1, len(gpus or visible) // size)
     values = {"gpus": gpus and gpus[: replicas * size], "replicas": replicas, "tensor_parallel": size}
+    values["text_sequences"] = layout["server.text_sequences"]
     return config.with_values({f"server.{key}": value for key, value in values.items()} | {"train.gpus": None})
 
 

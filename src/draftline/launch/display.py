@@ -11,10 +11,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from draftline import __version__
+from draftline.data.printable import printable
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
-from draftline.launch.summary import verdict
+from draftline.launch.summary import summary
 from draftline.runs.rates import Rates
+from draftline.runs.scores import Estimate, Verdict
 from draftline.runs.status import Status
 from draftline.system.logs import LogFollower
 
@@ -79,7 +81,7 @@ class Display:
     def record(self, text: str) -> None:
         """Writes to the log alone."""
         with suppress(OSError), self.job.folder.log("run").open("a", encoding="utf-8") as log:
-            log.write(text + "\n")
+            log.write(printable(text) + "\n")
         self._last_line = time.monotonic()
 
     def show_faults(self) -> None:
@@ -91,26 +93,34 @@ class Display:
         if status.proof and status.proof != self._proof:
             self._proof = status.proof
             self.say(status.proof)
-        text = status.activity if status.loss is None else f"{status.activity}, loss {status.loss:.3f}"
-        self._bar.update(self._task, description=text, completed=status.step, total=status.steps)
+        progress, line = status.stage_progress, status.activity
+        if progress:
+            self._bar.update(self._task, description=line, completed=progress.done, total=progress.total)
+            line += f": {progress.done:,} of {progress.total:,} {progress.unit}"
+        else:
+            line += "" if status.loss is None else f", loss {status.loss:.3f}"
+            self._bar.update(self._task, description=line, completed=status.step, total=status.steps)
+            line = f"step {status.step}/{status.steps}: {line}" if status.step else line
         if status.precision != self._precision:
             self._precision = status.precision
             self.say(f"Training in {status.precision}.")
         if status.agreement is not None and self._agreement is None:
             self._agreement = status.agreement
             self.say(f"The target would itself choose {status.agreement:.0%} of the held-out responses' tokens.")
-            if status.agreement < _LOW_AGREEMENT:
-                self.say("That is low. A drafter learns best from the target's own text: see `draftline regenerate`.")
+            data = self.job.config.data
+            if status.agreement < _LOW_AGREEMENT and not (data.regenerate or data.temperature):
+                self.say("That is low. A drafter learns best from the target's own text: set data.regenerate=true.")
         if status.validated_step != self._validated:
             self._validated = status.validated_step
-            self.say(f"step {status.validated_step}: held-out acceptance length {status.acceptance_length:.2f}")
+            score = Estimate(status.acceptance_length or 0, status.acceptance_interval)
+            others = "".join(f"; {length:.3f} on {name}" for name, length in status.other_acceptance.items())
+            self.say(f"step {status.validated_step}: held-out acceptance length {score}{others}")
             self._say_rates()
         elif time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
-            line = self._stamped(f"step {status.step}/{status.steps}: {text}" if status.step else text)
-            (self._plain if self._bar.disable else self.record)(line)
+            (self._plain if self._bar.disable else self.record)(self._stamped(line))
 
-    def result(self) -> None:
-        self._plain("\n".join(["", *verdict(self.job), ""]))
+    def result(self, verdict: Verdict) -> None:
+        self._plain("\n".join(["", *summary(self.job, verdict), ""]))
 
     def _say_rates(self) -> None:
         if rates := Rates.of(self.job.folder):
@@ -121,6 +131,6 @@ class Display:
         return f"[{minutes // 60}:{minutes % 60:02}:{seconds:02}] {text}"
 
     def _plain(self, text: str) -> None:
-        self.record(text)
+        self.record(text := printable(text))
         with suppress(OSError):  # the terminal may have closed
             self._console.print(text, soft_wrap=True)

@@ -10,6 +10,7 @@ import torch
 from pydantic import ByteSize
 
 from draftline.config import Config
+from draftline.config.load import as_argument
 from draftline.data.corpus import Corpus, choose_probe
 from draftline.errors import BadInput
 from draftline.hidden_states.files import StateShape, read_states
@@ -17,9 +18,11 @@ from draftline.hidden_states.offline import Provenance, states_file
 from draftline.hidden_states.parity import ParityCheck
 from draftline.jobs.job import Job
 from draftline.launch.context import on_every_gpu, temporary_context
+from draftline.launch.prepare import prepare_data
+from draftline.launch.regenerate import Regenerator
 from draftline.system import node
 from draftline.system.storage import locked_folder, write_atomically
-from draftline.system.threads import in_order
+from draftline.system.threads import as_completed
 from draftline.target.shared import load_shared
 
 _FILE_OVERHEAD = 4096
@@ -29,17 +32,19 @@ def extract(config: Config) -> None:
     if config.handoff.offline is None:
         raise BadInput("Say where the states go, with handoff.offline=FOLDER. Training then takes the same setting.")
     folder, config = node.place(config.handoff.offline).resolve(), config.with_values({"handoff.offline": None})
-    if config.target.layers:  # which is all that a starting drafter would decide
+    is_from_a_run = config.drafter.init and node.place(config.drafter.init).is_dir()  # Its data may be replayed.
+    if config.target.layers and not is_from_a_run:  # A published drafter would decide only the layers.
         config = config.with_values({"drafter.init": None})
     with (
         locked_folder(folder, "handoff.offline"),
         temporary_context(on_every_gpu(config), states=folder / ".incoming") as context,
     ):
-        job, (corpus, report) = context.job, context.prepare()
-        provenance = _check_folder(job, folder, report.fingerprint)
+        job, data = context.job, prepare_data(context, Regenerator(context, [context.source]))
+        corpus = data.corpus
+        provenance = _check_folder(job, folder, data.fingerprint)
         sizes = corpus.lengths * job.bytes_per_token
         missing = [row for row, size in enumerate(sizes) if _size(states_file(folder, row)) < size]
-        needed = ByteSize(int((sizes[missing] + _FILE_OVERHEAD).sum()) + 5 * report.tokens)
+        needed = ByteSize(int((sizes[missing] + _FILE_OVERHEAD).sum()) + 5 * int(corpus.lengths.sum()))
         if needed > (free := ByteSize(psutil.disk_usage(str(folder)).free)):
             raise BadInput(
                 f"The states need {needed.human_readable()}, and {folder} has {free.human_readable()} free. "
@@ -69,9 +74,9 @@ def extract(config: Config) -> None:
             parity = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, context.report)
             context.display.say(parity.check_servers(context.pool.clients, load_shared(job.target, cpu, torch.float32)))
             threads = job.config.handoff.requests * len(job.server_urls)
-            for _ in in_order(fetch, iter(missing), threads, show_progress):
+            for _ in as_completed(fetch, iter(missing), threads, show_progress):
                 done += 1
-        context.display.say(f"Extracted. Train from it with handoff.offline={folder}")
+        context.display.say(f"Extracted. Train from it with {as_argument('handoff.offline', str(folder))}")
     shutil.rmtree(folder / ".incoming", ignore_errors=True)
 
 

@@ -5,10 +5,15 @@ from draftline.hidden_states.sources import LaunchMode, StateSource, choose_sour
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.launch.cluster import Cluster
-from draftline.launch.context import TEXT_ONLY, open_context, temporary_context
+from draftline.launch.context import TEXT_ONLY, on_every_gpu, open_context, temporary_context
+from draftline.launch.doctor.memory import text_layout
+from draftline.launch.finish import compare_with_start, export_best
+from draftline.launch.prepare import PreparedData, prepare_data
+from draftline.launch.regenerate import Regenerator
 from draftline.launch.train import train
+from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
-from draftline.runs.status import State
+from draftline.runs.status import Stage, State
 
 
 def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster | None = None) -> None:
@@ -16,21 +21,35 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
     config, source = job.config, choose_source(job.config, serving)(job, placement.server)
     gpus = _gpus_to_watch(job, placement, source, in_cluster=cluster is not None)
     gauges = heartbeat(job.folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota)
+    stages = [Stage.REGENERATE] * config.data.regenerate + [Stage.TRAIN]
+    stages += [Stage.COMPARE] * bool(config.drafter.init) + [Stage.EXPORT]
     with open_context(job, source) as context, gauges:
-        job.folder.status.update(shared_device=placement.shared or (config.run.device == "cpu" and source.is_local))
+        shared_device = placement.shared or (config.run.device == "cpu" and source.is_local)
+        job.folder.status.update(stages=tuple(stages), stage=stages[0], shared_device=shared_device)
         context.display.banner()
-        source.start()  # It loads while the data is prepared.
-        train(context, placement.trainer, cluster)
-        job.folder.status.update(state=State.DONE, activity="done")
-        context.display.result()
+        if not config.data.regenerate:
+            source.start()  # It loads while the data is prepared.
+        servers = source.text_servers(text_layout(job), placement.trainer) if config.data.regenerate else []
+        data = prepare_data(context, Regenerator(context, servers, job.folder))
+        context.enter_stage(Stage.TRAIN)
+        plan = train(context, data, placement.trainer, cluster)
+        verdict = compare_with_start(context, plan, placement.trainer[:1])
+        source.stop()
+        context.enter_stage(Stage.EXPORT)
+        export_best(context, verdict.step)
+        verdict.write(job.folder.verdict)
+        job.folder.status.update(state=State.DONE, activity="done", verdict=verdict.outcome, verdict_text=str(verdict))
+        context.display.result(verdict)
 
 
-def prepare_only(config: Config) -> None:
-    """This is `draftline prepare`. It leaves the run's folder alone, and starts a server only to regenerate."""
-    config = config.with_values(TEXT_ONLY)
-    with temporary_context(config, needs_server=config.data.regenerate) as context:
-        corpus, _ = context.prepare()
-        context.display.say(f"Prepared in {corpus.folder}")
+def prepare_only(config: Config) -> PreparedData:
+    """This is `draftline prepare`. It leaves the run's folder alone, and starts servers only to regenerate."""
+    folder, config = RunFolder(config.run_dir), config.with_values(TEXT_ONLY)
+    needs_server = config.data.regenerate
+    with temporary_context(on_every_gpu(config) if needs_server else config, needs_server) as context:
+        data = prepare_data(context, Regenerator(context, [context.source], folder))
+        context.display.say(f"Prepared in {data.corpus.folder}")
+    return data
 
 
 def _gpus_to_watch(job: Job, placement: Placement, source: StateSource, in_cluster: bool) -> dict[str, str]:

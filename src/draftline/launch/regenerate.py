@@ -1,38 +1,152 @@
-"""`draftline regenerate`: the data again, as JSON Lines, with the responses that the target gives."""
+"""The regeneration stage of a run, and `draftline regenerate`, which does the same work into a file of its own."""
 
+import fcntl
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from draftline.config import Config
+from draftline.config.load import as_argument
 from draftline.config.schema import plain_url
 from draftline.data.conversation import BadRow
-from draftline.data.forms import read_row
+from draftline.data.generated import RECORD, GeneratedRow
 from draftline.data.mixing import choose_rows
-from draftline.data.prepare import digest
 from draftline.data.render import Renderer
 from draftline.data.sources import Located, Row, locate
 from draftline.errors import BadInput
-from draftline.jobs.job import Job
+from draftline.hidden_states.pool import Pool, retry
+from draftline.hidden_states.sources import StateSource
+from draftline.hidden_states.volume import Volume
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, temporary_context
-from draftline.regeneration.generators import ChatGenerator, TokenGenerator, TurnGenerator
-from draftline.regeneration.output import Output
-from draftline.regeneration.rewriting import rewrite
+from draftline.regeneration.generators import NO_ROOM, ChatGenerator, TokenGenerator, TurnGenerator
+from draftline.regeneration.output import Output, generation_settings, has_settings
+from draftline.regeneration.store import RowStore
+from draftline.regeneration.work import Regeneration, check_bad_share
+from draftline.runs.folder import RunFolder
+from draftline.runs.status import StageProgress
+from draftline.server.vllm_engine import DEFAULT_TEXT_SEQUENCES
 from draftline.system import node
-from draftline.system.threads import in_order
+from draftline.system.storage import make_folder, try_lock
 
-FORMAT = 1
+_API_CONCURRENCY = 128
 
 
 @dataclass(frozen=True)
 class Options:
     out: Path | None = None
-    url: str | None = None  # an OpenAI-compatible one, up to and with /v1
+    url: str | None = None  # of an OpenAI-compatible API, up to and with /v1
     model: str | None = None  # the target's name there
-    temperature: float = 0
-    concurrency: int = 128  # for each server
+    temperature: float | None = None  # in place of data.temperature
+    concurrency: int | None = None  # for each server. By default, it is enough to keep the server full.
+
+
+class Regenerator:
+    """Has some servers write responses. They are started only if a row is missing."""
+
+    def __init__(self, context: StageContext, servers: list[StateSource], run_folder: RunFolder | None = None) -> None:
+        """If `draftline regenerate` has written rows into `run_folder`, they are used."""
+        self._context, self._servers, self._run_folder = context, servers, run_folder
+
+    def rows_for_training(self, rows: Callable[[], Iterator[Row]], is_last: bool = False) -> Iterator[Row]:
+        """Yields each row with the target's tokens. They are cached, so no other run asks for them again."""
+        data = self._context.job.config.data
+        with self._cache() as store, self._spares() as spares:
+            work = Regeneration(rows, store, not data.deduplicate, spares, self._context.tick)
+            self.complete(work)
+            if is_last:
+                self.hand_over()
+            for (origin, fields, columns), outcome in zip(rows(), work.outcomes, strict=True):
+                if isinstance(outcome, BadRow):
+                    yield (
+                        origin,
+                        GeneratedRow(fields, None) if outcome.reason == NO_ROOM else outcome.at(origin),
+                        columns,
+                    )
+                else:
+                    yield origin, GeneratedRow(fields, store.read(outcome)[RECORD]), columns
+
+    def complete(
+        self, work: Regeneration, generator: TurnGenerator | None = None, concurrency: int | None = None
+    ) -> None:
+        context, total = self._context, len(work.outcomes)
+        if done := total - len(work.missing) - len(work.refusals):
+            context.display.say(f"{done:,} of {total:,} rows are done already.")
+        if refusals := work.refusals:
+            check_bad_share(len(refusals), total, context.job.config.data.max_bad_share, refusals[0])
+        if not work.missing:
+            return
+
+        def report(progress: StageProgress) -> None:
+            context.report("regenerating", stage_progress=progress)
+
+        context.job.folder.status.update(
+            stage_progress=StageProgress(done=total - len(work.missing), total=total, unit="rows")
+        )
+        generator = generator or self._start()
+        work.run(generator, concurrency or self._capacity(), context.job.config.data.max_bad_share, report)
+        if work.tokens_per_second:
+            context.job.folder.status.update(generation_rate=work.tokens_per_second)
+            context.display.say(f"Regenerated at {work.tokens_per_second:,.0f} tokens/s.")
+
+    def hand_over(self) -> None:
+        """In a run, this stops the text-only servers and starts the server of hidden states, which takes their GPUs."""
+        self._context.stop_text_servers()
+        if self._context.job.folder == self._run_folder:
+            self._context.source.start()
+
+    def _start(self) -> TokenGenerator:
+        context, job = self._context, self._context.job
+        handoff, data, sampling = job.config.handoff, job.config.data, job.serving.sampling
+        context.start_text_servers(self._servers)
+        renderer = Renderer.of(job.target, job.serving)
+        for server in self._servers:
+            context.await_server(server)
+        pool = Pool([client for server in self._servers for client in server.clients])
+        volume = Volume(handoff.dir, handoff.timeout_seconds)
+
+        def generate(prompt: list[int], limit: int) -> list[int]:
+            tokens, states_path = retry(lambda: pool.generate(prompt, limit, *sampling), pool, handoff)
+            if states_path:  # A server that is not text-only writes them for every request.
+                volume.discard(states_path)
+            return tokens
+
+        return TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
+
+    def _capacity(self) -> int:
+        """A few more requests than a server runs at once are sent, so that one is always waiting for a free place."""
+        return sum(
+            len(server.clients) * (server.job.config.server.text_sequences or DEFAULT_TEXT_SEQUENCES) * 9 // 8
+            for server in self._servers
+        )
+
+    @contextmanager
+    def _cache(self) -> Iterator[RowStore]:
+        job = self._context.job
+        # A folder's weights and tokenizer can change under the same name.
+        files = sorted(
+            (path.name, path.stat().st_mtime_ns) for path in Path(job.target.name).glob("*") if path.is_file()
+        )
+        key = hashlib.sha256(json.dumps([job.target.name, files, generation_settings(job)]).encode()).hexdigest()[:24]
+        make_folder(folder := job.config.data.cache_dir / "regenerated", "data.cache_dir")
+        with (folder / f".{key}.lock").open("w") as lock:
+            while not try_lock(lock.fileno(), fcntl.LOCK_EX, seconds=0.5):
+                self._context.report("waiting for another run that is regenerating with the same settings")
+            with RowStore.open(folder / f"{key}.jsonl") as store:
+                yield store
+
+    @contextmanager
+    def _spares(self) -> Iterator[list[RowStore]]:
+        path = self._run_folder.regenerated if self._run_folder else None
+        if path and has_settings(path, generation_settings(self._context.job)):
+            with RowStore.open(path, needs_tokens=True) as store:
+                yield [store]
+        else:
+            yield []
 
 
 def regenerate(config: Config, options: Options) -> None:
@@ -41,64 +155,43 @@ def regenerate(config: Config, options: Options) -> None:
             plain_url(options.url)
     except ValueError as error:
         raise BadInput(f"--url {error}. Its key goes in OPENAI_API_KEY.") from None
-    out = node.place(options.out or config.run_dir / "regenerated.jsonl")
-    config = config.with_values(TEXT_ONLY)
+    default_out = RunFolder(config.run_dir).regenerated
+    out = node.place(options.out or default_out)
+    config = config.with_values(
+        TEXT_ONLY | ({} if options.temperature is None else {"data.temperature": options.temperature})
+    )
     with temporary_context(config if options.url else on_every_gpu(config), needs_server=not options.url) as context:
         job, data = context.job, context.job.config.data
         sources = [locate(source, data.cache_dir) for source in data.sources]
-        chosen = choose_rows(data.sources, [its.count() for its in sources], data.max_samples, job.config.run.seed)
-        rows = chain.from_iterable(map(Located.rows, sources, chosen))
-        with Output.open(out, _identity(job, sources, options), sum(int(flags.sum()) for flags in chosen)) as output:
-            if output.done:
-                context.display.say(f"{output.done:,} of {output.total:,} rows are done already.")
-            if output.done < output.total:
-                generator = _generator(context, options)
-                threads = options.concurrency * (1 if options.url else len(job.server_urls))
-                results = in_order(
-                    partial(_rewritten, generator),
-                    islice(rows, output.done, None),
-                    threads,
-                    lambda: context.report(f"regenerated {output.done:,} of {output.total:,} rows"),
-                )
-                for result in results:
-                    output.add(result, data.max_bad_share)
-        context.display.say(f"{output}\nTrain on it with data.files=[{out}] data.regenerate=false.")
-
-
-def _rewritten(generator: TurnGenerator, row: Row) -> dict[str, Any] | BadRow:
-    origin, fields, columns = row
-    try:
-        return rewrite(read_row(fields, origin, columns), generator)
-    except BadRow as refusal:
-        return refusal
-
-
-def _generator(context: StageContext, options: Options) -> TurnGenerator:
-    config, data = context.job.config, context.job.config.data
-    if options.url:
-        settings: dict[str, Any] = {"temperature": options.temperature, "max_tokens": data.max_new_tokens}
-        if data.thinking is not None:
-            settings["chat_template_kwargs"] = {"enable_thinking": data.thinking}
-        return ChatGenerator(
-            options.url, options.model or config.target.model, settings, 6 * config.handoff.timeout_seconds
+        chosen = choose_rows(
+            data.sources, [source.count() for source in sources], data.max_samples, job.config.run.seed
         )
-    if options.temperature and config.server.engine == "transformers" and context.source.is_local:
-        raise BadInput("The transformers engine decodes greedily. For --temperature, use vLLM or --url.")
-    renderer = Renderer(config.target.model, data.thinking, config.target.trust_remote_code)
-    context.await_server()
+        with Output.open(out, generation_settings(job, options.model)) as output:
+            work = Regeneration(
+                lambda: chain.from_iterable(map(Located.rows, sources, chosen)), output.rows, True, [output.unused]
+            )
+            regenerator = Regenerator(context, [context.source])
+            if options.url:
+                regenerator.complete(
+                    work, _chat_generator(context, options.url, options.model), options.concurrency or _API_CONCURRENCY
+                )
+            else:
+                regenerator.complete(work, None, options.concurrency and options.concurrency * len(job.server_urls))
+            summary = output.finish(work)
+            if refusals := work.refusals:
+                check_bad_share(len(refusals), len(work.outcomes), data.max_bad_share, refusals[0])
+        advice = f"Train on it with {as_argument('data.files', [str(out)])} data.regenerate=false."
+        if data.regenerate and out == default_out and not options.url and options.temperature is None:
+            advice = "A run with this config uses these rows, and regenerates only what is missing."
+        context.display.say(f"{summary}\n{advice}")
 
-    def generate(prompt: list[int], limit: int) -> list[int]:
-        return context.respond(prompt, limit, options.temperature)
 
-    return TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
-
-
-def _identity(job: Job, sources: list[Located], options: Options) -> dict[str, Any]:
-    """All that must stay the same for an output to be continued."""
-    flat = job.config.flat()
-    keys = ("run.seed", "data.max_samples", "data.max_tokens", "data.max_new_tokens", "data.thinking")
-    mix = [[s.source.count, s.source.weight, s.source.columns, *map(digest, s.files)] for s in sources]
-    model = Path(options.model or job.target.name).name
-    return {"format": FORMAT, "the data": mix, "the model": model, "--temperature": options.temperature} | {
-        key: flat[key] for key in keys
-    }
+def _chat_generator(context: StageContext, url: str, model: str | None) -> ChatGenerator:
+    config, serving = context.job.config, context.job.serving
+    temperature, top_p, top_k = serving.sampling
+    kwargs = serving.template_kwargs | ({} if serving.thinking is None else {"enable_thinking": serving.thinking})
+    # An API may refuse a key that it does not know, so these are sent only when they are set.
+    optional = {"top_p": top_p < 1 and top_p, "top_k": top_k > 0 and top_k, "chat_template_kwargs": kwargs}
+    settings: dict[str, Any] = {"temperature": temperature, "max_tokens": config.data.max_new_tokens}
+    settings |= {key: value for key, value in optional.items() if value}
+    return ChatGenerator(url, model or config.target.model, settings, 6 * config.handoff.timeout_seconds)

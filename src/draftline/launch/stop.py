@@ -40,7 +40,7 @@ def clean_up_killed_run(folder: RunFolder) -> None:
         if folder.status.read().state.is_final:
             return
         folder.status.fail(KILLED)
-        handoff = load_config(folder.config).handoff
+        handoff = load_config(folder.start_config if folder.start_config.exists() else folder.config).handoff
         if handoff.dir.is_dir():
             with locked_folder(handoff.dir, "handoff.dir"):
                 Volume(handoff.dir, handoff.timeout_seconds).sweep(and_remove=True)

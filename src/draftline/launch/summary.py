@@ -1,42 +1,37 @@
-"""What a finished run has achieved, and how to use it."""
+"""What a finished run has achieved, and what to serve."""
 
 import shlex
 from collections.abc import Iterator
 
-from draftline.drafter.formats import serving_flags, speculation_flags
+from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
-from draftline.runs.checkpoints import best_of
+from draftline.runs.scores import Verdict
 
 
-def verdict(job: Job) -> Iterator[str]:
+def summary(job: Job, verdict: Verdict) -> Iterator[str]:
+    init, scores = job.config.drafter.init, verdict.held_out
     if (status := job.folder.status.read()).skipped_documents or status.skipped_steps:
         yield f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped."
-    scores = {step: line["acceptance_length"] for step, line in job.folder.metrics.validations().items()}
-    start = "the starting drafter" if job.config.drafter.init else "untrained"
-    yield f"Acceptance length on held-out documents: {scores[max(scores)]:.2f} ({start}: {scores[min(scores)]:.2f})."
-    yield from better_drafters(job, scores)
+    start = "the starting drafter" if init else "untrained"
+    yield f"Acceptance length on held-out documents: {scores.best.value:.2f} ({start}: {scores.start.value:.2f})."
+    yield f"Verdict: {verdict}"
+    for name, other in verdict.others.items():
+        yield (
+            f"{'WARNING: ' * (other.outcome == 'worse')}On {name}: {other.outcome}. It has {other.best.value:.2f} "
+            f"against {other.start.value:.2f}, or {other.ratio} times, on {other.conversations:,} conversations."
+        )
+    if any(other.outcome == "worse" for other in verdict.others.values()):
+        yield "To forget less, train again with a lower train.lr, or replay old data with data.replay_files."
+    if verdict.outcome == "worse":
+        yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
+        return
+    if verdict.outcome == "can't tell" and init:
+        yield "It is not shown to beat the starting drafter. More data, or a larger data.validation_share, may tell."
     yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
 
 
-def better_drafters(job: Job, scores: dict[int, float]) -> list[str]:
-    """Warnings, from the held-out acceptance length at each step that was validated."""
-    first, last, warnings = scores[min(scores)], scores[max(scores)], []
-    if job.config.drafter.init and first > last:
-        warnings.append(
-            f"WARNING: The starting drafter scored better than the last step: {first:.3f} against {last:.3f}. "
-            "Keep it, or train again with a lower train.lr or more data."
-        )
-    if (best := best_of(job.folder.checkpoints())) and (best.acceptance_length or 0) > last:
-        command = shlex.join(["draftline", "export", str(job.folder.path), "OUT", "--checkpoint", "best"])
-        warnings.append(
-            f"WARNING: Step {best.step:,} scored better than the last: {best.acceptance_length:.3f} against "
-            f"{last:.3f}. To have that drafter: {command}"
-        )
-    return warnings
-
-
 def serve_command(job: Job) -> list[str]:
-    spec, thinking = DrafterSpec.of(job.config, job.target), job.config.data.thinking
-    flags = speculation_flags(str(job.folder.drafter), spec.speculative_tokens, thinking, spec.architecture.vllm_method)
-    return ["vllm", "serve", job.target.name, *flags, *serving_flags(job.target)]
+    drafter, spec = job.folder.trained_drafter() or job.folder.drafter, DrafterSpec.of(job.config, job.target)
+    flags = [*speculative_config(str(drafter), spec), *job.serving.vllm_flags(), *serving_flags(job.target)]
+    return ["vllm", "serve", job.target.name, *flags]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from draftline.jobs.job import Job
-from draftline.runs.metrics import by_position, position_keys
+from draftline.runs.metrics import OTHER_SET_PREFIX, by_position, position_keys
 
 Log = Callable[[int, dict[str, float]], None]
 _SHOWN = (
@@ -50,6 +50,7 @@ def _copy(job: Job, name: str, board: AbstractContextManager[Log], over: threadi
                 lines, offset = job.folder.metrics.lines_from(offset)
                 for line in lines:
                     values = {key: line[key] for key in _SHOWN if line.get(key) is not None}
+                    values |= {key: value for key, value in line.items() if key.startswith(OTHER_SET_PREFIX)}
                     log(line["step"], values | position_keys(by_position(line)))
     except Exception as error:
         said = str(error).replace(key, "...") if (key := os.environ.get("WANDB_API_KEY")) else error

@@ -1,29 +1,48 @@
 """The training stage, as the launcher sees it: it finds the checkpoint to resume, and then runs the workers."""
 
+import shutil
+
 from draftline.data.corpus import Corpus
+from draftline.data.trained_prompts import record_trained_prompts
 from draftline.errors import RunFailed
 from draftline.jobs import resume
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import StageContext
+from draftline.launch.prepare import PreparedData
 from draftline.launch.trackers import trackers
 from draftline.launch.workers import run_workers
+from draftline.runs.folder import RunFolder
+from draftline.runs.metrics import by_other_set
+from draftline.runs.scores import estimate_in
 from draftline.runs.status import Phase, State
+from draftline.target.files import read_json
 from draftline.train.args import WorkerArgs
 from draftline.train.plan import DataPlan
 
 
-def train(context: StageContext, gpus: tuple[str, ...], cluster: Cluster | None = None) -> None:
+def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], cluster: Cluster | None = None) -> DataPlan:
     job, folder, display = context.job, context.job.folder, context.display
-    corpus, report = context.prepare()
-    plan = _plan(context, corpus)
-    done = _rewind_to_checkpoint(context, report.fingerprint)
+    plan = _plan(context, data.corpus)
+    done = _rewind_to_checkpoint(context, data.fingerprint)
     display.say(
         f"{len(plan.split.training):,} documents to train on in {plan.steps:,} steps, and "
-        f"{len(plan.split.validation):,} held out." + (f" Resuming after step {done:,}." if done else "")
+        f"{len(data.corpus) - len(plan.split.training):,} held out."
+        + (f" Resuming after step {done:,}." if done else "")
     )
+    # The other ranks of a cluster wait for their workers' arguments, so there the workers always start.
+    if done == plan.steps and not cluster and _restore_finished_training(folder, done):
+        return plan
+    _forget_results(folder)
+    record_trained_prompts(job, data.corpus.groups[plan.schedule.document[plan.schedule.last_step > 0]])
     context.await_server(or_some=True)
     folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
-    args = WorkerArgs(job=job, corpus=str(corpus.folder), data_fingerprint=report.fingerprint, done=done)
+    args = WorkerArgs(
+        job=job,
+        corpus=str(data.corpus.folder),
+        more_corpora=data.corpus.more,
+        data_fingerprint=data.fingerprint,
+        done=done,
+    )
     with trackers(job, done):
         if cluster:
             _run_on_cluster(context, cluster, args, gpus)
@@ -32,6 +51,32 @@ def train(context: StageContext, gpus: tuple[str, ...], cluster: Cluster | None 
     if (status := folder.status.read()).phase != Phase.FINISHED:
         raise KeyboardInterrupt  # One worker was signalled, and so they all stopped.
     display.show(status)
+    return plan
+
+
+def _restore_finished_training(folder: RunFolder, steps: int) -> bool:
+    """If an earlier start has trained to the end and saved the drafter, puts its results in the status."""
+    line = folder.metrics.validations().get(steps)
+    if not line or read_json(str(folder.drafter), "config.json").get("draftline_step") != steps:
+        return False
+    folder.status.update(
+        step=steps,
+        steps=steps,
+        resumed_after=steps,
+        loss=next((other["loss"] for other in reversed(folder.metrics.tail()) if "loss" in other), None),
+        acceptance_length=line["acceptance_length"],
+        acceptance_interval=estimate_in(line).interval,
+        other_acceptance=by_other_set(line),
+        validated_step=steps,
+    )
+    return True
+
+
+def _forget_results(folder: RunFolder) -> None:
+    """Training goes on, so the earlier comparison and its best step no longer hold."""
+    shutil.rmtree(folder.best, ignore_errors=True)
+    for path in (folder.verdict, folder.comparison.path):
+        path.unlink(missing_ok=True)
 
 
 def _plan(context: StageContext, corpus: Corpus) -> DataPlan:

@@ -18,6 +18,7 @@ class Costs:
     checkpoint: float = 0
     startup: float = 0
     shared: bool = False  # both sides take turns on one device
+    generated_token: float = 0  # while all GPUs regenerate
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Workload:
     max_steps: int | None = None
     validate_every: int = 500
     checkpoint_every: int = 500
+    generated_tokens: float = 0  # that the target must write first
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Forecast:
     steps: int
     hours: float
     waiting: float  # the share of its time in which the trainer waits for states
+    regeneration_hours: float = 0  # These are part of `hours`.
 
 
 def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
@@ -61,7 +64,9 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
     validation = work.held_out_tokens * work.supervised * costs.validated_anchor / setup.workers
     pauses = (steps // work.validate_every + 1) * validation + (steps // work.checkpoint_every + 1) * costs.checkpoint
     busy = training + serving if costs.shared else max(training, serving)
-    return Forecast(setup, round(steps), (costs.startup + busy + pauses) / 3600, 1 - training / busy)
+    regeneration = work.generated_tokens * costs.generated_token
+    seconds = regeneration + costs.startup + busy + pauses
+    return Forecast(setup, round(steps), seconds / 3600, 1 - training / busy, regeneration / 3600)
 
 
 def best_split(costs: Costs, work: Workload, setup: Setup, gpus_per_server: int, fewest_workers: int = 1) -> Forecast:

@@ -65,6 +65,7 @@ class Measured:
             checkpoint=status.checkpoint_seconds or 0,
             startup=status.startup_seconds or 0,
             shared=status.shared_device,
+            generated_token=1 / status.generation_rate if status.generation_rate else 0,
         )
         return cls(folder, config, costs, int(steady.sum()))
 

@@ -1,6 +1,5 @@
 """How much work a job is, from a sample of its data."""
 
-from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -37,7 +36,8 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
     anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in some)
     read = sum(source.read for source in report.sources) or report.conversations
     tokens = STAND_IN_TOKENS if rows is None else report.tokens * rows / read
-    held_out = min(data.validation_share * tokens, data.validation_tokens)
+    validated = min(data.validation_share * tokens, data.validation_tokens)
+    held_out = validated if data.split == "seeded" else data.validation_share * tokens
     # Whole documents never quite fill a step.
     order = Schedule(
         rng.choice(some, 20_000),
@@ -54,12 +54,13 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
         supervised=float(anchors / corpus.lengths[some].sum()),
         documents=float((tokens - held_out) / corpus.lengths.mean()),
         tokens_per_step=float(order.tokens.sum() / order.steps),
-        held_out_tokens=held_out,
+        held_out_tokens=validated,
         max_steps=train.max_steps,
         validate_every=train.validate_every,
         checkpoint_every=train.checkpoint_every,
+        generated_tokens=tokens * report.supervised_tokens / report.tokens if data.regenerate else 0,
     )
 
 
-def _no_responses(_prompts: Sequence[list[int]], _limits: Sequence[int]) -> NoReturn:
+def _no_responses(_rows: object) -> NoReturn:
     raise BadInput("The length of the target's responses is not known yet. Plan from a run with data.regenerate=true.")

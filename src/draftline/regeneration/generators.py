@@ -1,34 +1,42 @@
-"""Who writes a turn anew: our own servers, by token ids, or any OpenAI-compatible one, by messages."""
+"""The two ways to have the target write a turn: by token ids on our own servers, or by messages through a chat API."""
 
 import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import httpx
 
 from draftline.data.conversation import BadRow, Conversation, Message
 from draftline.data.messages import read_messages
-from draftline.data.render import Renderer, with_arguments_as_text
+from draftline.data.render import Renderer, Turn
+from draftline.data.tools import with_arguments_as_text, with_call_ids
 from draftline.errors import BadInput, RunFailed
 
 _RETRY_SECONDS = (1, 4, 16)
+
+
+NO_ROOM = "the prompt leaves no room within data.max_tokens"
 
 
 @dataclass(frozen=True)
 class GeneratedTurn:
     message: Message
     cut_off: bool
+    tokens: Turn | None = None  # exactly what the target read and wrote, if the server says
+    renderer: str | None = None  # the digest of the renderer that made the prompt, if that was ours
 
 
-TurnGenerator = Callable[[Conversation], GeneratedTurn]  # of the turn that comes next
+TurnGenerator = Callable[[Conversation], GeneratedTurn]  # It writes the turn that comes next.
 
 
 @dataclass(frozen=True)
 class TokenGenerator:
-    """Tool calls stay in the text, as the target wrote them."""
+    """Sends token ids. Tool calls stay in the text, as the target wrote them."""
 
     renderer: Renderer
     generate: Callable[[list[int], int], list[int]]
@@ -36,17 +44,17 @@ class TokenGenerator:
     max_new_tokens: int
 
     def __call__(self, history: Conversation) -> GeneratedTurn:
-        prompt, tokenizer = self.renderer.next_prompt(history), self.renderer.tokenizer
+        renderer, given = self.renderer, history.tokenised
+        prompt = given.input_ids.tolist() if given else renderer.next_prompt(history)
         if (limit := min(self.max_new_tokens, self.max_tokens - len(prompt))) < 2:
-            raise BadRow("the prompt leaves no room within data.max_tokens", origin=history.origin)
+            raise BadRow(NO_ROOM, origin=history.origin)
         tokens = self.generate(prompt, limit)
-        cut_off = len(tokens) == limit and tokens[-1] not in tokenizer.all_special_ids
-        text = tokenizer.decode(tokens[:-1] if tokens[-1] in tokenizer.all_special_ids else tokens)
-        if tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>"):
+        has_stopped = len(tokens) < limit or tokens[-1] in renderer.stop_tokens
+        text = renderer.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
+        if renderer.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>"):
             text = f"<think>{text}"
-        if text.lstrip().startswith("<think>") and "</think>" not in text:
-            text += "</think>"
-        return GeneratedTurn(read_messages([{"role": "assistant", "content": text}])[0], cut_off)
+        message = read_messages([{"role": "assistant", "content": text}])[0]
+        return GeneratedTurn(message, not has_stopped, Turn(prompt, tokens), renderer.digest)
 
 
 class ChatGenerator:
@@ -59,7 +67,10 @@ class ChatGenerator:
         self._url, self._key, self._options = url, key, {"model": model, **options}
 
     def __call__(self, history: Conversation) -> GeneratedTurn:
+        if history.tokenised:
+            raise BadRow("it holds only tokens, which a chat API does not take", origin=history.origin)
         body = {"messages": _for_the_api(history.messages), **self._options}
+        body |= {"return_token_ids": True} if self._is_vllm else {}
         response = self._post(body | ({"tools": history.tools} if history.tools else {}))
         said = (response.text.replace(self._key, "...") if self._key else response.text)[:300]
         if response.status_code in (400, 413, 422):
@@ -69,12 +80,21 @@ class ChatGenerator:
                 f"{self._url} answered {response.status_code}: {said} Check --url, --model and OPENAI_API_KEY."
             )
         try:
-            choice = response.raise_for_status().json()["choices"][0]
-            return GeneratedTurn(read_messages([choice["message"]])[0], choice.get("finish_reason") == "length")
+            choice = (reply := response.raise_for_status().json())["choices"][0]
+            prompt, written = reply.get("prompt_token_ids"), choice.get("token_ids")
+            tokens = Turn(prompt, written) if prompt and written else None
+            return GeneratedTurn(read_messages([choice["message"]])[0], choice.get("finish_reason") == "length", tokens)
         except BadRow as refusal:
             raise BadRow(f"in the server's answer, {refusal.reason}", refusal.detail, history.origin) from None
         except (httpx.HTTPStatusError, ValueError, LookupError, TypeError):
             raise RunFailed(f"{self._url} answered {response.status_code}: {said}") from None
+
+    @cached_property
+    def _is_vllm(self) -> bool:
+        """vLLM can return the token ids. Other APIs may refuse a request that asks for them."""
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            return bool(self._http.get("/models", timeout=10).json()["data"][0]["owned_by"] == "vllm")
+        return False
 
     def _post(self, body: dict[str, Any]) -> httpx.Response:
         for pause in (*_RETRY_SECONDS, None):
@@ -93,14 +113,6 @@ _JSON = {"Content-Type": "application/json"}
 
 
 def _for_the_api(messages: tuple[Message, ...]) -> list[Message]:
-    """It wants arguments as strings, and an id that ties each result to its call."""
-    sent: list[Message] = []
-    unanswered: list[str] = []
-    for index, message in enumerate(map(with_arguments_as_text, messages)):
-        if calls := message.get("tool_calls"):
-            message = message | {"tool_calls": [{"id": f"call{index:03}{n:02}"} | c for n, c in enumerate(calls)]}
-            unanswered = [call["id"] for call in message["tool_calls"]]
-        elif message["role"] == "tool" and unanswered:
-            message = message | {"tool_call_id": unanswered.pop(0)}
-        sent.append(message)
-    return sent
+    """An API wants arguments as strings, an id that ties each result to its call, and none of our own keys."""
+    turns = map(with_arguments_as_text, with_call_ids(messages))
+    return [{key: value for key, value in turn.items() if key not in ("weight", "cut_off")} for turn in turns]

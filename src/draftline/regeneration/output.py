@@ -1,83 +1,140 @@
-"""The file that `draftline regenerate` writes, and goes on with after any kind of stop."""
+"""The file that `draftline regenerate` writes, with the hidden files beside it."""
 
 import fcntl
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from draftline.data.conversation import BadRow
 from draftline.errors import BadInput
-from draftline.system.storage import make_folder, try_lock, write_atomically
+from draftline.jobs.job import Job
+from draftline.regeneration.store import RowStore
+from draftline.regeneration.work import Regeneration
+from draftline.system.storage import flush, make_folder, try_lock, write_atomically
+
+FORMAT = 2
+# Format 1 did not record these settings, and always had these values.
+_IN_FORMAT_1 = {"data.top_p": 1, "data.top_k": 0, "target.template_kwargs": {}}
 
 
+def generation_settings(job: Job, model: str | None = None) -> dict[str, Any]:
+    """Returns everything that decides a response, apart from the prompt. `model` is the target's name at an API."""
+    data, serving = job.config.data, job.serving
+    return {
+        "the model": Path(model or job.target.name).name,
+        "--temperature": serving.sampling.temperature,
+        "data.top_p": serving.sampling.top_p,
+        "data.top_k": serving.sampling.top_k,
+        "data.max_tokens": data.max_tokens,
+        "data.max_new_tokens": data.max_new_tokens,
+        "data.thinking": serving.thinking,
+        "target.revision": serving.revision,
+        "target.chat_template": serving.chat_template,
+        "target.template_kwargs": serving.template_kwargs,
+    }
+
+
+def has_settings(path: Path, settings: dict[str, Any]) -> bool:
+    """Returns whether `draftline regenerate` wrote this file, with these settings."""
+    return path.is_file() and _beside(path, "settings").is_file() and not _changed_setting(path, settings)
+
+
+def _changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
+    """Returns the name of a setting that was different when this file was begun, if there is one."""
+    try:
+        before = _IN_FORMAT_1 | json.loads(_beside(path, "settings").read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path} exists, and regenerate did not write it. Choose another --out.") from error
+    if before["format"] > FORMAT:
+        raise BadInput(f"{path} is from a later version of draftline. Upgrade to continue it.")
+    return next((key for key, value in settings.items() if before.get(key) != value), None)
+
+
+@dataclass(frozen=True)
 class Output:
-    """Rows go to it or to its rejects in their order, so the two files' lines say where to go on."""
-
-    def __init__(self, rows: IO[bytes], rejects: IO[bytes], total: int) -> None:
-        self._rows, self._rejects, self.total = rows, rejects, total
-        self._counts: Counter[str] = Counter()
-        for line in _whole_lines(rows):
-            self._count(json.loads(line))
-        self._counts["dropped"] = sum(1 for _ in _whole_lines(rejects))
+    path: Path
+    rows: RowStore
+    unused: RowStore  # rows that the data no longer has. They come back if it has them again.
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, identity: dict[str, Any], total: int) -> Iterator["Output"]:
+    def open(cls, path: Path, settings: dict[str, Any]) -> Iterator["Output"]:
         make_folder(path.parent, "--out")
-        settings = path.with_name(f".{path.name}.settings")
-        if path.is_dir() or (path.exists() and path.stat().st_size and not settings.exists()):
-            raise BadInput(f"{path} exists, and regenerate did not write it. Choose another --out.")
-        with path.open("a+b") as rows, path.with_name(f".{path.name}.rejects").open("a+b") as rejects:
-            if not try_lock(rows.fileno(), fcntl.LOCK_EX):
+        is_begun = path.exists() and path.stat().st_size > 0
+        if is_begun and (changed := _changed_setting(path, settings)):
+            raise BadInput(f"{path} was begun with another value of {changed}. Undo that, or choose another --out.")
+        with ExitStack() as stack:
+            rejects = stack.enter_context(_beside(path, "rejects").open("a+", buffering=1, encoding="utf-8"))
+            if not try_lock(rejects.fileno(), fcntl.LOCK_EX):
                 raise BadInput(f"Another process is writing {path}.")
-            if not path.stat().st_size:
+            if not is_begun:
+                _beside(path, "unused").unlink(missing_ok=True)
                 rejects.truncate(0)
-                write_atomically(settings, json.dumps(identity))
-            before = json.loads(settings.read_text())
-            if changed := [key for key, value in identity.items() if before.get(key) != value]:
-                raise BadInput(
-                    f"{path} was begun with another value of {changed[0]}. Undo that, or choose another --out."
-                )
-            yield cls(rows, rejects, total)
+            write_atomically(_beside(path, "settings"), json.dumps({"format": FORMAT} | settings))
+            rows, unused = (stack.enter_context(RowStore.open(file)) for file in (path, _beside(path, "unused")))
+            _remember_refusals(rows, rejects)
+            yield cls(path, rows, unused)
 
-    @property
-    def done(self) -> int:
-        return self._counts["written"] + self._counts["dropped"]
-
-    def add(self, result: dict[str, Any] | BadRow, max_bad_share: float) -> None:
-        if not isinstance(result, BadRow):
-            _append(self._rows, result)
-            self._count(result)
-        elif self._counts["dropped"] + 1 > min(max_bad_share * self.total, self.total - 1):
-            raise BadInput(f"{result}\nThat is more bad rows than data.max_bad_share allows. See {self._rejects.name}")
-        else:
-            _append(self._rejects, result.as_reject())
-            self._counts["dropped"] += 1
-
-    def _count(self, row: dict[str, Any]) -> None:
-        self._counts.update(["written", *(key for key, value in row["regenerated"].items() if value)])
-
-    def __str__(self) -> str:
-        counts = self._counts
-        return (
-            f"{counts['written']:,} rows are in {self._rows.name}: {counts['cut_off']:,} end in an answer that was cut "
-            f"off, {counts['turns_left_out']:,} end early, and {counts['original_turns']:,} keep an original tool call."
-        ) + (f" {counts['dropped']:,} were dropped: see {self._rejects.name}" if counts["dropped"] else "")
-
-
-def _append(file: IO[bytes], value: dict[str, Any]) -> None:
-    file.write(json.dumps(value).encode() + b"\n")
-    file.flush()
+    def finish(self, work: Regeneration) -> str:
+        """Puts the rows in the data's order, and lists the rejects. Returns a summary."""
+        keys, refusals = [outcome for outcome in work.outcomes if isinstance(outcome, str)], work.refusals
+        with _beside(self.path, "rejects").open("r+", encoding="utf-8") as rejects:
+            listed = {line["row"]: line.get("key") for line in _whole_lines(rejects)}
+            rejects.truncate(rejects.seek(0))
+            rejects.writelines(_reject_line(listed.get(row.origin), row) for row in refusals)
+        counts = Counter(
+            note for key in keys for note, value in self.rows.read(key).get("regenerated", {}).items() if value
+        )
+        wanted = [self.rows.offsets[key] for key in keys]
+        moved = sorted({*self.rows.lines} - {*wanted})
+        if wanted != self.rows.lines:
+            restored = {self.unused.offsets.get(key) for key in keys}
+            kept = [(self.unused, offset) for offset in self.unused.lines if offset not in restored]
+            _rewrite(_beside(self.path, "unused"), kept + [(self.rows, offset) for offset in moved])
+            _rewrite(self.path, [(self.rows, offset) for offset in wanted])
+        summary = (
+            f"{len(keys):,} rows are in {self.path}: {counts['cut_off']:,} end in an answer that was cut off, "
+            f"{counts['turns_left_out']:,} end early, and {counts['original_turns']:,} keep an original tool call."
+        )
+        if refusals:
+            summary += f" {len(refusals):,} were dropped: see {_beside(self.path, 'rejects')}"
+        if moved:
+            summary += (
+                f"\n{len(moved):,} lines are not from this data, and have moved to {_beside(self.path, 'unused')}"
+            )
+        return summary
 
 
-def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
-    """Cuts off the part of a line that a killed process left."""
-    file.seek(0)
-    for line in file:
-        if line.endswith(b"\n"):
-            yield line
-        else:
-            file.truncate(file.tell() - len(line))
+def _remember_refusals(rows: RowStore, rejects: IO[str]) -> None:
+    """A row that has been refused is not sent again, unless its line is deleted from the rejects."""
+    rows.refused = {line["key"]: line["reason"] for line in _whole_lines(rejects) if line.get("key")}
+    rows.on_refusal = lambda key, refusal: rejects.writelines([_reject_line(key, refusal)])
+
+
+def _reject_line(key: str | None, refusal: BadRow) -> str:
+    return json.dumps(refusal.as_reject() | {"key": key}) + "\n"
+
+
+def _whole_lines(rejects: IO[str]) -> list[dict[str, Any]]:
+    rejects.seek(0)
+    lines = []
+    for line in rejects:
+        with suppress(ValueError):  # A kill may have cut a line short. Its row is then tried again.
+            lines.append(json.loads(line))
+    return lines
+
+
+def _rewrite(path: Path, lines: list[tuple[RowStore, int]]) -> None:
+    draft = _beside(path, "draft")
+    with draft.open("wb") as file:
+        file.writelines(store.line_at(offset) for store, offset in lines)
+    flush(draft)
+    draft.replace(path)
+
+
+def _beside(path: Path, kind: str) -> Path:
+    return path.with_name(f".{path.name}.{kind}")

@@ -1,44 +1,79 @@
-"""One conversation, with the target's own turns in place of the data set's."""
+"""Rewrites one conversation, with the target's own turns in place of the data set's."""
 
 from dataclasses import replace
 from typing import Any
 
-from draftline.data.conversation import BadRow, Conversation, Message
-from draftline.regeneration.generators import TurnGenerator
+import numpy as np
+
+from draftline.data.conversation import BadRow, Conversation, Document, Message
+from draftline.data.generated import RECORD, record_tokens, response_spans
+from draftline.data.render import Turn, join_turns
+from draftline.regeneration.generators import GeneratedTurn, TurnGenerator
 
 
 def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, Any]:
-    """Each turn is written after the new ones before it. Returns the row, which says what was not written anew."""
+    """Writes each turn after the new ones before it. The row that it returns says what could not be written anew."""
     if conversation.tokenised:
-        raise BadRow("it is tokens alone, with no turns to rewrite", origin=conversation.origin)
+        return _rewrite_tokens(conversation, conversation.tokenised, generator)
     originals = [*conversation.messages]
     if originals[-1]["role"] != "assistant":
         originals.append({"role": "assistant"})
     messages: list[Message] = []
+    generated: list[GeneratedTurn] = []
     notes: dict[str, Any] = {"cut_off": False, "original_turns": [], "turns_left_out": 0}
     for index, original in enumerate(originals):
-        if original["role"] != "assistant":
+        is_context = original.get("weight") == 0 and index < len(originals) - 1
+        if original["role"] != "assistant" or is_context:
             messages.append(original)
             continue
         try:
-            written = generator(replace(conversation, messages=tuple(messages)))
+            generated.append(turn := generator(replace(conversation, messages=tuple(messages))))
         except BadRow:
-            if not any(message["role"] == "assistant" for message in messages):
+            if not generated:
                 raise
-            while messages[-1]["role"] != "assistant":  # it has grown too long: what is written stays
+            while messages[-1]["role"] != "assistant":  # The conversation has grown too long, and ends here.
                 messages.pop()
             break
         has_results = [message["role"] for message in originals[index + 1 : index + 2]] == ["tool"]
-        if has_results and (written.cut_off or not _makes_the_calls(written.message, original)):
-            messages.append(original)  # or the results would answer calls that were never made
+        if has_results and (turn.cut_off or not _makes_the_calls(turn.message, original)):
+            messages.append(original)  # Otherwise the results would answer calls that were never made.
             notes["original_turns"].append(index)
             continue
-        messages.append(written.message)
-        notes["cut_off"] = written.cut_off
-        if written.cut_off or (written.message.get("tool_calls") and not has_results):
-            break  # nothing in the row can follow this
+        messages.append(turn.message)
+        notes["cut_off"] = turn.cut_off
+        if turn.cut_off or (turn.message.get("tool_calls") and not has_results):
+            break  # Nothing in the row can follow this turn.
     notes["turns_left_out"] = len(originals) - len(messages)
-    return {"messages": messages, **({"tools": conversation.tools} if conversation.tools else {}), "regenerated": notes}
+    row = {"messages": messages, **({"tools": conversation.tools} if conversation.tools else {}), "regenerated": notes}
+    if len(turns := [turn.tokens for turn in generated if turn.tokens]) == len(generated):
+        row[RECORD] = record_tokens(row, join_turns(turns), generated[0].renderer)
+    return row
+
+
+def _rewrite_tokens(conversation: Conversation, given: Document, generator: TurnGenerator) -> dict[str, Any]:
+    """Replaces each run of supervised tokens in a row that came already tokenised."""
+    spans = [(start, end) for start, end in response_spans(given) if start]
+    if not spans:
+        raise BadRow("no prompt comes before its supervised tokens", origin=conversation.origin)
+    turns: list[Turn] = []
+    so_far, position, cut_off = np.zeros(0, int), 0, False
+    for start, end in spans:
+        prompt = np.concatenate([so_far, given.input_ids[position:start]])
+        try:
+            turn = generator(replace(conversation, tokenised=Document(prompt, np.zeros(len(prompt), bool))))
+        except BadRow:
+            if not turns:
+                raise
+            break
+        assert turn.tokens
+        turns.append(turn.tokens)
+        so_far, position, cut_off = np.concatenate([prompt, turn.tokens.response]), end, turn.cut_off
+        if cut_off:
+            break
+    (document,) = join_turns(turns)
+    row = {"input_ids": document.input_ids.tolist(), "loss_mask": document.loss_mask.astype(int).tolist()}
+    notes = {"cut_off": cut_off, "original_turns": [], "turns_left_out": len(spans) - len(turns)}
+    return row | {"regenerated": notes, RECORD: record_tokens(row, [document], None)}
 
 
 def _makes_the_calls(new: Message, original: Message) -> bool:

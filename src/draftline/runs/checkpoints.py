@@ -21,6 +21,13 @@ BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
     "drafter.norm_eps": None,  # the target's
     "data.deduplicate": False,
     "data.thinking": None,
+    "data.temperature": None,
+    "data.top_p": 1.0,
+    "data.top_k": 0,
+    "data.split": "seeded",
+    "data.replay_share": 0.0,
+    "target.revision": None,
+    "target.template_kwargs": {},
     "train.min_steps": 1,
     "train.optimizer": "adamw",
 }
@@ -40,6 +47,14 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     def setting(self, key: str) -> Any:
         """Returns the value with which the run was trained, even if its release did not have that key yet."""
         return self.settings[key] if key in self.settings else BEHAVIOUR_BEFORE_KEY.get(key)
+
+    def sections(self) -> dict[str, dict[str, Any]]:
+        """Returns the settings as a config file has them."""
+        sections: dict[str, dict[str, Any]] = {}
+        for dotted, value in (BEHAVIOUR_BEFORE_KEY | self.settings).items():
+            section, key = dotted.split(".")
+            sections.setdefault(section, {})[key] = value
+        return sections
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self | None:

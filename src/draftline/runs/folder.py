@@ -53,6 +53,14 @@ class RunFolder:
         return (live or found)[0]
 
     @classmethod
+    def containing(cls, drafter: str) -> Self | None:
+        """Returns the run in whose folder this drafter or checkpoint lies, if there is one."""
+        path = Path(drafter)
+        folder = cls(path.parents[1] if path.parent.name == "checkpoints" else path.parent)
+        is_its_own = path in (folder.drafter, folder.best) or path.parent.name == "checkpoints"
+        return folder if is_its_own and path.is_absolute() and folder.config.is_file() else None
+
+    @classmethod
     def newest_first(cls) -> list[Self]:
         """Those under runs/."""
         paths = [path for depth in ("*", "*/*") for path in node.place("runs").resolve().glob(f"{depth}/status.json")]
@@ -109,6 +117,36 @@ class RunFolder:
         return self.path / "drafter"
 
     @property
+    def best(self) -> Path:
+        """The export of the best step. It exists only if that is not the last step, which `drafter` holds."""
+        return self.path / "best"
+
+    def trained_drafter(self) -> Path | None:
+        """Returns the best drafter that this run has exported."""
+        return next((path for path in (self.best, self.drafter) if path.is_dir()), None)
+
+    @property
+    def start_config(self) -> Path:
+        """The resolved config of the latest start. It becomes `config` once it is known to suit the checkpoints."""
+        return self.path / ".start.yaml"
+
+    @property
+    def regenerated(self) -> Path:
+        return self.path / "regenerated.jsonl"
+
+    @property
+    def trained_prompts(self) -> Path:
+        return self.path / "trained_prompts.npy"
+
+    @property
+    def comparison(self) -> MetricsFile:
+        return MetricsFile(self.path / "comparison.jsonl")
+
+    @property
+    def verdict(self) -> Path:
+        return self.path / "verdict.json"
+
+    @property
     def bench(self) -> Path:
         return self.path / "bench"
 
@@ -144,13 +182,13 @@ class RunFolder:
 
     def start(self) -> None:
         """Clears what the last start said, so that nothing stale is read. Its results stay."""
-        ours = [path for path in (self.config, self.drafter, self.metrics.path) if path.exists()]
+        ours = [path for path in (self.config, self.drafter, self.best, self.metrics.path) if path.exists()]
         if ours and not self.status.path.exists() and not self.checkpoints():
             raise BadInput(f"{self.path} is not a run's folder, and {ours[0].name} would be lost. Change run.dir.")
         logs = self.log("run").parent
         logs.mkdir(exist_ok=True)
         stale_logs = (
-            *map(self.log, ("run", "server", "faults")),
+            *map(self.log, ("run", "server", "faults", "compare", "export")),
             *logs.glob("worker-*.log"),
             *logs.glob("stacks-*.log"),
         )
@@ -166,6 +204,7 @@ class RunFolder:
         self.status.reset()
 
     def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
+        """A run with a checkpoint keeps its config.yaml until the fingerprint shows that it can be resumed."""
         import yaml  # these two are for writing alone, and `draftline status` is quicker without them
 
         from draftline.system import machine
@@ -174,4 +213,7 @@ class RunFolder:
         versions = {"draftline": __version__} | {name: machine.installed(name) for name in packages}
         recorded = {"format": RUN_FORMAT, "versions": versions, "data_fingerprint": data_fingerprint}
         values = config.model_dump(mode="json") | {"recorded": recorded}
-        write_atomically(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        write_atomically(self.start_config, text)
+        if data_fingerprint or not self.checkpoints():
+            write_atomically(self.config, text)

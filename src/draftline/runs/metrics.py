@@ -9,12 +9,19 @@ from pydantic_core import from_json
 
 from draftline.system.storage import write_atomically
 
+OTHER_SET_PREFIX = "acceptance_length/"  # The name of a validation set that is scored apart follows this.
 _TAIL_BYTES = 2**17
 
 
 def position_keys(shares: Sequence[float]) -> dict[str, float]:
     """Acceptance by position, for a line, which holds only numbers."""
     return {f"accepted_at_{slot}": share for slot, share in enumerate(shares, 1)}
+
+
+def by_other_set(line: dict[str, Any]) -> dict[str, float]:
+    return {
+        key.removeprefix(OTHER_SET_PREFIX): value for key, value in line.items() if key.startswith(OTHER_SET_PREFIX)
+    }
 
 
 def by_position(line: dict[str, Any]) -> list[float]:

@@ -29,6 +29,22 @@ class State(StrEnum):
         return self in (State.DONE, State.FAILED, State.STOPPED)
 
 
+class Stage(StrEnum):
+    REGENERATE = "regenerate"
+    TRAIN = "train"
+    COMPARE = "compare"
+    EXPORT = "export"
+
+
+class StageProgress(BaseModel, frozen=True):
+    """How far a stage other than training has come. Training has `step` and `steps`."""
+
+    done: int
+    total: int
+    unit: str
+    seconds_left: float | None = None
+
+
 class Phase(StrEnum):
     """What the workers are doing. Code reads this, and never `Status.activity`, which is text for people."""
 
@@ -43,6 +59,10 @@ class Phase(StrEnum):
 class Status(BaseModel, frozen=True, defer_build=True):
     format: int = 1
     state: State = State.LOADING
+    stages: tuple[Stage, ...] = ()  # those that this run has
+    stage: Stage | None = None
+    stage_started: float = 0  # seconds since 1970
+    stage_progress: StageProgress | None = None
     phase: Phase = Phase.STARTING
     activity: str = "starting"
     progress: int = 0  # This rises whenever the workers get something done, which is what the watchdog looks for.
@@ -50,7 +70,12 @@ class Status(BaseModel, frozen=True, defer_build=True):
     steps: int | None = None
     loss: float | None = None
     acceptance_length: float | None = None  # on the held-out documents, as of validated_step
+    acceptance_interval: tuple[float, float] | None = None  # of 95%
+    other_acceptance: dict[str, float] = {}  # on each of data.validation_files, and on the replayed data
     validated_step: int | None = None
+    verdict: str | None = None  # "better", "worse" or "can't tell", against the run's start
+    verdict_text: str | None = None
+    generation_rate: float | None = None  # the tokens a second that all GPUs together regenerated
     agreement: float | None = None  # the share of held-out response tokens that the target would itself choose
     resumed_after: int = 0  # the step of the checkpoint that this start began with
     shared_device: bool = False  # the server and the trainer take turns on a CPU, or on one GPU
@@ -82,6 +107,19 @@ class Status(BaseModel, frozen=True, defer_build=True):
         return self.state == State.TRAINING and time.time() - self.updated > patience
 
 
+class ProgressMeter:
+    """Estimates the time that is left from the pace since it was made."""
+
+    def __init__(self, done: int, total: int, unit: str) -> None:
+        self.done, self._total, self._unit = done, total, unit
+        self._done_before, self._began = done, time.monotonic()
+
+    def read(self) -> StageProgress:
+        new, seconds = self.done - self._done_before, time.monotonic() - self._began
+        left = seconds * (self._total - self.done) / new if new else None
+        return StageProgress(done=self.done, total=self._total, unit=self._unit, seconds_left=left)
+
+
 class StatusFile:
     """Written by the launcher and by the workers."""
 
@@ -98,7 +136,7 @@ class StatusFile:
                 time.sleep(0.05)  # on NFS, another host has just replaced it
 
     def reset(self) -> None:
-        self._write(Status(pid=os.getpid(), started=time.time()))
+        self._write(Status(pid=os.getpid(), started=(now := time.time()), stage_started=now))
 
     def update(self, **changes: Any) -> None:
         """Does nothing once the run has failed: the first failure is the cause, and the rest follow from it."""

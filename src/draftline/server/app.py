@@ -17,12 +17,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from draftline.jobs.job import Job
 from draftline.server.transformers_engine import Engine
 from draftline.system import node
+from draftline.target.serving import Sampling
 
 
 class CompletionRequest(BaseModel):
     prompt: Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1)]
     max_tokens: PositiveInt = 16
-    temperature: float = 0
+    temperature: Annotated[float, Field(ge=0)] = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    top_k: int = 0
     stream: Literal[False] = False
 
 
@@ -54,12 +57,11 @@ def create_app(engine: Engine) -> FastAPI:
             )
         if max(prompt) >= target.vocab_size:
             raise HTTPException(400, f"Token {max(prompt)} is outside the vocabulary of {target.vocab_size}.")
-        if request.temperature and request.max_tokens > 1:
-            raise HTTPException(400, "This engine decodes greedily. Send a temperature of 0.")
         if engine.waiting >= (limit := engine.job.config.server.max_queue):
             raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
+        sampling = Sampling(request.temperature, request.top_p, request.top_k)
         try:
-            done = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens))
+            done = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens, sampling))
         except Exception as error:
             logging.getLogger("uvicorn.error").exception("A request failed")
             raise HTTPException(500, f"{type(error).__name__}: {error}") from error

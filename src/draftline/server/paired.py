@@ -22,37 +22,44 @@ from draftline.system.logs import LogFollower
 def serve_paired(volume: Path) -> RunFolder | None:
     """Returns when the trainer has ended, with its folder if it got as far as naming one."""
     own, trainer = LivenessLock(volume, "server"), LivenessLock(volume, "trainer")
+    folder = None
     with own.held():
         if not trainer.appears():
             raise RunFailed(f"No trainer was seen in {PATIENCE_SECONDS} s, so the server ends. See the trainer's log.")
-        while not (named := trainer.said()):
-            if not trainer.is_held:
-                return None
+        while trainer.is_held:
+            if request := trainer.said():
+                folder = _serve_while_requested(request, own, trainer)
             time.sleep(0.1)
-        folder = RunFolder(Path(named))
-        server = start_server(folder, os.environ, "server.gpus=null")  # here they are numbered from 0
-        follower = LogFollower(folder.log("server"))
-
-        def watch(seconds: float) -> None:
-            deadline = time.monotonic() + seconds
-            while trainer.is_held and not server.has_ended() and time.monotonic() < deadline:
-                _echo(follower)
-                time.sleep(0.2)
-
-        try:
-            listed = load_config(folder.config).server.gpus
-            with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed)):
-                watch(math.inf)
-            if server.child.exit_status is not None:
-                own.say(server.child.ending)
-                raise RunFailed(server.child.ending)
-        except KeyboardInterrupt:
-            watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states
-            raise
-        finally:
-            server.child.stop(grace_seconds=20)
-            _echo(follower)
     print("The trainer has ended, and so does the server.")
+    return folder
+
+
+def _serve_while_requested(request: str, own: LivenessLock, trainer: LivenessLock) -> RunFolder:
+    path, *overrides = request.split("\n")
+    folder = RunFolder(Path(path))
+    follower = LogFollower(folder.log("server"))
+    follower.new_lines()  # What an earlier stage's server wrote has been shown already.
+    server = start_server(folder, os.environ, *overrides, "server.gpus=null")  # Here the GPUs are numbered from 0.
+
+    def watch(seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while trainer.is_held and trainer.said() == request and not server.has_ended() and time.monotonic() < deadline:
+            _echo(follower)
+            time.sleep(0.2)
+
+    try:
+        listed = load_config(folder.start_config).server.gpus
+        with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed)):
+            watch(math.inf)
+        if server.child.exit_status is not None:
+            own.say(server.child.ending)
+            raise RunFailed(server.child.ending)
+    except KeyboardInterrupt:
+        watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states.
+        raise
+    finally:
+        server.child.stop(grace_seconds=20)
+        _echo(follower)
     return folder
 
 

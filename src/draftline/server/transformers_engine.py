@@ -15,11 +15,13 @@ from draftline.hidden_states.files import write_states
 from draftline.jobs.job import Job
 from draftline.target.fusing import fuse_small_kernels
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 
 _GENERATION_TOKENS = 32768  # in the KV cache at once
 _GENERATION_ROWS = 128
 _GATHER_SECONDS = 0.2  # a batch decodes for long, and can't be joined: wait while requests keep coming
 _WRITERS = 4
+_GREEDY = Sampling()
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,22 @@ class Request:
     prompt: list[int]
     max_tokens: int  # 1 asks for the prompt's states, and more for text
     reply: Future[Completion] = field(default_factory=Future)
+    sampling: Sampling = _GREEDY
 
     @property
     def generates(self) -> bool:
         return self.max_tokens > 1
 
+    @property
+    def kind(self) -> Sampling | None:
+        """Only requests of one kind share a batch."""
+        return self.sampling if self.generates else None
+
 
 def take_batch(waiting: deque[Request], max_tokens: int, max_rows: int) -> list[Request]:
     """The oldest request, and those after it that are of its kind and fit, padding included."""
     batch = [waiting.popleft()]
-    while waiting and len(batch) < max_rows and waiting[0].generates == batch[0].generates:
+    while waiting and len(batch) < max_rows and waiting[0].kind == batch[0].kind:
         grown = [*batch, waiting[0]]
         width = max(len(request.prompt) for request in grown) + max(request.max_tokens for request in grown) - 1
         if len(grown) * width > max_tokens:
@@ -82,8 +90,8 @@ class Engine:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def submit(self, prompt: list[int], max_tokens: int) -> Future[Completion]:
-        request = Request(prompt, max_tokens)
+    def submit(self, prompt: list[int], max_tokens: int, sampling: Sampling = _GREEDY) -> Future[Completion]:
+        request = Request(prompt, max_tokens, sampling=sampling)
         request.reply.set_running_or_notify_cancel()
         with self._arrival:
             self._waiting.append(request)
@@ -111,7 +119,7 @@ class Engine:
 
     def _generate(self, batch: list[Request]) -> None:
         with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():  # one token at a time
-            texts = self.model.generate([r.prompt for r in batch], [r.max_tokens for r in batch])
+            texts = self.model.generate([r.prompt for r in batch], [r.max_tokens for r in batch], *batch[0].sampling)
         for request, token_ids in zip(batch, texts, strict=True):
             request.reply.set_result(Completion(token_ids, None))
 

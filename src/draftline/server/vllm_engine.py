@@ -10,7 +10,8 @@ from draftline.jobs.job import Job
 from draftline.system.processes import Child
 from draftline.target.taps import to_state_ids
 
-# A cached prefix would have no states and take no time, and a checkpoint's penalties would change the text.
+DEFAULT_TEXT_SEQUENCES = 128
+# These are for timing. A cached prefix would take no time, and a checkpoint's penalties would change the text.
 DETERMINISTIC_FLAGS = ("--no-enable-prefix-caching", "--generation-config=vllm")
 
 
@@ -40,13 +41,17 @@ def arguments(job: Job) -> list[str]:
         "kv_role": "kv_producer",
         "kv_connector_extra_config": {"shared_storage_path": str(config.handoff.dir)},
     }
+    # A hybrid needs a cache block for each sequence, and blocks that hold hidden states are few and large.
+    sequences = (server.text_sequences or DEFAULT_TEXT_SEQUENCES) if server.text_only else 64
+    # A cached prefix would have no hidden states. For a hybrid, caching needs Triton, which the CPU build lacks.
+    caches_prefixes = server.text_only and not (job.target.hybrid and config.run.device == "cpu")
     flags = [
         *common_arguments(job),
         f"--max-model-len={_max_model_len(job)}",
         f"--max-num-batched-tokens={server.batch_tokens}",
-        # A hybrid needs a cache block for each, and with states in them blocks are few and large.
-        f"--max-num-seqs={min(128 if server.text_only else 64, server.batch_tokens)}",
-        *DETERMINISTIC_FLAGS,
+        f"--max-num-seqs={min(sequences, server.batch_tokens)}",
+        "--generation-config=vllm",  # A checkpoint's own penalties would change the text.
+        "--enable-prefix-caching" if caches_prefixes else "--no-enable-prefix-caching",
     ]
     if config.run.device == "cpu":
         transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.server.cpu_connector"}
@@ -68,6 +73,8 @@ def common_arguments(job: Job) -> list[str]:
     ]
     if job.target.trust_remote_code:
         flags.append("--trust-remote-code")
+    if job.target.revision:
+        flags.append(f"--revision={job.target.revision}")
     if job.target.multimodal:
         flags.append("--language-model-only")
     if job.config.run.device == "cpu":

@@ -1,55 +1,73 @@
-"""Many requests at once, answered in order.
+"""Runs many requests at once.
 
-Not with the standard pool of threads, which holds up a process's end until every request in flight is answered.
+The standard pool of threads is not used, because it holds up a process's exit until every request has been answered.
 """
 
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
 _TICK_SECONDS = 0.5
+
+
+def as_completed(
+    work: Callable[[Item], Result], items: Iterator[Item], threads: int, tick: Callable[[], None]
+) -> Iterator[Result]:
+    """Yields each result as soon as it is ready, and calls `tick` twice a second. A failure of `work` is raised."""
+    tasks: queue.SimpleQueue[tuple[Item] | None] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[tuple[Result] | Exception] = queue.SimpleQueue()
+    abandoned = threading.Event()
+
+    def serve() -> None:
+        while (task := tasks.get()) and not abandoned.is_set():
+            try:
+                finished.put((work(task[0]),))
+            except Exception as error:
+                finished.put(error)
+
+    started, pending, ticked = 0, 0, 0.0
+    try:
+        while True:
+            for item in islice(items, 2 * threads - pending):
+                tasks.put((item,))
+                pending += 1
+                if started < threads:
+                    threading.Thread(target=serve, daemon=True).start()
+                    started += 1
+            if not pending:
+                return
+            try:
+                outcome = finished.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                pass
+            else:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                pending -= 1
+                yield outcome[0]
+            if time.monotonic() - ticked > _TICK_SECONDS:
+                ticked = time.monotonic()
+                tick()
+    finally:
+        abandoned.set()
+        for _ in range(started):
+            tasks.put(None)
 
 
 def in_order(
     work: Callable[[Item], Result], items: Iterator[Item], threads: int, tick: Callable[[], None]
 ) -> Iterator[Result]:
-    """Far more items are taken on than are being worked at, so that a slow one holds nobody up."""
-    tasks: queue.SimpleQueue[tuple[Item, Future[Result]] | None] = queue.SimpleQueue()
-    pending: deque[Future[Result]] = deque()
-
-    def serve() -> None:
-        while task := tasks.get():
-            item, future = task
-            try:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(work(item))
-            except Exception as error:
-                future.set_exception(error)
-
-    for _ in range(threads):
-        threading.Thread(target=serve, daemon=True).start()
-    ticked = 0.0
-    try:
-        while True:
-            for item in islice(items, 16 * threads - len(pending)):
-                pending.append(Future())
-                tasks.put((item, pending[-1]))
-            if not pending:
-                return
-            if wait([pending[0]], _TICK_SECONDS).done:
-                yield pending.popleft().result()
-            if time.monotonic() - ticked > _TICK_SECONDS:
-                ticked = time.monotonic()
-                tick()
-    finally:
-        for future in pending:
-            future.cancel()
-        for _ in range(threads):
-            tasks.put(None)
+    """Does the same, and yields the results in the order of the items."""
+    early: dict[int, Result] = {}
+    due = 0
+    for index, result in as_completed(lambda pair: (pair[0], work(pair[1])), enumerate(items), threads, tick):
+        early[index] = result
+        while due in early:
+            yield early.pop(due)
+            due += 1

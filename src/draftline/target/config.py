@@ -31,11 +31,17 @@ class Target:
     linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
     trust_remote_code: bool = False  # whether Python that comes with it may run
     mtp_layers: int = 0  # of a head of its own that drafts
+    revision: str | None = None
+
+    @property
+    def locator(self) -> str:
+        """Its name with any revision, as the functions of `target.files` take it."""
+        return files.at_revision(self.name, self.revision)
 
 
-def read_target(model: str, trust_remote_code: bool = False) -> Target:
+def read_target(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Target:
     name = files.locate(model)
-    outer = files.read_json(name, "config.json")
+    outer = files.read_json(files.at_revision(name, revision), "config.json")
     if not outer:
         raise BadInput(f"{name} has no config.json, so it is not a transformers checkpoint.")
     if "speculators_config" in outer or "dflash_config" in outer:
@@ -65,6 +71,7 @@ def read_target(model: str, trust_remote_code: bool = False) -> Target:
             or text["num_hidden_layers"] // text.get("full_attention_interval", 1),
             linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
             trust_remote_code=trust_remote_code,
+            revision=revision,
             mtp_layers=text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers") or 0,
         )
     except KeyError as error:
@@ -76,10 +83,10 @@ def read_target(model: str, trust_remote_code: bool = False) -> Target:
 
 def default_mask_token(target: Target) -> int:
     """The last special token that no conversation uses, or else the embedding's last row."""
-    settings = files.read_json(target.name, "tokenizer_config.json")
-    template = files.find(target.name, "chat_template.jinja")
+    settings = files.read_json(target.locator, "tokenizer_config.json")
+    template = files.find(target.locator, "chat_template.jinja")
     in_use = str([settings.get(key) for key in ("chat_template", "bos_token", "eos_token", "pad_token")])
     in_use += template.read_text(encoding="utf-8") if template else ""
-    added = files.read_json(target.name, "tokenizer.json").get("added_tokens", [])
+    added = files.read_json(target.locator, "tokenizer.json").get("added_tokens", [])
     spare = [token["id"] for token in added if token["special"] and token["content"] not in in_use]
     return max((token for token in spare if token < target.vocab_size), default=target.vocab_size - 1)

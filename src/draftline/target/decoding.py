@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 from transformers.cache_utils import DynamicLayer
 
 ATTENTION = "draftline_sdpa"
@@ -24,6 +24,8 @@ def decode(
     limits: Sequence[int],
     stop_tokens: Collection[int],
     temperature: float = 0,
+    top_p: float = 1,
+    top_k: int = 0,
 ) -> list[list[int]]:
     rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_side="left")
@@ -45,7 +47,8 @@ def decode(
         logits = model(
             tokens, attention_mask=real, position_ids=positions, past_key_values=cache, logits_to_keep=1
         ).logits
-        tokens, real, positions = choose(logits[:, 0], temperature), F.pad(real, (0, 1), value=1), positions[:, -1:] + 1
+        tokens = choose(logits[:, 0], temperature, top_p, top_k)
+        real, positions = F.pad(real, (0, 1), value=1), positions[:, -1:] + 1
         for i, token in zip(batch, tokens[:, 0].tolist(), strict=True):
             if i in unfinished:
                 outputs[i].append(token)
@@ -54,12 +57,17 @@ def decode(
     return outputs
 
 
-def choose(logits: Tensor, temperature: float) -> Tensor:
-    """From [rows, vocabulary] to [rows, 1]."""
+def choose(logits: Tensor, temperature: float, top_p: float = 1, top_k: int = 0) -> Tensor:
+    """Samples [rows, 1] tokens from [rows, vocabulary] logits. As in vLLM, top-k is applied before top-p."""
     if not temperature:
         return logits.argmax(-1, keepdim=True)
     logits = logits.float()
-    return torch.multinomial(((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1), 1)
+    logits = (logits - logits.amax(-1, keepdim=True)) / temperature
+    if top_k > 0:
+        logits = TopKLogitsWarper(top_k)(None, logits)
+    if top_p < 1:
+        logits = TopPLogitsWarper(top_p)(None, logits)
+    return torch.multinomial(logits.softmax(-1), 1)
 
 
 class _PreallocatedLayer(DynamicLayer):

@@ -19,6 +19,16 @@ def locate(model: str) -> str:
     return model
 
 
+def at_revision(model: str, revision: str | None) -> str:
+    """Returns `owner/name@revision`, which the functions below take too. A folder has no revisions."""
+    return f"{model}@{revision}" if revision and not Path(model).is_absolute() else model
+
+
+def _repository(model: str) -> dict[str, Any]:
+    name, _, revision = model.partition("@")
+    return {"repo_id": name, "revision": revision or None}
+
+
 def find(model: str, name: str) -> Path | None:
     """One file of a located model, downloaded if need be. None if the model has no such file."""
     if Path(model).is_absolute():
@@ -28,7 +38,7 @@ def find(model: str, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(model, name))
+        return Path(hf_hub_download(filename=name, **_repository(model)))
     except errors.GatedRepoError as error:
         raise BadInput(f"{model} is gated. Accept its terms on the Hub, and export HF_TOKEN.") from error
     except errors.RemoteEntryNotFoundError:
@@ -85,7 +95,7 @@ def read_weights(model: str) -> Weights:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     try:  # a gated model's config may be public or cached, so ask for a shard
-        one = get_hf_file_metadata(hf_hub_url(model, missing[0]), timeout=10).size or 0
+        one = get_hf_file_metadata(hf_hub_url(filename=missing[0], **_repository(model)), timeout=10).size or 0
     except errors.GatedRepoError:
         return Weights(here, 0, f"{model} is gated.", "Accept its terms on the Hub, and set HF_TOKEN in .env.")
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
@@ -101,4 +111,6 @@ def _local(model: str, name: str) -> Path | None:
 
     from huggingface_hub import try_to_load_from_cache
 
-    return Path(cached) if isinstance(cached := try_to_load_from_cache(model, name), str) else None
+    return (
+        Path(cached) if isinstance(cached := try_to_load_from_cache(filename=name, **_repository(model)), str) else None
+    )

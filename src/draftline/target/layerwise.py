@@ -53,7 +53,7 @@ def reference_states(
 
 
 def _meta_decoder(target: Target) -> Any:
-    if files.read_json(target.name, "config.json").get("quantization_config"):
+    if files.read_json(target.locator, "config.json").get("quantization_config"):
         raise Unsupported("it is quantised")
     # A reference shares no quick kernel with what it checks.
     sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
@@ -61,7 +61,7 @@ def _meta_decoder(target: Target) -> Any:
 
     trust = {"trust_remote_code": target.trust_remote_code}
     try:
-        config = AutoConfig.from_pretrained(target.name, **trust).get_text_config()
+        config = AutoConfig.from_pretrained(target.name, revision=target.revision, **trust).get_text_config()
         with init_empty_weights(include_buffers=False):
             decoder = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust).get_decoder()
     except (OSError, ValueError, ImportError) as error:

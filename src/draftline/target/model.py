@@ -23,7 +23,9 @@ class TargetModel:
         if device.type == "cpu":  # transformers calls flash-linear-attention wherever it is installed, GPU or not
             sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(target.name, trust_remote_code=target.trust_remote_code)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                target.name, revision=target.revision, trust_remote_code=target.trust_remote_code
+            )
             self.model = _load(target, device, dtype) if model is None else model
         except (OSError, ValueError) as error:
             raise BadInput(f"transformers can't load {target.name}: {error}") from error
@@ -61,15 +63,21 @@ class TargetModel:
         return self.model.get_output_embeddings()(self.decoder.norm.forward(last_states)).argmax(-1)
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], limits: Sequence[int], temperature: float = 0
+        self,
+        prompts: Sequence[Sequence[int]],
+        limits: Sequence[int],
+        temperature: float = 0,
+        top_p: float = 1,
+        top_k: int = 0,
     ) -> list[list[int]]:
         """Each continuation ends with a stop token, or at its limit of new tokens."""
-        return decode(self.model, prompts, limits, self.stop_tokens, temperature)
+        return decode(self.model, prompts, limits, self.stop_tokens, temperature, top_p, top_k)
 
 
 def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
         target.name,
+        revision=target.revision,
         dtype=dtype,
         device_map=device,
         attn_implementation=ATTENTION,

@@ -34,7 +34,7 @@ class Tensors:
     """A target's tensors, by their names within its decoder. Only the shards that are read are downloaded."""
 
     def __init__(self, target: Target) -> None:
-        self._model, self._shards = target.name, _shard_of_each_tensor(target.name)
+        self._model, self._shards = target.locator, _shard_of_each_tensor(target.locator)
 
     def __contains__(self, name: str) -> bool:
         return any(prefix + name in self._shards for prefix in _PREFIXES)

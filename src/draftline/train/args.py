@@ -1,6 +1,7 @@
 """What the launcher and a worker process tell each other."""
 
 import signal
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -19,6 +20,7 @@ class WorkerArgs(BaseModel, frozen=True):
     corpus: str  # its folder
     data_fingerprint: str
     done: int  # the step of the checkpoint to start from, or 0
+    more_corpora: dict[str, Path] = {}  # the folders of the validation files and the replayed data, by name
     rank: int = 0
     rendezvous: str = ""
     local_rank: int | None = None  # on several nodes
@@ -26,3 +28,14 @@ class WorkerArgs(BaseModel, frozen=True):
     @property
     def gpu(self) -> int:
         return self.rank if self.local_rank is None else self.local_rank
+
+
+class ComparisonArgs(BaseModel, frozen=True):
+    """What the process that compares a checkpoint with the starting drafter is told."""
+
+    job: Job
+    corpus: Path
+    more_corpora: dict[str, Path]
+    step: int  # of the checkpoint
+    documents: list[int]  # those that are still to be scored
+    total: int

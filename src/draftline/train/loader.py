@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from draftline.data.corpus import MAIN
 from draftline.drafter.anchors import label_mask
 from draftline.drafter.pack import Example, Pack, Packer
 from draftline.drafter.step import Step
@@ -78,12 +79,14 @@ class BatchLoader:
             time.sleep(wait_seconds)
         return held
 
-    def validation(self) -> Iterator[Example]:
-        if not (tasks := self._given(self.plan.validation_tasks())):
+    def validation(self, name: str = MAIN) -> Iterator[Example]:
+        """Yields this worker's share of one of the plan's validation sets."""
+        if not (tasks := self._given(self.plan.validation_tasks(name))) and name == MAIN:
             raise RunFailed("The server could give none of the held-out documents. See logs/faults.log.")
+        is_sampled = bool(self.plan.job.config.data.temperature)
         for task in self._share(tasks):
             example = self._read(task)
-            yield replace(example, states=self._dequantized(example.states))
+            yield replace(example, states=self._dequantized(example.states), is_sampled=is_sampled, group=task.group)
 
     def upload(self, pack: Pack) -> Pack:
         """Waits for the copy alone, and not for whatever the device is computing."""

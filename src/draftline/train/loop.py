@@ -74,7 +74,7 @@ class Loop:
             validation.score_the_data()
         if checkpoints.step in (0, steps):
             validation.score_the_drafter(checkpoints.step, record=checkpoints.step == 0)
-        self._logger.status(startup_seconds=time.time() - self.job.folder.status.read().started)
+        self._logger.status(startup_seconds=time.time() - self.job.folder.status.read().stage_started)
 
         batches = self.loader.batches(checkpoints.step, _POLL_SECONDS)
         while checkpoints.step < steps:
@@ -86,7 +86,13 @@ class Loop:
 
         self._logger.advance(Phase.SAVING, "saving the drafter")
         if self._group.is_rank_zero:
-            save_drafter(self.job.folder.drafter, self.engine.step, self.job.target, self.job.config.data.thinking)
+            save_drafter(
+                self.job.folder.drafter,
+                self.engine.step,
+                self.job.target,
+                serving=self.job.serving,
+                trained_steps=steps,
+            )
         self._logger.advance(Phase.FINISHED, "training has finished")
 
     def _take_step(self, next_batch: Callable[[], Batch | None], checkpoints: CheckpointManager) -> None:

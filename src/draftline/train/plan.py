@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import ByteSize
 
-from draftline.data.corpus import Corpus, choose_probe
+from draftline.data.corpus import MAIN, Corpus, choose_probe
 from draftline.data.render import Document
 from draftline.data.schedule import Schedule
+from draftline.data.split import split_corpus
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
@@ -17,6 +18,7 @@ from draftline.jobs.job import Job
 
 _FILE_OVERHEAD = 8192 + 256  # the headers of a document's states and labels, and their last, partly filled pages
 _LABEL_BYTES = 4
+_VOCABULARY_SAMPLE = 2000  # documents
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,16 @@ class Task:
     key: str
     document: Document
     anchors: np.ndarray
+    group: int = 0  # its conversation, for validation
 
 
 class DataPlan:
     def __init__(self, job: Job, corpus: Corpus) -> None:
         config, train = job.config, job.config.train
         self.job, self.corpus = job, corpus
-        self.split = corpus.split(config.data.validation_share, config.data.validation_tokens, config.run.seed)
+        self.split = split_corpus(corpus, config.data, config.run.seed)
+        self.validation_sets = {MAIN: self.split.validation} | self.split.other_validation
+        self.validated = np.concatenate(list(self.validation_sets.values()))
         lengths = corpus.lengths[self.split.training]
         short_of_min_steps = (train.min_steps - 1) * max(train.batch_tokens, int(lengths.max()))
         self.passes = max(train.passes, short_of_min_steps // (train.epochs * int(lengths.sum())) + 1)
@@ -79,13 +84,17 @@ class DataPlan:
             tasks.append(Task(str(visit.arrival), document, anchors))
         return tasks
 
-    def validation_tasks(self) -> list[Task]:
-        documents = {index: self.corpus[index] for index in self.split.validation}
-        return [Task(f"held-out-{i}", document, all_anchors(document.loss_mask)) for i, document in documents.items()]
+    def validation_tasks(self, name: str | None = None) -> list[Task]:
+        """Returns those of one of `validation_sets`, or of them all."""
+        documents = {index: self.corpus[index] for index in (self.validation_sets[name] if name else self.validated)}
+        return [
+            Task(f"held-out-{index}", document, all_anchors(document.loss_mask), int(self.corpus.groups[index]))
+            for index, document in documents.items()
+        ]
 
     def orders(self, done: int) -> Iterator[StateRequest]:
         """What to ask the server for once `done` steps are done. Validation's states stay to the end."""
-        for task, index in zip(self.validation_tasks(), self.split.validation, strict=True):
+        for task, index in zip(self.validation_tasks(), self.validated, strict=True):
             yield self._order(task.key, index, self.steps + 1)
         for arrival in self.schedule.arrivals_after(done):
             yield self._order(str(arrival), self.schedule.document[arrival], int(self.schedule.last_step[arrival]))
@@ -93,11 +102,17 @@ class DataPlan:
     def _needs(self) -> tuple[ByteSize, ByteSize]:
         """The most that training must hold at once, and what validation holds throughout."""
         training = self.schedule.peak(self._sizes[self.schedule.document]) + self._in_transit.max()
-        return ByteSize(training), ByteSize(self._sizes[self.split.validation].sum())
+        return ByteSize(training), ByteSize(self._sizes[self.validated].sum())
 
     def _order(self, key: str, index: int, last_step: int) -> StateRequest:
         input_ids = self.corpus[index].input_ids.tolist()
         return StateRequest(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
+
+    def share_outside(self, draft_tokens: np.ndarray) -> float:
+        """Returns the share of the responses' tokens that a draft vocabulary lacks, from a sample of the documents."""
+        sample = np.random.default_rng(0).permutation(self.split.training)[:_VOCABULARY_SAMPLE]
+        counts = self.corpus.supervised_counts(sample, self.job.target.vocab_size)
+        return float(1 - counts[draft_tokens].sum() / counts.sum())
 
     def draft_tokens(self) -> np.ndarray | None:
         """The ids of a smaller draft vocabulary, if there is one."""

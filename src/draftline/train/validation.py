@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from draftline.data.corpus import MAIN
 from draftline.drafter.acceptance import AcceptanceStats, agreement, measure
 from draftline.drafter.pack import Example
 from draftline.errors import RunFailed
-from draftline.runs.metrics import position_keys
+from draftline.runs.metrics import OTHER_SET_PREFIX, position_keys
 from draftline.runs.status import Phase
 from draftline.train.distributed import RankZeroLogger
 from draftline.train.loader import BatchLoader
@@ -28,21 +29,41 @@ class Validation:
         self.logger.status(agreement=agreeing / tokens)
 
     def score_the_drafter(self, step: int, record: bool = True) -> float:
-        began, group = time.monotonic(), self.engine.group
-        with group.together():
-            mine = measure(self.engine.step, self.loader.packer, self._documents())
-        tally = sum(group.collect(mine), AcceptanceStats())
-        if not math.isfinite(loss := tally.loss / tally.slots):
+        """Returns the acceptance length on the run's own held-out documents. The other sets are only reported."""
+        began = time.monotonic()
+        stats = self._measure(MAIN)
+        if not math.isfinite(loss := stats.loss / stats.slots):
             raise RunFailed(f"The held-out loss is not finite at step {step}. Try a lower train.lr.")
-        length, rate = tally.acceptance_length, tally.tokens / (time.monotonic() - began)
+        rate, estimate = stats.tokens / (time.monotonic() - began), stats.estimate
+        others = {name: self._measure(name) for name in self.loader.plan.split.other_validation}
+        lengths = {name: other.acceptance_length for name, other in others.items() if other.rounds}
         if record:
+            low, high = estimate.interval or (None, None)
             self.logger.metrics(
-                step=step, acceptance_length=length, validation_loss=loss, **position_keys(tally.by_position)
+                step=step,
+                acceptance_length=estimate.value,
+                acceptance_low=low,
+                acceptance_high=high,
+                validated_conversations=len({group for group, _, _ in stats.documents}),
+                validation_loss=loss,
+                **position_keys(stats.by_position),
+                **{OTHER_SET_PREFIX + name: length for name, length in lengths.items()},
             )
-        self.logger.status(acceptance_length=length, validated_step=step, validation_rate=rate)
-        return length
+        self.logger.status(
+            acceptance_length=estimate.value,
+            acceptance_interval=estimate.interval,
+            other_acceptance=lengths,
+            validated_step=step,
+            validation_rate=rate,
+        )
+        return estimate.value
 
-    def _documents(self) -> Iterator[Example]:
-        for count, example in enumerate(self.loader.validation(), 1):
+    def _measure(self, name: str) -> AcceptanceStats:
+        with self.engine.group.together():
+            mine = measure(self.engine.step, self.loader.packer, self._documents(name))
+        return sum(self.engine.group.collect(mine), AcceptanceStats())
+
+    def _documents(self, name: str = MAIN) -> Iterator[Example]:
+        for count, example in enumerate(self.loader.validation(name), 1):
             self.logger.advance(Phase.VALIDATING, f"validating: document {count}")
             yield example

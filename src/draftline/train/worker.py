@@ -59,7 +59,7 @@ def assemble(args: WorkerArgs) -> Loop:
     patience = config.server.startup_seconds + config.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
     join_workers(device, args.rank, train.workers, args.rendezvous, patience)
 
-    plan, dtype = DataPlan(job, Corpus(Path(args.corpus))), torch.bfloat16 if cuda else torch.float32
+    plan, dtype = DataPlan(job, Corpus(Path(args.corpus), args.more_corpora)), torch.bfloat16 if cuda else torch.float32
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
     provider = StateProvider(plan, shared) if args.rank == 0 else None
@@ -67,6 +67,11 @@ def assemble(args: WorkerArgs) -> Loop:
     logger.advance(Phase.STARTING, "building the drafter")
     spec = DrafterSpec.of(config, job.target)
     drafter, draft_tokens = first_drafter(plan, spec, shared, args.done)
+    if config.drafter.init and draft_tokens is not None and (missed := plan.share_outside(draft_tokens.numpy())) > 0.02:
+        logger.fault(
+            f"WARNING: The starting drafter can propose only {len(draft_tokens):,} tokens, and {missed:.0%} of these "
+            "responses' tokens are not among them. For a vocabulary that suits this data, set drafter.init=null."
+        )
     objective = Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha)
     step = Step(drafter.to(device, dtype), shared, objective, draft_tokens, tuned)
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from draftline.config import Config
-from draftline.drafter.formats import read_spec, speculation_flags
+from draftline.drafter.formats import read_spec, speculative_config
 from draftline.errors import BadInput
 from draftline.jobs import placement, preflight
 from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
+from draftline.jobs.warm_start import drafter_in
 from draftline.runs.folder import RunFolder
 from draftline.server import vllm_engine
 from draftline.system import node
@@ -48,11 +49,11 @@ class Setup:
         where = placement.Placement.of(config, together=False)
         preflight.check_server_machine(config, where)
         job, notes = resolve(config, where), []
-        names = [node.placed_model(name) for name in config.bench.drafters] or _own(job.folder)
+        names = [drafter_in(node.placed_model(name)) for name in config.bench.drafters] or _own(job.folder)
         specs = {name: read_spec(name, job.target) for name in names}
         if init and not config.bench.drafters:
             try:
-                spec = read_spec(init := node.placed_model(init), job.target)
+                spec = read_spec(init := drafter_in(node.placed_model(init)), job.target)
                 if refusal := read_weights(init).refusal:
                     raise BadInput(refusal)
                 specs[init] = spec
@@ -83,8 +84,7 @@ class Setup:
         if self.job.config.run.device == "cpu" and self.job.target.hybrid:
             flags.append("--no-enable-prefix-caching")  # for a hybrid, that needs Triton
         if arm.drafter:
-            method = read_spec(arm.drafter, self.job.target).architecture.vllm_method
-            flags += speculation_flags(arm.drafter, arm.tokens, self.job.config.data.thinking, method)
+            flags += speculative_config(arm.drafter, read_spec(arm.drafter, self.job.target), arm.tokens)
         elif arm.method == "mtp":
             flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
         return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]
@@ -98,4 +98,4 @@ class Setup:
 
 
 def _own(folder: RunFolder) -> list[str]:
-    return [str(folder.drafter)] if folder.drafter.is_dir() else []
+    return [str(drafter)] if (drafter := folder.trained_drafter()) else []

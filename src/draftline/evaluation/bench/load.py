@@ -23,11 +23,17 @@ class Measurement(NamedTuple):
 
 
 def measure(
-    client: Client, prompts: Sequence[list[int]], concurrency: int, config: BenchConfig, tick: Callable[[], None]
+    client: Client,
+    prompts: Sequence[list[int]],
+    concurrency: int,
+    config: BenchConfig,
+    tick: Callable[[], None],
+    top_p: float = 1,
+    top_k: int = 0,
 ) -> Measurement:
     def ask(limit: int, index: int) -> tuple[list[int], float]:
         began = time.perf_counter()
-        tokens, _ = client.generate(prompts[index % len(prompts)], limit, config.temperature)
+        tokens, _ = client.generate(prompts[index % len(prompts)], limit, config.temperature or 0, top_p, top_k)
         return tokens, time.perf_counter() - began
 
     def send(count: int, limit: int) -> list[tuple[list[int], float]]:

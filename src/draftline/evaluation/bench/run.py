@@ -20,6 +20,7 @@ from draftline.server.vllm_engine import DETERMINISTIC_FLAGS, start_vllm
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
 from draftline.system.storage import locked_folder
+from draftline.target.serving import Sampling
 
 _FLATTERED = " WARNING: The run's drafter was trained on these prompts, which flatters it. Set bench.prompts."
 
@@ -28,6 +29,7 @@ def bench(config: Config) -> Report:
     """An arm that fails is reported, and the others go on. The results are saved after each."""
     check_files(list(map(node.data_path, config.bench.prompts)))
     setup = Setup.of(config.with_values({"server.host": "127.0.0.1"}))
+    config = setup.job.config
     if config.bench.temperature and setup.job.config.run.device == "cpu":
         raise BadInput(f"{GREEDY_ONLY} Set bench.temperature=0, or use `draftline evaluate --temperature`.")
     setup.job.folder.check_free()  # a live run would disturb the timing
@@ -64,7 +66,7 @@ def bench(config: Config) -> Report:
 
 def _prompts(setup: Setup) -> list[list[int]]:
     config, target, bench = setup.job.config, setup.job.target, setup.job.config.bench
-    renderer = Renderer(target.name, config.data.thinking, target.trust_remote_code)
+    renderer = Renderer.of(target, setup.job.serving)
     room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
     prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, config.run.seed)]
     random.Random(config.run.seed).shuffle(prompts)  # a low concurrency takes only the first
@@ -94,7 +96,10 @@ def _serve_and_measure(
                 raise RunFailed(f"vLLM was not ready in server.startup_seconds. See {log}.")
             time.sleep(0.2)
         for concurrency in sorted({*config.bench.concurrency}):
-            yield concurrency, measure(client, prompts, concurrency, config.bench, check_alive)
+            yield (
+                concurrency,
+                measure(client, prompts, concurrency, config.bench, check_alive, config.data.top_p, config.data.top_k),
+            )
     finally:
         server.stop(grace_seconds=20)
 
@@ -114,7 +119,7 @@ def _row(arm: Arm, concurrency: int, measured: Measurement, alone: Measurement, 
 def _setting(setup: Setup, prompts: int) -> str:
     config, bench = setup.job.config, setup.job.config.bench
     where = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
-    how = f"at temperature {bench.temperature:g}" if bench.temperature else "greedy"
+    how = Sampling(bench.temperature, config.data.top_p, config.data.top_k)
     trained_on = {node.data_path(source.path) for source in config.data.sources if source.path}
     is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
     files = ", ".join(Path(name).name for name in bench.prompts)

@@ -22,7 +22,7 @@ def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
     states = config.handoff.quota if _in_memory(config.handoff.dir) else 0
     servers = config.server.replicas if choose_source(config).is_local else 0
     processes = (config.train.workers + servers * config.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
-    target = 2 * servers * read_weights(job.target.name).size if cpu else 0
+    target = 2 * servers * read_weights(job.target.locator).size if cpu else 0
     needed = states + processes + target + _checkpoint_bytes(job)  # a checkpoint goes through RAM
     total, free = machine.ram(), min(machine.ram(), psutil.virtual_memory().available)
     yield judge(
@@ -60,7 +60,7 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
     results = at_once * _checkpoint_bytes(job) + 2 * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
     uses = [
         ("checkpoints", job.folder.path, max(0, results), "RUNS_DIR"),
-        ("the target", Path(HF_HUB_CACHE), read_weights(job.target.name).to_download, "MODEL_CACHE"),
+        ("the target", Path(HF_HUB_CACHE), read_weights(job.target.locator).to_download, "MODEL_CACHE"),
         ("states", config.handoff.dir, 0 if _in_memory(config.handoff.dir) else config.handoff.quota, "handoff.dir"),
     ]
     disks: dict[int, list[tuple[str, Path, int, str]]] = {}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from draftline.drafter.spec import CHUNK_LOGITS, DrafterSpec
 from draftline.jobs.job import Job
@@ -14,6 +15,9 @@ from draftline.train.optimizers import OPTIMIZERS
 
 _CONTEXT = 1.25 * 2**30  # CUDA's, with NCCL's and cuBLAS's buffers
 _VLLM_SHARE = 0.92  # its default --gpu-memory-utilization
+
+_MOST_SEQUENCES = 1024
+_RECURRENT_HEAD_BYTES = 4 * 128 * 128  # the state of one DeltaNet head, in fp32
 
 
 def trainer_bytes(job: Job) -> int:
@@ -70,6 +74,24 @@ def gpus_per_server(job: Job) -> int:
     return 1 if needed <= room else size
 
 
+def text_layout(job: Job) -> dict[str, Any]:
+    """Returns the overrides for a server that only generates text: its GPUs, and how many sequences it runs at once."""
+    size, target, gpus = gpus_per_server(job), job.target, machine.visible_gpus()
+    sequences = None
+    if job.config.run.device == "cuda" and job.config.server.engine == "vllm" and gpus:
+        sequences = _MOST_SEQUENCES
+        if target.linear_heads:  # vLLM won't start unless each sequence can have a block for its recurrent state.
+            needed, room = server_bytes(job.with_values({"server.tensor_parallel": size}), gpus)
+            state = (target.layers - target.attention_layers) * target.linear_heads[-1] * _RECURRENT_HEAD_BYTES / size
+            cache = room - needed + kv_bytes(job.with_values({"server.tensor_parallel": size}))
+            sequences = max(8, min(sequences, int(cache // state)))
+    return {
+        "server.text_only": True,
+        "server.tensor_parallel": size,
+        "server.text_sequences": job.config.server.text_sequences or sequences,
+    }
+
+
 def check_gpu_memory(job: Job, placement: Placement) -> Iterator[Finding]:
     if job.config.run.device == "cpu":
         return
@@ -93,7 +115,7 @@ def check_gpu_memory(job: Job, placement: Placement) -> Iterator[Finding]:
 
 def _weights(job: Job) -> float:
     server = job.config.server
-    return read_weights(job.target.name).size * (2 if server.dtype == "float32" else 1) / server.tensor_parallel
+    return read_weights(job.target.locator).size * (2 if server.dtype == "float32" else 1) / server.tensor_parallel
 
 
 def _vllm_share(extra_args: tuple[str, ...]) -> float:

@@ -35,7 +35,7 @@ def check_heads(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def check_access(job: Job, _placement: Placement) -> Iterator[Finding]:
-    weights = read_weights(job.target.name)
+    weights = read_weights(job.target.locator)
     if weights.refusal:
         yield Finding(weights.refusal, weights.remedy)
     else:

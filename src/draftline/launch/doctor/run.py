@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from draftline.config.load import as_argument
 from draftline.config.schema import Check
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
@@ -37,10 +38,10 @@ def doctor(job: Job, placement: Placement, verbose: bool) -> None:
         elif verbose or finding.fix:
             print(line, flush=True)
     if failures:
-        names = ",".join(dict.fromkeys(name for name, _ in failures))
+        names = list(dict.fromkeys(name for name, _ in failures))
         raise BadInput(
             "\n".join(["This job can't start here.", *(line for _, line in failures)])
-            + f"\nIf a check is wrong about this machine, pass it over with run.skip_checks=[{names}]."
+            + f"\nIf a check is wrong about this machine, pass it over with {as_argument('run.skip_checks', names)}."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import GpuReading, read_gauges
 from draftline.runs.rates import Rates
-from draftline.runs.status import State, Status
+from draftline.runs.status import Stage, State, Status
 from draftline.system.logs import tail
 
 
@@ -31,12 +31,15 @@ class Snapshot:
             gpus=[gpu for gauges in services.values() if gauges.is_fresh for gpu in gauges.gpus],
             volume_bytes=launcher.volume_bytes if launcher else None,
             quota_bytes=launcher.quota_bytes if launcher else None,
-            loading=lines[-1][-200:] if lines and status.state == State.LOADING else None,
+            loading=lines[-1][-200:] if lines and status.state == State.LOADING and not status.stage_progress else None,
         )
 
     @property
     def seconds_left(self) -> float | None:
-        """At the recent pace, without validations and checkpoints."""
+        """The time left in this stage at the recent pace. For training, validations and checkpoints are left out."""
+        if self.status.stage not in (None, Stage.TRAIN):
+            progress = self.status.stage_progress
+            return progress.seconds_left if progress and not self.status.state.is_final else None
         if self.status.state != State.TRAINING or not (self.rates and self.status.steps):
             return None
         return (self.status.steps - self.status.step) * self.rates.step_seconds

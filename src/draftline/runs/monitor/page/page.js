@@ -44,17 +44,25 @@ function showState(state, name) {
   say("state", state);
 }
 
-function showPhases(run) {
-  // A run that has failed or stopped no longer says which phase it was in, but what it had reached does.
-  const hasTrained = run.startup_seconds !== null || run.step_seconds !== null;
-  const phase = { LOADING: 0, SERVER_READY: 1, TRAINING: 2, DONE: 3 }[run.state] ?? (hasTrained ? 2 : run.steps ? 1 : 0);
-  const filled = [0.5, 0.5, Math.max(0.01, run.step / run.steps), 1][phase];
-  [...byId("phases").children].forEach((item, index) => {
-    item.style.setProperty("--filled", percent(index < phase ? 1 : index === phase ? filled : 0));
-    item.ariaCurrent = index === phase ? "step" : null;
-  });
+const STAGES = { regenerate: "Regenerate", train: "Train", compare: "Compare", export: "Export" };
+
+function showStages(run) {
+  const stages = run.stages.length ? run.stages : ["train"];
+  const current = run.state === "DONE" ? stages.length : Math.max(0, stages.indexOf(run.stage));
+  const progress = run.stage_progress;
+  const share = progress ? progress.done / progress.total : stages[current] === "train" ? run.step / run.steps : 0;
+  byId("phases").replaceChildren(
+    ...stages.map((stage, index) => {
+      const item = make("li", "", STAGES[stage]);
+      item.style.setProperty("--filled", percent(index < current ? 1 : index === current ? Math.max(0.01, share || 0) : 0));
+      item.ariaCurrent = index === current ? "step" : null;
+      return item;
+    }),
+  );
+  say("verdict", run.verdict_text ? `Verdict: ${run.verdict_text}` : "");
+  byId("verdict").hidden = !run.verdict_text;
   const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
-  const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last word was: ${run.activity}.`;
+  const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last activity was: ${run.activity}.`;
   say("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
   byId("activity").hidden = run.state === "TRAINING" ? run.phase === "stepping" : ["DONE", "FAILED", "STOPPED"].includes(run.state);
 }
@@ -62,13 +70,17 @@ function showPhases(run) {
 function showFigures(run, start) {
   const isOver = ["DONE", "FAILED", "STOPPED"].includes(run.state);
   const acceptance = run.acceptance_length ?? run.curves.acceptance.at(-1)?.[1];
+  const progress = run.state !== "DONE" && run.stage_progress;
   const figures = [
-    ["Step", count(run.step), run.steps && `of ${count(run.steps)}`],
+    progress
+      ? [`${STAGES[run.stage]}: ${progress.unit}`, count(progress.done), `of ${count(progress.total)}`]
+      : ["Step", count(run.step), run.steps && `of ${count(run.steps)}`],
     ["Acceptance length", acceptance?.toFixed(2), start && `from ${start.toFixed(2)}`],
+    ...Object.entries(run.other_acceptance).map(([name, length]) => [`On ${name}`, length.toFixed(2)]),
     ["Loss", run.loss?.toFixed(3)],
     isOver
       ? ["This start took", duration(run.updated - run.started)]
-      : ["Time left", run.seconds_left && duration(run.seconds_left)],
+      : ["Time left in this stage", run.seconds_left && duration(run.seconds_left)],
     ["Last checkpoint", run.last_checkpoint && count(run.last_checkpoint)],
     ["Skipped", count(run.skipped_documents), `documents, ${count(run.skipped_steps)} steps`],
   ];
@@ -116,7 +128,7 @@ function showFailure({ failure, last_checkpoint: saved }) {
   if (!failure) return;
   const next = saved ? `resumes after step ${count(saved)}` : "starts it again";
   say("cause", failure.cause);
-  say("remedy", `${failure.remedy ?? "Mend what the message names."} The same command then ${next}.`);
+  say("remedy", `${failure.remedy ?? "Remove the cause that is named above."} The same command then ${next}.`);
   say("details", failure.details);
   byId("details").hidden = !failure.details;
 }
@@ -137,7 +149,7 @@ function show(run) {
   say("name", run.name);
   say("target", run.target ? `A drafter for ${run.target}${run.init ? `, from ${run.init}` : ""}` : "");
   showFailure(run);
-  showPhases(run);
+  showStages(run);
   showFigures(run, start);
   drawCurves(byId("acceptance"), [{ ink: "first", points: acceptance, dots: true }], level);
   // An untrained drafter's first losses would flatten all the rest.

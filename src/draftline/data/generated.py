@@ -1,0 +1,68 @@
+"""A regenerated row keeps the very tokens that the target wrote, because rendering its text again may give others.
+
+The row's text is for people and for other tools. Its tokens are in the object under `RECORD`.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from draftline.data.conversation import BadRow, Conversation, Document
+
+RECORD = "draftline"
+_EDITED = "were edited after they were regenerated, so their text is used in place of the target's own tokens"
+
+
+@dataclass(frozen=True)
+class GeneratedRow:
+    """A row of the user's data, with the record of what the target wrote for it."""
+
+    source: Any
+    record: Mapping[str, Any] | None  # None if the prompt left no room for a response
+
+
+def record_tokens(row: Mapping[str, Any], documents: Sequence[Document], renderer: str | None) -> dict[str, Any]:
+    stored = [{"input_ids": doc.input_ids.tolist(), "responses": response_spans(doc)} for doc in documents]
+    return {"documents": stored, "renderer": renderer, "text": text_digest(row)}
+
+
+def as_regenerated(conversation: Conversation, row: Mapping[str, Any]) -> Conversation:
+    """Adds what a regenerated row says about itself."""
+    conversation, record = replace(conversation, is_cut_off=row["regenerated"].get("cut_off") is True), row.get(RECORD)
+    if not isinstance(record, dict) or "documents" not in record or conversation.tokenised:
+        return conversation
+    if record.get("text") != text_digest(row):
+        return replace(conversation, notes=(*conversation.notes, _EDITED))
+    return replace(conversation, record=record)
+
+
+def recorded_documents(record: Mapping[str, Any], origin: str) -> list[Document]:
+    documents = []
+    try:
+        for stored in record["documents"]:
+            mask = np.zeros(len(stored["input_ids"]), bool)
+            for start, end in stored["responses"]:
+                mask[start:end] = True
+            documents.append(Document(np.array(stored["input_ids"], np.int32), mask))
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise BadRow(f"the tokens in its `{RECORD}` are damaged", f": {error!r}.", origin) from None
+    return documents
+
+
+def count_generated(record: Mapping[str, Any]) -> int:
+    return sum(end - start for stored in record.get("documents", ()) for start, end in stored["responses"])
+
+
+def response_spans(document: Document) -> list[list[int]]:
+    """Returns the start and the end of each run of supervised tokens."""
+    return np.flatnonzero(np.diff(document.loss_mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def text_digest(row: Mapping[str, Any]) -> str:
+    """If somebody edits a row's text, this changes, and the row's tokens are no longer used."""
+    text = json.dumps([row.get("messages"), row.get("tools")], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,23 @@
+"""A run records which conversations it trains on, as hashes, so that `evaluate` can warn of scores that they flatter.
+
+The record stays in the run's folder. It is not exported, because it lets anybody test whether a prompt was in the data.
+"""
+
+import numpy as np
+
+from draftline.jobs.job import Job
+from draftline.runs.folder import RunFolder
+
+
+def record_trained_prompts(job: Job, groups: np.ndarray) -> None:
+    """Those of the starting drafter's run are included."""
+    path, init = job.folder.trained_prompts, job.config.drafter.init
+    draft = path.with_name(f".{path.name}")
+    np.save(draft, np.union1d(groups, trained_prompts(init) if init else groups[:0]))
+    draft.replace(path)
+
+
+def trained_prompts(drafter: str) -> np.ndarray:
+    """Returns the hashes for a drafter or a checkpoint in a run's folder. For any other drafter, none is known."""
+    folder = RunFolder.containing(drafter)
+    return np.load(folder.trained_prompts) if folder and folder.trained_prompts.is_file() else np.zeros(0, np.uint64)

@@ -1,0 +1,77 @@
+"""The last two stages of a run: comparing its best step with its start, and exporting that step."""
+
+from draftline.data.corpus import MAIN
+from draftline.drafter.formats import read_spec
+from draftline.errors import BadInput
+from draftline.hidden_states.volume import Volume
+from draftline.launch.context import StageContext
+from draftline.runs.checkpoints import best_of
+from draftline.runs.scores import Estimate, SetComparison, Verdict, estimate_in, sum_by_conversation
+from draftline.runs.status import Stage, State
+from draftline.train.args import ComparisonArgs
+from draftline.train.plan import DataPlan
+
+
+def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict:
+    """Scores both drafters on the same held-out documents. Each document's result is saved, so this stage resumes."""
+    job, folder, init = context.job, context.job.folder, context.job.config.drafter.init
+    step = best.step if (best := best_of(folder.checkpoints())) else plan.steps
+    if not init:
+        return _from_validations(context, step)
+    context.enter_stage(Stage.COMPARE)
+    documents = {name: indices.tolist() for name, indices in plan.split.comparison.items()}
+    wanted = [index for indices in documents.values() for index in indices]
+    folder.comparison.rewind(step)  # This drops a line that a kill has cut short.
+    if missing := sorted({*wanted} - {line["document"] for line in folder.comparison.read() if line["step"] == step}):
+        try:
+            read_spec(init, job.target)
+        except BadInput as error:
+            context.display.say(f"WARNING: The starting drafter can't be read, so the verdict is less exact. {error}")
+            return _from_validations(context, step)
+        context.await_server(or_some=True)
+        Volume(job.config.handoff.dir, job.config.handoff.timeout_seconds).sweep()
+        context.report("comparing the best step with the starting drafter", state=State.TRAINING)
+        arguments = ComparisonArgs(
+            job=job,
+            corpus=plan.corpus.folder,
+            more_corpora=plan.corpus.more,
+            step=step,
+            documents=missing,
+            total=len(wanted),
+        )
+        (path := folder.path / ".comparison-args.json").write_text(arguments.model_dump_json())
+        context.run_child("compare", ["draftline.train.comparison", str(path)], gpus)
+    lines = {line["document"]: line for line in folder.comparison.read() if line["step"] == step}
+    sets = {}
+    for name, indices in documents.items():
+        columns = ([lines[index][key] for index in indices] for key in ("tokens", "start_rounds", "best_rounds"))
+        tokens, start, trained = sum_by_conversation(plan.corpus.groups[indices].tolist(), *columns)
+        sets[name] = SetComparison(
+            conversations=len(tokens),
+            start=Estimate.ratio(tokens, start),
+            best=Estimate.ratio(tokens, trained),
+            ratio=Estimate.ratio(start, trained),
+        )
+    held_out = sets.pop(MAIN)
+    return Verdict(outcome=held_out.outcome, step=step, is_paired=True, held_out=held_out, others=sets)
+
+
+def export_best(context: StageContext, step: int) -> None:
+    """The workers have already written the last step to drafter/, so only an earlier step needs an export."""
+    folder = context.job.folder
+    if step != folder.status.read().steps and not folder.best.exists():
+        context.report(f"exporting step {step:,}, which scored best")
+        context.run_child("export", ["draftline", "export", str(folder.checkpoint(step)), str(folder.best)])
+
+
+def _from_validations(context: StageContext, step: int) -> Verdict:
+    """With no starting drafter to pair it with, the interval spans the far ends of the two validations' intervals."""
+    lines = context.job.folder.metrics.validations()
+    first, line = lines[min(lines)], lines.get(step, lines[max(lines)])
+    start, best = estimate_in(first), estimate_in(line)
+    interval = None
+    if start.interval and best.interval:
+        interval = (best.interval[0] / start.interval[1], best.interval[1] / start.interval[0])
+    ratio, conversations = Estimate(best.value / start.value, interval), line.get("validated_conversations", 0)
+    held_out = SetComparison(conversations=conversations, start=start, best=best, ratio=ratio)
+    return Verdict(outcome=held_out.outcome, step=step, is_paired=False, held_out=held_out)

@@ -1,0 +1,110 @@
+"""A JSON Lines file of regenerated rows. Each row is found by a key that depends only on what the target was asked.
+
+Rows are appended as they are finished, so a stop loses only those in flight, and adding data regenerates only that.
+"""
+
+import hashlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise, takewhile
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic_core import from_json
+
+from draftline.data.conversation import BadRow, Conversation, Message
+from draftline.data.generated import RECORD
+
+
+class RowStore:
+    def __init__(self, file: IO[bytes], needs_tokens: bool = False) -> None:
+        """With `needs_tokens`, a row that holds only text counts as missing."""
+        self._file, self._needs_tokens = file, needs_tokens
+        self.offsets: dict[str, int] = {}  # of each row's line, by its key
+        self.lines: list[int] = []  # the offset of every line that is not blank, whether or not it holds a row
+        self._without_key: defaultdict[str, deque[int]] = defaultdict(deque)  # by the hash of their opening turns
+        self.refused: dict[str, str] = {}  # why each row that can't be regenerated was refused, by its key
+        self.on_refusal: Callable[[str, BadRow], None] = lambda key, refusal: None
+        self._index()
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, needs_tokens: bool = False) -> Iterator["RowStore"]:
+        with path.open("a+b") as file:
+            yield cls(file, needs_tokens)
+
+    def find(self, key: str, conversation: Conversation) -> bool:
+        """Returns whether the row is here. Format 1 has no keys, so its rows are recognised by their opening turns."""
+        if (
+            key not in self.offsets
+            and self._without_key
+            and (alike := self._without_key[_opening(conversation.messages)])
+        ):
+            self.offsets[key] = alike.popleft()
+        return key in self.offsets
+
+    def line_at(self, offset: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.readline().removeprefix(b"\xef\xbb\xbf")
+
+    def read(self, key: str) -> dict[str, Any]:
+        return from_json(self.line_at(self.offsets[key]))
+
+    def add(self, key: str, row: dict[str, Any]) -> None:
+        row = row | {RECORD: {**row.get(RECORD, {}), "key": key}}
+        self.offsets[key] = self._file.seek(0, 2)
+        self.lines.append(self.offsets[key])
+        self._file.write(json.dumps(row).encode() + b"\n")
+        self._file.flush()
+
+    def _index(self) -> None:
+        offset = self._file.seek(0)
+        for line in self._file:
+            is_a_row = self._note(line.removeprefix(b"\xef\xbb\xbf"), offset)
+            if not line.endswith(b"\n") and not is_a_row:  # A process was killed while it wrote this line.
+                self._file.truncate(offset)
+                return
+            if line.strip():
+                self.lines.append(offset)
+            if not line.endswith(b"\n"):
+                self._file.write(b"\n")
+                return
+            offset += len(line)
+
+    def _note(self, line: bytes, offset: int) -> bool:
+        try:
+            row = from_json(line)
+            if self._needs_tokens and "documents" not in row.get(RECORD, {}):
+                return True
+            if key := row.get(RECORD, {}).get("key"):
+                self.offsets.setdefault(key, offset)
+            elif "regenerated" in row:
+                self._without_key[_opening(row["messages"])].append(offset)
+        except (ValueError, AttributeError, KeyError, TypeError):
+            return False
+        return True
+
+
+def turn_keys(conversation: Conversation) -> list[str]:
+    """Returns a hash of what leads up to each response. It leaves out the answers that regeneration replaces."""
+    if given := conversation.tokenised:
+        return [_hash([given.input_ids.tolist(), given.loss_mask.tolist()])]
+    due = [] if conversation.messages[-1]["role"] == "assistant" else [{"role": "assistant"}]
+    keys, so_far = [], _hash(conversation.tools)
+    for message, following in pairwise([*conversation.messages, *due, {"role": None}]):
+        if message["role"] == "assistant":
+            keys.append(so_far)
+        is_replaced = message["role"] == "assistant" and following["role"] != "tool" and message.get("weight") != 0
+        so_far = _hash([so_far, None if is_replaced else message])
+    return keys
+
+
+def _opening(messages: Any) -> str:
+    opening: list[Message] = list(takewhile(lambda message: message["role"] != "assistant", messages))
+    return _hash([[message["role"], message["content"]] for message in opening])
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

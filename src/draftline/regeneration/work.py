@@ -1,0 +1,103 @@
+"""Finds the rows that a store lacks, and has the target write them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from draftline.data.conversation import BadRow
+from draftline.data.forms import read_row
+from draftline.data.generated import RECORD, count_generated
+from draftline.data.sources import Row
+from draftline.errors import BadInput
+from draftline.regeneration.generators import NO_ROOM, TurnGenerator
+from draftline.regeneration.rewriting import rewrite
+from draftline.regeneration.store import RowStore, turn_keys
+from draftline.runs.status import ProgressMeter, StageProgress
+from draftline.system.threads import as_completed
+
+
+class Regeneration:
+    """`outcomes` has an entry for each row: its key in the store, or the reason why it can't be regenerated."""
+
+    def __init__(
+        self,
+        rows: Callable[[], Iterator[Row]],  # This is called once more if any row is missing.
+        store: RowStore,
+        keep_duplicates: bool,  # whether a repeated prompt gets a response of its own
+        spares: Sequence[RowStore] = (),  # A row that one of these has is copied from there.
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._rows, self.store = rows, store
+        self.outcomes: list[str | BadRow] = []
+        self.missing: dict[str, int] = {}  # the index of each missing row, by its key
+        self.tokens_per_second: float | None = None
+        repeats: Counter[str] = Counter()
+        longest: dict[str, tuple[int, str]] = {}  # the turns and the key of the longest row that goes on from each key
+        for index, (origin, fields, columns) in enumerate(rows()):
+            if index % 4096 == 0:
+                tick()
+            try:
+                conversation = read_row(fields, origin, columns)
+            except BadRow as refusal:
+                self.outcomes.append(refusal.with_traceback(None))
+                continue
+            *earlier, content = turn_keys(conversation)
+            self.outcomes.append(key := f"{content}-{repeats[content]}")
+            repeats[content] += keep_duplicates
+            for prefix in () if keep_duplicates else earlier:
+                longest[f"{prefix}-0"] = max(longest.get(f"{prefix}-0", (0, "")), (len(earlier), key))
+            if store.find(key, conversation):
+                continue
+            if key in store.refused:
+                self.outcomes[-1] = BadRow(store.refused[key].removesuffix("."), origin=origin)
+            elif spare := next((spare for spare in spares if spare.find(key, conversation)), None):
+                store.add(key, spare.read(key))
+            else:
+                self.missing.setdefault(key, index)
+        # A log may repeat a growing conversation on every line. Its longest row then stands for them all.
+        self.missing = {key: index for key, index in self.missing.items() if key not in longest}
+        self.outcomes = [longest[key][1] if isinstance(key, str) and key in longest else key for key in self.outcomes]
+
+    def run(
+        self, generator: TurnGenerator, concurrency: int, max_bad_share: float, report: Callable[[StageProgress], None]
+    ) -> None:
+        """Keeps `concurrency` conversations in flight until none is missing."""
+        total, keys = len(self.outcomes), {index: key for key, index in self.missing.items()}
+        meter, refused = ProgressMeter(total - len(keys), total, "rows"), dict[str, BadRow]()
+        bad = sum(isinstance(outcome, BadRow) for outcome in self.outcomes)
+
+        def regenerate(numbered: tuple[int, Row]) -> tuple[str, dict[str, Any] | BadRow]:
+            index, (origin, fields, columns) = numbered
+            try:
+                return keys[index], rewrite(read_row(fields, origin, columns), generator)
+            except BadRow as refusal:
+                return keys[index], refusal.with_traceback(None)
+
+        wanted = (numbered for numbered in enumerate(self._rows()) if numbered[0] in keys)
+        began, tokens = time.monotonic(), 0
+        for key, result in as_completed(regenerate, wanted, concurrency, lambda: report(meter.read())):
+            meter.done += 1
+            if isinstance(result, BadRow):
+                refused[key] = result
+                bad += result.reason != NO_ROOM
+                check_bad_share(bad, total, max_bad_share, result)
+                self.store.on_refusal(key, result)
+            else:
+                self.store.add(key, result)
+                tokens += count_generated(result.get(RECORD, {}))
+        self.tokens_per_second = tokens / (time.monotonic() - began)
+        self.outcomes = [
+            refused.get(outcome, outcome) if isinstance(outcome, str) else outcome for outcome in self.outcomes
+        ]
+        self.missing = {}
+        report(meter.read())
+
+    @property
+    def refusals(self) -> list[BadRow]:
+        return [outcome for outcome in self.outcomes if isinstance(outcome, BadRow)]
+
+
+def check_bad_share(bad: int, total: int, max_bad_share: float, example: BadRow) -> None:
+    if bad > min(max_bad_share * total, total - 1):
+        raise BadInput(f"{example}\nThat makes {bad:,} bad rows of {total:,}, more than data.max_bad_share allows.")

@@ -1,0 +1,88 @@
+"""Acceptance lengths with their intervals, and the verdict on a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from draftline.system.storage import write_atomically
+
+VERDICT_FORMAT = 1
+FEWEST_CONVERSATIONS = 10  # With fewer, resampling gives intervals that are far too narrow.
+_RESAMPLES = 2000
+
+Outcome = Literal["better", "worse", "can't tell"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None  # of 95%, or None if there is only one sample
+
+    @classmethod
+    def ratio(cls, above: Sequence[int], below: Sequence[int]) -> Self:
+        """Estimates the ratio of two sums over conversations.
+
+        Whole conversations are resampled, because the rounds within one are far from independent.
+        """
+        pairs = np.array([pair for pair in zip(above, below, strict=True) if pair[1]])
+        rng = np.random.default_rng(0)
+        sums = np.array([pairs[rng.integers(len(pairs), size=len(pairs))].sum(0) for _ in range(_RESAMPLES)])
+        low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975]).tolist()
+        return cls(sum(above) / sum(below), (low, high) if len(pairs) > 1 else None)
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f}" + (" ({:.3f} to {:.3f})".format(*self.interval) if self.interval else "")
+
+
+def estimate_in(line: Mapping[str, Any]) -> Estimate:
+    """Returns the acceptance length in a validation's line of the metrics."""
+    low, high = line.get("acceptance_low"), line.get("acceptance_high")
+    return Estimate(line["acceptance_length"], (low, high) if low and high else None)
+
+
+def sum_by_conversation(groups: Sequence[int], *counts: Sequence[int]) -> list[list[int]]:
+    """Adds up each list of the documents' counts over the documents of one conversation."""
+    _, conversation = np.unique(np.array(groups, np.uint64), return_inverse=True)
+    return [np.bincount(conversation, values).astype(int).tolist() for values in counts]
+
+
+class SetComparison(BaseModel, frozen=True):
+    """The starting drafter and the run's best one, on one set of held-out conversations."""
+
+    conversations: int
+    start: Estimate
+    best: Estimate
+    ratio: Estimate  # of the best's acceptance length to the start's
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.conversations < FEWEST_CONVERSATIONS or not self.ratio.interval:
+            return "can't tell"
+        low, high = self.ratio.interval
+        return "better" if low > 1 else "worse" if high < 1 else "can't tell"
+
+
+class Verdict(BaseModel, frozen=True):
+    """This is verdict.json."""
+
+    format: int = Field(default=VERDICT_FORMAT, le=VERDICT_FORMAT)
+    outcome: Outcome  # that of `held_out`
+    step: int  # of the best drafter
+    is_paired: bool
+    held_out: SetComparison
+    others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2) + "\n")
+
+    def __str__(self) -> str:
+        scores, few = self.held_out, self.held_out.conversations < FEWEST_CONVERSATIONS
+        return (
+            f"{self.outcome}. Step {self.step:,} has {scores.ratio} times the start's acceptance length, on "
+            f"{scores.conversations:,} held-out conversations"
+            + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if few else ".")
+        )

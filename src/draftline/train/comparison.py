@@ -1,0 +1,66 @@
+"""Scores the starting drafter and a checkpoint on the same documents: `python -m draftline.train.comparison ARGS`."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from draftline.data.corpus import Corpus
+from draftline.drafter.acceptance import measure
+from draftline.drafter.anchors import all_anchors
+from draftline.drafter.pack import Example, Packer
+from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.step import Objective, Step
+from draftline.drafter.store import load_drafter
+from draftline.errors import DraftlineError
+from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.pool import Pool, retry
+from draftline.hidden_states.sources import choose_source
+from draftline.hidden_states.volume import Volume
+from draftline.runs.status import Phase, ProgressMeter
+from draftline.target.shared import load_shared
+from draftline.train.args import ComparisonArgs
+
+_ANCHORS_AT_ONCE = 256  # The plain step holds all their logits: 7 GiB with a vocabulary of 248,000.
+
+
+def compare(args: ComparisonArgs) -> None:
+    job, config, corpus = args.job, args.job.config, Corpus(args.corpus, args.more_corpora)
+    device, spec = torch.device(config.run.device), DrafterSpec.of(config, job.target)
+    shared = load_shared(job.target, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    steps = []
+    for name in (str(config.drafter.init), str(job.folder.checkpoint(args.step))):
+        drafter, draft_tokens = load_drafter(name, spec, shared)
+        steps.append(Step(drafter.to(shared.head), shared, Objective(), draft_tokens))
+    packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, config.train.pack_anchors))
+    clients = choose_source(config)(job).clients
+    pool = Pool([client for client in clients if client.is_ready()] or clients)
+    volume = Volume(config.handoff.dir, config.handoff.timeout_seconds)
+
+    def fetch(index: int) -> Example:
+        document = corpus[index]
+        path = volume.await_file(pool.request_states(document.input_ids.tolist()))
+        try:
+            states = read_states(path, document.input_ids, StateShape.of(job)).to(device)
+        finally:
+            path.unlink()
+        return Example(document.input_ids, document.loss_mask, states, all_anchors(document.loss_mask))
+
+    meter = ProgressMeter(args.total - len(args.documents), args.total, "documents")
+    for index in args.documents:
+        example = replace(retry(partial(fetch, index), pool, config.handoff), is_sampled=bool(config.data.temperature))
+        start, best = (measure(step, packer, [example]) for step in steps)
+        job.folder.comparison.append(
+            step=args.step, document=index, tokens=start.tokens, start_rounds=start.rounds, best_rounds=best.rounds
+        )
+        meter.done += 1
+        job.folder.status.update(phase=Phase.VALIDATING, stage_progress=meter.read())
+
+
+if __name__ == "__main__":
+    try:
+        compare(ComparisonArgs.model_validate_json(Path(sys.argv[1]).read_bytes()))
+    except DraftlineError as error:
+        sys.exit(str(error))

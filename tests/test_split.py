@@ -1,0 +1,60 @@
+"""The validation split: a conversation's side depends on its own content alone."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftline.config.schema import DataConfig
+from draftline.data.conversation import Document
+from draftline.data.corpus import MAIN, REPLAY, Corpus, write_corpus
+from draftline.data.split import split_corpus
+from draftline.errors import BadInput
+
+HASHES = np.random.default_rng(0).integers(2**64, size=2000, dtype=np.uint64).tolist()
+DOCUMENT = Document(np.arange(10), np.ones(10, bool))
+
+
+@pytest.fixture(scope="module")
+def corpus_of(tmp_path_factory):
+    def folder(groups):
+        write_corpus((path := tmp_path_factory.mktemp("part")) / "documents.arrow", [[(DOCUMENT, g) for g in groups]])
+        return path
+
+    return lambda groups, more={}: Corpus(folder(groups), {name: folder(part) for name, part in more.items()})
+
+
+def trained_on(corpus, seed=0, **settings):
+    return set(
+        corpus.groups[split_corpus(corpus, DataConfig(**{"split": "content"} | settings), seed).training].tolist()
+    )
+
+
+@given(st.integers(2, 300), st.integers(1, 300), st.integers(10, 500))
+def test_adding_data_never_holds_out_what_was_trained_on(corpus_of, before, added, cap):
+    earlier = trained_on(corpus_of(HASHES[:before]), validation_tokens=cap)
+    later = trained_on(corpus_of(HASHES[: before + added][::-1]), seed=7, validation_tokens=cap)
+    assert 0 < len(earlier) < before
+    assert earlier <= later
+
+
+def test_the_verdict_gets_held_out_conversations_that_did_not_choose_the_best_step(corpus_of):
+    corpus = corpus_of(HASHES * 2)  # Each conversation has two documents.
+    split = split_corpus(corpus, DataConfig(split="content", validation_tokens=400, comparison_tokens=1000), 0)
+    training, validation, verdict = (
+        set(corpus.groups[part]) for part in (split.training, split.validation, split.comparison[MAIN])
+    )
+    assert (len(validation), len(split.validation), len(verdict)) == (20, 40, 50)
+    assert len(training) == sum(value >= 0.05 * 2**64 for value in HASHES)
+    assert len(training | validation | verdict) == len(training) + 70
+
+
+def test_validation_files_are_never_trained_on_and_replayed_data_is_split_alike(corpus_of):
+    own, replayed, listed = HASHES[:200], HASHES[200:600], HASHES[190:210]
+    corpus = corpus_of(own, {"mine.jsonl": listed, REPLAY: replayed})
+    assert trained_on(corpus) == trained_on(corpus_of(own + replayed)) - set(listed)
+    others = split_corpus(corpus, DataConfig(split="content"), 0).other_validation
+    assert set(corpus.groups[others["mine.jsonl"]].tolist()) == set(listed)
+    assert set(corpus.groups[others[REPLAY]].tolist()) == set(replayed) - trained_on(corpus_of(own + replayed))
+    with pytest.raises(BadInput, match=r"also in data\.validation_files"):
+        trained_on(corpus_of(own, {"same": own}))
