@@ -1,4 +1,4 @@
-# One image for both services. For the CPU variant: --build-arg DEVICE=cpu --build-arg BASE=ubuntu:24.04
+# Both services use this image. For the CPU variant, add --build-arg DEVICE=cpu --build-arg BASE=ubuntu:24.04
 #
 # CUDA 13.0 is what the locked torch is built for, and covers Hopper and Blackwell (sm_120). It must be a devel
 # image, as FlashInfer runs nvcc. Any Debian or Ubuntu base whose python3 is 3.11 or 3.12 will do.

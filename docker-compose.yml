@@ -1,4 +1,4 @@
-# The hidden-state server and the trainer. `make test-run` and `make train` add the checks and the tidying, and
+# This runs the hidden-state server and the trainer. `make test-run` and `make train` add checks and cleanup, and
 # mount whatever else the config names. The settings are in .env; docs/running.md explains them.
 name: draftline
 
@@ -29,11 +29,11 @@ x-environment: &environment
 x-service: &service
   image: ${COMPOSE_PROJECT_NAME}:cuda
   pull_policy: never
-  user: ${RUN_AS:-0:0}  # docker/entrypoint.sh leaves root at once
+  user: ${RUN_AS:-0:0}  # docker/entrypoint.sh switches from root to the config's owner.
   working_dir: ${PWD:-/project}
   init: true
   shm_size: 16gb
-  ulimits: {memlock: -1, stack: 67108864}  # NCCL pins memory, and wants a deep stack
+  ulimits: {memlock: -1, stack: 67108864}  # NCCL pins memory, and needs a deep stack.
   logging:
     driver: json-file
     options: {max-size: 50m, max-file: "4"}
@@ -56,7 +56,7 @@ x-service: &service
       bind: {create_host_path: false}
 
 services:
-  # It publishes no port, and ends by itself when the trainer ends or doesn't come.
+  # The server publishes no port. It ends by itself when the trainer ends, or if no trainer starts.
   server:
     <<: *service
     build:
@@ -69,7 +69,7 @@ services:
     healthcheck:
       test: [CMD, python3, -c, "import urllib.request as web; web.urlopen('http://server:8000/health', timeout=5)"]
       interval: 30s
-      start_period: 1h  # a first download and compile of 27B weights
+      start_period: 1h  # The first start downloads and compiles a 27B model.
     deploy:
       resources:
         reservations:
@@ -86,7 +86,7 @@ services:
       <<: *environment
       DRAFTLINE_SERVER_GPUS: *server-gpus
       DRAFTLINE_TRAINER_GPUS: *trainer-gpus
-    stop_grace_period: 11m  # for the checkpoint
+    stop_grace_period: 11m  # The workers need this time to save a checkpoint.
     deploy:
       resources:
         reservations:
@@ -94,6 +94,7 @@ services:
             - {driver: nvidia, device_ids: [*trainer-gpus], capabilities: [gpu]}
 
 volumes:
-  # In memory, which is freed when the last container that mounts it ends. `make` sizes it from handoff.quota.
+  # The volume is in memory, which is freed when the last container that mounts it ends.
+  # `make` sizes it from handoff.quota.
   states:
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=${VOLUME_SIZE:-66g},mode=1777"}

@@ -1,4 +1,4 @@
-# The same stack with no GPU, on the transformers engine. `make` adds this file when run.device is cpu.
+# This runs the stack with no GPU, on the transformers engine. `make` adds this file when run.device is cpu.
 services:
   server:
     image: ${COMPOSE_PROJECT_NAME}:cpu

@@ -1,11 +1,11 @@
-# A one-off container for the doctor, regenerate, extract, bench or serve:
-# the trainer's, but seeing every GPU and the host's processes.
+# The doctor, regenerate, extract, bench and serve each run in a one-off container.
+# It is like the trainer's, but it sees every GPU and the host's processes.
 services:
   trainer:
     pid: host
     init: false
     environment:
-      NVIDIA_DISABLE_REQUIRE: "1"  # or an old driver would stop the container before the doctor could say so
+      NVIDIA_DISABLE_REQUIRE: "1"  # Otherwise an old driver stops the container before the doctor can report it.
     deploy:
       resources:
         reservations:

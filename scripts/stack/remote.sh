@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# HOST=user@host: copying the project there, and running the same targets in that copy.
+# With HOST=user@host, these steps copy the project there and run the same targets in that copy.
 
-[[ -n ${HOST:-} ]] || refuse "Say where to: make deploy HOST=user@host, and PORT=2222 if ssh is not on port 22."
+[[ -n ${HOST:-} ]] || refuse "Name the host: make deploy HOST=user@host. Add PORT=2222 if ssh is not on port 22."
 [[ $HOST != -* ]] || refuse "HOST is \`$HOST\`. Give user@host, or a name from your ssh config."
 [[ ${PORT:-22} =~ ^[0-9]+$ ]] || refuse "PORT is \`$PORT\`. Give ssh's port as a number."
 read -ra options <<<"${SSH_FLAGS:-}"
@@ -30,7 +30,7 @@ deploy() {
 # shellcheck disable=SC2029
 run_remotely() {
     local name words=$1
-    for name in ${GIVEN:-}; do  # the variables on make's command line
+    for name in ${GIVEN:-}; do # GIVEN names the variables on make's command line.
         case $name in
         HOST | PORT | SSH_FLAGS | REMOTE_DIR) ;;
         HF_TOKEN | *_API_KEY) refuse "$name would show in the host's list of processes. Put it in .env there." ;;
@@ -38,7 +38,7 @@ run_remotely() {
         esac
     done
     [[ $1 != monitor ]] || options+=(-L "127.0.0.1:$monitor_port:127.0.0.1:$monitor_port")
-    [[ ! -t 0 || ! -t 1 ]] || options+=(-t)  # so that Ctrl-C gets there
+    [[ ! -t 0 || ! -t 1 ]] || options+=(-t) # With a terminal, Ctrl-C reaches the host.
     ssh "${options[@]}" "$HOST" "cd -- $there 2>/dev/null || { echo 'draftline: The project is not there. Run make deploy first.' >&2; exit 2; }
         exec make --no-print-directory $words"
 }

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# Reads .env and the make variables into: mode, device, overrides, and exports for Compose and the package.
+# Reads .env and make's variables. It sets `mode`, and exports the settings for Compose and the package.
 
-# As Compose reads it, and never as code. The environment and make's command line win.
+# Reads the file as Compose does, and never as code. The environment and make's command line override it.
 read_env() {
     local line name value
     while IFS= read -r line || [[ -n $line ]]; do
@@ -32,14 +32,14 @@ mode=docker
 [[ ${DOCKER:-1} =~ ^[01]$ ]] || refuse "DOCKER is \`$DOCKER\`. Give 0 for local processes, or 1 for containers."
 [[ ${DOCKER:-1} == 1 ]] || mode=local
 
-# Local processes reserve nothing. So unless the user lists GPUs, the config does, or the first go to the server.
+# Local processes reserve no GPUs, so they don't take the default lists in .env.example.
 listed=("${SERVER_GPUS:-}" "${TRAINER_GPUS:-}")
 : "${MODEL_CACHE:=${HF_HOME:-}}"
 read_env .env.example
 [[ $mode == local ]] || listed=("$SERVER_GPUS" "$TRAINER_GPUS")
 export SERVER_GPUS=${SERVER_GPUS// /} TRAINER_GPUS=${TRAINER_GPUS// /}
 
-full_config=$(absolute "${CONFIG:-configs/qwen3.6-27b.yaml}")  # what a test run is a rehearsal of
+full_config=$(absolute "${CONFIG:-configs/qwen3.6-27b.yaml}") # A test run ends with the plan for this job.
 [[ $command != test-run ]] || : "${CONFIG:=configs/qwen3.6-27b-test.yaml}"
 : "${CONFIG:=$full_config}"
 for name in CONFIG DATA_DIR RUNS_DIR MODEL_CACHE WORK_CACHE; do
@@ -47,24 +47,19 @@ for name in CONFIG DATA_DIR RUNS_DIR MODEL_CACHE WORK_CACHE; do
 done
 export DRAFTLINE_DATA_DIR=$DATA_DIR DRAFTLINE_RUNS_DIR=$RUNS_DIR
 
-device=cuda overrides=()
-if [[ ! $command =~ ^(down|logs|status|monitor)$ ]]; then
-    [[ -f $CONFIG ]] || refuse "Can't read the config $CONFIG: no such file."
-    words=$(xargs -r printf '%s\n' <<<"${SET:-}") || refuse "SET has an unmatched quote."
-    [[ -z $words ]] || mapfile -t overrides <<<"$words"
-    words=$(xargs -r printf '%s\n' <<<"${ARGS:---help}") || refuse "ARGS has an unmatched quote."
-    mapfile -t arguments <<<"$words"
-    # Which image to build must be known before there is one to read the config.
-    if grep -qE "^[^#]*\bdevice[\"']?: *[\"']?cpu" "$CONFIG"; then device=cpu; fi
-    for word in "${overrides[@]}"; do
-        [[ $word =~ ^run\.device=(cpu|cuda)$ ]] && device=${BASH_REMATCH[1]}
-    done
-    overrides+=("run.device=$device")
-fi
-[[ $device == cuda ]] || listed=("" "")
 export DRAFTLINE_SERVER_GPUS=${listed[0]} DRAFTLINE_TRAINER_GPUS=${listed[1]}
+device=cuda
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q ^GPU; }
+
+# Chooses what to build first, without reading the config. The package then reads it, and has the last word.
+guess_device() {
+    case ${SET:-}:$CONFIG in
+    *run.device=cpu* | *-cpu.yaml) device=cpu ;;
+    *run.device=cuda* | *:"$PWD"/configs/qwen3.6-27b*.yaml) device=cuda ;;
+    *) if can_use_gpus; then device=cuda; else device=cpu; fi ;;
+    esac
+}
 
 need_gpu() {
     [[ $device == cpu ]] || has_gpu || refuse "This job needs GPUs, and nvidia-smi finds none here. What works with no GPU:

@@ -1,41 +1,59 @@
-"""What a config needs of the host, for scripts/stack.sh, which has no YAML parser. It reads no other file."""
+"""What a config needs of the host when it runs in containers. Nothing here reads a file that the config names."""
 
 import glob
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.jobs.job import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA
 from draftline.system import machine, node
 
-_SPARE = 1 / 32  # of the volume, for pages that are partly filled and files on their way out
+_HEADROOM = 1 / 32  # The volume is this much larger than the quota, for partly filled pages and files being deleted.
+
+
+@dataclass(frozen=True)
+class HostNeeds:
+    run_dir: Path
+    port: int
+    volume_bytes: int
+    reads: list[Path]  # A Hub name looks like a path too, so the host skips those that don't exist.
+    writes: list[Path]
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        _check_reserved_gpus(config)
+        folders = (config.run_dir, config.data.cache_dir, config.handoff.dir, config.handoff.offline)
+        reads, writes = list(_inputs(config)), [node.place(folder) for folder in folders if folder]
+        for path in map(str, (*reads, *writes)):
+            if not path.isprintable():
+                raise BadInput(f"The path {path!r} has a control character. Rename it.")
+        # A run with no quota takes half of its volume.
+        quota = config.handoff.quota or min(2 * LARGEST_DEFAULT_QUOTA, machine.ram())
+        return cls(config.run_dir, config.server.port or DEFAULT_PORT, int(quota * (1 + _HEADROOM)), reads, writes)
 
 
 def print_needs(config: Config) -> None:
-    """Lines of `KIND VALUE`: the run's folder, its port, the volume's size, and paths to `read` and to `write`."""
-    for kind, value in list(_needs(config)):
-        if not str(value).isprintable():
-            raise BadInput(f"The path {str(value)!r} has a control character. Rename it.")
-        print(kind, value)
+    """Prints lines of `KIND VALUE`, which the Makefile of release 0.1.0 reads."""
+    needs = HostNeeds.of(config)
+    lines = [f"run {needs.run_dir}", f"port {needs.port}", f"volume {needs.volume_bytes}"]
+    print(*lines, *(f"read {path}" for path in needs.reads), *(f"write {path}" for path in needs.writes), sep="\n")
 
 
-def _needs(config: Config) -> Iterator[tuple[str, object]]:
+def _check_reserved_gpus(config: Config) -> None:
+    if not node.volume() or config.run.device == "cpu":
+        return
     for key, service, listed in (("server", "SERVER", config.server.gpus), ("train", "TRAINER", config.train.gpus)):
-        if node.volume() and (reserved := node.gpu_list(service)) and reserved != listed:
+        if (reserved := node.gpu_list(service)) and reserved != listed:
             raise BadInput(f"{key}.gpus can't change what Docker reserves. Set {service}_GPUS instead.")
-    yield "run", config.run_dir
-    yield "port", config.server.port or DEFAULT_PORT
-    # With no quota given, a run takes half of its volume.
-    quota = config.handoff.quota or min(2 * LARGEST_DEFAULT_QUOTA, machine.ram())
-    yield "volume", int(quota * (1 + _SPARE))
-    yield "read", node.place(config.target.model)  # a Hub name is no path on the host, and is passed over
-    for name in filter(None, (config.drafter.init, *config.bench.drafters)):
-        yield "read", node.place(name)
+
+
+def _inputs(config: Config) -> Iterator[Path]:
+    yield from map(node.place, filter(None, (config.target.model, config.drafter.init, *config.bench.drafters)))
     for name in filter(None, (*(source.path for source in config.data.sources), *config.bench.prompts)):
         if not name.startswith(node.SAMPLE_PREFIX):
-            yield "read", (path := node.place(name))
-            if glob.has_magic(name):  # the folder in which it looks
-                yield "read", next(folder for folder in path.parents if not glob.has_magic(str(folder)))
-    for folder in (config.run_dir, config.data.cache_dir, config.handoff.dir, config.handoff.offline):
-        if folder:
-            yield "write", node.place(folder)
+            yield (path := node.place(name))
+            if glob.has_magic(name):  # A pattern needs the folder that it searches.
+                yield next(folder for folder in path.parents if not glob.has_magic(str(folder)))
