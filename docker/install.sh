@@ -11,6 +11,6 @@ venv=$1 device=$2 here=$(dirname "$0") python=${PYTHON:-python3}
 # DeepSpeed is used with torch's own optimizer, so none of its extensions is built.
 DS_BUILD_OPS=0 "$venv/bin/pip" install --progress-bar off --require-hashes --no-deps \
     --requirement "$here/requirements-$device.txt"
-if [ "$device" = cpu ]; then  # torch is pinned by version and not by hash, so that a small CPU build can be chosen.
+if [ "$device" = cpu ]; then  # by version and not by hash, so that a small CPU build can be chosen
     "$venv/bin/pip" install --progress-bar off --constraint "$here/../constraints.txt" torch
 fi
