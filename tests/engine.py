@@ -1,4 +1,4 @@
-"""A real Docker engine: the machine's own, or else a private one that needs no registry and no host network."""
+"""Gives a test a real Docker engine: the machine's own, or a private one that needs no registry."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ import pytest
 from commands import background
 
 BASE = "draftline-test-base"
+KEPT_DATA = os.environ.get("TEST_DOCKER_DATA")  # A private engine keeps its images in this folder for the next run.
 
 
 def succeeds(*command, env=None):
@@ -39,7 +40,7 @@ def docker_engine(folder, build):
     if os.geteuid() or not all(map(shutil.which, ("dockerd", "debootstrap", "ip", "unshare"))):
         pytest.skip("no Docker engine runs, and starting one needs root, dockerd, debootstrap and iproute2")
 
-    # The client that came with the engine, as a newer one may need a buildx that is not here.
+    # Use the client that came with the engine, as a newer one may need a buildx that is not here.
     (folder / "bin").mkdir(exist_ok=True)
     if not (folder / "bin/docker").exists():
         (folder / "bin/docker").symlink_to(shutil.which("docker", path="/usr/bin") or shutil.which("docker"))
@@ -57,7 +58,7 @@ def docker_engine(folder, build):
 @contextmanager
 def _daemon(folder, env, prefix):
     flags = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
-    flags += [f"--data-root={folder}/root", f"--exec-root={folder}/exec", f"--pidfile={folder}/pid"]
+    flags += [f"--data-root={KEPT_DATA or folder / 'root'}", f"--exec-root={folder}/exec", f"--pidfile={folder}/pid"]
     log = folder / "dockerd.log"
     with background([*prefix, "dockerd", f"--host={env['DOCKER_HOST']}", *flags], log) as daemon:
         deadline = time.monotonic() + 60
@@ -69,22 +70,29 @@ def _daemon(folder, env, prefix):
 
 
 def _import_base(root, env):
-    """Debian with this machine's certificates, and the build of torch that the tests run on."""
+    """Makes a Debian image with this machine's certificates, and the build of torch that the tests run on.
+
+    Its pip compiles no bytecode, as the tests import few of the lock's files. Python compiles those into a folder
+    that outlives the container. The relative path suits the containers that mount the project's .draftline.
+    """
     must("debootstrap", "--variant=minbase", "--include=ca-certificates", "bookworm", root)
     must(sys.executable, "-m", "pip", "download", "--no-deps", f"--dest={root}/wheels", f"torch=={version('torch')}")
     shutil.copy(ssl.get_default_verify_paths().cafile, root / "etc/ssl/host.pem")
-    (root / "etc/pip.conf").write_text("[global]\ncert = /etc/ssl/host.pem\nfind-links = /wheels\n")
+    (root / "etc/pip.conf").write_text("[global]\ncert = /etc/ssl/host.pem\nfind-links = /wheels\ncompile = false\n")
+    bytecode = "--change=ENV PYTHONPYCACHEPREFIX=.draftline/bytecode"
     with subprocess.Popen(["tar", "-C", root, "-c", "--exclude=*.deb", "."], stdout=subprocess.PIPE) as tar:
-        must("docker", "import", "-", BASE, stdin=tar.stdout, env=env)
+        must("docker", "import", bytecode, "-", BASE, stdin=tar.stdout, env=env)
     shutil.rmtree(root)
 
 
 def copy_project(destination):
-    """What a fresh clone holds, with any changes that are not yet committed."""
+    """Copies what a fresh clone holds, with any changes that are not yet committed."""
     left_out = shutil.ignore_patterns(".git", ".venv", ".env", ".draftline", ".*_cache", "__pycache__")
     root = Path(__file__).parents[1]
     return shutil.copytree(
         root,
         destination,
-        ignore=lambda at, names: left_out(at, names) | ({"data", "runs"} if Path(at) == root else set()),
+        ignore=lambda at, names: (
+            left_out(at, names) | ({"data", "runs", "build", "dist"} if Path(at) == root else set())
+        ),
     )

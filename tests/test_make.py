@@ -1,5 +1,6 @@
-"""The Makefile's run targets where they need no Docker engine: refusals, DOCKER=0, and HOST over a real sshd."""
+"""Tests the Makefile's targets where they need no Docker engine: refusals, DOCKER=0, and HOST over a real sshd."""
 
+import fcntl
 import getpass
 import json
 import os
@@ -8,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +18,9 @@ import yaml
 from packaging.requirements import Requirement
 
 from commands import background, read_status, small_config, wait_until
+from draftline.errors import BadInput
+from draftline.runs.folder import RunFolder
+from draftline.stack.targets import MakeTarget
 from draftline.system.machine import free_port, installed, visible_gpus
 from engine import copy_project, must, succeeds
 
@@ -27,7 +32,8 @@ def project(tmp_path, dense):
     folder = copy_project(tmp_path / "my project")
     config = small_config(tmp_path, dense, run={"dir": "runs/real"})
     (folder / "job.yaml").write_text(yaml.safe_dump(config))
-    # As Windows' Notepad saves it. DRAFTLINE spares the test an install of the lock, which the image's test makes.
+    # The file is written as Windows' Notepad saves it.
+    # DRAFTLINE spares the test an install of the lock, which the image's test makes.
     lines = [
         "DOCKER=0",
         "export CONFIG = 'job.yaml'",
@@ -62,13 +68,122 @@ def test_what_the_user_types_stays_text(project):
     text = "$(shell touch made)`touch made`;touch made"
     assert text in make(project, "train", f"CONFIG={text}", fails=True).stderr
     assert text in make(project, "train", f"SET='{text}'", fails=True).stderr
+    assert f"{text}: No such file" in make(project, "doctor", f"SET='data.files=[{text}]'", fails=True).stderr
     assert "Give user@host" in make(project, "deploy", "HOST=-oProxyCommand=touch made", fails=True).stderr
     assert not (project / "made").exists()
 
 
+def test_the_package_finds_the_device_in_any_spelling_of_yaml(project):
+    if visible_gpus():
+        pytest.skip("this machine has a GPU")
+    config = project / "job.yaml"
+    config.write_text("run: {device: !!str cpu}\ntarget: {model: /absent}\ndata: {files: [sample:code]}")
+    assert "/absent is not a folder" in make(project, "doctor", fails=True).stderr
+    config.write_text("run: {dir: 'runs/device: cpu'}\ntarget: {model: /absent}")
+    assert "This job needs GPUs" in make(project, "doctor", fails=True).stderr
+
+
+def write_released_record(project, run, seconds):
+    """Writes the record of a start with DOCKER=0, as release 0.1.0 did."""
+    program = Path(sys.executable).with_name("draftline")
+    (project / ".draftline").mkdir(exist_ok=True)
+    (project / ".draftline/last").write_text(f"local\ncpu\n{run}\n{program}\n\n4321 {seconds}\n")
+
+
+def test_only_a_run_that_began_after_the_last_start_is_shown_or_stopped(project, tmp_path):
+    (project / ".env").unlink()  # The record alone must lead to the run.
+    folder = RunFolder(tmp_path / "run")
+    with folder.owned():
+        folder.start()
+        write_released_record(project, folder.path, int(time.time()) + 1)
+        assert "No run has begun" in make(project, "status", fails=True).stderr
+        make(project, "down")
+        assert not folder.stop_request.exists()
+
+        write_released_record(project, folder.path, int(folder.status.read().started))
+        assert f"{folder.path}: LOADING" in make(project, "status").stdout
+        assert "this needs its GPUs" in make(project, "bench", "DOCKER=0", "CONFIG=job.yaml", fails=True).stderr
+    assert "killed outright" in make(project, "status").stdout
+
+
+def test_a_command_on_every_gpu_keeps_a_start_out_and_lets_down_in(project):
+    (project / ".draftline").mkdir()
+    with (project / ".draftline/lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)  # `make bench` holds it like this.
+        for target in ("train", "extract"):
+            assert "is using the GPUs" in make(project, target, fails=True).stderr
+        assert "Waiting" not in make(project, "down").stderr
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    """Returns a function that resolves a target in this process, as it is resolved in Docker on a node with GPUs."""
+    config = tmp_path / "job.yaml"
+    config.write_text("target: {model: /models/big}\ndata: {files: [data/*/a.jsonl, 'sample:code']}")
+    node = {"VOLUME": "/states", "RUNS_DIR": "/runs", "DATA_DIR": "/corpus", "SERVER_GPUS": "0", "TRAINER_GPUS": "1"}
+    for name, value in node.items():
+        monkeypatch.setenv(f"DRAFTLINE_{name}", value)
+
+    def resolved(target, **variables):
+        for name, value in ({"CONFIG": str(config), "SET": "", "ARGS": ""} | variables).items():
+            monkeypatch.setenv(name, value)
+        return MakeTarget.resolve(target, "20300102-030405")
+
+    return resolved
+
+
+def test_a_test_run_takes_the_user_s_overrides_but_never_their_folder(resolve):
+    target = resolve("test-run", SET="data.max_samples=7 'run.dir=runs/my run' handoff.quota=32MiB")
+    assert target.overrides[:4] == [
+        "data.max_samples=100", "train.epochs=1", "train.min_steps=24", "drafter.init_optional=true"
+    ]  # fmt: skip
+    assert target.overrides[4:6] == ["data.max_samples=7", "run.dir=runs/my run"]
+    assert target.needs.writes == [Path("/runs/test/20300102-030405")]
+    assert {Path("/models/big"), Path("/corpus")} <= {*target.needs.reads}
+    assert (target.device, target.needs.volume_bytes) == ("cuda", 33 * 2**20)
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments"),
+    [
+        ("train", "doctor /etc/draftline/job.yaml run.device=cuda"),
+        ("bench", "bench /etc/draftline/job.yaml run.device=cuda"),
+        ("serve", "serve-drafter /etc/draftline/job.yaml run.device=cuda server.host=0.0.0.0"),
+        ("evaluate", "evaluate --help"),
+    ],
+)
+def test_each_target_has_its_command(resolve, target, arguments):
+    assert resolve(target).arguments == arguments.split()
+
+
+def test_the_gpu_lists_bind_a_job_on_gpus_and_not_one_on_the_cpu(resolve):
+    with pytest.raises(BadInput, match="Set TRAINER_GPUS instead"):
+        resolve("train", SET="train.gpus=[3]")
+    assert resolve("train", SET="train.gpus=[3] run.device=cpu").shell_variables()["DRAFTLINE_TRAINER_GPUS"] == ""
+
+
+def test_text_that_can_t_be_passed_on_is_refused(resolve):
+    with pytest.raises(BadInput, match="ARGS has an unmatched quote"):
+        resolve("export", ARGS="'runs/real")
+    with pytest.raises(BadInput, match="control character"):
+        resolve("train", SET=r"""'run.dir="runs/a\nb"'""")
+
+
+def test_lint_installs_no_vllm_and_leaves_an_installed_package_alone(project):
+    fresh = make(project, "--dry-run", "lint").stdout
+    assert "--editable" in fresh and "mypy" in fresh
+    assert "vllm" not in fresh and "mend_cpu_install" not in fresh
+    (project / ".venv/bin").mkdir(parents=True)
+    for name in ("bin/pip", ".train", ".vllm", ".dev"):  # All of them are older than pyproject.toml.
+        (project / ".venv" / name).touch()
+        os.utime(project / ".venv" / name, (1, 1))
+    stale = make(project, "--dry-run", "lint").stdout
+    assert not any(word in stale for word in ("vllm", "mend_cpu_install", "--editable"))
+
+
 @pytest.fixture
 def ssh(tmp_path):
-    """make's variables for an sshd of our own on loopback."""
+    """Yields make's variables for an sshd of our own on loopback."""
     if not (sshd := shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")):
         pytest.skip("needs OpenSSH's server")
     if os.geteuid() == 0:
@@ -113,6 +228,7 @@ def test_a_deployed_project_runs_without_docker_through_ssh(project, ssh, tmp_pa
     try:
         with background(train, log, ENV) as terminal:
             wait_until(lambda: read_status(runs / "real").get("step"), terminal, log)
+        write_released_record(there, runs / "real", int(read_status(runs / "real")["started"]))
         assert "A run is live" in make(project, "test-run", *ssh, fails=True).stderr
         assert "TRAINING" in make(project, "status", *ssh).stdout
     finally:
@@ -125,7 +241,7 @@ def test_a_deployed_project_runs_without_docker_through_ssh(project, ssh, tmp_pa
 
 @pytest.fixture
 def compose(project):
-    """What Compose makes of the GPU stack's files, with no engine."""
+    """Returns a function that shows what Compose makes of the GPU stack's files, with no engine."""
     if not succeeds("docker", "compose", "version"):
         pytest.skip("needs Docker's compose plugin")
     (project / ".env").unlink()

@@ -1,4 +1,4 @@
-"""The Makefile's container targets, on the CPU variant of the stack, with a real Docker engine."""
+"""Tests the Makefile's container targets, on the CPU variant of the stack, with a real Docker engine."""
 
 import json
 import os
@@ -9,12 +9,12 @@ import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from commands import read_metrics, read_status, wait_until, write_rows
+from draftline.runs.folder import RunFolder
 from draftline.system.machine import free_port
 from engine import copy_project, docker_engine, must
 
@@ -36,7 +36,7 @@ class Stack:
         return done
 
     def start(self, log, *arguments):
-        """`make` in a session of its own, as under a terminal."""
+        """Starts `make` in a session of its own, as under a terminal."""
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "start_new_session": True}
             return subprocess.Popen(["make", *arguments], cwd=self.folder, env=self.env, **options)
@@ -51,11 +51,12 @@ class Stack:
         ours = ("--quiet", f"--filter=label=com.docker.compose.project={PROJECT}")
         return "".join(self.docker(*kind, *ours) for kind in (("ps", "--all"), ("volume", "ls"), ("network", "ls")))
 
-    def await_rest(self):
-        deadline = time.monotonic() + 40
-        while self.running():
-            assert time.monotonic() < deadline
-            time.sleep(0.3)
+
+def wait_while(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,10 @@ def stack(tmp_path_factory, dense):
         f"COMPOSE_PROJECT_NAME={PROJECT}\nCONFIG=job.yaml\nHF_TOKEN={SECRET}\nDATA_DIR={root}/corpus\n"
         f"MODEL_CACHE={root}/models\nWORK_CACHE={root}/work\n"
     )
+    # The services share their bytecode in WORK_CACHE, as the private engine's image has none.
+    service = {"environment": {"PYTHONPYCACHEPREFIX": "/cache/home/bytecode"}}
+    override = {"services": {"server": service, "trainer": service}}
+    (project / "docker-compose.override.yml").write_text(yaml.safe_dump(override))
     with docker_engine(root, lambda env: Stack(project, env).make("build")) as env:
         yield Stack(project, {name: value for name, value in env.items() if not name.startswith("MAKE")})
     shutil.rmtree(root / "root", ignore_errors=True)
@@ -95,39 +100,42 @@ def _taken_down(stack):
     shutil.rmtree(stack.folder / "runs", ignore_errors=True)
 
 
-def test_a_test_run_trains_twice_in_a_row_and_leaves_only_its_results(stack):
+def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_closes(stack):
     stack.docker("volume", "create", "someone-elses")
-    outputs = [stack.make("test-run") for _ in range(2)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with subprocess.Popen(["make", "test-run", FOR_EVER], cwd=stack.folder, env=stack.env, **pipes) as make:
+        assert any(b"a drafter of" in line for line in make.stdout)
+        make.stdout.close()
+        os.killpg(make.pid, signal.SIGHUP)
+    wait_while(stack.leftovers)
+    must("flock", stack.folder / ".draftline/lock", "true")  # The script outlives make until it has cleaned up.
+
+    output = stack.make("test-run")
     assert stack.docker("volume", "rm", "someone-elses")
     assert not stack.leftovers()
-
-    runs = sorted((stack.folder / "runs/test").iterdir())
-    assert len(runs) == 2
+    interrupted, run = sorted((stack.folder / "runs/test").iterdir())
     assert not (stack.folder / "runs/real").exists()
-    for run, output in zip(runs, outputs, strict=True):
-        assert read_status(run)["state"] == "DONE"
-        assert read_metrics(run)[0]["step"] == 1
-        assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
-        assert f'"model": "{run}/drafter"' in output.stdout
-        assert "12 conversations" in output.stdout
-        assert "as configured" in output.stdout.partition("Serve the drafter")[2], output.stderr
-        assert not any(noise in output.stdout for noise in ("POST /v1", "\r", "\x1b", SECRET))
+    assert (read_status(interrupted)["state"], read_status(run)["state"]) == ("STOPPED", "DONE")
+    assert read_metrics(run)[0]["step"] == 1
+    assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
+    assert f'"model": "{run}/drafter"' in output.stdout
+    assert "12 conversations" in output.stdout
+    assert "as configured" in output.stdout.partition("Serve the drafter")[2], output.stderr
+    assert not any(noise in output.stdout for noise in ("POST /v1", "\r", "\x1b", SECRET))
     # The drafter names its target by the host's path.
-    target = json.loads((runs[0] / "drafter/config.json").read_text())["speculators_config"]["verifier"]["name_or_path"]
+    target = json.loads((run / "drafter/config.json").read_text())["speculators_config"]["verifier"]["name_or_path"]
     assert Path(target, "config.json").is_file()
-    written = [
-        path for folder in (runs[0], stack.folder / ".draftline") for path in folder.rglob("*") if path.is_file()
-    ]
+    written = [path for folder in (run, stack.folder / ".draftline") for path in folder.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in path.read_bytes() for path in written)
-    assert f"{runs[1]}: DONE" in stack.make("status").stdout
+    assert f"{run}: DONE" in stack.make("status").stdout
     assert "Serve the drafter with" in stack.make("logs").stdout
-    assert "would be lost" in stack.make("export", f"ARGS='{runs[1]}' /tmp/out", fails=True).stderr
-    stack.make("export", f"ARGS='{runs[1]}' runs/out --format z-lab")
+    assert "would be lost" in stack.make("export", f"ARGS='{run}' /tmp/out", fails=True).stderr
+    stack.make("export", f"ARGS='{run}' runs/out --format z-lab")
     assert (stack.folder / "runs/out/README.md").exists()
-    assert "This needs vllm" in stack.make("serve", fails=True).stderr  # which the CPU variant lacks
+    assert "This needs vllm" in stack.make("serve", fails=True).stderr  # The CPU variant has no vLLM.
     assert not stack.leftovers()
 
-    make = stack.start(log := runs[0] / "monitor.log", "monitor", f"MONITOR_PORT={free_port()}")
+    make = stack.start(log := run / "monitor.log", "monitor", f"MONITOR_PORT={free_port()}")
     try:
         wait_until(lambda: "Showing" in log.read_text(), make, log)
         (container,) = stack.docker("ps", "--quiet", f"--filter=ancestor={PROJECT}:cpu").split()
@@ -139,7 +147,7 @@ def test_a_test_run_trains_twice_in_a_row_and_leaves_only_its_results(stack):
     finally:
         os.killpg(make.pid, signal.SIGHUP)  # as a terminal that closes
         make.wait(20)
-    wait_until(lambda: container not in stack.docker("ps", "--quiet"), Mock(poll=lambda: None), log, seconds=20)
+    wait_while(lambda: container in stack.docker("ps", "--quiet"), seconds=20)
 
 
 def test_regenerated_data_is_extracted_and_trained_on_with_no_server(stack, tmp_path):
@@ -155,6 +163,9 @@ def test_regenerated_data_is_extracted_and_trained_on_with_no_server(stack, tmp_
 
 
 def test_a_refused_start_says_why_and_shows_no_older_run(stack):
+    older = RunFolder(stack.folder / "runs/real")
+    older.path.mkdir(parents=True)
+    older.start()
     assert "Did you mean train.epochs?" in stack.make("test-run", "SET=train.epoch=1", fails=True).stderr
     refused = stack.make("train", "SET=data.files=[data/absent.jsonl]", fails=True)
     assert "absent.jsonl: No such file" in refused.stderr
@@ -163,30 +174,7 @@ def test_a_refused_start_says_why_and_shows_no_older_run(stack):
     assert not stack.leftovers()
 
 
-def test_a_test_run_whose_terminal_closes_takes_itself_down(stack):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
-    with subprocess.Popen(["make", "test-run", FOR_EVER], cwd=stack.folder, env=stack.env, **pipes) as make:
-        assert any(b"documents to train on" in line for line in make.stdout)
-        make.stdout.close()
-        os.killpg(make.pid, signal.SIGHUP)
-    deadline = time.monotonic() + 60
-    while stack.leftovers():
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
-
-
-def test_a_killed_server_ends_the_run_with_that_cause(stack, tmp_path):
-    run, log = stack.folder / "runs/real", tmp_path / "log"
-    make = stack.start(log, "train", FOR_EVER)
-    wait_until(lambda: read_status(run).get("step"), make, log)
-    stack.docker("kill", f"{PROJECT}-server-1")
-    assert make.wait(60)
-    assert "The server's container was killed" in log.read_text().partition("Its cause:")[2]
-    assert "The server's container was killed" in read_status(run)["error"]
-    assert not stack.leftovers()
-
-
-def test_training_outlives_its_terminal_stops_with_a_checkpoint_and_ends_unattended(stack, tmp_path):
+def test_training_outlives_its_terminal_resumes_when_forced_and_reports_a_killed_server(stack, tmp_path):
     run, log = stack.folder / "runs/real", tmp_path / "log"
     make = stack.start(log, "train", FOR_EVER)
     wait_until(lambda: read_status(run).get("step"), make, log)
@@ -198,9 +186,9 @@ def test_training_outlives_its_terminal_stops_with_a_checkpoint_and_ends_unatten
     assert f"was started from {stack.folder}" in other.make("down", fails=True).stderr
     unreachable = Stack(stack.folder, stack.env | {"DOCKER_HOST": f"unix://{tmp_path}/none"})
     assert "engine is not running" in unreachable.make("down", fails=True).stderr
-    (volume,) = json.loads(stack.docker("volume", "inspect", f"{PROJECT}_states"))
-    assert volume["Options"]["o"].startswith(f"size={66 * 2**20},")
-    assert not stack.docker("port", f"{PROJECT}-server-1")
+    live = stack.running()
+    assert "Did you mean" in stack.make("train", "SET=train.epoch=1", "FORCE=1", fails=True).stderr
+    assert stack.running() == live
 
     make = stack.start(log, "train", FOR_EVER, "FORCE=1")
     wait_until(lambda: "Resuming after step" in log.read_text() and read_status(run)["loss"], make, log)
@@ -208,16 +196,30 @@ def test_training_outlives_its_terminal_stops_with_a_checkpoint_and_ends_unatten
     (checkpoint,) = (run / "checkpoints").glob(
         f"step-*{log.read_text().split('after step ')[1].split('.')[0].replace(',', '')}"
     )
-    os.killpg(make.pid, signal.SIGKILL)
-    make.wait(10)
-    stack.docker("kill", f"{PROJECT}-trainer-1")
-    stack.await_rest()
-    assert "The trainer was killed" in read_status(run)["error"]
-    assert volume["Mountpoint"] not in Path("/proc/mounts").read_text()  # so its memory is free
-
-    stack.make("down")
+    stack.docker("kill", f"{PROJECT}-server-1")
+    assert make.wait(60)
+    assert "The server's container was killed" in log.read_text().partition("Its cause:")[2]
+    assert "The server's container was killed" in read_status(run)["error"]
     assert not stack.leftovers()
     assert (checkpoint / "manifest.json").exists()
+
+
+def test_a_killed_trainer_ends_the_server_and_frees_the_volume_with_nobody_attached(stack, tmp_path):
+    run, log = stack.folder / "runs/real", tmp_path / "log"
+    make = stack.start(log, "train", FOR_EVER)
+    wait_until((run / "logs/server.log").exists, make, log)
+    os.killpg(make.pid, signal.SIGKILL)
+    make.wait(10)
+    (volume,) = json.loads(stack.docker("volume", "inspect", f"{PROJECT}_states"))
+    assert volume["Options"]["o"].startswith(f"size={66 * 2**20},")
+    assert not stack.docker("port", f"{PROJECT}-server-1")
+
+    stack.docker("kill", f"{PROJECT}-trainer-1")
+    wait_while(stack.running)
+    assert "The trainer was killed" in read_status(run)["error"]
+    assert volume["Mountpoint"] not in Path("/proc/mounts").read_text()  # So its memory is free.
+    stack.make("down")
+    assert not stack.leftovers()
 
 
 def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches_the_trainer(stack):
@@ -234,9 +236,10 @@ def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches
         "SET": "target.model=runs/m data.files=[sample:code] data.cache_dir=runs/cache",
     }
     compose = ["docker", "compose", "--file=docker-compose.yml", "--file=docker/compose.cpu.yml"]
+    compose += ["--file=docker-compose.override.yml"]
     must(*compose, "up", "--detach", env=stack.env | settings, cwd=stack.folder)
     assert stack.docker("wait", f"{PROJECT}-trainer-1").strip() == "1"
-    stack.await_rest()
+    wait_while(stack.running)
     status = stack.folder / "runs/real/status.json"
     assert status.stat().st_uid == owner
     assert "The server ended with status" in json.loads(status.read_text())["error"]

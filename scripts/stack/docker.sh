@@ -160,6 +160,6 @@ show() {
         reader --volume "$RUNS_DIR:$RUNS_DIR:ro" "$(docker inspect --format '{{.Config.Image}}' "$existing")" "${look[@]}"
     else
         need_last_start
-        ask show "${look[@]}"
+        ask "${look[@]}"
     fi
 }

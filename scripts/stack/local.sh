@@ -40,5 +40,5 @@ follow() { "$(program)" logs --follow "$run_dir"; }
 show() {
     need_last_start
     program >/dev/null || refuse "The draftline program that made the last start is gone. Install it again."
-    if [[ $command == monitor ]]; then ask show monitor --port "$monitor_port"; else ask show "$command"; fi
+    if [[ $command == monitor ]]; then ask monitor --port "$monitor_port"; else ask "$command"; fi
 }

@@ -4,16 +4,18 @@ import os
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from draftline.commands.status import show_status
+from draftline.commands.status import show_logs, show_status
 from draftline.errors import BadInput, DraftlineError
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
 from draftline.stack.last_start import LastStart, last_run, run_begun_since
+from draftline.system.processes import interrupt_on_sigterm
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -21,7 +23,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command()
 def resolve(target: str, timestamp: str, record: Annotated[tuple[str, str] | None, typer.Option()] = None) -> None:
     """Print a make target's settings as shell assignments. With `--record MODE DEVICE`, it becomes the last start."""
-    from draftline.stack.targets import MakeTarget  # the other steps are quicker without the config's imports
+    from draftline.stack.targets import MakeTarget  # The other steps are quicker without the config's imports.
 
     resolved = MakeTarget.resolve(target, timestamp)
     variables = resolved.shell_variables()
@@ -46,7 +48,9 @@ def stop(start_time: Annotated[float | None, typer.Argument()] = None) -> None:
     last, folder = LastStart.read(), last_run()
     if last and folder and start_time in (None, last.time):
         output = None if folder.is_live else subprocess.DEVNULL
-        raise typer.Exit(subprocess.call([_program(), "stop", folder.path], stdout=output))
+        raise typer.Exit(
+            subprocess.call([os.environ.get("DRAFTLINE") or "draftline", "stop", folder.path], stdout=output)
+        )
 
 
 @app.command()
@@ -65,12 +69,26 @@ def cause(run_dir: Path, start_time: float) -> None:
     print(f"draftline: {folder.observe().error or 'The run was stopped before the end.'}", file=sys.stderr)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
-def show(command: str, options: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Become `draftline status`, `logs` or `monitor` for the last start's run."""
+@app.command()
+def status() -> None:
+    """Say where the last start's run stands."""
+    show_status(_require_last_run(), as_json=False)
+
+
+@app.command()
+def logs() -> None:
+    """Print the output of the last start's run, and follow it if the run is live."""
     folder = _require_last_run()
-    follow = ["--follow"] if command == "logs" and folder.is_live else []
-    os.execvp(_program(), [_program(), command, str(folder.path), *follow, *(options or ())])
+    show_logs(folder, follow=folder.is_live)
+
+
+@app.command()
+def monitor(port: Annotated[int, typer.Option(min=0, max=65535)], host: str = "127.0.0.1") -> None:
+    """Serve the page about the last start's run."""
+    from draftline.runs.monitor.web import monitor
+
+    with suppress(KeyboardInterrupt):
+        monitor(_require_last_run(), host, port)
 
 
 def _require_last_run() -> RunFolder:
@@ -79,11 +97,8 @@ def _require_last_run() -> RunFolder:
     return folder
 
 
-def _program() -> str:
-    return os.environ.get("DRAFTLINE") or "draftline"
-
-
 def main() -> None:
+    interrupt_on_sigterm()
     try:
         app()
     except DraftlineError as error:
