@@ -120,15 +120,12 @@ fi
 # shellcheck source=scripts/stack/settings.sh
 source scripts/stack/settings.sh
 
-case $command in
-down | logs | status | monitor) use_last_start ;;
-*)
+if [[ ! $command =~ ^(down|logs|status|monitor)$ ]]; then
     [[ -f $CONFIG ]] || refuse "Can't read the config $CONFIG: no such file."
     use_mode
     guess_device
     [[ $command == build ]] || check_host
-    ;;
-esac
+fi
 
 case $command in
 build)
@@ -164,11 +161,12 @@ train)
     ;;
 down)
     lock --nonblock || lock --shared --nonblock || { say "Waiting for a start or a stop that is under way." && lock --shared; }
-    use_last_start # A start may have finished meanwhile.
+    use_last_start
     [[ $mode != docker || ! -f $STATE/last ]] || check_docker
     take_down
     ;;
 logs | status | monitor)
+    use_last_start
     show
     ;;
 esac

@@ -224,7 +224,8 @@ def test_a_deployed_project_runs_without_docker_through_ssh(project, ssh, tmp_pa
     assert f"{test}: DONE" in make(project, "status", *ssh).stdout
     assert "6 conversations" in make(project, "logs", *ssh).stdout
 
-    log, train = tmp_path / "log", ["make", "-C", project, "train", *ssh, "SET=train.epochs=5000"]
+    for_ever = "SET=train.epochs=5000 run.skip_checks=states"  # The test run has checked the states.
+    log, train = tmp_path / "log", ["make", "-C", project, "train", *ssh, for_ever]
     try:
         with background(train, log, ENV) as terminal:
             wait_until(lambda: read_status(runs / "real").get("step"), terminal, log)

@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 PROJECT = "draftline-test"
 SECRET = "hf_" + "hush" * 8
-FOR_EVER = "SET=train.epochs=5000"
+FOR_EVER = "SET=train.epochs=5000 run.skip_checks=states"  # The test run checks the states, which takes seconds.
 
 
 @dataclass
