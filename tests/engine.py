@@ -67,6 +67,7 @@ def _daemon(folder, env, prefix):
                 pytest.skip(f"no Docker engine can start here: {log.read_text()[-300:]}")
             time.sleep(0.3)
         yield
+    succeeds("umount", f"{folder}/exec/netns/default")  # dockerd leaves this mounted, and pytest could not delete it.
 
 
 def _import_base(root, env):
