@@ -39,6 +39,7 @@ def project(tmp_path, dense):
         "export CONFIG = 'job.yaml'",
         f"RUNS_DIR={tmp_path}/big $(disk)  # not the default",
         f'DRAFTLINE="{Path(sys.executable).with_name("draftline")}"',
+        f'PYTHONPATH="{Path(__file__).parents[1] / "src"}"',  # ssh does not pass the environment on.
     ]
     (folder / ".env").write_text("\r\n".join(lines), encoding="utf-8-sig")
     return folder
