@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,8 +17,10 @@ from safetensors.torch import load_file
 from draftline.config import parse_config
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from preloaded import Forked, can_fork
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
+_QUICK_COMMANDS = {"status", "stop", "logs", "monitor", "doctor", "plan", "configs"}  # They gain little from a fork.
 
 
 def small_config(folder, model, **sections):
@@ -48,17 +52,40 @@ def write_rows(path, rows):
     return path
 
 
-def draftline(*arguments, status=0):
-    done = subprocess.run([*DRAFTLINE, *map(str, arguments)], capture_output=True, text=True)
+def draftline(*arguments, status=0, fresh=False):
+    """Runs a command to its end. With `fresh`, each of its processes is a new interpreter, as it is for a user."""
+    command = [*DRAFTLINE, *map(str, arguments)]
+    if fresh or _QUICK_COMMANDS.intersection(arguments[:1]) or not can_fork():
+        done = subprocess.run(command, capture_output=True, text=True)
+    else:
+        with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+            with _ended_afterwards(Forked(arguments, stdout.name, stderr.name)) as process:
+                process.wait()
+            done = subprocess.CompletedProcess(command, process.poll(), stdout.read(), stderr.read())
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
+def started(*arguments, log, fresh=False):
+    """Runs a command in the background, for the length of a `with` block."""
+    if fresh or not can_fork():
+        return background([*DRAFTLINE, *arguments], log)
+    log.write_text("")
+    return _ended_afterwards(Forked(arguments, log, log))
+
+
 @contextmanager
 def background(command, log, env=None):
-    """A process that is gone afterwards, with all that it started."""
+    """Runs any program in the background, for the length of a `with` block."""
     with log.open("w") as output:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, env=env)
+    with _ended_afterwards(process):
+        yield process
+
+
+@contextmanager
+def _ended_afterwards(process):
+    """After the block, the process is gone, and so are all that it has started."""
     try:
         yield process
     finally:
@@ -67,6 +94,15 @@ def background(command, log, env=None):
             process.terminate()
             for survivor in psutil.wait_procs(family, timeout=30)[1]:
                 survivor.kill()
+
+
+def child_of(command, name):
+    """Finds the process that writes a run's log of this name, such as "worker-0" or "server"."""
+    for child in command.children(recursive=True):
+        with suppress(OSError):
+            if Path(f"/proc/{child.pid}/fd/1").readlink().name == f"{name}.log":
+                return child
+    raise AssertionError(f"No process writes {name}.log.")
 
 
 def wait_until(condition, process, log, seconds=400):
@@ -87,11 +123,11 @@ def read_metrics(run, key="loss"):
 
 
 def assert_same_bits(run, other):
-    """And each step once."""
+    """The two runs have the same weights and the same metrics, with each step recorded once."""
     ours, theirs = (load_file(folder / "drafter/model.safetensors") for folder in (run, other))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     for key in ("loss", "acceptance_length"):
-        ours, theirs = ([(line["step"], line[key]) for line in read_metrics(its, key)] for its in (run, other))
+        ours, theirs = ([(line["step"], line[key]) for line in read_metrics(one, key)] for one in (run, other))
         assert ours == theirs
 
 

@@ -12,13 +12,14 @@ import httpx
 import torch
 from safetensors.torch import load_file, save_file
 
-from commands import DRAFTLINE, background, wait_until
+from commands import DRAFTLINE, background, started, wait_until
 from draftline.hidden_states.client import Client
 
 
 @contextmanager
 def serving(config, port, log, *overrides, env=None):
-    with background([*DRAFTLINE, "serve", config, f"server.port={port}", *overrides], log, env) as process:
+    arguments = ["serve", config, f"server.port={port}", *overrides]
+    with background([*DRAFTLINE, *arguments], log, env) if env else started(*arguments, log=log) as process:
         wait_until(Client(f"http://127.0.0.1:{port}", 5).is_ready, process, log)
         yield process
 
@@ -33,7 +34,7 @@ class Saboteur(ThreadingHTTPServer):
         self.url, self.choose, self.healthy = f"http://127.0.0.1:{self.server_port}", choose, True
         self.real = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
         self.lock, self.count = threading.Lock(), 0
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()

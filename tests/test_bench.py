@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import targets
-from commands import DRAFTLINE, background, draftline, small_config, wait_until, write_config
+from commands import draftline, small_config, started, wait_until, write_config
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
 from draftline.commands.evaluate import compare
 from draftline.commands.serve_drafter import speculative_tokens
@@ -104,7 +104,7 @@ def test_a_hybrid_is_benched_with_its_mtp_head_and_then_served_with_its_drafter(
     assert accepted[drafter] > 1.05
 
     client, log = Client(f"http://127.0.0.1:{port}", 60), tmp_path / "log"
-    with background([*DRAFTLINE, "serve-drafter", config], log) as server:
+    with started("serve-drafter", config, log=log) as server:
         wait_until(client.is_ready, server, log)
         chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
         httpx.post(f"{client.url}/v1/chat/completions", json=chat, timeout=60).raise_for_status()

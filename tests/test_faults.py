@@ -8,14 +8,14 @@ import pytest
 
 import saboteur
 from commands import (
-    DRAFTLINE,
     assert_same_bits,
-    background,
+    child_of,
     draftline,
     read_metrics,
     read_status,
     small_disk,
     small_job,
+    started,
     wait_until,
     write_config,
 )
@@ -158,11 +158,11 @@ def test_a_server_that_comes_back_with_wrong_states_is_not_trained_on(tmp_path, 
 def test_a_worker_that_hangs_is_ended_by_the_watchdog_with_the_stacks(tmp_path, rig):
     run, log = tmp_path / "run", tmp_path / "log"
     overrides = ("train.epochs=500", "train.stall_seconds=4", "train.checkpoint_minutes=0.005")
-    with background([*DRAFTLINE, *rig.command(run, None, *overrides)], log) as trainer:
+    with started(*rig.command(run, None, *overrides), log=log) as trainer:
         wait_until(
             lambda: read_status(run).get("checkpoint_step") and read_status(run)["activity"] == "training", trainer, log
         )
-        (victim,) = (child for child in trainer.children(recursive=True) if child.environ().get("RANK") == "1")
+        victim = child_of(trainer, "worker-1")
         while victim.send_signal(signal.SIGSTOP) or time.sleep(0.5) or "saving" in read_status(run)["activity"]:
             victim.send_signal(signal.SIGCONT)  # a checkpoint is given far longer
             time.sleep(0.03)
@@ -192,7 +192,7 @@ def test_a_full_volume_heals_when_it_is_freed_and_else_ends_the_run_with_a_check
 
     with (
         small_disk(rig.volume, "9m") as volume,
-        background([*DRAFTLINE, *rig.command(run, None, *overrides)], log) as trainer,
+        started(*rig.command(run, None, *overrides), log=log) as trainer,
     ):
         wait_until(lambda: read_status(run).get("step"), trainer, log)
         squeeze_until(lambda: "until it passes the probe" in log.read_text())

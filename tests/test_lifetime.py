@@ -10,7 +10,16 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from commands import DRAFTLINE, background, draftline, read_status, small_job, wait_until, write_config
+from commands import (
+    DRAFTLINE,
+    background,
+    draftline,
+    read_status,
+    small_job,
+    started,
+    wait_until,
+    write_config,
+)
 from draftline.errors import BadInput, RunFailed
 from draftline.launch import watchdog
 from draftline.runs.folder import RunFolder
@@ -45,7 +54,7 @@ def test_after_a_signal_nothing_is_left(tmp_path, dense, victim, number, state, 
     run, log = tmp_path / "run", tmp_path / "log"
     with (
         background([sys.executable, "-c", "import time; time.sleep(600)"], tmp_path / "other") as bystander,
-        background([*DRAFTLINE, "run", config], log) as command,
+        started("run", config, log=log) as command,
     ):
         wait_until(lambda: read_status(run).get("step", 0) > 1, command, log)
         family = command.children(recursive=True)
@@ -68,7 +77,7 @@ def test_after_a_signal_nothing_is_left(tmp_path, dense, victim, number, state, 
 def test_a_run_s_own_server_is_restarted_so_often_and_then_the_run_ends_with_a_checkpoint(tmp_path, dense):
     config = write_config(tmp_path, dense, train={"epochs": 5000}, server={"restarts": 1}, handoff={"quota": "8MiB"})
     run, log = tmp_path / "run", tmp_path / "log"
-    with background([*DRAFTLINE, "run", config, "train.window_tokens=300"], log) as command:
+    with started("run", config, "train.window_tokens=300", log=log) as command:
         for sign_of_life in ("step 0:", "has passed the probe"):
             wait_until(lambda words=sign_of_life: words in log.read_text(), command, log)
             goal = read_status(run)["step"] + 10
@@ -105,7 +114,7 @@ def test_a_detached_run_is_refused_in_the_open_and_stops_when_asked(tmp_path, de
 @pytest.mark.slow
 def test_a_stop_whose_checkpoint_fails_says_so(tmp_path, dense):
     run, log = tmp_path / "run", tmp_path / "log"
-    with background([*DRAFTLINE, "run", write_config(tmp_path, dense, train={"epochs": 500})], log) as command:
+    with started("run", write_config(tmp_path, dense, train={"epochs": 500}), log=log) as command:
         wait_until(lambda: read_status(run).get("step"), command, log)
         (run / "checkpoints").write_text("in the way")
         assert "failed as it stopped. Can't write a checkpoint" in draftline("stop", run, status=1).stderr

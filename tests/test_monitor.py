@@ -15,7 +15,17 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from commands import DRAFTLINE, background, draftline, read_metrics, read_status, small_job, wait_until, write_config
+from commands import (
+    DRAFTLINE,
+    background,
+    draftline,
+    read_metrics,
+    read_status,
+    small_job,
+    started,
+    wait_until,
+    write_config,
+)
 from draftline.commands.status import show_status, wait_for
 from draftline.errors import BadInput, RunFailed
 from draftline.launch.trackers import trackers
@@ -219,7 +229,7 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
         monkeypatch.setenv(name, str(value))
     sections = {"train": {"epochs": 5000, "validate_every": 20}, "monitor": {"tensorboard": True, "wandb": "trial"}}
     config, run, log = write_config(tmp_path, dense, **sections), tmp_path / "run", tmp_path / "log"
-    with background([*DRAFTLINE, "run", config], log) as trainer:
+    with started("run", config, log=log) as trainer:
         draftline("status", run, "--wait=LOADING")
         with background([*DRAFTLINE, "monitor", run, "--port=0"], said := tmp_path / "monitor.log") as monitor:
             wait_until(lambda: "Showing" in said.read_text(), monitor, said)

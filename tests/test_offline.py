@@ -8,7 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from commands import DRAFTLINE, background, draftline, read_status, small_job, wait_until, write_config
+from commands import (
+    draftline,
+    read_status,
+    small_job,
+    started,
+    wait_until,
+    write_config,
+)
 from draftline.config import load_config
 from draftline.data.prepare import prepare
 from draftline.errors import BadInput
@@ -24,7 +31,7 @@ pytestmark = pytest.mark.slow
 def served(tmp_path_factory, dense):
     folder, port = tmp_path_factory.mktemp("offline"), free_port()
     config, url = write_config(folder, dense, data={"thinking": False}), f"http://127.0.0.1:{port}"
-    with background([*DRAFTLINE, "serve", config, f"server.port={port}"], folder / "log") as server:
+    with started("serve", config, f"server.port={port}", log=folder / "log") as server:
         wait_until(Client(url, 5).is_ready, server, folder / "log")
         yield config, url
 

@@ -11,12 +11,11 @@ import torch
 from safetensors.torch import save_file
 
 from commands import (
-    DRAFTLINE,
     assert_same_bits,
-    background,
     draftline,
     read_metrics,
     read_status,
+    started,
     wait_until,
     write_config,
 )
@@ -42,7 +41,7 @@ def undisturbed(tmp_path_factory, dense):
 def kill_at_a_random_moment(config, run, steps, seed):
     """Every process at once. An even seed waits for a checkpoint to be half written."""
     rng, log, began = random.Random(seed), run.with_suffix(".log"), time.time()
-    with background([*DRAFTLINE, "train", config, f"run.dir={run}"], log) as trainer:
+    with started("train", config, f"run.dir={run}", log=log) as trainer:
         wait_until(lambda: read_status(run).get("started", 0) > began, trainer, log)
         if seed % 10 == 9:  # while it starts
             time.sleep(rng.uniform(0, 8))

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import targets
-from commands import DRAFTLINE, background, small_job, wait_until
+from commands import small_job, started, wait_until
 from drafters import relative_error
 from draftline.config import load_config
 from draftline.errors import BadInput, RunFailed
@@ -71,7 +71,7 @@ def served(request, tmp_path_factory):
     job.folder.path.mkdir()
     job.folder.write_config(job.config)
     log = folder / "server.log"
-    with background([*DRAFTLINE, "serve", job.folder.config], log) as process:
+    with started("serve", job.folder.config, log=log) as process:
         server = Served(job, process, log)
         wait_until(server.client.is_ready, process, log)
         yield server

@@ -7,7 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from commands import DRAFTLINE, background, draftline, read_metrics, small_config, wait_until, write_config
+from commands import (
+    draftline,
+    read_metrics,
+    small_config,
+    started,
+    wait_until,
+    write_config,
+)
 from draftline.config import load_config, parse_config
 from draftline.errors import BadInput
 from draftline.hidden_states.pool import Pool
@@ -122,7 +129,7 @@ def test_two_replicas_feed_a_run_on_fp8_states_and_it_outlives_one(tmp_path, den
         train={"min_steps": 24, "epochs": 4},
         server={"restarts": 0},
     )
-    with background([*DRAFTLINE, "serve", config, "server.replicas=2", f"server.port={port}"], log) as parent:
+    with started("serve", config, "server.replicas=2", f"server.port={port}", log=log) as parent:
         pool = Pool.at([f"http://127.0.0.1:{port + i}" for i in range(2)], 5)
         wait_until(lambda: all(client.is_ready() for client in pool.clients), parent, log)
         replicas = parent.children()
@@ -132,7 +139,7 @@ def test_two_replicas_feed_a_run_on_fp8_states_and_it_outlives_one(tmp_path, den
         def both_have_written():
             return all(r.io_counters().write_chars > before + 2e6 for r, before in zip(replicas, written, strict=True))
 
-        with background([*DRAFTLINE, "run", config, urls], tmp_path / "run.log") as trainer:
+        with started("run", config, urls, log=tmp_path / "run.log") as trainer:
             wait_until(both_have_written, trainer, tmp_path / "run.log")
             replicas[0].kill()
             assert trainer.wait(120) == 0

@@ -8,7 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from commands import DRAFTLINE, background, draftline, read_metrics, read_status, wait_until, write_config
+from commands import (
+    draftline,
+    read_metrics,
+    read_status,
+    started,
+    wait_until,
+    write_config,
+)
 from draftline.config import load_config
 from draftline.data.prepare import prepare
 from draftline.drafter.model import Drafter
@@ -40,7 +47,7 @@ SETTINGS = {
 def config(tmp_path_factory, dense):
     folder, port = tmp_path_factory.mktemp("training"), free_port()
     config = write_config(folder, dense, server={"port": port}, **SETTINGS)
-    with background([*DRAFTLINE, "serve", config], folder / "server.log") as server:
+    with started("serve", config, log=folder / "server.log") as server:
         wait_until(Client(f"http://127.0.0.1:{port}", 5).is_ready, server, folder / "server.log")
         yield config
 
@@ -130,7 +137,7 @@ def test_two_workers_equal_one_also_when_one_gets_no_document(tmp_path, config, 
 
 def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, config, plan, one_worker):
     run, log = tmp_path / "run", tmp_path / "log"
-    with background([*DRAFTLINE, "train", config, f"run.dir={run}"], log) as trainer:
+    with started("train", config, f"run.dir={run}", log=log) as trainer:
         wait_until(lambda: read_status(run).get("step"), trainer, log)
         trainer.send_signal(signal.SIGTERM)
         assert trainer.wait(60) == 1
