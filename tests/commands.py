@@ -1,10 +1,11 @@
 """Runs the real command line, in real processes."""
 
 import json
+import os
 import subprocess
 import sys
-import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -54,24 +55,39 @@ def write_rows(path, rows):
 
 def draftline(*arguments, status=0, fresh=False):
     """Runs a command to its end. With `fresh`, each of its processes is a new interpreter, as it is for a user."""
-    command = [*DRAFTLINE, *map(str, arguments)]
-    if fresh or _QUICK_COMMANDS.intersection(arguments[:1]) or not can_fork():
-        done = subprocess.run(command, capture_output=True, text=True)
+    words = list(map(str, arguments))
+    if fresh or _QUICK_COMMANDS.intersection(words[:1]) or not can_fork(os.environ):
+        done = subprocess.run([*DRAFTLINE, *words], capture_output=True, text=True)
     else:
-        with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
-            with _ended_afterwards(Forked(arguments, stdout.name, stderr.name)) as process:
-                process.wait()
-            done = subprocess.CompletedProcess(command, process.poll(), stdout.read(), stderr.read())
+        done = _run_forked(["draftline", *words])
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
-def started(*arguments, log, fresh=False):
-    """Runs a command in the background, for the length of a `with` block."""
-    if fresh or not can_fork():
-        return background([*DRAFTLINE, *arguments], log)
-    log.write_text("")
-    return _ended_afterwards(Forked(arguments, log, log))
+def _run_forked(command):
+    """Like `subprocess.run`, it reads until every process has closed the output."""
+    (stdout, stdout_end), (stderr, stderr_end) = ([*map(open, os.pipe(), "rw")] for _ in range(2))
+    with stdout_end, stderr_end:
+        process = Forked(command, os.environ, stdout_end, stderr_end)
+    with stdout, stderr, ThreadPoolExecutor(1) as thread, _ended_afterwards(process):
+        errors, output = thread.submit(stderr.read), stdout.read()
+        return subprocess.CompletedProcess(command, process.wait(), output, errors.result())
+
+
+def started(*arguments, log, env=None, host=None, module="draftline"):
+    """Runs a command in the background, for the length of a `with` block.
+
+    `host` is the id of a process whose network, host name and mounts the command shares.
+    """
+    command = [module, *map(str, arguments)]
+    if not can_fork(env or os.environ):
+        return background([*(on_host(host) if host else ()), sys.executable, "-m", *command], log, env)
+    with log.open("w") as output:
+        return _ended_afterwards(Forked(command, env or os.environ, output, output, host))
+
+
+def on_host(pid):
+    return ["nsenter", "--net", "--uts", "--mount", f"--target={pid}"]
 
 
 @contextmanager

@@ -6,8 +6,11 @@ process with its own session, signals and environment, and it imports draftline 
 """
 
 import atexit
+import ctypes
 import gc
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import multiprocessing.util
 import os
 import runpy
 import signal
@@ -16,6 +19,7 @@ import sys
 import threading
 import traceback
 from functools import cache
+from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,25 +28,28 @@ import psutil
 import torch
 
 _LIBRARIES = [
-    *("torch", "torch._dynamo", "deepspeed", "accelerate", "fastapi", "uvicorn", "httpx", "typer", "pyarrow"),
-    *("transformers.models.auto.tokenization_auto", "transformers.models.llama.modeling_llama"),
-    *("transformers.models.auto.modeling_auto",),
+    *("torch", "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "accelerate"),
+    *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto"),
+    "transformers.models.llama.modeling_llama",  # Not the hybrid's, which chooses its kernels as it is imported.
+    *("fastapi", "uvicorn", "httpx", "httpcore", "typer", "pandas", "pyarrow", "prometheus_client", "yaml"),
 ]
+# vLLM's CPU build then keeps its worker inside its engine's process, and so imports itself one time less.
+SMALL_VLLM = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _CHILD_COMMAND = [sys.executable, "-u", "-P", "-m"]
 # The libraries read such variables as they are imported, so a fork would not notice a change.
 _READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "OMP_", "CUDA_VISIBLE_DEVICES", "XDG_", "HOME")
 
 
-def _import_settings():
-    return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
+def _import_settings(environment):
+    return {name: value for name, value in environment.items() if name.startswith(_READ_AT_IMPORT)}
 
 
-_FIRST_SETTINGS = _import_settings()
+_FIRST_SETTINGS = _import_settings(os.environ)
 
 
-def can_fork():
+def can_fork(environment):
     """The libraries are loaded for the CPU, and with the variables that the tests began with."""
-    return not torch.cuda.is_available() and _import_settings() == _FIRST_SETTINGS
+    return not torch.cuda.is_available() and _import_settings(environment) == _FIRST_SETTINGS
 
 
 @cache
@@ -55,12 +62,15 @@ def _fork_server():
 
 
 class Forked(psutil.Process):
-    """`python -m draftline ARGUMENTS`, with the methods of `psutil.Popen` that the tests use."""
+    """`python -m COMMAND`, with the methods of `psutil.Popen` that the tests use.
 
-    def __init__(self, arguments, stdout, stderr):
-        command = ["draftline", *map(str, arguments)]
-        self._process = _fork_server().Process(target=_run, args=(command, dict(os.environ), stdout, stderr))
-        self._process.start()
+    Its output goes to two open files. With `host`, it enters the namespaces of that process, as `nsenter` does.
+    """
+
+    def __init__(self, command, environment, stdout, stderr, host=None):
+        with Connection(os.dup(stdout.fileno())) as out, Connection(os.dup(stderr.fileno())) as err:
+            self._process = _fork_server().Process(target=_run, args=(command, dict(environment), out, err, host))
+            self._process.start()
         super().__init__(self._process.pid)
 
     def poll(self):
@@ -74,18 +84,21 @@ class Forked(psutil.Process):
 
 
 class _ForkingPopen(subprocess.Popen):
-    """Starts draftline's own children as Popen does, but runs their module in place of the final `exec`."""
+    """Starts draftline's children as Popen does, but runs their module in place of the final `exec`."""
 
     def __init__(self, args, *rest, **options):
-        if isinstance(args, list) and args[:4] == _CHILD_COMMAND and args[4].startswith("draftline"):
+        is_child = isinstance(args, list) and args[:4] == _CHILD_COMMAND
+        if is_child and (args[4].startswith("draftline") or SMALL_VLLM.items() <= options["env"].items()):
             prepare = options["preexec_fn"]
             options["preexec_fn"] = lambda: (prepare(), _become(args[4:], dict(options["env"])))
         super().__init__(args, *rest, **options)
 
 
-def _run(command, environment, stdout, stderr):
-    for stream, path in ((1, stdout), (2, stderr)):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream)
+def _run(command, environment, stdout, stderr, host):
+    os.dup2(stdout.fileno(), 1)
+    os.dup2(stderr.fileno(), 2)
+    for kind in ("net", "uts", "mnt") if host else ():
+        assert ctypes.CDLL(None).setns(os.open(f"/proc/{host}/ns/{kind}", os.O_RDONLY), 0) == 0
     subprocess.Popen = _ForkingPopen
     _become(command, environment)
 
@@ -97,6 +110,9 @@ def _become(command, environment):
         gc.freeze()  # The parent's objects must not be finalized here.
         gc.enable()
         atexit._clear()
+        atexit.register(multiprocessing.util._exit_function)
+        multiprocessing.set_start_method(None, force=True)
+        multiprocessing.resource_tracker._resource_tracker.__init__()  # Its pipe is closed below.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))

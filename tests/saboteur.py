@@ -12,14 +12,13 @@ import httpx
 import torch
 from safetensors.torch import load_file, save_file
 
-from commands import DRAFTLINE, background, started, wait_until
+from commands import started, wait_until
 from draftline.hidden_states.client import Client
 
 
 @contextmanager
 def serving(config, port, log, *overrides, env=None):
-    arguments = ["serve", config, f"server.port={port}", *overrides]
-    with background([*DRAFTLINE, *arguments], log, env) if env else started(*arguments, log=log) as process:
+    with started("serve", config, f"server.port={port}", *overrides, log=log, env=env) as process:
         wait_until(Client(f"http://127.0.0.1:{port}", 5).is_ready, process, log)
         yield process
 

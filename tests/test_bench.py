@@ -23,6 +23,7 @@ from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
+from preloaded import SMALL_VLLM
 
 pytestmark = pytest.mark.vllm
 
@@ -79,7 +80,7 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
 )
 def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, layer):
     drafter = train(tmp_path, dense, (layer, layer))
-    said = draftline("bench", write_config(tmp_path, dense, bench=LOAD)).stdout
+    said = draftline("bench", write_config(tmp_path, dense, server={"env": SMALL_VLLM}, bench=LOAD)).stdout
     *alone, _, served = rows = rows_of(tmp_path)
     (evaluated,) = compare([drafter], str(dense), ["sample:code"], Options(96, 12))
     print(said, evaluated)

@@ -1,6 +1,7 @@
 """The command line's promises: quick refusals, clean endings, and JSON alone where it is asked for."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def without_torch(*arguments):
 def test_help_needs_no_torch():
     done = without_torch("--help")
     assert done.returncode == 0
-    assert all(command in done.stdout for command in ("run", "serve", "train", "prepare", "inspect", "evaluate"))
+    listed = re.findall(r"^[│|] ([a-z-]+)  ", done.stdout, re.M)
+    assert {"run", "serve", "train", "prepare", "inspect", "evaluate"} <= set(listed)
 
 
 @pytest.mark.parametrize(

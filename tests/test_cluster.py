@@ -1,7 +1,6 @@
 """Two trainer nodes and two servers, each a host of its own: with its own network, name and /dev/shm."""
 
 import os
-import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 
@@ -9,7 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from commands import DRAFTLINE, background, draftline, read_metrics, read_status, wait_until, write_config
+from commands import (
+    background,
+    draftline,
+    on_host,
+    read_metrics,
+    read_status,
+    started,
+    wait_until,
+    write_config,
+)
 from engine import must, succeeds
 
 pytestmark = pytest.mark.slow
@@ -22,7 +30,7 @@ ENV = os.environ | {"VLLM_API_KEY": KEY}
 
 @contextmanager
 def hosts(folder):
-    """Yields for each host the words that run a command on it. They hang on a switch that nothing else is on."""
+    """Yields for each host the id of a process on it. The hosts are joined by a switch that nothing else is on."""
     if not succeeds("unshare", "--net", "--uts", "--mount", "ip", "link", "add", "switch", "type", "bridge"):
         pytest.skip("making hosts needs root and iproute2")
     names = "".join(f"{address} {name}\n" for name, address in {"localhost": "127.0.0.1", **ADDRESSES}.items())
@@ -36,30 +44,15 @@ def hosts(folder):
             command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", f"{script} && echo up && exec sleep 9999"]
             host = stack.enter_context(background([*command, name, folder / "hosts"], log := folder / f"{name}.boot"))
             wait_until(lambda: log.read_text() == "up\n", host, log)
-            return ["nsenter", "--net", "--uts", "--mount", f"--target={host.pid}"], host.pid
+            return host.pid
 
-        switch, entries = boot("switch")[0], {}
+        switch, pids = on_host(boot("switch")), {}
         must(*switch, "ip", "link", "add", "switch", "up", "type", "bridge")
         for name, address in ADDRESSES.items():
-            entries[name], pid = boot(name)
-            must(
-                *switch,
-                "ip",
-                "link",
-                "add",
-                name,
-                "up",
-                "master",
-                "switch",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                pid,
-            )
-            must(*entries[name], "sh", "-c", f"ip address add {address}/24 dev eth0 && ip link set eth0 up")
-        yield entries
+            pids[name] = pid = boot(name)
+            must(*switch, *f"ip link add {name} up master switch type veth peer eth0 netns {pid}".split())
+            must(*on_host(pid), "sh", "-c", f"ip address add {address}/24 dev eth0 && ip link set eth0 up")
+        yield pids
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +61,9 @@ def cluster(tmp_path_factory, dense):
         folder := tmp_path_factory.mktemp("cluster"), dense, data={"max_samples": 24}, handoff={"requests": 2}
     )
     with hosts(folder) as on, ExitStack() as stack:
-        command = [*DRAFTLINE, "serve", config, "server.host=0.0.0.0"]
+        command = ["serve", config, "server.host=0.0.0.0"]
         servers = [
-            stack.enter_context(background([*on[name], *command], folder / f"{name}.log", ENV))
+            stack.enter_context(started(*command, log=folder / f"{name}.log", env=ENV, host=on[name]))
             for name in ("server-a", "server-b")
         ]
         yield config, on, servers
@@ -94,7 +87,7 @@ def on_two_nodes(cluster, launcher, folder, *overrides):
         arguments = ["train", config, URLS, f"run.dir={folder}/run", *overrides]
         yield [
             stack.enter_context(
-                background([*on[f"node-{n}"], *launcher(n, folder), *arguments], folder / f"{n}.log", ENV)
+                background([*on_host(on[f"node-{n}"]), *launcher(n, folder), *arguments], folder / f"{n}.log", ENV)
             )
             for n in range(2)
         ]
@@ -136,6 +129,7 @@ def test_a_volume_that_the_nodes_don_t_share_is_named(tmp_path, cluster):
 
 def test_a_trainer_without_the_key_is_refused(tmp_path, cluster):
     config, on, _ = cluster
-    command = [*on["node-0"], *DRAFTLINE, "train", config, URLS, f"run.dir={tmp_path}"]
-    refused = subprocess.run(command, env=ENV | {"VLLM_API_KEY": "other"}, capture_output=True, text=True)
-    assert (refused.returncode, "Export its key as VLLM_API_KEY" in refused.stderr) == (2, True)
+    log, env = tmp_path / "log", ENV | {"VLLM_API_KEY": "other"}
+    with started("train", config, URLS, f"run.dir={tmp_path}/run", log=log, env=env, host=on["node-0"]) as trainer:
+        assert trainer.wait(120) == 2
+    assert "Export its key as VLLM_API_KEY" in log.read_text()

@@ -12,10 +12,12 @@ import huggingface_hub
 import psutil
 import pynvml
 import pytest
+import torch
 
 import targets
 from commands import draftline, write_config
 from draftline.config import load_config
+from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.launch.admission import admit
 from draftline.launch.doctor import gpus, host, memory
@@ -102,7 +104,7 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
         ({"ram": 64 * GIB}, [], "64.0 GiB of it for states", "Lower handoff.quota"),
         ({"free": {"draftline": GIB}}, [], "for a quota of 64.0 GiB", "on a fast disk"),
         ({"free": {"shm": 2**26}}, [], "NCCL needs", "--shm-size"),
-        ({"free": {"run": 50 * GIB}}, [], "80.6 GiB is needed for checkpoints", "RUNS_DIR"),
+        ({"free": {"run": 50 * GIB}}, [], "50.0 GiB free; .* is needed for checkpoints", "RUNS_DIR"),
     ],
 )
 def test_each_fault_is_found_with_its_fix(node, admitted, facts, overrides, finding, fix):
@@ -124,8 +126,25 @@ def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):
     assert (job.config.server.tensor_parallel, job.config.train.workers) == (1, 6)
 
 
-def test_the_kv_model_covers_what_vllm_s_planner_gives_the_reference_job(admitted):
-    assert 15 <= memory.kv_bytes(admitted("data.max_tokens=8192")[0]) / GIB < 16  # the planner gives 13 to 15
+def test_the_kv_model_covers_what_vllm_needs_for_the_reference_job(admitted):
+    """On one GPU, vLLM 0.32 reported that a cache of 16G holds 14,890 tokens of this target in extraction mode."""
+    job, _ = admitted("server.gpus=[0]", "server.tensor_parallel=1", "data.max_tokens=4160")
+    measured = 4160 * 16e9 / 14_890
+    # With less, the doctor passes a server that can't start. With much more, it refuses one that can.
+    assert measured <= memory.kv_bytes(job) < 2.5 * measured
+
+
+def test_the_disk_is_checked_for_the_checkpoints_that_exist_at_once(node, admitted):
+    """Two are kept, the best is kept too, and a new one is written before the oldest is deleted."""
+    job, placement = admitted("train.keep_checkpoints=2")
+    with torch.device("meta"):
+        parameters = sum(weight.numel() for weight in DrafterSpec.of(job.config, job.target).build().parameters())
+    checkpoint, drafter = parameters * 3 * 4, parameters * 2  # The weights and AdamW's two moments are in fp32.
+    node.free = {"run": 4 * checkpoint + drafter}
+    doctor(job, placement, verbose=False)
+    node.free["run"] -= 1
+    with pytest.raises(BadInput, match="is needed for checkpoints"):
+        doctor(job, placement, verbose=False)
 
 
 def test_gated_and_missing_weights(tmp_path, monkeypatch):
@@ -151,14 +170,16 @@ def test_the_command_on_this_machine(tmp_path, dense):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "device", "text"), [(2, "cpu", "right sum"), (3, "cpu", "hung"), (2, "no", "failed")])
-def test_a_real_all_reduce_passes_hangs_or_fails(tmp_path, size, device, text):
-    """Two ranks run. Told that they are three, they wait for ever."""
+@pytest.mark.parametrize(
+    ("ranks", "size", "device", "text"), [(2, 2, "cpu", "right sum"), (1, 2, "cpu", "hung"), (1, 1, "no", "failed")]
+)
+def test_a_real_all_reduce_passes_hangs_or_fails(tmp_path, ranks, size, device, text):
+    """A rank whose peer is never started waits for ever."""
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = [["draftline.launch.doctor.rank", str(tmp_path), device, str(rank), str(size)] for rank in range(2)]
+    commands = [["draftline.launch.doctor.rank", str(tmp_path), device, str(rank), str(size)] for rank in range(ranks)]
     probe = Probe("the group", tmp_path, [Child("", c, env, tmp_path / f"{i}.log") for i, c in enumerate(commands)])
     try:
-        finding = probe.finding(seconds=2 if text == "hung" else 60)
+        finding = probe.finding(seconds=1 if text == "hung" else 60)
     finally:
         probe.stop()
     assert text in finding.text

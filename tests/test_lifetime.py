@@ -13,6 +13,7 @@ import pytest
 from commands import (
     DRAFTLINE,
     background,
+    child_of,
     draftline,
     read_status,
     small_job,
@@ -45,7 +46,7 @@ def alive(processes):
         ("run", signal.SIGINT, "STOPPED", "Stopped before the end"),
         ("run", signal.SIGKILL, "STOPPED", "Stopped before the end"),
         ("launcher", signal.SIGKILL, "FAILED", "The trainer was killed outright"),
-        ("draftline.train.worker", signal.SIGKILL, "FAILED", "Worker 0 was killed by SIGKILL"),
+        ("worker-0", signal.SIGKILL, "FAILED", "Worker 0 was killed by SIGKILL"),
     ],
     ids=lambda value: getattr(value, "name", str(value).partition(" ")[0]),
 )
@@ -59,7 +60,7 @@ def test_after_a_signal_nothing_is_left(tmp_path, dense, victim, number, state, 
         wait_until(lambda: read_status(run).get("step", 0) > 1, command, log)
         family = command.children(recursive=True)
         by_role = {"run": command, "launcher": command.children()[0]}
-        (by_role.get(victim) or next(child for child in family if victim in child.cmdline())).send_signal(number)
+        (by_role.get(victim) or child_of(command, victim)).send_signal(number)
         assert command.wait(60) == (-number if (victim, number) == ("run", signal.SIGKILL) else 1)
         wait_until(lambda: not alive(family), bystander, log, seconds=30)
         assert bystander.poll() is None
@@ -82,7 +83,7 @@ def test_a_run_s_own_server_is_restarted_so_often_and_then_the_run_ends_with_a_c
             wait_until(lambda words=sign_of_life: words in log.read_text(), command, log)
             goal = read_status(run)["step"] + 10
             wait_until(lambda goal=goal: read_status(run)["step"] > goal, command, log)
-            next(child for child in command.children(recursive=True) if "serve" in child.cmdline()).kill()
+            child_of(command, "server").kill()
         assert command.wait(60) == 1
     status = read_status(run)
     assert "The server was killed by SIGKILL. Starting it again" in log.read_text()
@@ -122,7 +123,7 @@ def test_a_stop_whose_checkpoint_fails_says_so(tmp_path, dense):
     assert "resumes from the last checkpoint" not in log.read_text()
 
 
-def test_a_run_that_died_with_its_guardian_is_not_shown_as_live_and_stop_frees_its_volume(tmp_path, dense):
+def test_a_run_that_died_with_its_supervisor_is_not_shown_as_live_and_stop_frees_its_volume(tmp_path, dense):
     run, states = tmp_path / "run", tmp_path / "states"
     for folder in (run, states):
         folder.mkdir()

@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from commands import (
     DRAFTLINE,
     background,
+    child_of,
     draftline,
     read_metrics,
     read_status,
@@ -227,7 +228,7 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
 def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dense, browser, monkeypatch):
     for name, value in (("WANDB_MODE", "offline"), ("WANDB_ERROR_REPORTING", "false"), ("WANDB_CACHE_DIR", tmp_path)):
         monkeypatch.setenv(name, str(value))
-    sections = {"train": {"epochs": 5000, "validate_every": 20}, "monitor": {"tensorboard": True, "wandb": "trial"}}
+    sections = {"train": {"epochs": 5000, "validate_every": 10}, "monitor": {"tensorboard": True, "wandb": "trial"}}
     config, run, log = write_config(tmp_path, dense, **sections), tmp_path / "run", tmp_path / "log"
     with started("run", config, log=log) as trainer:
         draftline("status", run, "--wait=LOADING")
@@ -243,10 +244,7 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
                 expect(page.locator("#server-log")).to_contain_text("Uvicorn running")
                 expect(page.locator("#run-log")).to_contain_text("held-out acceptance length")
 
-                worker = next(
-                    its for its in trainer.children(recursive=True) if "draftline.train.worker" in its.cmdline()
-                )
-                worker.send_signal(signal.SIGKILL)
+                child_of(trainer, "worker-0").send_signal(signal.SIGKILL)
                 assert trainer.wait(90) == 1
                 expect(page.locator("#remedy")).to_contain_text(re.compile(r"dmesg.*resumes after step \d+"))
                 expect(page.locator("[aria-current]")).to_have_text("Training")

@@ -37,15 +37,16 @@ def served(tmp_path_factory, dense):
 
 
 @pytest.fixture(scope="module")
-def shelf(served):
-    folder = served[0].with_name("shelf")
+def extracted(served):
+    folder = served[0].with_name("extracted")
     draftline("extract", served[0], f"handoff.offline={folder}")
     return folder
 
 
-def test_offline_and_online_training_give_the_same_weights(tmp_path, served, shelf):
+def test_offline_and_online_training_give_the_same_weights(tmp_path, served, extracted):
     config, url = served
-    output = draftline("run", config, f"run.dir={tmp_path}/off", f"handoff.offline={shelf}").stdout
+    # One of the two starts new interpreters, so the weights also cannot depend on the seed of Python's hashes.
+    output = draftline("run", config, f"run.dir={tmp_path}/off", f"handoff.offline={extracted}", fresh=True).stdout
     draftline("run", config, f"run.dir={tmp_path}/on", f"server.urls={url}")
     off, on = (load_file(tmp_path / name / "drafter/model.safetensors") for name in ("off", "on"))
     torch.testing.assert_close(off, on, rtol=0, atol=0)
@@ -56,66 +57,69 @@ def test_offline_and_online_training_give_the_same_weights(tmp_path, served, she
     assert """--default-chat-template-kwargs '{"enable_thinking": false}'""" in output
 
 
-def test_extraction_does_again_only_what_is_missing_or_cut_short(tmp_path, served, shelf):
-    copy = shutil.copytree(shelf, tmp_path / "copy")
+def test_extraction_does_again_only_what_is_missing_or_cut_short(tmp_path, served, extracted):
+    copy = shutil.copytree(extracted, tmp_path / "copy")
     states_file(copy, 1).unlink()
     states_file(copy, 2).write_bytes(b"cut")
     whole = states_file(copy, 0).stat().st_mtime_ns
     extracting.extract(load_config(served[0], [f"handoff.offline={copy}", f"server.urls={served[1]}"]))
-    assert all(states_file(copy, row).read_bytes() == states_file(shelf, row).read_bytes() for row in range(12))
+    assert all(states_file(copy, row).read_bytes() == states_file(extracted, row).read_bytes() for row in range(12))
     assert states_file(copy, 0).stat().st_mtime_ns == whole
 
 
-def test_extraction_refuses_a_disk_too_small_and_a_folder_not_its_own(tmp_path, served, shelf, monkeypatch):
+def test_extraction_refuses_a_disk_too_small_and_a_folder_not_its_own(tmp_path, served, extracted, monkeypatch):
     def refused(folder, *overrides):
         with pytest.raises(BadInput) as refusal:
             extracting.extract(load_config(served[0], [f"handoff.offline={folder}", *overrides]))
         return str(refusal.value)
 
-    assert "begun with other data" in refused(shelf, "data.max_samples=5")
+    assert "begun with other data" in refused(extracted, "data.max_samples=5")
     assert "which extract did not write" in refused(served[0].parent)
     usage = extracting.psutil.disk_usage("/")
     monkeypatch.setattr(extracting.psutil, "disk_usage", lambda _: usage._replace(free=1024))
     assert "has 1.0KiB free" in refused(tmp_path / "new")
 
 
-def test_states_of_another_target_other_taps_or_other_data_are_refused(tmp_path, dense, shelf):
-    provenance = Provenance.read(shelf)
-    provenance.check(small_job(tmp_path, shutil.copytree(dense, tmp_path / "moved")), shelf)
+def test_states_of_another_target_other_taps_or_other_data_are_refused(tmp_path, dense, extracted):
+    provenance = Provenance.read(extracted)
+    provenance.check(small_job(tmp_path, shutil.copytree(dense, tmp_path / "moved")), extracted)
     weights = load_file(dense / "model.safetensors")
     save_file({name: weight * 1.01 for name, weight in weights.items()}, tmp_path / "moved/model.safetensors")
     with pytest.raises(BadInput, match="whose weights are not"):
-        provenance.check(small_job(tmp_path, tmp_path / "moved"), shelf)
+        provenance.check(small_job(tmp_path, tmp_path / "moved"), extracted)
     with pytest.raises(BadInput, match=r"target\.layers is \[0, 2, 3\]"):
-        provenance.check(small_job(tmp_path, dense, target={"layers": [0, 2, 3]}), shelf)
+        provenance.check(small_job(tmp_path, dense, target={"layers": [0, 2, 3]}), extracted)
     with pytest.raises(BadInput, match="extracted from other data: 1 of"):
-        OfflineStore(small_job(tmp_path, dense), shelf).check_holds([np.array([5, 6, 7])])
+        OfflineStore(small_job(tmp_path, dense), extracted).check_holds([np.array([5, 6, 7])])
 
 
-def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(tmp_path, dense, served, shelf):
+def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(tmp_path, dense, served, extracted):
     from datasets import load_from_disk
     from hs_connectors.transfer import FileTransfer
     from speculators.train.data import ArrowDataset
 
-    def its_reader(transfer, **options):
-        return ArrowDataset(256, shelf, transfer, hidden_states_dtype=torch.float32, **options)
+    def speculators_reader(transfer, **options):
+        return ArrowDataset(256, extracted, transfer, hidden_states_dtype=torch.float32, **options)
 
-    stored = its_reader(None, on_missing="raise")
-    live = its_reader(FileTransfer(tmp_path), vllm_endpoint=f"{served[1]}/v1")
-    assert len(stored) == 12
-    torch.testing.assert_close(stored[3], live[3], rtol=0, atol=0)
+    offline = speculators_reader(None, on_missing="raise")
+    live = speculators_reader(FileTransfer(tmp_path), vllm_endpoint=f"{served[1]}/v1")
+    assert len(offline) == 12
+    torch.testing.assert_close(offline[3], live[3], rtol=0, atol=0)
 
     # Its own folders have other row numbers than ours, bf16 states and no word of their origin.
     theirs, rows = tmp_path / "theirs", [7, 2, 5]
-    load_from_disk(shelf).select(rows).save_to_disk(theirs)
+    load_from_disk(extracted).select(rows).save_to_disk(theirs)
     states_file(theirs, 0).parent.mkdir()
     for new, old in enumerate(rows):
-        tensors = load_file(states_file(shelf, old))
+        tensors = load_file(states_file(extracted, old))
         save_file(tensors | {"hidden_states": tensors["hidden_states"].bfloat16()}, states_file(theirs, new))
     job = small_job(tmp_path, dense, data={"files": [str(theirs)], "max_samples": None})
     corpus, ours = prepare(job, None, lambda _: None)[0], OfflineStore(job, theirs)
     ours.check_holds(corpus[i].input_ids for i in range(3))
     job.config.handoff.dir.mkdir()
-    got, expected = load_file(ours.request_states(corpus[1].input_ids.tolist())), load_file(states_file(shelf, 2))
+    got, expected = (
+        load_file(ours.request_states(corpus[1].input_ids.tolist())),
+        load_file(states_file(extracted, 2)),
+    )
     torch.testing.assert_close(got, expected, rtol=0.01, atol=1e-3)
-    assert corpus[1].loss_mask.tolist() == stored.data[2]["loss_mask"].bool().tolist()
+    assert corpus[1].loss_mask.tolist() == offline.data[2]["loss_mask"].bool().tolist()

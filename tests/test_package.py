@@ -33,7 +33,8 @@ print(done.state, api.export("runs/smollm2-cpu", "out"))
 print(api.evaluate(["out"], {str(dense)!r}, ["sample:code"], api.Options(8, 2))[0].prompts, "prompts")
 """
     said = must(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert all(words in said for words in ("DONE Exported step", "2 prompts"))
+    assert re.search(r"^DONE Exported step \d+", said, re.M)
+    assert "2 prompts" in said.splitlines()
     assert {path.name for path in (site / "draftline/runs/monitor/page").iterdir()} >= {"index.html", "page.js"}
     assert list(site.glob("draftline-*.dist-info/licenses/LICENSE"))
 
@@ -59,25 +60,53 @@ def headings(page):
     }
 
 
+def code_in(page):
+    return "\n".join(re.findall(r"```.*?```|`.*?`", page.read_text(), re.S))
+
+
+def faults_of(page):
+    """Returns each link, command, flag and make target on a page that does not exist."""
+    faults, commands = [], typer.main.get_command(cli.app).commands
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        linked = page.parent / file if file else page
+        if not linked.exists() or (anchor and anchor not in headings(linked)):
+            faults.append(f"{file}#{anchor}")
+    for name, rest in re.findall(r"(?:^|`|\$ |bin/)draftline ([a-z][a-z-]*)([^`#&\n]*)", code_in(page), re.M):
+        if name not in commands:
+            faults.append(name)
+            continue
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        faults += [flag for flag in re.findall(r" (--[\w-]+)", rest) if flag not in flags]
+    targets = re.search(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.M)[1].split()
+    return faults + [name for name in re.findall(r"(?:^|`)make ([\w-]+)", code_in(page), re.M) if name not in targets]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_s_links_commands_and_targets_exist(page):
-    text, commands = page.read_text(), typer.main.get_command(cli.app).commands
-    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
-        assert (linked := page.parent / file if file else page).exists(), file
-        assert not anchor or anchor in headings(linked), f"{file}#{anchor}"
-    for name, rest in re.findall(
-        r"(?:^|`|\$ |bin/)draftline ([a-z-]+)([^`#&\n]*)", "\n".join(re.findall(r"```.*?```|`.*?`", text, re.S)), re.M
-    ):
-        assert set(re.findall(r" (--[a-z-]+)", rest)) <= {flag for its in commands[name].params for flag in its.opts}
-    targets = re.search(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.M)[1].split()
-    assert set(
-        re.findall(r"(?:^|`)make ([a-z-]+)", "\n".join(re.findall(r"```.*?```|`.*?`", text, re.S)), re.M)
-    ) <= set(targets)
+    assert faults_of(page) == []
 
 
-def test_the_manual_names_the_whole_api_tree_and_every_known_failure():
-    assert all(f"`{name}" in (ROOT / "docs/formats.md").read_text() for name in api.__all__)
-    tree = (ROOT / "README.md").read_text()
-    assert all(f"  {path.parent.name}/ " in tree for path in ROOT.glob("src/draftline/*/__init__.py"))
+def test_a_wrong_link_command_flag_or_target_is_noticed(tmp_path):
+    (page := tmp_path / "page.md").write_text(
+        "# A title\n[right](#a-title), [wrong](#a), [wrong](absent.md)\n"
+        "`draftline run --detach`, `draftline ru`, `draftline run --detach2`, `make test`, `make test2`"
+    )
+    assert faults_of(page) == ["#a", "absent.md#", "ru", "--detach2", "test2"]
+
+
+def test_the_manual_s_table_of_the_api_names_all_of_it_and_each_function_has_a_row():
+    section = (ROOT / "docs/formats.md").read_text().partition("## The Python API")[2].partition("\n## ")[0]
+    assert set(api.__all__) <= set(re.findall(r"`(\w+)[`(]", section))
+    first_column = " ".join(re.findall(r"^\|(.*?)\|", section, re.M))
+    assert set(re.findall(r"`(\w+)\(", first_column)) == {name for name in api.__all__ if name.islower()}
+
+
+def test_the_readme_s_tree_has_exactly_the_package_s_folders():
+    tree = (ROOT / "README.md").read_text().partition("\nsrc/draftline/ ")[2].partition("```")[0]
+    folders = {path.parent.name for path in ROOT.glob("src/draftline/*/__init__.py")}
+    assert set(re.findall(r"^  (\w+)/ ", tree, re.M)) == folders != set()
+
+
+def test_the_manual_names_every_known_failure():
     troubles = (ROOT / "docs/troubleshooting.md").read_text()
     assert [failure.pattern for failure in KNOWN if not re.search(failure.pattern, troubles)] == []

@@ -29,8 +29,8 @@ def test_a_layer_at_a_time_equals_the_whole_model_and_holds_one_layer(request, m
     from draftline.target import layerwise
 
     folder, decoders, most = request.getfixturevalue(model), [], []
-    hollow = layerwise._meta_decoder
-    monkeypatch.setattr(layerwise, "_meta_decoder", lambda target: decoders.append(hollow(target)) or decoders[0])
+    meta_decoder = layerwise._meta_decoder
+    monkeypatch.setattr(layerwise, "_meta_decoder", lambda target: decoders.append(meta_decoder(target)) or decoders[0])
 
     def count_weights(_):
         most.append(sum(not weight.is_meta for weight in decoders[0].parameters()))
@@ -57,7 +57,7 @@ def test_under_noise_that_exceeds_a_layer_s_step_the_right_tap_passes_and_its_ne
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory, dense):
-    folder, port = tmp_path_factory.mktemp("proof"), free_port()
+    folder, port = tmp_path_factory.mktemp("parity"), free_port()
     config = write_config(folder, dense, target={"layers": TAPS})
     with serving(config, port, folder / "server.log"):
         yield config, port, small_job(folder, dense, target={"layers": TAPS})
@@ -66,8 +66,8 @@ def real(tmp_path_factory, dense):
 def check_servers(real, choose=lambda *_: None, job=None, shared=None):
     job = job or real[2]
     with Saboteur(real[1], choose) as server:
-        proof = ParityCheck.of(job, IDS, CPU, lambda _: None)
-        return proof.check_servers([Client(server.url, 30)], shared or load_shared(job.target, CPU, torch.float32))
+        check = ParityCheck.of(job, IDS, CPU, lambda _: None)
+        return check.check_servers([Client(server.url, 30)], shared or load_shared(job.target, CPU, torch.float32))
 
 
 WRONG = {

@@ -32,6 +32,7 @@ from draftline.system.machine import free_port
 from draftline.target.fusing import causal_convolution
 from draftline.target.shared import load_shared
 from engine import must
+from preloaded import SMALL_VLLM
 
 MAX_TOKENS = 256
 CHUNK = 96  # vLLM's prefill takes this many tokens at a time
@@ -66,6 +67,8 @@ def served(request, tmp_path_factory):
     server = {"engine": engine, "port": free_port(), "batch_tokens": CHUNK}
     if engine == "vllm":
         server["extra_args"] = [f"--kv-cache-memory-bytes={KV_MEMORY[model]}"]
+    if (engine, model) == ("vllm", "hybrid"):  # The dense target's vLLM has all the processes that a user's has.
+        server["env"] = SMALL_VLLM
     taps = [3, 0, 5] if model == "dense" else [1, 3, 4]  # out of order, and with the dense model's last layer
     job = small_job(folder, request.getfixturevalue(model), server=server, target={"layers": taps})
     job.folder.path.mkdir()

@@ -4,21 +4,22 @@ import json
 import os
 import re
 import shlex
-import sys
 
 import httpx
 import pytest
 import torch
 
-from commands import background, draftline, read_metrics, wait_until, write_config, write_rows
-from draftline.commands.evaluate import evaluate
+from commands import draftline, read_metrics, started, wait_until, write_config, write_rows
+from draftline.commands.evaluate import compare
 from draftline.data.render import Renderer
 from draftline.data.rows import read_conversations
+from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.system.machine import free_port
 from draftline.system.node import data_path
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
+from preloaded import SMALL_VLLM
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -34,7 +35,7 @@ def serve_and_count(tmp_path, printed, dtype, prompts):
     arguments += ["--kv-cache-memory-bytes=1G", "--language-model-only"]
     arguments += ["--no-enable-prefix-caching"]  # for a hybrid, that needs Triton
     client = Client(f"http://127.0.0.1:{port}", 60)
-    with background([sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], log, os.environ | ENV) as vllm:
+    with started(*arguments, log=log, env=os.environ | ENV | SMALL_VLLM, module="vllm.entrypoints.cli.main") as vllm:
         wait_until(client.is_ready, vllm, log)
         texts = [client.generate(prompt, NEW_TOKENS)[0] for prompt in prompts]
         metrics = httpx.get(f"{client.url}/metrics").text
@@ -60,7 +61,7 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
         target,
         drafter=drafter,
         data={"max_samples": 48, "regenerate": True, "max_new_tokens": NEW_TOKENS},
-        server={"engine": engine},
+        server={"engine": engine, "env": SMALL_VLLM},
         train={"passes": 12, "anchors_per_token": 0.25, "lr": 3e-3},
     )
     printed = draftline("run", config).stdout
@@ -79,7 +80,7 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
         evaluated = json.loads(draftline("evaluate", drafter, *options).stdout)["acceptance_length"]
     else:  # in bf16 a random model soon writes other text, so vLLM's own text is scored
         monkeypatch.setattr(TargetModel, "generate", lambda _, batch, *__: [texts[prompts.index(p)] for p in batch])
-        evaluated = evaluate(str(drafter), str(target), file, NEW_TOKENS, None).acceptance_length
+        evaluated = compare([str(drafter)], str(target), [str(file)], Options(NEW_TOKENS))[0].acceptance_length
     print(f"{untrained=:.3f} {trained=:.3f} {evaluated=:.3f} {served=:.3f}")
 
     assert untrained < 1.05
