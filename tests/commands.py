@@ -118,7 +118,7 @@ def child_of(command, name):
         with suppress(OSError):
             if Path(f"/proc/{child.pid}/fd/1").readlink().name == f"{name}.log":
                 return child
-    raise AssertionError(f"No process writes {name}.log.")
+    return None
 
 
 def wait_until(condition, process, log, seconds=400):

@@ -36,6 +36,8 @@ _LIBRARIES = [
 # vLLM's CPU build then keeps its worker inside its engine's process, and so imports itself one time less.
 SMALL_VLLM = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _CHILD_COMMAND = [sys.executable, "-u", "-P", "-m"]
+# vLLM runs this once for each model class that is not yet in its cache.
+_VLLM_INSPECTION = [sys.executable, "-m", "vllm.model_executor.models.registry"]
 # The libraries read such variables as they are imported, so a fork would not notice a change.
 _READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "OMP_", "CUDA_VISIBLE_DEVICES", "XDG_", "HOME")
 
@@ -91,6 +93,8 @@ class _ForkingPopen(subprocess.Popen):
         if is_child and (args[4].startswith("draftline") or SMALL_VLLM.items() <= options["env"].items()):
             prepare = options["preexec_fn"]
             options["preexec_fn"] = lambda: (prepare(), _become(args[4:], dict(options["env"])))
+        elif args == _VLLM_INSPECTION:
+            options["preexec_fn"] = lambda: _become(args[2:], dict(os.environ))
         super().__init__(args, *rest, **options)
 
 
@@ -117,6 +121,7 @@ def _become(command, environment):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         sys.stdout, sys.stderr = (open(stream, "w", buffering=1, closefd=False) for stream in (1, 2))  # noqa: SIM115
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
         os.environ.clear()
         os.environ.update(environment)
         torch.seed()  # Two runs must not agree only because they inherit the same random numbers.

@@ -231,11 +231,15 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
     sections = {"train": {"epochs": 5000, "validate_every": 10}, "monitor": {"tensorboard": True, "wandb": "trial"}}
     config, run, log = write_config(tmp_path, dense, **sections), tmp_path / "run", tmp_path / "log"
     with started("run", config, log=log) as trainer:
+        wait_until(lambda: child_of(trainer, "server"), trainer, log)
+        (server := child_of(trainer, "server")).suspend()  # Or it would be ready before the page has opened.
         draftline("status", run, "--wait=LOADING")
         with background([*DRAFTLINE, "monitor", run, "--port=0"], said := tmp_path / "monitor.log") as monitor:
             wait_until(lambda: "Showing" in said.read_text(), monitor, said)
             with opened(browser, re.search(r"http://127.0.0.1:\d+", said.read_text())[0]) as page:
-                expect(page.locator("[aria-current]")).to_have_text(re.compile("Loading|Starting"))
+                expect(page.locator("#state")).to_have_text("LOADING")
+                expect(page.locator("[aria-current]")).to_have_text("Train")
+                server.resume()
                 expect(page.locator("#acceptance circle").nth(2)).to_be_attached(timeout=200_000)
                 expect(page.locator("#state")).to_have_text("TRAINING")
                 expect(page.locator("#acceptance")).to_contain_text("untrained: 1.0")
@@ -247,7 +251,7 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
                 child_of(trainer, "worker-0").send_signal(signal.SIGKILL)
                 assert trainer.wait(90) == 1
                 expect(page.locator("#remedy")).to_contain_text(re.compile(r"dmesg.*resumes after step \d+"))
-                expect(page.locator("[aria-current]")).to_have_text("Training")
+                expect(page.locator("[aria-current]")).to_have_text("Train")
 
     (events := EventAccumulator(str(run / "tensorboard"), tensor_size_guidance={"scalars": 0})).Reload()
     assert [event.step for event in events.Tensors("loss")] == [line["step"] for line in read_metrics(run)]

@@ -52,7 +52,7 @@ def test_offline_and_online_training_give_the_same_weights(tmp_path, served, ext
     torch.testing.assert_close(off, on, rtol=0, atol=0)
     assert not (tmp_path / "off/logs/server.log").exists()
     assert read_status(tmp_path / "off")["agreement"] < 0.1  # the target's weights are random
-    assert "see `draftline regenerate`" in output
+    assert "set data.regenerate=true" in output
     assert json.loads((tmp_path / "off/drafter/config.json").read_text())["draftline_thinking"] is False
     assert """--default-chat-template-kwargs '{"enable_thinking": false}'""" in output
 

@@ -11,8 +11,8 @@ import torch
 
 from commands import draftline, read_metrics, started, wait_until, write_config, write_rows
 from draftline.commands.evaluate import compare
+from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.data.rows import read_conversations
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.system.machine import free_port
@@ -68,9 +68,9 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
     untrained, trained = (line["acceptance_length"] for line in read_metrics(tmp_path / "run", "acceptance_length"))
     assert f"{trained:.2f} (untrained: {untrained:.2f})" in printed
 
-    conversations = list(read_conversations([data_path("sample:code")], 12))
-    file = write_rows(tmp_path / "prompts.jsonl", [{"prompt": c.messages[0]["content"]} for c in conversations])
-    prompts = [Renderer(str(target)).prompts(conversation)[0] for conversation in conversations]
+    questions = [json.loads(line)["prompt"] for line in data_path("sample:code").read_text().splitlines()]
+    file = write_rows(tmp_path / "prompts.jsonl", [{"prompt": question} for question in questions[:12]])
+    prompts = [prompt for _, prompt in read_prompts([str(file)], Renderer(str(target)), 999, None)]
     texts, served = serve_and_count(tmp_path, printed, dtype, prompts)
     drafter = tmp_path / "run" / "drafter"
     if dtype == "float32":
