@@ -1,8 +1,8 @@
 import pytest
 
 from commands import small_job
-from draftline.errors import RunFailed
-from draftline.hidden_states.sources import Server
+from draftline.errors import RunFailed, ServerFault
+from draftline.hidden_states.sources import ChildServer
 from draftline.system.known_failures import KNOWN, explain, recognise
 from draftline.system.logs import LogFollower, error_excerpt
 
@@ -42,9 +42,12 @@ def test_a_server_that_answers_500_before_it_dies_is_explained_from_its_log(tmp_
     job = small_job(tmp_path, dense)
     job.folder.log("server").parent.mkdir(parents=True)
     job.folder.log("server").write_text("torch.OutOfMemoryError: CUDA out of memory.\n" + "shutting down\n" * 20)
-    refused, other = RunFailed("The server at URL answered 500: See stack trace"), RunFailed("The loss is not finite.")
-    assert explain(str(Server(job).root_cause(refused))).startswith("A GPU ran out of memory.")
-    assert Server(job).root_cause(other) is other
+    refused, other = (
+        ServerFault("The server at URL answered 500: See stack trace"),
+        RunFailed("The loss is not finite."),
+    )
+    assert explain(str(ChildServer(job).root_cause(refused))).startswith("A GPU ran out of memory.")
+    assert ChildServer(job).root_cause(other) is other
 
 
 def test_a_log_is_followed_in_whole_plain_lines(tmp_path):

@@ -128,7 +128,7 @@ def test_two_workers_equal_one_also_when_one_gets_no_document(tmp_path, config, 
     draftline("train", config, f"run.dir={tmp_path}", "train.workers=2", "train.checkpoint_every=5")
     assert_like(tmp_path, one_worker)
     ours, theirs = (read_metrics(run, "validation_loss")[-1] for run in (tmp_path, one_worker))
-    assert ours == pytest.approx(theirs, rel=1e-3)
+    assert ours == {key: None if value is None else pytest.approx(value, rel=1e-3) for key, value in theirs.items()}
     scores = {line["step"]: line["acceptance_length"] for line in read_metrics(tmp_path, "acceptance_length")[1:]}
     *best, _, _ = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("checkpoints/*/manifest.json")))
     assert len(best) <= 1
