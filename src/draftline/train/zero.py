@@ -21,7 +21,8 @@ def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str,
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles C++ on a CPU
+    # We use none of DeepSpeed's own kernels. Left to itself, it probes for each, and compiles one of them on a CPU.
+    deepspeed.ops.__compatible_ops__ = {}
     timeout = timedelta(seconds=patience_seconds)
     if (address := urlsplit(rendezvous)).scheme == "tcp":  # of a store that torchrun or the launcher holds
         store = distributed.TCPStore(str(address.hostname), int(address.port or 0), timeout=timeout)
