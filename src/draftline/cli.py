@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that help and errors are quick."""
+"""Defines the command line. Each command imports what it needs when it runs, so that help and errors are quick."""
 
 import errno
 import json
@@ -31,13 +31,13 @@ Overrides = Annotated[
 ]
 TargetOption = Annotated[str, typer.Option("--target", metavar="MODEL", help="A Hub name or a folder.")]
 RunDir = Annotated[Path | None, typer.Argument(help="A run's folder. Default: the live or the last one in runs/.")]
-Paired = Annotated[bool, typer.Option("--paired", help="As the stack runs it: it ends when the other service does.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+Paired = Annotated[bool, typer.Option("--paired", help="Run as part of the stack, and end with the other service.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 DtypeOption = Annotated[Literal["bfloat16", "float32"] | None, typer.Option(help="Default: bfloat16 on a GPU.")]
-TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python that comes with the target.")]
+TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own Python code.")]
 
 _RESUMES = "The same command resumes the run."
-_GOES_ON = "The same command goes on from there."
+_CONTINUES = "The same command goes on from there."
 
 
 def _print_version(asked: bool) -> None:
@@ -49,7 +49,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-    _local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # DeepSpeed's launcher adds it
+    _local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # DeepSpeed's launcher adds this.
 ) -> None:
     """Trains DFlash drafters for speculative decoding, ready for vllm serve."""
 
@@ -58,9 +58,9 @@ def options(
 def run(
     config: ConfigFile,
     overrides: Overrides = None,
-    detached: Annotated[bool, typer.Option("--detach", help="Return once it has started.")] = False,
+    detached: Annotated[bool, typer.Option("--detach", help="Return once the run has started.")] = False,
 ) -> None:
-    """Run the server and the trainer as local processes, to the end."""
+    """Run the server and the trainer as local processes, until training ends."""
     from draftline.launch.admission import admit
     from draftline.launch.doctor.run import doctor
     from draftline.launch.pipeline import launch
@@ -87,11 +87,14 @@ def stop(run_dir: RunDir = None) -> None:
 def status(
     run_dir: RunDir = None,
     as_json: JsonOption = False,
-    wait: Annotated[State | None, typer.Option(case_sensitive=False, metavar="STATE", help="Block until then.")] = None,
-    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For --wait.")] = None,
+    wait: Annotated[
+        State | None, typer.Option(case_sensitive=False, metavar="STATE", help="Wait for this state.")
+    ] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="The limit for --wait.")] = None,
 ) -> None:
-    """Say where a run stands, or why it failed."""
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # looking for them reads every installed package's metadata
+    """Show a run's progress, or why it failed."""
+    # Looking for pydantic's plugins is slow, because it reads the metadata of every installed package.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
     from draftline.commands.status import show_status, wait_for
 
     show_status(wait_for(run_dir, wait, timeout) if wait else RunFolder.find(run_dir), as_json)
@@ -100,7 +103,7 @@ def status(
 @app.command()
 def monitor(
     run_dir: RunDir = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8600,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8600,
     host: Annotated[str, typer.Option(help="The page has no login, and shows the logs.")] = "127.0.0.1",
 ) -> None:
     """Serve a live page about a run, and its metrics for Prometheus."""
@@ -111,7 +114,7 @@ def monitor(
 
 
 @app.command()
-def configs(name: Annotated[str | None, typer.Argument(help="Print this one, to start your own from.")] = None) -> None:
+def configs(name: Annotated[str | None, typer.Argument(help="Print this config, to copy and edit.")] = None) -> None:
     """List the shipped configs. Any command takes one by its name."""
     from draftline.config.load import shipped_configs
 
@@ -126,9 +129,9 @@ def configs(name: Annotated[str | None, typer.Argument(help="Print this one, to 
 @app.command()
 def logs(
     run_dir: RunDir = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="To the end, and exit as the run does.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Follow the run, and exit with its status.")] = False,
 ) -> None:
-    """Print what a run has said since its last start."""
+    """Print a run's log since its last start."""
     from draftline.commands.status import show_logs
 
     show_logs(RunFolder.find(run_dir), follow)
@@ -148,11 +151,11 @@ def plan(
     config: ConfigFile,
     overrides: Overrides = None,
     run_dir: Annotated[
-        Path | None, typer.Option("--from", help="A run to learn from. Default: the job's own, or the target's last.")
+        Path | None, typer.Option("--from", help="A run to plan from. Default: the job's own, or the target's latest.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn a test run's rates into the job's hours, and its best GPU split, passes and anchor budget."""
+    """Estimate the job's hours from a test run, and find its best GPU split, passes and anchor budget."""
     from draftline.commands.plan import plan
 
     with redirect_stdout(sys.stderr):
@@ -189,7 +192,7 @@ def train(config: ConfigFile, overrides: Overrides = None, paired: Paired = Fals
 
 @app.command(hidden=True)
 def needs(config: ConfigFile, overrides: Overrides = None) -> None:
-    """What a config needs of the host, for the Makefile."""
+    """Print what a config needs from the host, for the Makefile."""
     from draftline.commands.needs import print_needs
 
     print_needs(_load(config, overrides))
@@ -216,23 +219,23 @@ def regenerate(
         int | None, typer.Option(min=1, max=4096, help="Conversations at once, for each server.")
     ] = None,
 ) -> None:
-    """Write the data anew with the target's own responses, on every GPU or through an API."""
+    """Rewrite the data with the target's own responses, on every GPU or through an API."""
     from draftline.launch.regenerate import Options, regenerate
 
-    with _stoppable(_GOES_ON):
+    with _stoppable(_CONTINUES):
         regenerate(_load(config, overrides), Options(out, url, model, temperature, concurrency))
 
 
 @app.command()
 def extract(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Write every document's states to handoff.offline, to train from with no server."""
+    """Write every document's hidden states to handoff.offline, for training without a server."""
     from draftline.jobs import preflight
 
     loaded = _load(config, overrides)
     preflight.require("train", "torch", "datasets")
     from draftline.launch.extract import extract
 
-    with _stoppable(_GOES_ON):
+    with _stoppable(_CONTINUES):
         extract(loaded)
 
 
@@ -241,8 +244,8 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="A data file, folder or glob.")],
     target: TargetOption,
     limit: Annotated[int | None, typer.Option(min=1, help="Rows to show. Default: 5, or all with --json.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="As data.max_tokens.")] = 4096,
-    thinking: Annotated[bool | None, typer.Option(help="As data.thinking. Default: the template's.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Like data.max_tokens.")] = 4096,
+    thinking: Annotated[bool | None, typer.Option(help="Like data.thinking. Default: the template's.")] = None,
     column: Annotated[list[str] | None, typer.Option(metavar="OURS=THEIRS", help="Such as prompt=ask.")] = None,
     as_json: JsonOption = False,
     trust_remote_code: TrustOption = False,
@@ -294,7 +297,9 @@ def export(
     ] = None,
     checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP")] = "last",
     dtype: DtypeOption = None,
-    target: Annotated[str | None, typer.Option(metavar="MODEL", help="If it has moved since the run.")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The target, if it has moved since the run.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
     from draftline.commands.export import export
@@ -307,7 +312,7 @@ def bench(config: ConfigFile, overrides: Overrides = None) -> None:
     """Time real vLLM with no speculation, with the target's MTP head, and with each drafter."""
     from draftline.evaluation.bench.run import bench
 
-    with _stoppable("The arms that were done are in the run's bench/."):
+    with _stoppable("The finished measurements are in the run's bench/."):
         bench(_load(config, overrides))
 
 
@@ -341,14 +346,14 @@ def main() -> None:
     try:
         app(prog_name="draftline")
     except DraftlineError as error:
-        _leave(str(error), error.exit_status)
+        _exit_with_message(str(error), error.exit_status)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        _leave(str(error), 1)
+        _exit_with_message(str(error), 1)
 
 
-def _leave(message: str, exit_status: int) -> None:
-    with suppress(OSError):  # the terminal may have closed
+def _exit_with_message(message: str, exit_status: int) -> None:
+    with suppress(OSError):  # The terminal may have closed.
         print(printable(f"draftline: {explain(message)}"), file=sys.stderr)
     sys.exit(exit_status)

@@ -1,8 +1,8 @@
-"""The failures that reach the user as a message, with no traceback."""
+"""These failures reach the user as a message, without a traceback."""
 
 
 class DraftlineError(Exception):
-    """Says what is wrong, where, and what to do about it."""
+    """The base class. Its message says what is wrong, where, and what to do about it."""
 
     exit_status = 1
 
@@ -14,12 +14,12 @@ class BadInput(DraftlineError):
 
 
 class RunFailed(DraftlineError):
-    """The input was sound, and something broke on the way."""
+    """The input was valid, but something failed while the job was running."""
 
 
 class ServerFault(RunFailed):
-    """The server, or what it wrote, is the cause. So its log may say more."""
+    """The server, or a file that it wrote, caused the failure, so the server's log may have more details."""
 
 
 class RetryableError(ServerFault):
-    """One that another try may not meet."""
+    """A failure that may not happen again, so the request is retried."""

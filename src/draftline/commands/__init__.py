@@ -1,1 +1,1 @@
-"""The bodies of the commands, which the command line and the Python API share."""
+"""Implements the commands. The command line and the Python API both call these modules."""

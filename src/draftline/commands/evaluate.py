@@ -1,4 +1,4 @@
-"""`draftline evaluate`: checks its input, which needs no torch, and then measures."""
+"""`draftline evaluate` checks its input before it imports torch, and then measures acceptance lengths."""
 
 import math
 import sys
@@ -37,13 +37,16 @@ def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Op
     target = read_target(node.placed_model(str(model)), options.trust_remote_code, serving.revision)
     _check(options, target)
     specs = {name: read_spec(name, target) for name in names}
-    room = target.max_positions - options.max_new_tokens
-    chosen = read_grouped_prompts(prompt_files, Renderer.of(target, serving), room, options.max_samples, options.seed)
+    max_length = target.max_positions - options.max_new_tokens
+    chosen = read_grouped_prompts(
+        prompt_files, Renderer.of(target, serving), max_length, options.max_samples, options.seed
+    )
     prompts, groups = [(source, ids) for source, ids, _ in chosen], np.array([group for *_, group in chosen], np.uint64)
     seen = {name: int(np.isin(groups, trained_prompts(name)).sum()) for name in specs}
     for name in filter(seen.get, specs):
         print(
-            f"WARNING: {name} was trained on {seen[name]:,} of these {len(prompts):,} prompts. That flatters it.",
+            f"WARNING: {name} was trained on {seen[name]:,} of these {len(prompts):,} prompts. "
+            "Its score may be too high.",
             file=sys.stderr,
         )
 
@@ -67,9 +70,9 @@ def _listed(names: Names, what: str) -> list[str]:
 
 
 def _check(options: Options, target: Target) -> None:
-    for name, least in (("max_new_tokens", 2), ("max_samples", 1), ("tree_nodes", 1), ("seed", 0)):
-        if (value := getattr(options, name)) is not None and value < least:
-            raise BadInput(f"{name} is {value}, and must be {least} at least.")
+    for name, minimum in (("max_new_tokens", 2), ("max_samples", 1), ("tree_nodes", 1), ("seed", 0)):
+        if (value := getattr(options, name)) is not None and value < minimum:
+            raise BadInput(f"{name} is {value}, and must be {minimum} at least.")
     if not 0 <= (options.temperature or 0) < math.inf:
         raise BadInput(f"--temperature is {options.temperature}. Give a number, or 0 for greedy decoding.")
     if options.top_p is not None and not 0 < options.top_p <= 1:
@@ -79,5 +82,5 @@ def _check(options: Options, target: Target) -> None:
     if options.decode and target.hybrid:
         raise BadInput(
             f"{target.name} has recurrent layers, which can't verify a tree in one pass. "
-            "Without --decode, the tree's acceptance length is counted all the same."
+            "Without --decode, the tree's acceptance length is still measured."
         )

@@ -1,4 +1,4 @@
-"""`draftline export`: a checkpoint's weights as a drafter's folder, with a model card."""
+"""`draftline export` writes a checkpoint's weights as a drafter's folder, with a model card."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from draftline.target.serving import ServingSettings
 class _Source:
     config: Config
     step: int
-    checkpoint: Path | None  # None for the run's drafter/
+    checkpoint: Path | None  # None means the run's drafter/ folder.
 
     @classmethod
     def choose(cls, folder: RunFolder, choice: str) -> Self:
@@ -37,8 +37,8 @@ class _Source:
 
     @classmethod
     def of(cls, checkpoint: Path) -> Self:
-        if (found := damage(checkpoint)) or not (manifest := Manifest.read(checkpoint)):
-            raise BadInput(f"{checkpoint} is damaged: {found}. Choose another with --checkpoint.")
+        if (problem := damage(checkpoint)) or not (manifest := Manifest.read(checkpoint)):
+            raise BadInput(f"{checkpoint} is damaged: {problem}. Choose another with --checkpoint.")
         return cls(parse_config(manifest.sections()), manifest.step, checkpoint)
 
 
@@ -50,7 +50,10 @@ def export(
     dtype: Literal["bfloat16", "float32"] | None = None,
     model: str | None = None,
 ) -> str:
-    """`run_dir` may be one of a run's checkpoints, and `model` the target's new place. Returns what was done."""
+    """Exports a checkpoint, and returns a message that says what was done.
+
+    `run_dir` is a run's folder or one of its checkpoints. `model` is the target's new location, if it has moved.
+    """
     run_dir, out = node.place(run_dir).resolve(), node.place(out)
     _check_folders(run_dir, out)
     if (run_dir / "manifest.json").is_file():
@@ -74,9 +77,9 @@ def export(
     weights = drafter.state_dict()
     if dtype not in (None, "bfloat16", "float32"):
         raise BadInput(f"The dtype is {dtype!r}. Give bfloat16 or float32.")
-    as_trained = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
-    head = None if tokens is None else load_shared(target, torch.device("cpu"), as_trained).head[tokens]
-    weights = {name: weight.to(as_trained) for name, weight in weights.items()}
+    weight_dtype = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
+    head = None if tokens is None else load_shared(target, torch.device("cpu"), weight_dtype).head[tokens]
+    weights = {name: weight.to(weight_dtype) for name, weight in weights.items()}
     card = model_card(config, spec, form, source.step, folder.metrics.read())
     contents = Contents(
         spec, weights, tokens, head, card=card, serving=ServingSettings.of(config), trained_steps=source.step

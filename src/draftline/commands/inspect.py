@@ -25,7 +25,7 @@ from draftline.data.tokenising import Settings, renderer_for, tokenise_batch
 from draftline.errors import BadInput
 from draftline.target.config import read_target
 
-_PROMPT_ALONE = "are prompts with no response. They serve for `regenerate`, `evaluate` and data.regenerate=true"
+_PROMPT_ONLY = "are prompts with no response. They can be used by `regenerate`, `evaluate` and data.regenerate=true"
 
 
 def inspect(
@@ -38,7 +38,7 @@ def inspect(
     columns: Mapping[str, str] | None = None,
     trust_remote_code: bool = False,
 ) -> None:
-    """Duplicates are shown too. A bad row is named on standard error, and passed over."""
+    """Prints the documents, including duplicates. A bad row is reported on standard error and skipped."""
     entry = {"path": printable(str(path)), "columns": dict(columns or {})}
     (checked,) = parse_config({"target": {"model": model}, "data": {"files": [entry]}}).data.sources
     check_sources([source := source_at(path, checked.columns)])
@@ -64,7 +64,7 @@ def inspect(
             print(f"Dropped {result}", file=sys.stderr)
             continue
         if result.turns:
-            result.notes.add(_PROMPT_ALONE)
+            result.notes.add(_PROMPT_ONLY)
             show(join_turns(result.turns)[0], origin)
             for earlier, message in pairwise(() if as_json else read_row(row, origin, source.columns).messages):
                 if earlier.get("unanswered"):
@@ -80,13 +80,14 @@ def inspect(
             for document in documents:
                 show(document, origin)
         summary.note_row(result)
-    if not report.conversations and _PROMPT_ALONE not in summary.notes:
+    if not report.conversations and _PROMPT_ONLY not in summary.notes:
         raise BadInput(printable(f"None of these rows of {path} is usable, for the reasons above."))
-    print(*[report] * bool(report.conversations), *summary.remarks(), sep="\n", file=sys.stderr)
+    totals = [report] if report.conversations else []
+    print(*totals, *summary.remarks(), sep="\n", file=sys.stderr)
 
 
 def _marked(document: Document, renderer: Renderer) -> Text:
-    """Supervised tokens are green, and between ⟦ and ⟧ for where there is no colour."""
+    """Returns the text with the supervised tokens in green, and between ⟦ and ⟧ for terminals without colour."""
     text = Text()
     for supervised, run in groupby(zip(document.input_ids, document.loss_mask, strict=True), key=lambda pair: pair[1]):
         piece = printable(renderer.tokenizer.decode([token for token, _ in run]))

@@ -1,4 +1,4 @@
-"""`draftline plan`: the advice, and how it is told."""
+"""`draftline plan` works out the best settings for a job, and formats them as text or JSON."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ class Advice:
     work: Workload
     configured: Forecast
     best: Forecast
-    gpus_per_server: int | None  # None where the GPUs are not ours to divide
+    gpus_per_server: int | None  # None if draftline can't divide the GPUs between the server and the trainer
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -76,13 +76,13 @@ class Advice:
     def _tensor_parallel(self) -> int:
         return self.job.config.server.tensor_parallel
 
-    def _row(self, name: str, its: Forecast) -> str:
-        setup = its.setup
+    def _row(self, name: str, estimate: Forecast) -> str:
+        setup = estimate.setup
         gpus = "shared" if self.measured.costs.shared else f"{setup.server_gpus} + {setup.workers}"
-        hours = f"{its.hours:,.1f}" if its.hours >= 1 else f"{its.hours:.2g}"
+        hours = f"{estimate.hours:,.1f}" if estimate.hours >= 1 else f"{estimate.hours:.2g}"
         return (
-            f"{name:15}{gpus:>8}{setup.epochs:8}{setup.passes:8}{setup.anchors_per_token:9.3g}{its.steps:10,}"
-            f"{hours:>8}{its.waiting:9.0%}"
+            f"{name:15}{gpus:>8}{setup.epochs:8}{setup.passes:8}{setup.anchors_per_token:9.3g}{estimate.steps:10,}"
+            f"{hours:>8}{estimate.waiting:9.0%}"
         )
 
     def _gpu_lists(self) -> str:
@@ -99,7 +99,7 @@ def plan(config: Config, run_dir: Path | None) -> Advice:
     if (model := measured.config.target.model) != config.target_name:
         raise BadInput(f"{measured.folder.path} is a run of {model}, and says nothing of {config.target.model}.")
     job = resolve(
-        _on_the_machine_of(measured.config, config).with_values({"drafter.init_optional": True}), Placement((), ())
+        _with_machine_settings(measured.config, config).with_values({"drafter.init_optional": True}), Placement((), ())
     )
     costs, train = measured.costs, job.config.train
     work = estimate_workload(job, Job(measured.config, job.target))
@@ -113,8 +113,8 @@ def plan(config: Config, run_dir: Path | None) -> Advice:
     return Advice(job, measured, work, forecast(costs, work, setup), best, size)
 
 
-def _on_the_machine_of(run: Config, config: Config) -> Config:
-    """What the config leaves to the machine is as it was in that run, wherever this is asked."""
+def _with_machine_settings(run: Config, config: Config) -> Config:
+    """Fills the config's unset hardware settings from the measured run, so that they don't depend on this machine."""
     server = config.server.filled(engine=run.server.engine)
     if not (server.gpus or server.replicas or server.tensor_parallel):
         server = server.filled(replicas=run.server.replicas, tensor_parallel=run.server.tensor_parallel)
@@ -123,7 +123,7 @@ def _on_the_machine_of(run: Config, config: Config) -> Config:
 
 
 def _fewest_workers(job: Job) -> int:
-    """Fewer share the optimizer's state among fewer GPUs."""
+    """Returns the fewest workers that fit in GPU memory. With fewer workers, each holds more optimizer state."""
     gpus, workers = machine.visible_gpus(), job.config.train.workers
     fitting = (n for n in range(1, workers) if not gpus or trainer_fits(job.with_values({"train.workers": n}), gpus))
     return next(fitting, workers)

@@ -1,4 +1,4 @@
-"""The hidden-state server: two engines behind vLLM's protocol."""
+"""`draftline serve` runs the hidden-state server. Both of its engines use vLLM's protocol."""
 
 import os
 
@@ -10,7 +10,7 @@ from draftline.server.replicas import serve_replicas
 from draftline.system import machine, node
 from draftline.system.storage import make_folder
 
-# Its output is read in logs, where bars and colours are noise.
+# The server's output goes to logs, which are harder to read with progress bars and colours.
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "NO_COLOR": "1"}
 
 

@@ -1,4 +1,4 @@
-"""`draftline serve-drafter`: the target with its drafter, for real requests."""
+"""`draftline serve-drafter` serves the target with its drafter, for real requests."""
 
 import shlex
 
@@ -12,7 +12,7 @@ from draftline.server.vllm_engine import start_vllm
 
 
 def serve_drafter(config: Config) -> None:
-    """Until interrupted. It takes the first of bench.drafters, or the run's own."""
+    """Serves until interrupted, with the first of bench.drafters or else the run's own drafter."""
     setup = Setup.of(config.with_values({"drafter.init": None}))
     job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
     if not config.bench.drafters and job.folder.status.path.exists() and job.folder.status.read().verdict == "worse":
@@ -21,11 +21,11 @@ def serve_drafter(config: Config) -> None:
             "Name the drafter to serve in bench.drafters."
         )
     preflight.check_port(job)
-    own = [
+    flags = [
         "--max-model-len=auto" if job.config.run.device == "cuda" else f"--max-model-len={job.config.data.max_tokens}"
     ]
-    own += [*job.serving.vllm_flags(), *serving_flags(job.target)]
-    arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *own)
+    flags += [*job.serving.vllm_flags(), *serving_flags(job.target)]
+    arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *flags)
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
     if job.config.run.device == "cpu":
         print(f"WARNING: {GREEDY_ONLY} Send a temperature of 0 with each request.", flush=True)
@@ -38,7 +38,10 @@ def serve_drafter(config: Config) -> None:
 
 
 def speculative_tokens(setup: Setup, drafter: str) -> int:
-    """The newest benchmark's best at its lowest concurrency, or else the whole block."""
+    """Returns the number of speculative tokens that did best at the lowest concurrency of the newest benchmark.
+
+    If the drafter has not been benchmarked, returns the number for its whole block.
+    """
     for report in filter(None, map(Report.read, sorted(setup.job.folder.bench.glob("*"), reverse=True))):
         if rows := [row for row in report.best() if row.arm == drafter]:
             return min(setup.drafters[drafter], min(rows, key=lambda row: row.concurrency).speculative_tokens)

@@ -1,4 +1,4 @@
-"""`draftline status` and `draftline logs`."""
+"""Implements `draftline status` and `draftline logs`."""
 
 import json
 import math
@@ -16,8 +16,8 @@ from draftline.runs.monitor.snapshot import Snapshot
 from draftline.runs.status import Phase, State
 from draftline.system.logs import LogFollower
 
-_ON_THE_WAY = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
-_SECONDS_TO_BEGIN = 60
+_STATE_ORDER = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
+_START_TIMEOUT_SECONDS = 60
 
 
 def show_status(folder: RunFolder, as_json: bool) -> None:
@@ -31,12 +31,12 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
 
 
 def wait_for(run_dir: Path | None, wanted: State, timeout_seconds: float | None = None) -> RunFolder:
-    """Until the run has reached that state, or gone well past it. Raises if it ends otherwise."""
+    """Waits until the run reaches the wanted state, or a later one without failing. Raises if it ends otherwise."""
     began = time.monotonic()
-    enough = _ON_THE_WAY[_ON_THE_WAY.index(wanted) :] if wanted in _ON_THE_WAY else [wanted]
+    accepted = _STATE_ORDER[_STATE_ORDER.index(wanted) :] if wanted in _STATE_ORDER else [wanted]
     limit = math.inf if timeout_seconds is None else timeout_seconds
-    folder = _await_start(run_dir, min(limit, _SECONDS_TO_BEGIN))
-    while (status := folder.observe()).state not in enough:
+    folder = _await_start(run_dir, min(limit, _START_TIMEOUT_SECONDS))
+    while (status := folder.observe()).state not in accepted:
         if status.state.is_final:
             raise RunFailed(f"The run is {status.state}, and will not be {wanted}. {status.error or ''}".strip())
         if time.monotonic() - began > limit:
@@ -46,7 +46,7 @@ def wait_for(run_dir: Path | None, wanted: State, timeout_seconds: float | None 
 
 
 def _await_start(run_dir: Path | None, seconds: float) -> RunFolder:
-    """A script may ask before the run has made its folder."""
+    """Waits for the run to appear, because a script may ask for it before it has created its folder."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(BadInput):
@@ -115,7 +115,7 @@ def _duration(seconds: float) -> str:
 
 
 def show_logs(folder: RunFolder, follow: bool) -> None:
-    """When following, ends as the run does, and with its exit status."""
+    """Prints the run's log. With `follow`, continues until the run ends, and exits with the run's exit status."""
     follower, shown = LogFollower(folder.log("run")), ""
     while True:
         live = follow and folder.is_live

@@ -1,4 +1,4 @@
-"""`draftline train`: alone, as the stack's trainer, or as one of a cluster."""
+"""`draftline train` runs the trainer alone, as the stack's trainer, or as one rank of a cluster."""
 
 from contextlib import nullcontext
 
@@ -9,7 +9,8 @@ from draftline.system.liveness import LivenessLock
 
 
 def train(config: Config, paired: bool) -> None:
-    with LivenessLock(volume_dir(config), "trainer").held() if paired else nullcontext():  # before the slow imports
+    # The lock is taken before the slow imports, because the server waits for it.
+    with LivenessLock(volume_dir(config), "trainer").held() if paired else nullcontext():
         from draftline.hidden_states.sources import LaunchMode
         from draftline.launch.admission import admit
         from draftline.launch.cluster import Cluster

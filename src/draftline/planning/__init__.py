@@ -1,1 +1,1 @@
-"""`draftline plan`: from a short run's measured costs to a job's hours, and the settings that cut them."""
+"""`draftline plan` uses the measured costs of a short run to estimate a job's hours and to find faster settings."""

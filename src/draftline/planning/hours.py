@@ -1,30 +1,30 @@
-"""The model of a job's time, and the search for better settings. Plain arithmetic."""
+"""Models how long a job takes, and searches for better settings. This module does only arithmetic."""
 
 from dataclasses import dataclass, replace
 
 from draftline.drafter.spec import DrafterSpec
 
-MOST_PASSES = 6  # that have been measured to be worth as many epochs
+MOST_PASSES = 6  # Up to this many passes were measured to train as well as the same number of epochs.
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds."""
+    """How many seconds each unit of work takes."""
 
     served_token: float  # on one of the server's GPUs
-    flop: float  # a useful one, on one worker
-    step: float  # besides its forward and backward passes: the reduction, the optimizer and the bookkeeping
+    flop: float  # one useful FLOP on one worker
+    step: float  # a step without its forward and backward passes: the reduction, the optimizer and the bookkeeping
     validated_anchor: float = 0  # on one worker
     checkpoint: float = 0
     startup: float = 0
-    shared: bool = False  # both sides take turns on one device
+    shared: bool = False  # whether the server and the trainer take turns on one device
     generated_token: float = 0  # while all GPUs regenerate
 
 
 @dataclass(frozen=True)
 class Workload:
     spec: DrafterSpec
-    tokens: float  # of the documents to train on
+    tokens: float  # the total length of the documents to train on
     supervised: float  # the share of tokens that can be anchors
     documents: float
     tokens_per_step: float
@@ -32,7 +32,7 @@ class Workload:
     max_steps: int | None = None
     validate_every: int = 500
     checkpoint_every: int = 500
-    generated_tokens: float = 0  # that the target must write first
+    generated_tokens: float = 0  # the tokens that the target must generate before training
 
 
 @dataclass(frozen=True)
@@ -70,22 +70,25 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
 
 
 def best_split(costs: Costs, work: Workload, setup: Setup, gpus_per_server: int, fewest_workers: int = 1) -> Forecast:
-    """The same training on the same number of GPUs, divided so that it ends soonest."""
+    """Returns the forecast for the split of the same GPUs between server and trainer that finishes soonest."""
     gpus = setup.server_gpus + setup.workers
     sizes = {setup.server_gpus, *range(gpus_per_server, gpus - fewest_workers + 1, gpus_per_server)}
     forecasts = [forecast(costs, work, replace(setup, server_gpus=n, workers=gpus - n)) for n in sorted(sizes)]
-    return min(forecasts, key=lambda its: its.hours)
+    return min(forecasts, key=lambda candidate: candidate.hours)
 
 
 def with_replay(setup: Setup) -> Setup:
-    """As many visits to each document, with epochs traded for passes, which cost the server nothing."""
+    """Replaces epochs with passes, which cost the server nothing. Each document is trained on as often as before."""
     visits = setup.epochs * setup.passes
     passes = max(n for n in range(setup.passes, max(MOST_PASSES, setup.passes) + 1) if visits % n == 0)
     return replace(setup, epochs=visits // passes, passes=passes)
 
 
 def use_idle_time(costs: Costs, work: Workload, start: Forecast) -> Forecast:
-    """More training in the time that the trainer would wait: passes first, as steps teach more, and then anchors."""
+    """Adds training to fill the time in which the trainer would wait for states.
+
+    Passes are added first, because more steps improve the drafter more than more anchors do. Anchors are added next.
+    """
     best = start
     while best.setup.passes < MOST_PASSES:
         more = forecast(costs, work, replace(best.setup, passes=best.setup.passes + 1))

@@ -1,4 +1,4 @@
-"""Finds a run to learn from, and reads its costs."""
+"""Finds a run to plan from, and computes its costs from its metrics."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from draftline.runs.folder import RunFolder
 from draftline.runs.rates import WARM_UP_STEPS, measured_steps
 
 FEWEST_STEPS = 10
-_MORE = "`make test-run` takes enough, and so does any run with train.min_steps=24."
+_ADVICE = "`make test-run` takes enough steps, and so does any run with train.min_steps=24."
 
 
 @dataclass(frozen=True)
@@ -23,38 +23,39 @@ class Measured:
     folder: RunFolder
     config: Config  # as that run resolved it
     costs: Costs
-    steps: int  # that the costs rest on
+    steps: int  # the number of steps from which the costs were computed
 
     @classmethod
     def find(cls, config: Config) -> Self:
-        """The job's own run if that has got far enough, and else the newest under runs/ with the same target."""
-        own, model = RunFolder(config.run_dir), config.target_name
-        refusals = []
-        for folder in (own, *RunFolder.newest_first()):
+        """Uses the job's own run if it has enough steps, or else the newest run under runs/ with the same target."""
+        job_folder, model = RunFolder(config.run_dir), config.target_name
+        errors = []
+        for folder in (job_folder, *RunFolder.newest_first()):
             with suppress(BadInput):
                 if load_config(folder.config).target.model == model:
                     try:
                         return cls.of(folder)
-                    except BadInput as refusal:
-                        refusals.append(refusal)
-        raise next(iter(refusals), BadInput(f"No run of {model} has measured this machine yet. {_MORE}"))
+                    except BadInput as error:
+                        errors.append(error)
+        raise next(iter(errors), BadInput(f"No run of {model} has measured this machine yet. {_ADVICE}"))
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
         config, status, lines = load_config(folder.config), folder.observe(), measured_steps(folder)
         seconds, waited, computing, flops, serving = _columns(lines, "seconds waited computing flops serving_seconds")
-        serving = np.diff(serving, prepend=0)  # in each step
-        # A server on the same device slows the trainer down, so then only steps in which it rests can tell.
+        serving = np.diff(serving, prepend=0)  # the server's time during each step
+        # A server on the same device slows the trainer down, so only steps in which it was idle are used.
         steady = (np.arange(len(lines)) >= WARM_UP_STEPS) & ((serving == 0) | (not status.shared_device))
         if steady.sum() < FEWEST_STEPS or not lines[-1]["served_tokens"]:
+            condition = " with the server at rest" if status.shared_device else ""
             raise BadInput(
                 f"{folder.path} has too few steps to plan from: {steady.sum()} after warm-up"
-                f"{' with the server at rest' * status.shared_device}, and {FEWEST_STEPS} are needed. {_MORE}"
+                f"{condition}, and {FEWEST_STEPS} are needed. {_ADVICE}"
             )
         flop = computing[steady].sum() / flops[steady].sum()
         step = max(0, (seconds - waited - computing)[steady].mean())
         busy = serving.sum()
-        if status.shared_device:  # part of the server's time was really the trainer's
+        if status.shared_device:  # Part of the time counted for the server was really used by the trainer.
             busy = max(busy / 4, busy - ((step + flop * flops) * np.minimum(1, serving / seconds)).sum())
         workers = config.train.workers
         costs = Costs(
@@ -71,7 +72,7 @@ class Measured:
 
 
 def server_gpus(config: Config) -> int:
-    """A server elsewhere counts as one, and so does a disk."""
+    """Returns the number of the server's GPUs. A remote server counts as one GPU, and so do offline states."""
     return choose_source(config).size(config)
 
 

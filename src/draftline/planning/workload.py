@@ -1,4 +1,4 @@
-"""How much work a job is, from a sample of its data."""
+"""Estimates the size of a job from a sample of its data."""
 
 from typing import NoReturn
 
@@ -15,11 +15,15 @@ from draftline.jobs.job import Job
 from draftline.planning.hours import Workload
 
 SAMPLE_ROWS = 1000
-STAND_IN_TOKENS = 1e9  # for data that isn't there yet
+STAND_IN_TOKENS = 1e9  # the size that is assumed for data that isn't available yet
 
 
 def estimate_workload(job: Job, measured: Job) -> Workload:
-    """The measured run's documents stand in for those that are missing, or that the target has yet to write."""
+    """Estimates the tokens, documents and anchors of a job.
+
+    If the job's data is not available, or the target has not generated it yet, the measured run's documents are used
+    instead.
+    """
     data, train = job.config.data, job.config.train
     rows = None
     if is_here(data):
@@ -32,15 +36,15 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
         sampled = job.with_values({"data.max_samples": limit})
     corpus, report = prepare(sampled, _no_responses, lambda _: None)
     rng = np.random.default_rng(0)
-    some = rng.permutation(len(corpus))[:SAMPLE_ROWS]
-    anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in some)
-    read = sum(source.read for source in report.sources) or report.conversations
-    tokens = STAND_IN_TOKENS if rows is None else report.tokens * rows / read
+    sample = rng.permutation(len(corpus))[:SAMPLE_ROWS]
+    anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in sample)
+    rows_read = sum(source.read for source in report.sources) or report.conversations
+    tokens = STAND_IN_TOKENS if rows is None else report.tokens * rows / rows_read
     validated = min(data.validation_share * tokens, data.validation_tokens)
     held_out = validated if data.split == "seeded" else data.validation_share * tokens
-    # Whole documents never quite fill a step.
+    # Whole documents never fill a step exactly, so a trial schedule measures the real tokens per step.
     order = Schedule(
-        rng.choice(some, 20_000),
+        rng.choice(sample, 20_000),
         corpus.lengths,
         seed=0,
         epochs=1,
@@ -51,7 +55,7 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
     return Workload(
         spec=DrafterSpec.of(job.config, job.target),
         tokens=tokens - held_out,
-        supervised=float(anchors / corpus.lengths[some].sum()),
+        supervised=float(anchors / corpus.lengths[sample].sum()),
         documents=float((tokens - held_out) / corpus.lengths.mean()),
         tokens_per_step=float(order.tokens.sum() / order.steps),
         held_out_tokens=validated,

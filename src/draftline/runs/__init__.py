@@ -1,1 +1,1 @@
-"""A run's folder, and the status, metrics and checkpoints that are stored in it."""
+"""Reads and writes a run's folder, with the status, metrics and checkpoints that are stored in it."""

@@ -1,4 +1,4 @@
-"""A run's checkpoints as files: what each says of itself, whether it is whole, and which are kept."""
+"""Reads the manifests of a run's checkpoints, checks their files for damage, and deletes old checkpoints."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ CHECKPOINT_FORMAT = 1
 BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
     "drafter.architecture": "dflash",
     "drafter.options": {},
-    "drafter.norm_eps": None,  # the target's
+    "drafter.norm_eps": None,  # None means the target's value.
     "data.deduplicate": False,
     "data.thinking": None,
     "data.temperature": None,
@@ -34,14 +34,14 @@ BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
 
 
 class Manifest(BaseModel, frozen=True, defer_build=True):
-    """What a checkpoint says about itself."""
+    """The contents of a checkpoint's manifest.json."""
 
     format: int = Field(default=CHECKPOINT_FORMAT, le=CHECKPOINT_FORMAT)
     step: int
     data_fingerprint: str
     settings: dict[str, Any]  # the resolved config, by dotted key
-    skipped_steps: int = 0  # those so far that left the weights as they were
-    acceptance_length: float | None = None  # if this step was validated
+    skipped_steps: int = 0  # the steps so far that did not update the weights
+    acceptance_length: float | None = None  # None unless this step was validated
     checksums: dict[str, int] = {}  # each part's CRC-32
 
     def setting(self, key: str) -> Any:
@@ -49,7 +49,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return self.settings[key] if key in self.settings else BEHAVIOUR_BEFORE_KEY.get(key)
 
     def sections(self) -> dict[str, dict[str, Any]]:
-        """Returns the settings as a config file has them."""
+        """Returns the settings nested by section, as they are in a config file."""
         sections: dict[str, dict[str, Any]] = {}
         for dotted, value in (BEHAVIOUR_BEFORE_KEY | self.settings).items():
             section, key = dotted.split(".")
@@ -58,7 +58,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self | None:
-        """None if it is damaged."""
+        """Returns a checkpoint's manifest, or None if the manifest is missing or damaged."""
         try:
             return cls.model_validate_json((checkpoint / "manifest.json").read_bytes())
         except ValidationError as error:
@@ -84,14 +84,14 @@ def checksum(path: Path) -> int:
 
 
 def damage(checkpoint: Path) -> str | None:
-    """What is wrong with it, if anything is. Reads all of it."""
+    """Reads a whole checkpoint, and returns a description of its damage, or None if it is intact."""
     if not (manifest := Manifest.read(checkpoint)):
         return "its manifest.json is missing or unreadable"
 
     def damage_to(name: str) -> str | None:
         part = checkpoint / name
         try:
-            intact = checksum(part) == manifest.checksums[name] if manifest.checksums else _has_its_length(part)
+            intact = checksum(part) == manifest.checksums[name] if manifest.checksums else _has_expected_size(part)
         except PermissionError as error:
             raise BadInput(f"Can't read {part}: {error.strerror}.") from error
         except OSError as error:
@@ -104,21 +104,24 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def best_of(checkpoints: list[Path]) -> Manifest | None:
-    """By held-out acceptance length. The later one wins a tie."""
+    """Returns the manifest with the highest held-out acceptance length. In a tie, the later step wins."""
     scored = [manifest for manifest in map(Manifest.read, checkpoints) if manifest and manifest.acceptance_length]
     return max(scored, key=lambda manifest: (manifest.acceptance_length, manifest.step), default=None)
 
 
 def prune(checkpoints: list[Path], keep: int) -> None:
-    """All but the last few and the best. Each loses its name first, so that none is ever seen in part."""
+    """Deletes all checkpoints except the last `keep` and the best one.
+
+    Each is renamed before it is deleted, so that nobody sees a partly deleted checkpoint.
+    """
     best = best_of(checkpoints)
     for old in checkpoints[:-keep]:
         if not (best and Manifest.read(old) == best):
             shutil.rmtree(old.rename(old.with_name(f".{old.name}")), ignore_errors=True)
 
 
-def _has_its_length(part: Path) -> bool:
-    """All that can be asked of a safetensors file with no checksum."""
+def _has_expected_size(part: Path) -> bool:
+    """Returns whether a safetensors file is as long as its header says. Without a checksum, no more can be checked."""
     size = part.stat().st_size
     with part.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -126,4 +129,4 @@ def _has_its_length(part: Path) -> bool:
             tensors = json.loads(file.read(min(length, 2**24)))
         except ValueError:
             return False
-    return 8 + length + max((its.get("data_offsets", [0])[-1] for its in tensors.values()), default=0) == size
+    return 8 + length + max((entry.get("data_offsets", [0])[-1] for entry in tensors.values()), default=0) == size

@@ -1,4 +1,4 @@
-"""A run's folder: what lives where."""
+"""Defines where each file is in a run's folder, and finds and locks such folders."""
 
 import fcntl
 import os
@@ -28,7 +28,7 @@ RUN_FORMAT = 1
 _LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
 _ORPHAN_SECONDS = 30
 KILLED = (
-    "The trainer was killed outright. If no one did that, the kernel did, for want of RAM: see `dmesg`. "
+    "The trainer was killed outright. If nobody killed it, the kernel did, because RAM ran out: see `dmesg`. "
     "Starting again resumes from the last checkpoint."
 )
 
@@ -39,7 +39,7 @@ class RunFolder:
 
     @classmethod
     def find(cls, named: Path | None) -> Self:
-        """The run that was named. Or else the live one under runs/, or the last to have started there."""
+        """Returns the named run. Without a name, returns the live run under runs/, or else the most recent one."""
         if named:
             if not (folder := cls(node.place(named).resolve())).status.path.is_file():
                 raise BadInput(f"No run has started in {folder.path}: it has no status.json.")
@@ -57,12 +57,12 @@ class RunFolder:
         """Returns the run in whose folder this drafter or checkpoint lies, if there is one."""
         path = Path(drafter)
         folder = cls(path.parents[1] if path.parent.name == "checkpoints" else path.parent)
-        is_its_own = path in (folder.drafter, folder.best) or path.parent.name == "checkpoints"
-        return folder if is_its_own and path.is_absolute() and folder.config.is_file() else None
+        belongs_to_run = path in (folder.drafter, folder.best) or path.parent.name == "checkpoints"
+        return folder if belongs_to_run and path.is_absolute() and folder.config.is_file() else None
 
     @classmethod
     def newest_first(cls) -> list[Self]:
-        """Those under runs/."""
+        """Returns the runs under runs/, starting with the one whose status changed last."""
         paths = [path for depth in ("*", "*/*") for path in node.place("runs").resolve().glob(f"{depth}/status.json")]
         return [cls(path.parent) for path in sorted(paths, key=lambda path: -path.stat().st_mtime)]
 
@@ -76,7 +76,10 @@ class RunFolder:
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """NFS keeps a folder's lock to one host, so a file in it is locked too."""
+        """Locks the folder for this run, and waits until the workers of a killed run have exited.
+
+        On NFS, a lock on a folder is seen by only one host, so a file in the folder is locked too.
+        """
         with locked_folder(self.path, "run.dir"), locked_folder(self.path, "run.dir", through=_LOCK):
             deadline = time.monotonic() + _ORPHAN_SECONDS
             while is_locked(self.path / _WORKERS_LOCK, shared_too=True):
@@ -86,11 +89,11 @@ class RunFolder:
             yield
 
     def enter_as_worker(self) -> None:
-        """For the rest of this process's life, which may outlast its launcher's by a checkpoint."""
+        """Holds the workers' lock until this process ends. A worker may outlive its launcher to save a checkpoint."""
         fcntl.flock(os.open(self.path / _WORKERS_LOCK, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
 
     def observe(self) -> Status:
-        """status.json, corrected for a run that is killed or frozen, and so can't say so."""
+        """Returns the status, corrected for a run that was killed or is frozen and so can't update status.json."""
         live = self.is_live
         try:
             status = self.status.read()
@@ -100,8 +103,8 @@ class RunFolder:
             return status
         if live:
             launcher = read_gauges(self.gauges("trainer").parent).get("trainer")
-            is_silent = status.is_overdue or (launcher and not launcher.is_fresh)
-            return status.model_copy(update={"state": State.STALLED}) if is_silent else status
+            is_stalled = status.is_overdue or (launcher and not launcher.is_fresh)
+            return status.model_copy(update={"state": State.STALLED}) if is_stalled else status
         return status.model_copy(update={"state": State.FAILED, "error": KILLED, "exit_status": 1})
 
     @property
@@ -118,7 +121,7 @@ class RunFolder:
 
     @property
     def best(self) -> Path:
-        """The export of the best step. It exists only if that is not the last step, which `drafter` holds."""
+        """The export of the best step. It exists only if the best step is not the last one, which is in `drafter`."""
         return self.path / "best"
 
     def trained_drafter(self) -> Path | None:
@@ -127,7 +130,7 @@ class RunFolder:
 
     @property
     def start_config(self) -> Path:
-        """The resolved config of the latest start. It becomes `config` once it is known to suit the checkpoints."""
+        """The resolved config of the latest start. It is copied to `config` once it is known to fit the checkpoints."""
         return self.path / ".start.yaml"
 
     @property
@@ -168,23 +171,23 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:08d}"
 
     def checkpoints(self) -> list[Path]:
-        """Finished ones, oldest first."""
+        """Returns the finished checkpoints, oldest first."""
         return sorted(self.path.glob("checkpoints/step-" + "[0-9]" * 8))
 
     def latest_checkpoint(self) -> Manifest | None:
-        """The last whose manifest can be read."""
+        """Returns the newest checkpoint manifest that can be read."""
         return next(filter(None, map(Manifest.read, reversed(self.checkpoints()))), None)
 
     def report_fault(self, text: str) -> None:
-        """For the launcher to show. A fault that heals must not pass unseen."""
+        """Logs a fault for the launcher to show, so that the user sees it even if the run recovers."""
         with suppress(OSError), self.log("faults").open("a", encoding="utf-8") as log:
             log.write(text + "\n")
 
     def start(self) -> None:
-        """Clears what the last start said, so that nothing stale is read. Its results stay."""
-        ours = [path for path in (self.config, self.drafter, self.best, self.metrics.path) if path.exists()]
-        if ours and not self.status.path.exists() and not self.checkpoints():
-            raise BadInput(f"{self.path} is not a run's folder, and {ours[0].name} would be lost. Change run.dir.")
+        """Clears the status and logs of the previous start, so that nothing stale is read. The results are kept."""
+        outputs = [path for path in (self.config, self.drafter, self.best, self.metrics.path) if path.exists()]
+        if outputs and not self.status.path.exists() and not self.checkpoints():
+            raise BadInput(f"{self.path} is not a run's folder, and {outputs[0].name} would be lost. Change run.dir.")
         logs = self.log("run").parent
         logs.mkdir(exist_ok=True)
         stale_logs = (
@@ -204,8 +207,12 @@ class RunFolder:
         self.status.reset()
 
     def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
-        """A run with a checkpoint keeps its config.yaml until the fingerprint shows that it can be resumed."""
-        import yaml  # these two are for writing alone, and `draftline status` is quicker without them
+        """Writes the resolved config, with the versions of the main packages.
+
+        A run that has a checkpoint keeps its old config.yaml until the data's fingerprint shows that it can be resumed.
+        """
+        # Only writing needs these two imports, and `draftline status` starts faster without them.
+        import yaml
 
         from draftline.system import machine
 

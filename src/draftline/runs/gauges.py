@@ -1,4 +1,4 @@
-"""gauges/: what each service's heartbeat has last read off its GPUs and the volume."""
+"""Reads gauges/, where each service's heartbeat stores its latest readings of the GPUs and the volume."""
 
 import time
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-SILENT_SECONDS = 20  # after which a heartbeat has stopped
+SILENT_SECONDS = 20  # A heartbeat counts as stopped when its last reading is this old.
 
 
 class GpuReading(BaseModel, frozen=True):
@@ -31,7 +31,7 @@ class Gauges(BaseModel, frozen=True):
 
 
 def read_gauges(folder: Path) -> dict[str, Gauges]:
-    """By service. The run's launcher is `trainer`."""
+    """Returns the readings by the name of the service. The run's launcher has the name `trainer`."""
     found = {}
     for path in sorted(folder.glob("*.json")):
         with suppress(OSError, ValidationError):

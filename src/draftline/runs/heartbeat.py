@@ -1,6 +1,6 @@
-"""Each service's heartbeat: what it reads off its GPUs and the volume, kept in the run's folder.
+"""Writes a service's heartbeat, which has readings of its GPUs and the volume, to the run's folder.
 
-The service takes the readings, as only it may see them: a container has its own GPUs and mounts.
+Each service takes its own readings, because a container has its own GPUs and mounts, which others may not see.
 """
 
 import socket
@@ -26,33 +26,36 @@ def heartbeat(
     volume: Path | None = None,
     quota: int | None = None,
 ) -> Iterator[None]:
-    over = threading.Event()
+    stopped = threading.Event()
 
     def beat() -> None:
         with ExitStack() as stack:
             with suppress(pynvml.NVMLError):
                 stack.enter_context(machine.nvml())
-            while not over.is_set():
-                readings = [its for gpu, label in gpus.items() if (its := _read_gpu(gpu, label))]
-                held = _bytes_in(volume) if volume else None
+            while not stopped.is_set():
+                readings = [reading for gpu, label in gpus.items() if (reading := _read_gpu(gpu, label))]
+                used = _bytes_in(volume) if volume else None
                 gauges = Gauges(
-                    time=time.time(), host=socket.gethostname(), gpus=readings, volume_bytes=held, quota_bytes=quota
+                    time=time.time(), host=socket.gethostname(), gpus=readings, volume_bytes=used, quota_bytes=quota
                 )
-                with suppress(OSError):  # a full disk is for the run to report
+                with suppress(OSError):  # The run itself reports a full disk.
                     file.parent.mkdir(exist_ok=True)
                     write_atomically(file, gauges.model_dump_json())
-                over.wait(BEAT_SECONDS)
+                stopped.wait(BEAT_SECONDS)
 
     (thread := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
     try:
         yield
     finally:
-        over.set()
+        stopped.set()
         thread.join(BEAT_SECONDS)
 
 
 def gpu_labels(role: str, visible: tuple[str, ...], listed: tuple[int, ...] | None = None) -> dict[str, str]:
-    """A container numbers its GPUs from 0, and the config has the host's numbers for them."""
+    """Returns a label for each visible GPU, with the host's number for it where that is known.
+
+    A container numbers its GPUs from 0, while the config lists them by the host's numbers.
+    """
     numbers = (
         sorted(listed) if listed and len(listed) == len(visible) and {*map(str, listed)} != {*visible} else visible
     )
@@ -63,7 +66,7 @@ def _read_gpu(gpu: str, label: str) -> GpuReading | None:
     with suppress(pynvml.NVMLError):
         handle, load = machine.gpu_handle(gpu), None
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-        with suppress(pynvml.NVMLError):  # a MIG slice doesn't say
+        with suppress(pynvml.NVMLError):  # A MIG slice does not report its load.
             load = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
         name = pynvml.nvmlDeviceGetName(handle)
         return GpuReading(
@@ -75,6 +78,6 @@ def _read_gpu(gpu: str, label: str) -> GpuReading | None:
 def _bytes_in(volume: Path) -> int:
     total = 0
     for path in volume.glob("*.safetensors"):
-        with suppress(OSError):  # it has just been deleted
+        with suppress(OSError):  # The file may have just been deleted.
             total += path.stat().st_size
     return total

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line an optimizer step, and one a validation."""
+"""Reads and writes metrics.jsonl, which has one line for each optimizer step and one for each validation."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,12 @@ from pydantic_core import from_json
 
 from draftline.system.storage import write_atomically
 
-OTHER_SET_PREFIX = "acceptance_length/"  # The name of a validation set that is scored apart follows this.
+OTHER_SET_PREFIX = "acceptance_length/"  # This is followed by the name of a separately scored validation set.
 _TAIL_BYTES = 2**17
 
 
 def position_keys(shares: Sequence[float]) -> dict[str, float]:
-    """Acceptance by position, for a line, which holds only numbers."""
+    """Returns the acceptance rate at each position under a key of its own, because a line holds only numbers."""
     return {f"accepted_at_{slot}": share for slot, share in enumerate(shares, 1)}
 
 
@@ -40,16 +40,19 @@ class MetricsFile:
         return list(self.lines_from(0)[0])
 
     def validations(self) -> dict[int, dict[str, Any]]:
-        """By step."""
+        """Returns the validation lines, by step."""
         return {line["step"]: line for line in self.read() if "acceptance_length" in line}
 
     def tail(self) -> list[dict[str, Any]]:
-        """The last few hundred lines, however long the file is."""
+        """Returns the last few hundred lines, without reading the rest of the file."""
         size = self.path.stat().st_size if self.path.exists() else 0
         return list(self.lines_from(max(0, size - _TAIL_BYTES), mid_line=size > _TAIL_BYTES)[0])
 
     def lines_from(self, offset: int, mid_line: bool = False) -> tuple[Iterator[dict[str, Any]], int]:
-        """And the offset after them. Whole lines only: a kill may leave part of one, and a loss of power zeros."""
+        """Returns the lines from a byte offset onwards, and the offset after them.
+
+        Only complete lines are returned, because a kill may leave part of a line, and a power failure may leave zeros.
+        """
         try:
             with self.path.open("rb") as file:
                 file.seek(offset)
@@ -59,6 +62,6 @@ class MetricsFile:
         return map(from_json, lines[mid_line:]), offset + sum(map(len, lines)) + len(lines)
 
     def rewind(self, step: int) -> None:
-        """Forgets the steps after a checkpoint, which will be taken again. At 0, forgets everything."""
+        """Removes the lines after a checkpoint's step, because those steps will be repeated. Step 0 removes all."""
         kept = [line for line in self.read() if step and line["step"] <= step]
         write_atomically(self.path, "".join(json.dumps(line) + "\n" for line in kept))

@@ -1,31 +1,32 @@
-"""How fast each side of a run has been, from its metrics."""
+"""Computes the throughput of a run's server and trainer from its metrics."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from draftline.runs.folder import RunFolder
 
-WARM_UP_STEPS = 4  # of each start: they fill allocators and queues
-_WAITING_ANYWAY = 0.1  # the share of the time that reading takes even when the states are there
+WARM_UP_STEPS = 4  # The first steps of each start fill allocators and queues, so they are not typical.
+_BASELINE_WAITING = 0.1  # the share of the time that reading takes even when the states are ready
 
 
 def measured_steps(folder: RunFolder, recent: bool = False) -> list[dict[str, Any]]:
-    """The lines of this start's steps. An earlier start may have had other GPUs."""
-    done, lines = folder.status.read().resumed_after, folder.metrics.tail() if recent else folder.metrics.read()
-    return [line for line in lines if line.get("computing") is not None and line["step"] > done]
+    """Returns the metrics of the steps since the latest start. An earlier start may have used other GPUs."""
+    resumed_after = folder.status.read().resumed_after
+    lines = folder.metrics.tail() if recent else folder.metrics.read()
+    return [line for line in lines if line.get("computing") is not None and line["step"] > resumed_after]
 
 
 @dataclass(frozen=True)
 class Rates:
-    server: float | None  # tokens a second, while it has work; None if it has had none since its first request
-    trainer: float  # tokens a second, waiting included, and each pass counted
+    server: float | None  # tokens per second while it has work; None if it has had no work since its first request
+    trainer: float  # tokens per second, including the time spent waiting and counting every pass
     waiting: float  # the share of the time in which the trainer waits for states
-    tflops: float  # useful, over all workers
+    tflops: float  # useful TFLOP/s, summed over all workers
     step_seconds: float = 0
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self | None:
-        """Over the last hundred steps."""
+        """Returns the rates over the last hundred steps, or None if no step has been measured."""
         measured = measured_steps(folder, recent=True)
         if not (steps := measured[WARM_UP_STEPS:][-100:] or measured):
             return None
@@ -36,7 +37,7 @@ class Rates:
 
     @property
     def bottleneck(self) -> Literal["server", "trainer"]:
-        return "server" if self.waiting > _WAITING_ANYWAY else "trainer"
+        return "server" if self.waiting > _BASELINE_WAITING else "trainer"
 
     def __str__(self) -> str:
         server = f"the server gives {self.server:,.0f} tokens/s while it has work; " if self.server else ""

@@ -1,4 +1,4 @@
-"""Acceptance lengths with their intervals, and the verdict on a run."""
+"""Estimates acceptance lengths with confidence intervals, and decides the verdict on a run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ Outcome = Literal["better", "worse", "can't tell"]
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    interval: tuple[float, float] | None  # of 95%, or None if there is only one sample
+    interval: tuple[float, float] | None  # the 95% confidence interval, or None if there is only one sample
 
     @classmethod
     def ratio(cls, above: Sequence[int], below: Sequence[int]) -> Self:
@@ -51,12 +51,12 @@ def sum_by_conversation(groups: Sequence[int], *counts: Sequence[int]) -> list[l
 
 
 class SetComparison(BaseModel, frozen=True):
-    """The starting drafter and the run's best one, on one set of held-out conversations."""
+    """Compares the starting drafter with the run's best one, on one set of held-out conversations."""
 
     conversations: int
     start: Estimate
     best: Estimate
-    ratio: Estimate  # of the best's acceptance length to the start's
+    ratio: Estimate  # the best drafter's acceptance length divided by the starting drafter's
 
     @property
     def outcome(self) -> Outcome:
@@ -67,11 +67,11 @@ class SetComparison(BaseModel, frozen=True):
 
 
 class Verdict(BaseModel, frozen=True):
-    """This is verdict.json."""
+    """The contents of verdict.json."""
 
     format: int = Field(default=VERDICT_FORMAT, le=VERDICT_FORMAT)
-    outcome: Outcome  # that of `held_out`
-    step: int  # of the best drafter
+    outcome: Outcome  # the outcome on `held_out`
+    step: int  # the step of the best drafter
     is_paired: bool
     held_out: SetComparison
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
@@ -80,9 +80,9 @@ class Verdict(BaseModel, frozen=True):
         write_atomically(path, self.model_dump_json(indent=2) + "\n")
 
     def __str__(self) -> str:
-        scores, few = self.held_out, self.held_out.conversations < FEWEST_CONVERSATIONS
+        scores, too_few = self.held_out, self.held_out.conversations < FEWEST_CONVERSATIONS
         return (
             f"{self.outcome}. Step {self.step:,} has {scores.ratio} times the start's acceptance length, on "
             f"{scores.conversations:,} held-out conversations"
-            + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if few else ".")
+            + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if too_few else ".")
         )

@@ -1,4 +1,4 @@
-"""status.json: where a run stands, as data."""
+"""Reads and writes status.json, which describes the current state of a run."""
 
 import errno
 import fcntl
@@ -22,7 +22,7 @@ class State(StrEnum):
     DONE = "DONE"
     FAILED = "FAILED"
     STOPPED = "STOPPED"
-    STALLED = "STALLED"  # never written: it is how a reader sees a live run whose heartbeat has stopped
+    STALLED = "STALLED"  # This is never stored. Readers report it for a live run whose heartbeat has stopped.
 
     @property
     def is_final(self) -> bool:
@@ -37,7 +37,7 @@ class Stage(StrEnum):
 
 
 class StageProgress(BaseModel, frozen=True):
-    """How far a stage other than training has come. Training has `step` and `steps`."""
+    """The progress of a stage other than training. Training reports its progress in `step` and `steps`."""
 
     done: int
     total: int
@@ -59,7 +59,7 @@ class Phase(StrEnum):
 class Status(BaseModel, frozen=True, defer_build=True):
     format: int = 1
     state: State = State.LOADING
-    stages: tuple[Stage, ...] = ()  # those that this run has
+    stages: tuple[Stage, ...] = ()  # the stages that this run goes through
     stage: Stage | None = None
     stage_started: float = 0  # seconds since 1970
     stage_progress: StageProgress | None = None
@@ -70,45 +70,45 @@ class Status(BaseModel, frozen=True, defer_build=True):
     steps: int | None = None
     loss: float | None = None
     acceptance_length: float | None = None  # on the held-out documents, as of validated_step
-    acceptance_interval: tuple[float, float] | None = None  # of 95%
+    acceptance_interval: tuple[float, float] | None = None  # the 95% confidence interval
     other_acceptance: dict[str, float] = {}  # on each of data.validation_files, and on the replayed data
     validated_step: int | None = None
-    verdict: str | None = None  # "better", "worse" or "can't tell", against the run's start
+    verdict: str | None = None  # "better", "worse" or "can't tell", compared with the starting drafter
     verdict_text: str | None = None
-    generation_rate: float | None = None  # the tokens a second that all GPUs together regenerated
+    generation_rate: float | None = None  # regenerated tokens per second, summed over all GPUs
     agreement: float | None = None  # the share of held-out response tokens that the target would itself choose
     resumed_after: int = 0  # the step of the checkpoint that this start began with
-    shared_device: bool = False  # the server and the trainer take turns on a CPU, or on one GPU
-    startup_seconds: float | None = None  # from this start to its first step
-    validation_rate: float | None = None  # anchors a second, in the last one
-    checkpoint_seconds: float | None = None  # how long the last one took to save
-    precision: str | None = None  # of the training step's products, and the reason if it is not what was asked for
-    proof: str | None = None  # what the start's check of the states showed
-    step_seconds: float | None = None  # how long the last one took, once its states had come
-    checkpoint_step: int | None = None  # the last that this start has saved
-    fetched_documents: int = 0  # by this start, the skipped ones included
+    shared_device: bool = False  # whether the server and the trainer take turns on a CPU, or on one GPU
+    startup_seconds: float | None = None  # the time from this start to its first step
+    validation_rate: float | None = None  # anchors per second in the last validation
+    checkpoint_seconds: float | None = None  # how long the last checkpoint took to save
+    precision: str | None = None  # the precision of the matrix products, and why, if it is not the requested one
+    proof: str | None = None  # the result of the parity check of the hidden states at the start
+    step_seconds: float | None = None  # how long the last step took after its states had arrived
+    checkpoint_step: int | None = None  # the step of the last checkpoint that this start has saved
+    fetched_documents: int = 0  # counted since this start, including the skipped ones
     skipped_documents: int = 0
     skipped_steps: int = 0
     error: str | None = None
-    exit_status: int | None = None  # of a run that failed
-    pid: int | None = None  # the launcher's, as its own container numbers them
+    exit_status: int | None = None  # set only if the run failed
+    pid: int | None = None  # the launcher's process id inside its own container
     started: float = 0  # seconds since 1970
     updated: float = 0
 
     @property
     def is_overdue(self) -> bool:
-        """Whether the workers should have spoken again by now."""
+        """Whether the workers should have updated the status again by now."""
         if self.phase == Phase.SAVING:
-            patience: float = STOP_GRACE_SECONDS
+            timeout: float = STOP_GRACE_SECONDS
         elif self.step_seconds and self.phase in (Phase.STEPPING, Phase.WAITING):
-            patience = max(20, 5 * self.step_seconds)
+            timeout = max(20, 5 * self.step_seconds)
         else:
-            patience = 120  # the first step and the first validation compile
-        return self.state == State.TRAINING and time.time() - self.updated > patience
+            timeout = 120  # The first step and the first validation include compilation.
+        return self.state == State.TRAINING and time.time() - self.updated > timeout
 
 
 class ProgressMeter:
-    """Estimates the time that is left from the pace since it was made."""
+    """Estimates the remaining time from the rate of progress since the meter was created."""
 
     def __init__(self, done: int, total: int, unit: str) -> None:
         self.done, self._total, self._unit = done, total, unit
@@ -121,7 +121,7 @@ class ProgressMeter:
 
 
 class StatusFile:
-    """Written by the launcher and by the workers."""
+    """Gives access to status.json, which both the launcher and the workers write."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -133,13 +133,13 @@ class StatusFile:
             except OSError as error:
                 if error.errno != errno.ESTALE or not self.path.parent.exists():
                     raise
-                time.sleep(0.05)  # on NFS, another host has just replaced it
+                time.sleep(0.05)  # On NFS, this means that another host has just replaced the file.
 
     def reset(self) -> None:
         self._write(Status(pid=os.getpid(), started=(now := time.time()), stage_started=now))
 
     def update(self, **changes: Any) -> None:
-        """Does nothing once the run has failed: the first failure is the cause, and the rest follow from it."""
+        """Updates the status, unless the run has failed. The first failure is kept, because it causes the others."""
         self._change(changes, unless={State.FAILED})
 
     def advance(self, phase: Phase, activity: str, **changes: Any) -> None:
@@ -147,7 +147,11 @@ class StatusFile:
         self._change(changes | {"phase": phase, "activity": activity}, unless={State.FAILED}, progress=1)
 
     def fail(self, error: str, exit_status: int = 1, overrule: bool = False) -> None:
-        """The launcher may overrule a worker, which can't see that the server or a peer died first."""
+        """Marks the run as failed.
+
+        With `overrule`, the launcher replaces the error of a worker, which can't see that the server or another worker
+        died first.
+        """
         changes = {"state": State.FAILED, "activity": "failed", "error": error, "exit_status": exit_status}
         self._change(changes, unless=set() if overrule else {State.FAILED})
 

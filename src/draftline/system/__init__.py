@@ -1,1 +1,1 @@
-"""Operating-system plumbing: files and locks, child processes, logs, threads, and what the machine offers."""
+"""Helpers for the operating system: files and locks, child processes, logs, threads and the machine's resources."""

@@ -1,4 +1,4 @@
-"""Known failures: what a library's words mean, and what to do."""
+"""Recognises known error messages of other libraries, and explains their cause and what to do."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Failure:
     remedy: str
 
 
-# One failure leads to others, so root causes come first, and the broken pipe that follows from any of them last.
+# One failure often causes others, so root causes are listed first. A broken pipe can follow any of them, so it is last.
 KNOWN = (
     Failure(
         r"Hybrid KV cache manager is disabled|failed to convert the KV cache specs",
@@ -23,12 +23,12 @@ KNOWN = (
     ),
     Failure(
         r"GatedRepoError|trying to access a gated repo|Cannot access gated repo",
-        "The model is gated, and the Hub did not let this token in.",
+        "The model is gated, and the Hub refused access with this token.",
         "Accept the model's terms on its Hub page, and set HF_TOKEN, in .env or in the environment.",
     ),
     Failure(
         r"contains custom code which must be executed",
-        "The model comes with Python of its own, which runs only if you ask for that.",
+        "The model includes its own Python code, which runs only if you allow it.",
         "Read that code. If you trust it, set target.trust_remote_code=true, or give --trust-remote-code.",
     ),
     Failure(
@@ -40,7 +40,7 @@ KNOWN = (
     Failure(
         r"Free memory on device .* is less than desired",
         "Another process holds memory on the server's GPUs.",
-        "`draftline doctor` names it. End it, or choose other GPUs.",
+        "`draftline doctor` names it. Stop that process, or choose other GPUs.",
     ),
     Failure(
         r"KV cache is needed, which is larger than|No available memory for the cache blocks",
@@ -50,7 +50,7 @@ KNOWN = (
     Failure(
         r"OutOfMemoryError|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED",
         "A GPU ran out of memory.",
-        "For a worker, lower train.pack_anchors, which leaves the update as it is. For the server, lower "
+        "For a worker, lower train.pack_anchors, which does not change the update. For the server, lower "
         "server.batch_tokens. Or give that side more GPUs.",
     ),
     Failure(
@@ -66,20 +66,20 @@ KNOWN = (
     ),
     Failure(
         r"killed by SIGKILL",
-        "Something killed the process outright. If no one did, the kernel did, for want of RAM.",
+        "The process was killed. If nobody killed it, the kernel did, because the machine ran out of RAM.",
         "Look for `Out of memory` in `dmesg`. If it is there, lower handoff.quota, or put handoff.dir on a disk.",
     ),
     Failure(
         r"BrokenPipeError|Worker proc \S+ died unexpectedly|EngineDeadError",
-        "One of the server's processes died, and the others only found its pipe broken.",
+        "One of the server's processes died, and the others then failed with a broken pipe.",
         "The first error in the log is the real one. If there is none, look for `Out of memory` in `dmesg`. "
-        "Keep --data-parallel-size out of server.extra_args: it has failed so in this mode.",
+        "Keep --data-parallel-size out of server.extra_args: it has caused this failure when serving hidden states.",
     ),
 )
 
 
 def recognise(output: str) -> tuple[Failure, str] | None:
-    """The deepest known failure in some output, and the first line that shows it."""
+    """Returns the known failure in the output that is closest to the root cause, and the first line that shows it."""
     for failure in KNOWN:
         if match := re.search(failure.pattern, output):
             start = output.rfind("\n", 0, match.start()) + 1
@@ -88,14 +88,14 @@ def recognise(output: str) -> tuple[Failure, str] | None:
 
 
 def explain(message: str) -> str:
-    """The message, after its cause and remedy if they are known."""
+    """Returns the message, with its cause and remedy in front of it if the failure is a known one."""
     if found := recognise(message):
         return f"{found[0].cause}{_REMEDY}{found[0].remedy}\n\n{message}"
     return message
 
 
 def split_explanation(explained: str) -> tuple[str, str | None, str]:
-    """The cause, the remedy where it stands apart, and the details."""
+    """Splits the result of `explain` into the cause, the remedy (None if there is no separate one) and the details."""
     cause, _, rest = explained.partition("\n")
     if not f"\n{rest}".startswith(_REMEDY):
         return cause, None, rest

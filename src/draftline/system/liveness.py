@@ -1,6 +1,7 @@
-"""How the stack's two containers know that the other lives: each holds a lock on a file in the volume.
+"""Lets each of the stack's two containers check that the other is alive.
 
-The kernel drops a lock with its process, however that ends, so this needs no Docker socket and no one watching.
+Each container holds a lock on a file in the shared volume. The kernel releases a lock when its process ends, for any
+reason, so this needs neither a Docker socket nor a monitoring process.
 """
 
 import fcntl
@@ -12,7 +13,7 @@ from typing import Literal
 
 from draftline.system.storage import is_locked, make_folder
 
-PATIENCE_SECONDS = 60  # Compose starts both containers at once
+PATIENCE_SECONDS = 60  # Compose starts both containers at the same time, so neither has to wait long.
 
 
 class LivenessLock:
@@ -22,7 +23,8 @@ class LivenessLock:
     @contextmanager
     def held(self) -> Iterator[None]:
         make_folder(self.path.parent, "handoff.dir")
-        with self.path.open("w") as file:  # emptied before it is lit, so nobody hears an earlier start
+        # The file is emptied before it is locked, so that nobody reads a message from an earlier start.
+        with self.path.open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
@@ -31,6 +33,7 @@ class LivenessLock:
         return is_locked(self.path)
 
     def appears(self) -> bool:
+        """Waits for the service to take its lock, and returns whether it did so in time."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not self.is_held:
             if time.monotonic() > deadline:
@@ -39,9 +42,11 @@ class LivenessLock:
         return True
 
     def say(self, text: str) -> None:
-        with suppress(OSError):  # on a full volume, the other side still sees the light go out
+        """Leaves a message for the other container. A zero byte marks its end."""
+        with suppress(OSError):  # If the volume is full, the other container still sees that the lock is released.
             self.path.write_text(text + "\0")
 
     def said(self) -> str | None:
+        """Returns the service's message, or None if it has not written a complete one."""
         text = self.path.read_text()
         return text[:-1] if text.endswith("\0") else None

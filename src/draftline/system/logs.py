@@ -1,4 +1,4 @@
-"""Reading another process's log: as it grows, and for its last words."""
+"""Reads another process's log, either while it grows or to find out why the process failed."""
 
 import re
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from draftline.system.known_failures import recognise
 
-_ERROR = re.compile(r"(^|[\])] )[\w.]+Error: ")  # a traceback's last line, after any prefix of the logger's
+_ERROR = re.compile(r"(^|[\])] )[\w.]+Error: ")  # the last line of a traceback, after any logger prefix
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -15,12 +15,12 @@ class LogFollower:
         self.log, self._offset = log, 0
 
     def new_lines(self) -> list[str]:
-        """The whole lines written since the last call."""
+        """Returns the complete lines that were written since the last call."""
         with suppress(FileNotFoundError), self.log.open("rb") as file:
             file.seek(self._offset)
-            whole = b"".join(file.read().rpartition(b"\n")[:2])
-            self._offset += len(whole)
-            return _plain_lines(whole)
+            complete = b"".join(file.read().rpartition(b"\n")[:2])
+            self._offset += len(complete)
+            return _plain_lines(complete)
         return []
 
 
@@ -33,16 +33,21 @@ def tail(log: Path, most_bytes: int) -> list[str]:
 
 
 def error_excerpt(log: Path, count: int = 8) -> str:
-    """The end of a log, after the earlier lines that say why: vLLM's processes fail one after another."""
+    """Returns the end of a log, preceded by the earlier lines that show the cause of a failure.
+
+    vLLM's processes fail one after another, so the last lines alone often do not show the cause.
+    """
     lines = tail(log, 2**20)
     earlier, last = lines[:-count], lines[-count:]
-    telling = [line for line in earlier if _ERROR.search(line)][:1]
-    if (known := recognise("\n".join(earlier))) and known[1] not in telling:
-        telling.append(known[1])
-    return "\n  ".join([f" From {log}:", *telling, *["..."] * bool(telling), *last]) if last else ""
+    causes = [line for line in earlier if _ERROR.search(line)][:1]
+    if (known := recognise("\n".join(earlier))) and known[1] not in causes:
+        causes.append(known[1])
+    if causes:
+        causes.append("...")
+    return "\n  ".join([f" From {log}:", *causes, *last]) if last else ""
 
 
 def _plain_lines(output: bytes) -> list[str]:
-    """Without colours, and with only the last state of a progress bar."""
+    """Splits the output into lines, removes colours, and keeps only the last state of a progress bar."""
     lines = _COLOUR.sub("", output.decode(errors="replace")).removesuffix("\n").split("\n") if output else []
     return [line.rstrip("\r").rpartition("\r")[2] for line in lines]

@@ -1,4 +1,4 @@
-"""What this machine offers, found without importing torch."""
+"""Finds this machine's GPUs, cores, memory, disks and network addresses, without importing torch."""
 
 import ctypes
 import ipaddress
@@ -16,13 +16,13 @@ import pynvml
 
 
 def local_url(host: str, port: int) -> str:
-    """Where this machine reaches a server that listens on that host."""
+    """Returns the URL at which this machine reaches a server that listens on that host and port."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def installed(package: str) -> str | None:
-    """A package's version, if it is there."""
+    """Returns a package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -39,12 +39,12 @@ def nvml() -> Iterator[None]:
 
 
 def gpu_handle(gpu: str) -> Any:
-    """NVML's, for a GPU as CUDA_VISIBLE_DEVICES names it."""
+    """Returns NVML's handle for a GPU that is named as in CUDA_VISIBLE_DEVICES."""
     return pynvml.nvmlDeviceGetHandleByIndex(int(gpu)) if gpu.isdigit() else pynvml.nvmlDeviceGetHandleByUUID(gpu)
 
 
 def visible_gpus() -> tuple[str, ...]:
-    """The GPUs that torch could use here, as CUDA_VISIBLE_DEVICES names them."""
+    """Returns the GPUs that torch could use here, named as in CUDA_VISIBLE_DEVICES."""
     if (installed("torch") or "").endswith("+cpu"):
         return ()
     try:
@@ -62,8 +62,10 @@ def cores() -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Has glibc keep large blocks. It would map each large tensor anew, and on a CPU the page faults can
-    cost as much as the arithmetic."""
+    """Tells glibc to keep large freed blocks and to reuse them.
+
+    Otherwise it maps new memory for each large tensor, and on a CPU the page faults can cost as much as the arithmetic.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):
@@ -71,7 +73,7 @@ def reuse_freed_memory() -> None:
 
 
 def ram() -> int:
-    """In bytes: the machine's, or this container's limit if that is less."""
+    """Returns the machine's RAM in bytes, or this container's limit if that is less."""
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -80,7 +82,7 @@ def ram() -> int:
 
 
 def capacity(folder: Path) -> int:
-    """The size in bytes of the file system that holds a folder, or that will."""
+    """Returns the size in bytes of the file system that holds a folder. The folder does not have to exist yet."""
     return psutil.disk_usage(str(nearest_existing(folder))).total
 
 
@@ -95,20 +97,23 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_towards(host: str) -> str | None:
-    """The network interface by which this machine would reach that host, unless it is loopback. Nothing is sent."""
+    """Returns the network interface through which this machine would reach a host, or None if that is loopback.
+
+    No packet is sent.
+    """
     with suppress(OSError):
         family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(address)
-            own = probe.getsockname()[0]
+            local_address = probe.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
-            if not is_loopback(own) and own in (its.address for its in addresses):
+            if not is_loopback(local_address) and local_address in (entry.address for entry in addresses):
                 return name
     return None
 
 
 def free_port(in_a_row: int = 1) -> int:
-    """The first of so many."""
+    """Returns the first of `in_a_row` consecutive free ports."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe, suppress(OSError, OverflowError):
             first: int = probe.getsockname()[1]

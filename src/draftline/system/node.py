@@ -1,6 +1,6 @@
-"""What the environment says about this node. The Makefile and Compose set these variables from .env.
+"""Reads this node's settings from environment variables, which the Makefile and Compose set from .env.
 
-They stand between the config and the command line: .env overrides the one, and is overridden by the other.
+These settings override the config file, and the command line overrides them.
 """
 
 import os
@@ -12,16 +12,16 @@ from draftline.errors import BadInput
 
 SAMPLE_PREFIX = "sample:"
 _SAMPLES = Path(__file__).parents[1] / "data" / "sample"
-_MOVED = {"runs": "DRAFTLINE_RUNS_DIR", "data": "DRAFTLINE_DATA_DIR"}
+_FOLDER_VARIABLES = {"runs": "DRAFTLINE_RUNS_DIR", "data": "DRAFTLINE_DATA_DIR"}
 
 
 def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a child that gets a resolved config, which .env must not override a second time."""
+    """Removes draftline's variables, for a child whose config is resolved and must not be overridden by .env again."""
     return {name: value for name, value in environment.items() if not name.startswith("DRAFTLINE_")}
 
 
 def gpu_list(service: str) -> tuple[int, ...] | None:
-    """The GPUs that .env gives to SERVER or to TRAINER."""
+    """Returns the GPUs that .env assigns to a service, which is SERVER or TRAINER."""
     text = os.environ.get(f"DRAFTLINE_{service}_GPUS", "").strip()
     try:
         return tuple(map(int, text.split(","))) if text else None
@@ -30,12 +30,15 @@ def gpu_list(service: str) -> tuple[int, ...] | None:
 
 
 def volume() -> Path | None:
-    """Where the stack's shared volume is mounted, in its containers."""
+    """Returns where the stack's shared volume is mounted, or None outside the stack's containers."""
     return Path(folder) if (folder := os.environ.get("DRAFTLINE_VOLUME")) else None
 
 
 def api_key() -> str | None:
-    """For the servers and their clients. vLLM reads this variable itself, so it is on no command line."""
+    """Returns the API key of the servers and their clients.
+
+    vLLM reads the same variable itself, so the key never appears on a command line.
+    """
     key = os.environ.get("VLLM_API_KEY")
     if key and not re.fullmatch(r"[!-~]+", key):
         raise BadInput("VLLM_API_KEY has a space, or a character that is not printable ASCII. Choose another key.")
@@ -43,12 +46,12 @@ def api_key() -> str | None:
 
 
 def place(path: str | Path) -> Path:
-    """An absolute path, with its links not yet followed. `runs/` and `data/` are where .env puts them."""
+    """Returns an absolute path, without following links. `runs/` and `data/` map to the folders that .env sets."""
     path = Path(path)
     first, *rest = path.parts or (".",)
-    if first in _MOVED and (folder := os.environ.get(_MOVED[first])):
+    if first in _FOLDER_VARIABLES and (folder := os.environ.get(_FOLDER_VARIABLES[first])):
         return Path(folder, *rest)
-    if first == "~" and (home := os.environ.get("DRAFTLINE_HOST_HOME")):  # a container's own home is another
+    if first == "~" and (home := os.environ.get("DRAFTLINE_HOST_HOME")):  # `~` means the host's home folder.
         return Path(home, *rest)
     return path.expanduser().absolute()
 
@@ -60,6 +63,6 @@ def data_path(name: str) -> Path:
 
 
 def placed_model(model: str) -> str:
-    """A model's name, as a path if it can only be one or is one here."""
+    """Returns an absolute path if the name looks like a path or is a folder here, and otherwise the name itself."""
     is_path = model.startswith(("/", ".", "~")) or model.count("/") > 1 or place(model).is_dir()
     return str(place(model).resolve()) if is_path else model

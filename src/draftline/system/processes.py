@@ -1,4 +1,4 @@
-"""Child processes that end when they are told to, and never outlive their parent."""
+"""Runs child processes that stop on request and never outlive their parent."""
 
 import ctypes
 import os
@@ -19,14 +19,14 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
 
 
 class Child:
-    """A Python module, run in a process group of its own. Only that group is ever signalled."""
+    """Runs a Python module in a new process group. Signals are only ever sent to that group."""
 
     def __init__(self, name: str, module: Sequence[str], env: Mapping[str, str], log: Path | None = None) -> None:
         self.name, self.log = name, log
         with ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", *module],  # -P: files in the working folder shadow nothing
+                [sys.executable, "-u", "-P", "-m", *module],  # -P keeps the working folder off sys.path.
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -43,7 +43,7 @@ class Child:
         self.process.terminate()
 
     def stop(self, grace_seconds: float) -> None:
-        """Asks, waits, and then kills whatever is left of the group."""
+        """Sends SIGTERM, waits for up to `grace_seconds`, and then kills what is left of the process group."""
         self.ask_to_stop()
         try:
             with suppress(subprocess.TimeoutExpired):
@@ -60,41 +60,43 @@ class Child:
         return f"{self.name} {how}."
 
     def exit_message(self) -> str:
-        """How it ended, and its last words."""
+        """Returns a message that says how the process ended, with an excerpt of its log."""
         return self.ending + (error_excerpt(self.log) if self.log else "")
 
 
 class Service:
-    """A child that is started again if it ends, so many times, unless it has never been ready."""
+    """A child that is restarted when it ends, up to `restarts` times. It is not restarted if it was never ready."""
 
     def __init__(
         self, start: Callable[[], Child], is_ready: Callable[[], bool], restarts: int, say: Callable[[str], None]
     ) -> None:
-        self._start, self._is_ready, self._restarts, self._say = start, is_ready, restarts, say
+        self._start, self._is_ready, self._restarts, self._log = start, is_ready, restarts, say
         self.child, self.has_served = start(), False
 
     def has_ended(self) -> bool:
-        """For good. It is restarted from here, so call this often, and from the main thread: a child ends with the
-        thread that started it."""
+        """Returns whether the service has ended permanently. If the child has ended and may be restarted, restarts it.
+
+        Call this often, and from the main thread, because a child ends when the thread that started it ends.
+        """
         if self.child.exit_status is None:
             self.has_served = self.has_served or self._is_ready()
             return False
         if not (self.has_served and self._restarts):
             return True
         self._restarts -= 1
-        self._say(f"{self.child.ending} Starting it again; server.restarts allows {self._restarts} more after this.")
+        self._log(f"{self.child.ending} Starting it again; server.restarts allows {self._restarts} more after this.")
         self.child.stop(grace_seconds=0)
         self.child = self._start()
         return False
 
 
 def stop_with_parent() -> None:
-    """Has the kernel send SIGTERM to this process when its parent ends."""
+    """Tells the kernel to send SIGTERM to this process when its parent ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def end_after_parent(seconds: float) -> None:
-    """Ends this process so long after its parent, whatever it hangs in by then."""
+    """Makes this process exit `seconds` after its parent has ended, even if it is hanging by then."""
     parent = os.getppid()
 
     def watch() -> None:
@@ -107,14 +109,15 @@ def end_after_parent(seconds: float) -> None:
 
 
 def adopt_orphans() -> None:
-    """Descendants that lose their parent become this process's children, so that it can still find them."""
+    """Makes descendants that lose their parent become children of this process, so that it can still find them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def interrupt_on_sigterm() -> None:
-    """Lets SIGTERM unwind the stack as Ctrl-C does, so that children are stopped on the way out.
+    """Makes SIGTERM raise KeyboardInterrupt, as Ctrl-C does, so that the cleanup code stops the children.
 
-    Only Ctrl-C interrupts a second time. Supervisors repeat SIGTERM, and that must not cut a checkpoint short.
+    Only Ctrl-C can interrupt a second time. Supervisors repeat SIGTERM, and that must not interrupt the saving of a
+    checkpoint.
     """
     interrupted = False
 

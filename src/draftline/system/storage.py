@@ -1,4 +1,4 @@
-"""Writing and locking that hold up when a process dies."""
+"""Writes and locks files in ways that stay correct when a process dies."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ from draftline.errors import BadInput
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
+    """Writes a file so that a reader sees either the old text or the new text, and never a part of it."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
@@ -27,8 +27,8 @@ def flush(path: Path) -> None:
 
 
 def publish(draft: Path, final: Path) -> None:
-    """Flushes a finished folder to disk, and only then gives it its name, in place of any older one."""
-    for file in draft.iterdir():  # safetensors ignores the umask, and another user may serve the drafter
+    """Flushes a finished folder to disk, and only then renames it to `final`, replacing any older folder there."""
+    for file in draft.iterdir():  # safetensors ignores the umask, and another user may have to serve the drafter.
         file.chmod(draft.stat().st_mode & 0o666)
     for path in (*draft.iterdir(), draft):
         flush(path)
@@ -52,14 +52,14 @@ def make_folder(folder: Path, key: str) -> None:
 
 @contextmanager
 def locked_folder(folder: Path, key: str, through: str | None = None) -> Iterator[None]:
-    """Keeps other runs out of a folder. The kernel drops the lock with the process, so it is never stale.
+    """Locks a folder against other runs. The kernel releases the lock when the process ends, so it is never stale.
 
-    The lock is on the folder itself, or `through` a file in it.
+    The lock is taken on the folder itself, or on the file in it that `through` names.
     """
     make_folder(folder, key)
     descriptor = os.open(folder / through, os.O_RDWR | os.O_CREAT, 0o666) if through else os.open(folder, os.O_RDONLY)
     try:
-        if not try_lock(descriptor, fcntl.LOCK_EX, seconds=0.5):  # whoever asks `is_locked` holds it for a moment
+        if not try_lock(descriptor, fcntl.LOCK_EX, seconds=0.5):  # `is_locked` holds the lock for a moment.
             raise in_use(folder, key)
         yield
     finally:
@@ -82,7 +82,7 @@ def is_locked(path: Path, shared_too: bool = False) -> bool:
 
 
 def try_lock(descriptor: int, kind: int, seconds: float = 0) -> bool:
-    """Whether the lock was granted within that time."""
+    """Tries to take a lock for up to `seconds`, and returns whether it succeeded."""
     deadline = time.monotonic() + seconds
     while True:
         try:

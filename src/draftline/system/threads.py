@@ -1,6 +1,6 @@
-"""Runs many requests at once.
+"""Runs many requests at the same time.
 
-The standard pool of threads is not used, because it holds up a process's exit until every request has been answered.
+The standard thread pool is not used, because it delays the exit of the process until every request has been answered.
 """
 
 import queue
@@ -19,26 +19,26 @@ _TICK_SECONDS = 0.5
 def as_completed(
     work: Callable[[Item], Result], items: Iterator[Item], threads: int, tick: Callable[[], None]
 ) -> Iterator[Result]:
-    """Yields each result as soon as it is ready, and calls `tick` twice a second. A failure of `work` is raised."""
+    """Yields each result as soon as it is ready, and calls `tick` twice a second. Re-raises any error of `work`."""
     tasks: queue.SimpleQueue[tuple[Item] | None] = queue.SimpleQueue()
     finished: queue.SimpleQueue[tuple[Result] | Exception] = queue.SimpleQueue()
     abandoned = threading.Event()
 
-    def serve() -> None:
+    def run_tasks() -> None:
         while (task := tasks.get()) and not abandoned.is_set():
             try:
                 finished.put((work(task[0]),))
             except Exception as error:
                 finished.put(error)
 
-    started, pending, ticked = 0, 0, 0.0
+    started, pending, last_tick = 0, 0, 0.0
     try:
         while True:
             for item in islice(items, 2 * threads - pending):
                 tasks.put((item,))
                 pending += 1
                 if started < threads:
-                    threading.Thread(target=serve, daemon=True).start()
+                    threading.Thread(target=run_tasks, daemon=True).start()
                     started += 1
             if not pending:
                 return
@@ -51,8 +51,8 @@ def as_completed(
                     raise outcome
                 pending -= 1
                 yield outcome[0]
-            if time.monotonic() - ticked > _TICK_SECONDS:
-                ticked = time.monotonic()
+            if time.monotonic() - last_tick > _TICK_SECONDS:
+                last_tick = time.monotonic()
                 tick()
     finally:
         abandoned.set()
@@ -63,11 +63,11 @@ def as_completed(
 def in_order(
     work: Callable[[Item], Result], items: Iterator[Item], threads: int, tick: Callable[[], None]
 ) -> Iterator[Result]:
-    """Does the same, and yields the results in the order of the items."""
+    """Works like `as_completed`, but yields the results in the order of the items."""
     early: dict[int, Result] = {}
-    due = 0
+    next_index = 0
     for index, result in as_completed(lambda pair: (pair[0], work(pair[1])), enumerate(items), threads, tick):
         early[index] = result
-        while due in early:
-            yield early.pop(due)
-            due += 1
+        while next_index in early:
+            yield early.pop(next_index)
+            next_index += 1

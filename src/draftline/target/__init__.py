@@ -1,1 +1,1 @@
-"""What a target checkpoint is: its config, its layers and the weights that a drafter shares."""
+"""Reads a target checkpoint: its config, its layers and the weights that it shares with a drafter."""

@@ -1,11 +1,11 @@
-"""Reads what a target is from its small files, with neither torch nor its weights."""
+"""Reads a target's description from its small files, without importing torch or loading weights."""
 
 from dataclasses import dataclass
 
 from draftline.errors import BadInput
 from draftline.target import files
 
-# Families whose RMSNorm multiplies by 1 + w rather than by w.
+# In these families, RMSNorm multiplies by 1 + w rather than by w.
 _ZERO_CENTRED_NORM = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma", "gemma2", "gemma3"}
 
 
@@ -27,15 +27,15 @@ class Target:
     tied_head: bool
     hybrid: bool
     multimodal: bool
-    attention_layers: int  # those that keep keys and values
+    attention_layers: int  # the number of layers that have a KV cache
     linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
-    trust_remote_code: bool = False  # whether Python that comes with it may run
-    mtp_layers: int = 0  # of a head of its own that drafts
+    trust_remote_code: bool = False  # whether the model's own Python code may run
+    mtp_layers: int = 0  # the number of layers in the model's own multi-token prediction head
     revision: str | None = None
 
     @property
     def locator(self) -> str:
-        """Its name with any revision, as the functions of `target.files` take it."""
+        """The name with any revision, in the form that the functions of `target.files` take."""
         return files.at_revision(self.name, self.revision)
 
 
@@ -55,7 +55,7 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
             architectures=tuple(outer.get("architectures") or ()),
             layers=text["num_hidden_layers"],
             hidden_size=hidden_size,
-            ffn_size=text.get("intermediate_size") or 3 * hidden_size,  # mixtures of experts may have none
+            ffn_size=text.get("intermediate_size") or 3 * hidden_size,  # A mixture of experts may not set it.
             heads=heads,
             kv_heads=text.get("num_key_value_heads") or heads,
             head_dim=text.get("head_dim") or hidden_size // heads,
@@ -82,7 +82,7 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
 
 
 def default_mask_token(target: Target) -> int:
-    """The last special token that no conversation uses, or else the embedding's last row."""
+    """Returns the last special token that no conversation uses, or else the last row of the embedding."""
     settings = files.read_json(target.locator, "tokenizer_config.json")
     template = files.find(target.locator, "chat_template.jinja")
     in_use = str([settings.get(key) for key in ("chat_template", "bos_token", "eos_token", "pad_token")])

@@ -1,7 +1,7 @@
-"""Batched decoding for a transformers model.
+"""Decodes a batch of prompts with a transformers model.
 
-`generate` copies the whole KV cache on every step, once to grow it and again to repeat it for grouped
-heads, and keeps computing finished rows. On a CPU that costs more than the model does.
+transformers' `generate` is not used. On every step it copies the whole KV cache twice, once to grow it and once to
+repeat it for grouped heads, and it keeps computing finished rows. On a CPU, that costs more than the model itself.
 """
 
 from collections.abc import Collection, Sequence
@@ -29,26 +29,26 @@ def decode(
 ) -> list[list[int]]:
     rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_side="left")
-    real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-    positions = (real.cumsum(1) - 1).clamp(min=0)
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
     cache = DynamicCache(config=model.config)
-    room = tokens.shape[1] + max(limits)
-    cache.layers = [_PreallocatedLayer(room) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    capacity = tokens.shape[1] + max(limits)
+    cache.layers = [_PreallocatedLayer(capacity) if type(layer) is DynamicLayer else layer for layer in cache.layers]
 
     outputs: list[list[int]] = [[] for _ in prompts]
-    batch = list(range(len(prompts)))  # the prompt in each row
+    batch = list(range(len(prompts)))  # the index of the prompt in each row
     unfinished = set(batch)
     while unfinished:
-        if len(unfinished) <= 0.8 * len(batch):  # dropping rows copies the cache, so wait for several
+        if len(unfinished) <= 0.8 * len(batch):  # Dropping rows copies the cache, so several are dropped together.
             keep = torch.tensor([row for row, i in enumerate(batch) if i in unfinished], device=model.device)
             cache.reorder_cache(keep)
-            tokens, real, positions = tokens[keep], real[keep], positions[keep]
+            tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
             batch = sorted(unfinished)
         logits = model(
-            tokens, attention_mask=real, position_ids=positions, past_key_values=cache, logits_to_keep=1
+            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
         ).logits
         tokens = choose(logits[:, 0], temperature, top_p, top_k)
-        real, positions = F.pad(real, (0, 1), value=1), positions[:, -1:] + 1
+        mask, positions = F.pad(mask, (0, 1), value=1), positions[:, -1:] + 1
         for i, token in zip(batch, tokens[:, 0].tolist(), strict=True):
             if i in unfinished:
                 outputs[i].append(token)
@@ -73,14 +73,14 @@ def choose(logits: Tensor, temperature: float, top_p: float = 1, top_k: int = 0)
 class _PreallocatedLayer(DynamicLayer):
     """One layer's cache, allocated once and filled in place."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, capacity: int) -> None:
         super().__init__()
-        self.room = room
+        self.capacity = capacity
 
     def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-            self.stores = [new.new_empty(*new.shape[:2], self.room, new.shape[3]) for new in (keys, values)]
+            self.stores = [new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
         start = self.get_seq_length()
         end = start + keys.shape[2]
         for store, new in zip(self.stores, (keys, values), strict=True):
@@ -95,7 +95,7 @@ class _PreallocatedLayer(DynamicLayer):
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Stock SDPA, except that a lone token's grouped heads act as several queries of one KV head."""
+    """Computes standard SDPA. For a single token, the grouped heads are treated as several queries of one KV head."""
     batch, heads, length, head_dim = query.shape
     if length > 1:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)

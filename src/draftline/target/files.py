@@ -10,7 +10,7 @@ from draftline.errors import BadInput
 
 
 def locate(model: str) -> str:
-    """A folder's absolute path, or else the Hub name as given."""
+    """Returns the absolute path if the model is a folder, and otherwise the Hub name as it was given."""
     path = Path(model).expanduser()
     if path.is_dir():
         return str(path.resolve())
@@ -30,7 +30,7 @@ def _repository(model: str) -> dict[str, Any]:
 
 
 def find(model: str, name: str) -> Path | None:
-    """One file of a located model, downloaded if need be. None if the model has no such file."""
+    """Returns the path of a model's file, and downloads it if needed. Returns None if the model has no such file."""
     if Path(model).is_absolute():
         path = Path(model, name)
         return path if path.is_file() else None
@@ -44,22 +44,22 @@ def find(model: str, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:
-        if name != "config.json":  # offline, a cached model is whatever its cache holds
+        if name != "config.json":  # Offline, a file that is not in the cache is assumed not to exist.
             return None
-        raise BadInput(f"{model} is not a folder, is not cached, and the Hub did not give it.") from error
+        raise BadInput(f"{model} is not a folder, is not cached, and could not be downloaded from the Hub.") from error
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise BadInput(
-            f"{model} is neither a folder nor a model that the Hub gives you. "
+            f"{model} is neither a folder nor a model that you can access on the Hub. "
             "Check the name; for a private model, export HF_TOKEN."
         ) from error
     except PermissionError as error:
         raise BadInput(
-            f"The model cache refuses this user: {error}. Change its owner, or choose another MODEL_CACHE or HF_HOME."
+            f"This user can't use the model cache: {error}. Change its owner, or choose another MODEL_CACHE or HF_HOME."
         ) from error
 
 
 def read_json(model: str, name: str) -> dict[str, Any]:
-    """A JSON file of a located model. Empty if the model has no such file."""
+    """Returns the contents of a model's JSON file, or an empty dict if the model has no such file."""
     path = find(model, name)
     try:
         return json.loads(path.read_bytes()) if path else {}
@@ -68,7 +68,7 @@ def read_json(model: str, name: str) -> dict[str, Any]:
 
 
 def shard_names(model: str) -> list[str]:
-    """The safetensors files of a located model."""
+    """Returns the names of a model's safetensors files."""
     index = read_json(model, "model.safetensors.index.json")
     return sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]
 
@@ -77,7 +77,7 @@ def shard_names(model: str) -> list[str]:
 class Weights:
     size: int = 0  # bytes
     to_download: int = 0
-    refusal: str = ""  # why they can't be had
+    refusal: str = ""  # the reason why the weights are not available
     remedy: str = ""
 
 
@@ -85,24 +85,27 @@ class Weights:
 def read_weights(model: str) -> Weights:
     index = read_json(model, "model.safetensors.index.json")
     paths = {shard: _local(model, shard) for shard in shard_names(model)}
-    here = sum(path.stat().st_size for path in paths.values() if path)
+    local_bytes = sum(path.stat().st_size for path in paths.values() if path)
     missing = [shard for shard, path in paths.items() if not path]
     if not missing:
-        return Weights(here)
+        return Weights(local_bytes)
     if Path(model).is_absolute():
-        return Weights(here, 0, f"{model} lacks {missing[0]}.", "Finish its download. Only safetensors are loaded.")
+        return Weights(
+            local_bytes, 0, f"{model} lacks {missing[0]}.", "Finish its download. Only safetensors are loaded."
+        )
 
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-    try:  # a gated model's config may be public or cached, so ask for a shard
-        one = get_hf_file_metadata(hf_hub_url(filename=missing[0], **_repository(model)), timeout=10).size or 0
+    try:  # A gated model's config may be public or cached, so access is checked on a shard.
+        url = hf_hub_url(filename=missing[0], **_repository(model))
+        shard_bytes = get_hf_file_metadata(url, timeout=10).size or 0
     except errors.GatedRepoError:
-        return Weights(here, 0, f"{model} is gated.", "Accept its terms on the Hub, and set HF_TOKEN in .env.")
-    except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        refusal = f"The Hub did not give {missing[0]} of {model} ({type(error).__name__})."
-        return Weights(here, 0, refusal, "Check the network and HF_TOKEN, or set target.model to a folder.")
-    size = int(index.get("metadata", {}).get("total_size") or here + one * len(missing))
-    return Weights(size, max(0, size - here))
+        return Weights(local_bytes, 0, f"{model} is gated.", "Accept its terms on the Hub, and set HF_TOKEN in .env.")
+    except Exception as error:  # The Hub's client also raises the errors of its HTTP library.
+        refusal = f"Can't download {missing[0]} of {model} from the Hub ({type(error).__name__})."
+        return Weights(local_bytes, 0, refusal, "Check the network and HF_TOKEN, or set target.model to a folder.")
+    size = int(index.get("metadata", {}).get("total_size") or local_bytes + shard_bytes * len(missing))
+    return Weights(size, max(0, size - local_bytes))
 
 
 def _local(model: str, name: str) -> Path | None:
@@ -111,6 +114,5 @@ def _local(model: str, name: str) -> Path | None:
 
     from huggingface_hub import try_to_load_from_cache
 
-    return (
-        Path(cached) if isinstance(cached := try_to_load_from_cache(filename=name, **_repository(model)), str) else None
-    )
+    cached = try_to_load_from_cache(filename=name, **_repository(model))
+    return Path(cached) if isinstance(cached, str) else None

@@ -1,4 +1,4 @@
-"""Compiles the parts of a transformers model that are many passes over memory for little arithmetic."""
+"""Compiles the parts of a transformers model that make many passes over memory and do little arithmetic."""
 
 import sys
 from functools import wraps
@@ -11,12 +11,15 @@ from transformers.activations import ACT2FN
 
 
 def fuse_small_kernels(decoder: nn.Module) -> None:
-    """The norms, the feed-forward blocks and a hybrid's convolutions. Whatever has another name stays as it is."""
+    """Compiles the norms, the feed-forward blocks and a hybrid's convolutions.
+
+    They are found by name, so a module with a different name is not changed.
+    """
     for module in decoder.modules():
         if type(module).__name__.endswith(("RMSNorm", "RMSNormGated", "MLP")):
             module.compile(dynamic=True)
     source: Any = sys.modules[type(decoder).__module__]
-    if source.__name__.endswith("qwen3_5"):  # its own quick kernel needs a package that has no wheels
+    if source.__name__.endswith("qwen3_5"):  # Its own fast kernel needs a package that has no wheels.
         compiled = torch.compile(causal_convolution, dynamic=True)
 
         @wraps(source.causal_conv1d_fn)

@@ -1,4 +1,4 @@
-"""The target in plain transformers and fp32, with only one layer's weights in memory at a time."""
+"""Runs the target in plain transformers and fp32, with only one layer's weights in memory at a time."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from draftline.target.shared import Tensors
 
 
 class Unsupported(Exception):
-    """Why this target can't be run a layer at a time."""
+    """The target can't be run one layer at a time. The message gives the reason."""
 
 
 @torch.no_grad()
@@ -33,19 +33,19 @@ def reference_states(
         raise Unsupported(f"its checkpoint stores {absent[0]} in another form")
     states: list[Tensor] = []
 
-    def fill(name: str, part: nn.Module, _inputs: Any) -> None:
+    def load_weights(name: str, part: nn.Module, _inputs: Any) -> None:
         on_layer(len(states))
         stored = [key for key in part.state_dict() if f"{name}.{key}" in tensors]
         weights = {key: tensors.read(f"{name}.{key}").to(device).float() for key in stored}
         part.load_state_dict(weights, strict=False, assign=True)
 
-    def empty(part: nn.Module, _inputs: Any, output: Any) -> None:
+    def record_and_unload(part: nn.Module, _inputs: Any, output: Any) -> None:
         states.append((output[0] if isinstance(output, tuple) else output)[0].cpu())
         part.to("meta")
 
     for name, part in parts.items():
-        part.register_forward_pre_hook(partial(fill, name))
-        part.register_forward_hook(empty)
+        part.register_forward_pre_hook(partial(load_weights, name))
+        part.register_forward_hook(record_and_unload)
     for buffer in decoder.buffers():
         buffer.data = buffer.to(device)
     decoder(input_ids=torch.tensor([input_ids], device=device), use_cache=False)
@@ -55,7 +55,7 @@ def reference_states(
 def _meta_decoder(target: Target) -> Any:
     if files.read_json(target.locator, "config.json").get("quantization_config"):
         raise Unsupported("it is quantised")
-    # A reference shares no quick kernel with what it checks.
+    # A reference must not share a fast kernel with the code that it checks.
     sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -1,4 +1,4 @@
-"""The whole target in transformers: its states for given text, and text of its own."""
+"""Runs the whole target in transformers, to compute hidden states and to generate text."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,9 @@ from draftline.target.decoding import ATTENTION, decode
 
 class TargetModel:
     def __init__(self, target: Target, device: torch.device, dtype: torch.dtype, model: Any = None) -> None:
-        """`model` stands in for the checkpoint's weights."""
+        """Loads the target. If `model` is given, it is used instead of the checkpoint's weights."""
         self.target, self.device = target, device
-        if device.type == "cpu":  # transformers calls flash-linear-attention wherever it is installed, GPU or not
+        if device.type == "cpu":  # transformers calls flash-linear-attention if it is installed, even on a CPU.
             sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(
@@ -36,8 +36,8 @@ class TargetModel:
 
     @torch.inference_mode()
     def states(self, documents: Sequence[Sequence[int]], layers: Sequence[int]) -> list[Tensor]:
-        """For each document, these layers' outputs as [tokens, layers, hidden_size], before any final norm."""
-        # Padding on the right needs no mask, in attention or in a recurrence: no token looks ahead.
+        """Returns these layers' outputs for each document, as [tokens, layers, hidden_size], before any final norm."""
+        # Padding on the right needs no mask, in attention or in a recurrence, because no token sees later ones.
         input_ids = pad_sequence([torch.tensor(ids) for ids in documents], batch_first=True).to(self.device)
         with self.tapping(input_ids, layers) as states:
             self.decoder(input_ids=input_ids, use_cache=False)
@@ -45,7 +45,7 @@ class TargetModel:
 
     @contextmanager
     def tapping(self, input_ids: Tensor, layers: Sequence[int]) -> Iterator[Tensor]:
-        """A forward pass on these tokens, within the block, fills [documents, tokens, layers, hidden_size]."""
+        """Yields a [documents, tokens, layers, hidden_size] tensor, which a forward pass inside the block fills."""
         shape = (*input_ids.shape, len(layers), self.target.hidden_size)
         states = torch.empty(shape, device=self.device, dtype=self.model.dtype)
 
@@ -59,7 +59,7 @@ class TargetModel:
 
     @torch.inference_mode()
     def next_tokens(self, last_states: Tensor) -> Tensor:
-        """The greedy choice after each token, from the last layer's output there."""
+        """Returns the greedy next token at each position, given the last layer's output at that position."""
         return self.model.get_output_embeddings()(self.decoder.norm.forward(last_states)).argmax(-1)
 
     def generate(
@@ -70,7 +70,7 @@ class TargetModel:
         top_p: float = 1,
         top_k: int = 0,
     ) -> list[list[int]]:
-        """Each continuation ends with a stop token, or at its limit of new tokens."""
+        """Returns a continuation of each prompt, which ends with a stop token or at its limit of new tokens."""
         return decode(self.model, prompts, limits, self.stop_tokens, temperature, top_p, top_k)
 
 
@@ -85,6 +85,6 @@ def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
         trust_remote_code=target.trust_remote_code,
         output_loading_info=True,
     )
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values.
         raise BadInput(f"The weights of {target.name} lack {len(missing)} tensors, such as {missing[0]}.")
     return model

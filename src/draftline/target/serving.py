@@ -1,4 +1,4 @@
-"""How the target will be served. Regeneration, validation, `evaluate`, `bench` and `serve` all follow this."""
+"""Describes how the target will be served. Regeneration, validation, `evaluate`, `bench` and `serve` all use this."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from draftline.system import node
 
 
 class Sampling(NamedTuple):
-    """These mean what they mean in vLLM. The defaults are greedy decoding."""
+    """Sampling parameters, with the same meaning as in vLLM. The defaults give greedy decoding."""
 
     temperature: float = 0
     top_p: float = 1
@@ -21,15 +21,16 @@ class Sampling(NamedTuple):
     def __str__(self) -> str:
         if not self.temperature:
             return "greedy"
-        limits = f", top-p {self.top_p:g}" * (self.top_p < 1) + f", top-k {self.top_k}" * (self.top_k > 0)
-        return f"at temperature {self.temperature:g}{limits}"
+        top_p = f", top-p {self.top_p:g}" if self.top_p < 1 else ""
+        top_k = f", top-k {self.top_k}" if self.top_k > 0 else ""
+        return f"at temperature {self.temperature:g}{top_p}{top_k}"
 
 
 class ServingSettings(BaseModel, frozen=True):
-    """A drafter's config.json keeps these, so that `evaluate` needs no config."""
+    """These settings are stored in a drafter's config.json, so that `evaluate` needs no config."""
 
     revision: str | None = None
-    chat_template: str | None = None  # its text
+    chat_template: str | None = None  # the text of the template
     chat_template_file: str | None = Field(default=None, exclude=True)
     template_kwargs: dict[str, Any] = {}
     thinking: bool | None = None
@@ -78,6 +79,6 @@ class ServingSettings(BaseModel, frozen=True):
 
 
 def chat_template_file(config: Config) -> Path | None:
-    """As in vLLM, `target.chat_template` is either a file or the template itself."""
+    """Returns the file that `target.chat_template` names, if any. As in vLLM, it may be the template itself instead."""
     given = config.target.chat_template
     return node.place(given).resolve() if given and "{" not in given else None

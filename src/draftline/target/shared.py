@@ -1,4 +1,4 @@
-"""Reads a target's tensors, and the three that a drafter needs: embedding, final norm and head."""
+"""Reads a target's tensors, including the three that a drafter needs: the embedding, the final norm and the head."""
 
 import hashlib
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _PREFIXES = ("model.language_model.", "language_model.model.", "language_model."
 
 @dataclass(frozen=True)
 class SharedWeights:
-    """Frozen, and outside any module, so that neither the optimizer nor a checkpoint sees them."""
+    """These weights are frozen and belong to no module, so neither the optimizer nor a checkpoint includes them."""
 
     embedding: Tensor  # [vocabulary, hidden_size]
     head: Tensor  # [vocabulary, hidden_size]
@@ -31,7 +31,7 @@ class SharedWeights:
 
 
 class Tensors:
-    """A target's tensors, by their names within its decoder. Only the shards that are read are downloaded."""
+    """Reads a target's tensors by their names within its decoder. Only the shards that are read are downloaded."""
 
     def __init__(self, target: Target) -> None:
         self._model, self._shards = target.locator, _shard_of_each_tensor(target.locator)
@@ -64,7 +64,10 @@ def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> Sha
 
 
 def weights_digest(target: Target) -> str:
-    """Of the final norm and the embedding's first rows: quick to read, and changed by nearly any training."""
+    """Returns a hash of the final norm and the embedding's first rows.
+
+    They are quick to read, and nearly any training changes them.
+    """
     tensors, digest = Tensors(target), hashlib.sha256()
     for name in ("norm.weight", "embed_tokens.weight"):
         digest.update(tensors.read(name, slice(256)).float().numpy().tobytes())

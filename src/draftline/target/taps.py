@@ -1,4 +1,4 @@
-"""Which layers the drafter reads. The only place that knows both ways to number them.
+"""Chooses the layers that the drafter reads. Only this module knows both ways to number them.
 
 A *tap* i is the output of layer i, counted from 0, as in `target.layers` and z-lab's configs.
 vLLM, speculators and transformers count the embedding as state 0, so their *state id* is i + 1.
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 def default_taps(layers: int, count: int = 5) -> tuple[int, ...]:
-    """Evenly spread from the second layer to the third from last, as the DFlash paper does."""
+    """Returns taps that are evenly spread from the second layer to the third from last, as in the DFlash paper."""
     first, last = (1, layers - 3) if layers >= 5 else (0, layers - 1)
     return tuple(sorted({round(first + i * (last - first) / (count - 1)) for i in range(count)}))
 
@@ -22,8 +22,9 @@ def from_state_ids(state_ids: Iterable[int]) -> tuple[int, ...]:
 
 
 def served_layers(taps: Iterable[int], layers: int) -> tuple[int, ...]:
-    """The layers in a state file: the taps, then the last layer, from which the labels come.
+    """Returns the layers in a state file: the taps, and then the last layer, from which the labels are computed.
 
-    Ascending, because vLLM returns them so, and each only once, because it fails on a repeat.
+    They are in ascending order, because vLLM returns them in that order. Each appears once, because vLLM fails on a
+    repeated layer.
     """
     return tuple(sorted({*taps, layers - 1}))

@@ -1,1 +1,1 @@
-"""The live page and the Prometheus metrics. They read a run's folder and never write to it."""
+"""Serves the live page and the Prometheus metrics. Both read a run's folder and never write to it."""

@@ -1,4 +1,4 @@
-"""A run's curves. The metrics are read once, as they grow, and thinned to a few hundred points."""
+"""Builds a run's curves. Each line of the metrics is read once, and a curve is reduced to a few hundred points."""
 
 import math
 from array import array
@@ -15,11 +15,11 @@ class History:
     def __init__(self, metrics: MetricsFile) -> None:
         self._metrics, self._offset = metrics, 0
         self._identity: object = None
-        self._steps = array("d")  # each one's number and loss
+        self._steps = array("d")  # the number and the loss of each step, in turn
         self._validations: list[dict[str, Any]] = []
 
     def curves(self, started: float) -> dict[str, Any]:
-        """`started` tells one start from the next, which rewrites the file."""
+        """Returns the curves. `started` identifies the run's latest start, because each start rewrites the metrics."""
         path = self._metrics.path
         if (identity := (started, path.stat().st_ino if path.exists() else None)) != self._identity:
             self._identity, self._offset, self._steps, self._validations = identity, 0, array("d"), []

@@ -1,4 +1,4 @@
-"""A snapshot in Prometheus' text format. A figure that is not known is left out."""
+"""Writes a snapshot in Prometheus' text format. Values that are not known are left out."""
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
@@ -18,17 +18,17 @@ def exposition(snapshot: Snapshot) -> bytes:
     for name, meaning, value in (
         ("step", "Optimizer steps taken", status.step),
         ("steps", "Optimizer steps in the whole run", status.steps),
-        ("loss", "Of the last step", status.loss),
-        ("acceptance_length", "On the held-out documents", status.acceptance_length),
-        ("left_seconds", "At the recent pace", snapshot.seconds_left),
-        ("updated_timestamp_seconds", "The run's last word", status.updated),
-        ("skipped_documents", "By this start", status.skipped_documents),
-        ("skipped_steps", "In the whole run", status.skipped_steps),
-        ("server_tokens_per_second", "While it has work", rates and rates.server),
-        ("trainer_tokens_per_second", "Each pass counted", rates and rates.trainer),
-        ("trainer_waiting_ratio", "The share of its time in which it waits for states", rates and rates.waiting),
-        ("volume_bytes", "States on the volume", snapshot.volume_bytes),
-        ("volume_quota_bytes", "handoff.quota", snapshot.quota_bytes),
+        ("loss", "The loss of the last step", status.loss),
+        ("acceptance_length", "Acceptance length on the held-out documents", status.acceptance_length),
+        ("left_seconds", "Time left in this stage at the recent rate", snapshot.seconds_left),
+        ("updated_timestamp_seconds", "When the run last updated its status", status.updated),
+        ("skipped_documents", "Documents skipped since the latest start", status.skipped_documents),
+        ("skipped_steps", "Steps skipped in the whole run", status.skipped_steps),
+        ("server_tokens_per_second", "Server throughput while it has work", rates and rates.server),
+        ("trainer_tokens_per_second", "Trainer throughput, counting every pass", rates and rates.trainer),
+        ("trainer_waiting_ratio", "The share of time that the trainer waits for states", rates and rates.waiting),
+        ("volume_bytes", "The size of the hidden states on the volume", snapshot.volume_bytes),
+        ("volume_quota_bytes", "The value of handoff.quota", snapshot.quota_bytes),
     ):
         if isinstance(value, int | float):
             gauge(name, meaning).set(value)
@@ -37,7 +37,7 @@ def exposition(snapshot: Snapshot) -> bytes:
         ("memory_total_bytes", "total_bytes"),
         ("load_ratio", "load"),
     ):
-        by_gpu = gauge(f"gpu_{name}", "By NVML", "gpu")
+        by_gpu = gauge(f"gpu_{name}", "A reading from NVML, for each GPU", "gpu")
         for gpu in snapshot.gpus:
             if (reading := getattr(gpu, field)) is not None:
                 by_gpu.labels(gpu.label).set(reading)

@@ -1,4 +1,4 @@
-"""All that is known of a run at one moment. It reads a few small files, however long the run has been."""
+"""Collects the state of a run at one moment. It reads only a few small files, however long the run is."""
 
 import time
 from dataclasses import asdict, dataclass
@@ -15,10 +15,10 @@ from draftline.system.logs import tail
 class Snapshot:
     status: Status
     rates: Rates | None
-    gpus: list[GpuReading]  # this and the volume are of a live run alone
+    gpus: list[GpuReading]  # Only a live run has GPU and volume readings.
     volume_bytes: int | None
     quota_bytes: int | None
-    loading: str | None  # the server's last line, until it is ready
+    loading: str | None  # the last line of the server's log, until the server is ready
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
@@ -49,7 +49,7 @@ class Snapshot:
         return time.time() - self.status.updated
 
     def as_json(self) -> dict[str, Any]:
-        """status.json's keys, and more."""
+        """Returns the keys of status.json, together with the rates, the readings and the estimated times."""
         return self.status.model_dump(mode="json") | {
             "seconds_left": self.seconds_left,
             "silent_seconds": self.silent_seconds,

@@ -1,4 +1,7 @@
-"""`draftline monitor`: a read-only page about one run. It serves its own few files, and nothing by its path."""
+"""`draftline monitor` serves a read-only page about one run.
+
+It serves only a fixed list of its own files, and never looks up a file by the path of a request.
+"""
 
 import json
 import socket
@@ -39,14 +42,15 @@ _HEADERS = {
 
 
 def monitor(folder: RunFolder, host: str, port: int) -> None:
-    """Until interrupted."""
+    """Serves the page until the process is interrupted."""
     try:
         server = Monitor(folder, host, port)
     except OSError as error:
         raise BadInput(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from error
     with server:
         print(
-            f"Showing {folder.path} at {server.url}, with Prometheus' metrics at /metrics. Ctrl-C ends this alone.",
+            f"Showing {folder.path} at {server.url}, with Prometheus' metrics at /metrics. "
+            "Ctrl-C stops the monitor, and the run goes on.",
             flush=True,
         )
         server.serve_forever()
@@ -57,12 +61,12 @@ class Monitor(ThreadingHTTPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Request)
         self.folder, self.url, self.is_private = folder, local_url(host, self.server_port), machine.is_loopback(host)
-        self._history, self._reading = History(folder.metrics), threading.Lock()
+        self._history, self._history_lock = History(folder.metrics), threading.Lock()
 
     def state(self) -> dict[str, Any]:
-        """All that the page shows."""
+        """Returns all the data that the page shows."""
         folder, snapshot = self.folder, Snapshot.of(self.folder)
-        with self._reading:
+        with self._history_lock:
             curves = self._history.curves(snapshot.status.started)
         about: dict[str, Any] = {"name": folder.path.name, "target": None, "init": None}
         with suppress(BadInput):
@@ -89,26 +93,29 @@ class _Request(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         try:
             if self.server.is_private and not self._is_for_loopback():
-                self._answer(HTTPStatus.FORBIDDEN, "text/plain", b"Open this page as localhost or 127.0.0.1.")
+                self._respond(HTTPStatus.FORBIDDEN, "text/plain", b"Open this page as localhost or 127.0.0.1.")
             elif path in _FILES:
-                self._answer(HTTPStatus.OK, _FILES[path][1], (_PAGE / _FILES[path][0]).read_bytes())
+                self._respond(HTTPStatus.OK, _FILES[path][1], (_PAGE / _FILES[path][0]).read_bytes())
             elif path == "/state.json":
-                self._answer(HTTPStatus.OK, "application/json", json.dumps(self.server.state()).encode())
+                self._respond(HTTPStatus.OK, "application/json", json.dumps(self.server.state()).encode())
             elif path == "/metrics":
-                self._answer(HTTPStatus.OK, CONTENT_TYPE_LATEST, exposition(Snapshot.of(self.server.folder)))
+                self._respond(HTTPStatus.OK, CONTENT_TYPE_LATEST, exposition(Snapshot.of(self.server.folder)))
             else:
-                self._answer(HTTPStatus.NOT_FOUND, "text/plain", b"There is only /, /state.json and /metrics.")
+                self._respond(HTTPStatus.NOT_FOUND, "text/plain", b"There is only /, /state.json and /metrics.")
         except (BadInput, OSError, ValueError) as error:
-            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", f"Can't read the run: {error}".encode())
+            self._respond(HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", f"Can't read the run: {error}".encode())
 
     def log_message(self, *_: Any) -> None:
-        """A page asks every two seconds."""
+        """Logs nothing, because an open page sends a request every two seconds."""
 
     def _is_for_loopback(self) -> bool:
-        """Or any site could read the logs, by pointing a name of its own at this address."""
+        """Returns whether the request's Host header names a loopback address.
+
+        Without this check, any website could read the logs by pointing its own domain name at this address.
+        """
         return machine.is_loopback(urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or "")
 
-    def _answer(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+    def _respond(self, status: HTTPStatus, kind: str, body: bytes) -> None:
         with suppress(ConnectionError):
             self.send_response(status)
             content = {

@@ -1,4 +1,4 @@
-// Two small charts in SVG, drawn at the size of their box so that their text is never scaled.
+// Draws two kinds of small SVG chart. Each is drawn at the size of its box, so that its text is never scaled.
 
 const MARGIN = { left: 42, right: 16, top: 14, bottom: 22 };
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
@@ -10,7 +10,7 @@ function add(parent, tag, attributes, text = "") {
   return parent.appendChild(element);
 }
 
-/** Round numbers that take in both ends. */
+/** Returns about `count` round numbers that cover the range from `low` to `high`. */
 function ticks(low, high, count) {
   const rough = (high - low || Math.abs(high) / 10 || 1) / count;
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -19,7 +19,7 @@ function ticks(low, high, count) {
   return Array.from({ length: Math.max(1, Math.ceil(high / gap) - first) + 1 }, (_, i) => (first + i) * gap);
 }
 
-/** Empties the box, and draws the horizontal grid. Returns the picture, and the scales of its two axes. */
+/** Empties the box, and draws the horizontal grid. Returns the SVG element and the scales of its two axes. */
 function frame(box, description, xEnd, marks, format) {
   const { clientWidth: width, clientHeight: height } = box;
   box.replaceChildren();
@@ -35,9 +35,12 @@ function frame(box, description, xEnd, marks, format) {
   return { svg, x, y, labelBelow };
 }
 
-/** Each series is { ink, points, dots }, with points as [step, value]. A level is { value, label }. */
+/**
+ * Draws a line chart. Each series is { className, points, dots }, and each point is [step, value].
+ * `level` is an optional horizontal line, given as { value, label }.
+ */
 export function drawCurves(box, series, level) {
-  const points = series.flatMap((its) => its.points);
+  const points = series.flatMap((curve) => curve.points);
   if (!points.length) return box.replaceChildren("Nothing measured yet");
   const values = points.map(([, value]) => value);
   const end = Math.max(1, ...points.map(([step]) => step));
@@ -53,10 +56,10 @@ export function drawCurves(box, series, level) {
     add(svg, "line", { class: "level", x1: x(0), x2: x(end), y1: y(level.value), y2: y(level.value) });
     add(svg, "text", { x: x(end), y: y(level.value) - 5, "text-anchor": "end" }, level.label);
   }
-  for (const { ink, points, dots } of series) {
-    add(svg, "polyline", { class: ink, points: points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") });
+  for (const { className, points, dots } of series) {
+    add(svg, "polyline", { class: className, points: points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") });
     for (const [step, value] of dots && points.length <= 40 ? points : points.slice(-1)) {
-      const dot = add(svg, "circle", { class: ink, cx: x(step), cy: y(value), r: 3 });
+      const dot = add(svg, "circle", { class: className, cx: x(step), cy: y(value), r: 3 });
       add(dot, "title", {}, `Step ${step}: ${value.toFixed(3)}`);
     }
   }

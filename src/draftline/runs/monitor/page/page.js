@@ -1,4 +1,4 @@
-// Asks for the run's state every two seconds, and shows it. Whatever comes from the run goes in as text, never as markup.
+// Fetches the run's state every two seconds, and shows it. Data from the run is always inserted as text, never as markup.
 
 import { drawCurves, drawShares } from "./charts.js";
 
@@ -12,11 +12,14 @@ function make(tag, className, ...children) {
   return element;
 }
 
-/** Leaves an unchanged text alone, so that it can be selected. In prose, `this` is set as code. */
-function say(id, text) {
+/**
+ * Sets an element's text. Unchanged text is not replaced, so that the reader can select it.
+ * In a paragraph, words between backticks are shown as code.
+ */
+function setText(id, text) {
   const element = byId(id);
-  if (element.dataset.said === text) return;
-  element.dataset.said = text;
+  if (element.dataset.text === text) return;
+  element.dataset.text = text;
   const parts = element.matches("p") ? text.split(/`([^`]+)`/) : [text];
   element.replaceChildren(...parts.map((part, index) => (index % 2 ? make("code", "", part) : part)));
 }
@@ -41,7 +44,7 @@ function meter(label, value, share) {
 function showState(state, name) {
   document.body.dataset.state = state;
   document.title = `${state} · ${name}`;
-  say("state", state);
+  setText("state", state);
 }
 
 const STAGES = { regenerate: "Regenerate", train: "Train", compare: "Compare", export: "Export" };
@@ -59,11 +62,11 @@ function showStages(run) {
       return item;
     }),
   );
-  say("verdict", run.verdict_text ? `Verdict: ${run.verdict_text}` : "");
+  setText("verdict", run.verdict_text ? `Verdict: ${run.verdict_text}` : "");
   byId("verdict").hidden = !run.verdict_text;
   const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
   const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last activity was: ${run.activity}.`;
-  say("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
+  setText("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
   byId("activity").hidden = run.state === "TRAINING" ? run.phase === "stepping" : ["DONE", "FAILED", "STOPPED"].includes(run.state);
 }
 
@@ -96,7 +99,7 @@ function showBottleneck({ rates, volume_bytes: used, quota_bytes: quota }) {
     server: "The server: the trainer waits for states. More passes, or another GPU for the server, would use that time.",
     trainer: "The trainer: states are ready when it needs them.",
   };
-  say("bottleneck", rates ? verdicts[rates.bottleneck] : "Known after the first steps.");
+  setText("bottleneck", rates ? verdicts[rates.bottleneck] : "The bottleneck is shown after the first steps.");
   const meters = [];
   if (rates) {
     const fastest = Math.max(rates.server ?? 0, rates.trainer);
@@ -127,17 +130,17 @@ function showFailure({ failure, last_checkpoint: saved }) {
   byId("failure").hidden = !failure;
   if (!failure) return;
   const next = saved ? `resumes after step ${count(saved)}` : "starts it again";
-  say("cause", failure.cause);
-  say("remedy", `${failure.remedy ?? "Remove the cause that is named above."} The same command then ${next}.`);
-  say("details", failure.details);
+  setText("cause", failure.cause);
+  setText("remedy", `${failure.remedy ?? "Fix the problem that is described above."} The same command then ${next}.`);
+  setText("details", failure.details);
   byId("details").hidden = !failure.details;
 }
 
-/** Follows the end, unless the reader has scrolled away from it. */
+/** Shows a log and scrolls to its end, unless the reader has scrolled away from the end. */
 function showLog(id, text) {
   const log = byId(id);
   const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
-  say(id, text);
+  setText(id, text);
   if (follows) log.scrollTop = log.scrollHeight;
 }
 
@@ -146,15 +149,15 @@ function show(run) {
   const start = acceptance[0]?.[1];
   const level = start && { value: start, label: `${run.init ? "starting drafter" : "untrained"}: ${start.toFixed(2)}` };
   showState(run.state, run.name);
-  say("name", run.name);
-  say("target", run.target ? `A drafter for ${run.target}${run.init ? `, from ${run.init}` : ""}` : "");
+  setText("name", run.name);
+  setText("target", run.target ? `A drafter for ${run.target}${run.init ? `, from ${run.init}` : ""}` : "");
   showFailure(run);
   showStages(run);
   showFigures(run, start);
-  drawCurves(byId("acceptance"), [{ ink: "first", points: acceptance, dots: true }], level);
-  // An untrained drafter's first losses would flatten all the rest.
+  drawCurves(byId("acceptance"), [{ className: "first", points: acceptance, dots: true }], level);
+  // An untrained drafter's first losses are left out, because they are so large that the rest would look flat.
   const settled = (points) => points.filter(([step]) => step > (run.init ? -1 : run.step / 100));
-  drawCurves(byId("loss"), [{ ink: "first", points: settled(loss) }, { ink: "second", points: settled(heldOut), dots: true }]);
+  drawCurves(byId("loss"), [{ className: "first", points: settled(loss) }, { className: "second", points: settled(heldOut), dots: true }]);
   drawShares(byId("positions"), shares, first);
   showBottleneck(run);
   showGpus(run.gpus);
@@ -172,7 +175,7 @@ async function refresh() {
     byId("offline").hidden = true;
   } catch (error) {
     showState("UNKNOWN", latest?.name ?? "draftline");
-    say("offline", `The monitor does not answer, so all this may be out of date. (${error.message})`);
+    setText("offline", `The monitor does not answer, so this page may be out of date. (${error.message})`);
     byId("offline").hidden = false;
   }
   setTimeout(refresh, 2000);
