@@ -1,9 +1,9 @@
-"""Times the transformers engine, writing included, beside plain transformers one document at a time.
+"""Times the transformers engine, including its writes, against plain transformers on one document at a time.
 
     python benchmarks/engine.py [--folder /dev/shm]
 
 The target is a Qwen3.6-27B with random weights, made on the GPU, which needs about 65 GiB. Plain transformers has no
-flash-linear-attention and no compiled kernel, and writes nothing. The engine has 32 requests in flight, as a trainer's.
+flash-linear-attention and no compiled kernel, and writes nothing. The engine has 32 requests in flight, as in training.
 """
 
 import argparse
@@ -29,7 +29,8 @@ from draftline.target.decoding import ATTENTION
 from draftline.target.model import TargetModel
 from reference import SPEC, TARGET, TOKENS, card, save_tokenizer
 
-SWAPPED = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")  # for quicker kernels, where there are any
+# transformers replaces these functions with faster kernels if it finds any.
+SWAPPED = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
 
 
 def random_engine(folder: Path, layers: int) -> Engine:
@@ -73,7 +74,7 @@ def plain(engine: Engine, ids: list[int]) -> tuple[torch.Tensor, ...]:
 
 def rate(serve: Callable[[list[int]], object], documents: list[list[int]], in_flight: int) -> float:
     with ThreadPoolExecutor(in_flight) as threads:
-        list(threads.map(serve, documents))  # to warm up, for every shape
+        list(threads.map(serve, documents))  # This warms up every shape.
         torch.cuda.synchronize()
         began = time.perf_counter()
         list(threads.map(serve, documents))
@@ -82,12 +83,12 @@ def rate(serve: Callable[[list[int]], object], documents: list[list[int]], in_fl
 
 
 def distance(engine: Engine, ids: list[int]) -> float:
-    """The largest relative error of a tap, between the engine's file and plain transformers."""
+    """Returns the largest relative error of any tap, between the engine's file and plain transformers."""
     job, expected = engine.job, plain(engine, ids)
     shape = StateShape.of(job)
     states = read_states(engine.submit(ids, 1).result().states_path, np.array(ids), shape).cuda().float()
     pairs = [(states[:, i], expected[tap + 1][0].float()) for i, tap in enumerate(job.config.target.layers)]
-    return max(((ours - its).norm() / its.norm()).item() for ours, its in pairs)
+    return max(((actual - reference).norm() / reference.norm()).item() for actual, reference in pairs)
 
 
 def main() -> None:
@@ -102,11 +103,11 @@ def main() -> None:
         print(card())
         for name, lengths in workloads.items():
             documents = [rng.integers(TARGET.vocab_size, size=length).tolist() for length in lengths]
-            theirs = rate(lambda ids: plain(engine, ids), documents[:6], in_flight=1)
-            ours = rate(lambda ids: engine.submit(ids, 1).result().states_path.unlink(), documents, in_flight=32)
+            plain_rate = rate(lambda ids: plain(engine, ids), documents[:6], in_flight=1)
+            engine_rate = rate(lambda ids: engine.submit(ids, 1).result().states_path.unlink(), documents, in_flight=32)
             print(
-                f"{name:20} plain {theirs:7,.0f} tokens/s   engine {ours:7,.0f}   {ours / theirs:.2f}x   "
-                f"states within {distance(engine, documents[0]):.3f}",
+                f"{name:20} plain {plain_rate:7,.0f} tokens/s   engine {engine_rate:7,.0f}   "
+                f"{engine_rate / plain_rate:.2f}x   states within {distance(engine, documents[0]):.3f}",
                 flush=True,
             )
 

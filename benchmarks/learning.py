@@ -1,10 +1,10 @@
-"""What FP8 and replay do to the acceptance length, on a small target that has really been trained.
+"""Measures how FP8 and replay change the acceptance length, on a small target that has really been trained.
 
     python benchmarks/learning.py replay|precision [--folder /dev/shm] [--steps 3000] [--seeds 3]
 
 Every arm trains the same two-layer drafter, with block 8, for the same number of steps of 24 documents. It uses a
 run's schedule, anchors, packs, tuned step and learning rate, with fp32 master weights. A seed fixes the first weights
-and the draws, and all are scored on the same held-out documents. It needs a GPU, and up to 30 GB in the folder.
+and the sampling. All arms are scored on the same held-out documents. It needs a GPU, and up to 30 GB in the folder.
 """
 
 import argparse
@@ -33,15 +33,15 @@ from draftline.system import machine
 from draftline.target.config import read_target
 from draftline.target.shared import SharedWeights, load_shared
 from draftline.train.loop import learning_rate
-from small_target import LENGTH, PROMPT, TAPS, VOCAB, WIDTH, Documents
+from small_target import HIDDEN_SIZE, LENGTH, PROMPT, TAPS, VOCAB, Documents
 
-CUDA = torch.cuda.is_available()  # with none, the plain step runs, to try this script out
+CUDA = torch.cuda.is_available()  # Without a GPU the plain step runs, which is enough to try this script.
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if CUDA else (torch.device("cpu"), torch.float32)
 BATCH, HELD_OUT = 24, 1024 if CUDA else 2  # documents
 MASK = np.arange(LENGTH) >= PROMPT
 TRAIN = TrainConfig(lr=2e-3)
 SPEC = DrafterSpec(
-    hidden_size=WIDTH,
+    hidden_size=HIDDEN_SIZE,
     ffn_size=1024,
     heads=6,
     kv_heads=2,
@@ -69,7 +69,7 @@ class Arm:
         return steps * BATCH // (self.epochs * self.passes)
 
 
-STUDIES = {  # the first arm of each is the peer
+STUDIES = {  # The first arm of each study is its baseline.
     "replay": {
         "6 true epochs": Arm(epochs=6, passes=1),
         "1 pass over six times the data": Arm(passes=1),
@@ -89,8 +89,8 @@ def new_step(shared: SharedWeights, fp8: bool) -> Step:
 
 def compile_ahead(fp8: bool) -> None:
     """Fills the compiler's cache on disk while the target trains."""
-    head = torch.randn(VOCAB, WIDTH, device=DEVICE, dtype=torch.bfloat16)
-    step = new_step(SharedWeights(head, head, torch.ones(WIDTH, device=DEVICE), SPEC.norm_eps), fp8)
+    head = torch.randn(VOCAB, HIDDEN_SIZE, device=DEVICE, dtype=torch.bfloat16)
+    step = new_step(SharedWeights(head, head, torch.ones(HIDDEN_SIZE, device=DEVICE), SPEC.norm_eps), fp8)
     blank = PACKER.blank(torch.bfloat16, BATCH * LENGTH, BATCH * 14).to(DEVICE)
     step(blank).loss.backward()
     with torch.no_grad():
@@ -124,7 +124,7 @@ def acceptance_length(documents: Documents, arm: Arm, steps: int, seed: int) -> 
         pack = PACKER.pack(examples)
         slots, pack = int(pack.labelled.sum()), pack.to(DEVICE)
         if arm.fp8_states:
-            pack = pack._replace(states=dequantize(quantize(pack.states), WIDTH))
+            pack = pack._replace(states=dequantize(quantize(pack.states), HIDDEN_SIZE))
         torch._foreach_copy_([m.grad for m in masters], torch.autograd.grad(step(pack).loss / slots, weights))
         torch.nn.utils.clip_grad_norm_(masters, TRAIN.clip_norm)
         adamw.param_groups[0]["lr"] = learning_rate(TRAIN, number, steps)
@@ -164,10 +164,10 @@ def main() -> None:
             length = run.result()
             print(f"[{time.monotonic() - began:4.0f} s] {name}, seed {seed}: {length:.4f}", flush=True)
     lengths = {name: [runs[name, seed].result() for seed in range(arguments.seeds)] for name in arms}
-    peer = statistics.mean(next(iter(lengths.values())))
-    for name, its in lengths.items():
-        mean = statistics.mean(its)
-        print(f"{name:32}{mean:.3f} ({min(its):.3f} to {max(its):.3f}) {mean / peer - 1:+7.2%}")
+    baseline = statistics.mean(next(iter(lengths.values())))
+    for name, by_seed in lengths.items():
+        mean = statistics.mean(by_seed)
+        print(f"{name:32}{mean:.3f} ({min(by_seed):.3f} to {max(by_seed):.3f}) {mean / baseline - 1:+7.2%}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Times a worker's whole loop at full width, beside its bare step and optimizer, on one GPU of 80 GB.
+"""Times a worker's whole loop at full size, against its bare step and optimizer, on one GPU of 80 GB.
 
     python benchmarks/loop.py [--folder /dev/shm] [KEY=VALUE ...]
 
-The loop is a run's: the real server, fetcher, feed, labels, DeepSpeed and metrics, with six passes. The target has
-Qwen3.6-27B's width and vocabulary but is shallow, so the states are soon ready; steps before that are left out.
+The loop is the one that a run uses, with the real server, prefetcher, loader, labels, DeepSpeed and metrics, and six
+passes. The target has Qwen3.6-27B's hidden size and vocabulary but few layers, so all states are soon ready. The steps
+before that are left out.
 The bare step is the same update, on one pack that is already on the GPU with its labels.
 """
 
@@ -25,7 +26,7 @@ from draftline.config import load_config
 from draftline.data.corpus import write_corpus
 from draftline.data.render import Document
 from draftline.hidden_states.files import read_states, write_states
-from draftline.hidden_states.sources import OwnServer
+from draftline.hidden_states.sources import ChildServer
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
@@ -57,7 +58,9 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
         AutoModelForCausalLM.from_config(shallow, dtype=torch.bfloat16).save_pretrained(folder / "target")
     save_tokenizer(folder / "target")
     rng, mask = np.random.default_rng(0), workload(ANCHORS)[0].loss_mask
-    documents = [(Document(rng.integers(TARGET.vocab_size, size=TOKENS), mask), i) for i in range(CORPUS)]
+    # The validation split treats the groups as hashes, so they must be spread evenly over 64 bits.
+    groups = [i * (2**64 // CORPUS) for i in range(CORPUS)]
+    documents = [(Document(rng.integers(TARGET.vocab_size, size=TOKENS), mask), group) for group in groups]
     write_corpus(folder / "documents.arrow", [documents])
     settings = [
         *(f"run.dir={folder}/run", f"target.model={folder}/target", "target.layers=[0,1,2,3,4]", "drafter.init=null"),
@@ -75,7 +78,7 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
 
 
 def bare_seconds(loop: Loop) -> tuple[float, float]:
-    """An update, and the part of it that is forward and backward."""
+    """Returns the seconds that an update takes, and the part of them spent in the forward and backward passes."""
     engine = loop.engine
     examples = [replace(e, labels=engine.step.labels(e.states[:, -1].cuda()).cpu().numpy()) for e in workload(ANCHORS)]
     pack = loop.loader.packer.pack(examples).to(engine.device)
@@ -90,7 +93,7 @@ def bare_seconds(loop: Loop) -> tuple[float, float]:
 
 
 def read_rate(loop: Loop, folder: Path) -> float:
-    """Bytes a second from files that were just written, through every check, into a pack in pinned memory."""
+    """Returns the bytes per second at which newly written files are read, checked and packed into pinned memory."""
     examples, rates = workload(ANCHORS), []
     for _ in range(5):
         for i, example in enumerate(examples):
@@ -113,7 +116,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         job = make_job(Path(scratch), arguments.overrides)
-        (server := OwnServer(job, ("0",))).start()
+        (server := ChildServer(job, ("0",))).start()
         try:
             os.environ.update(worker_environment(job, 0, ("0",)))
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
@@ -121,11 +124,11 @@ def main() -> None:
             server.wait_until_ready(lambda: None)
             loop = assemble(args)
             (bare, computing), reading = bare_seconds(loop), read_rate(loop, Path(scratch))
-            with patch.object(CheckpointManager, "save"):  # 21 GB, after the last step
+            with patch.object(CheckpointManager, "save"):  # The last step's checkpoint would take 21 GB.
                 loop.run(0)
         finally:
             server.stop()
-        steps = measured_steps(job.folder)[WARM_UP_STEPS:-1]  # the last may be short
+        steps = measured_steps(job.folder)[WARM_UP_STEPS:-1]  # The last step may be short.
         print(f"{card()}, in {job.folder.status.read().precision}")
     ready = [line for line in steps if line["served_tokens"] == steps[-1]["served_tokens"]][1:]
     seconds, waited = (statistics.mean(line[key] for line in ready) for key in ("seconds", "waited"))

@@ -1,9 +1,9 @@
-"""Measures honest bf16 noise as the proof of the states sees it, beside the error of a tap that is one layer off.
+"""Measures the parity check's error for correct bf16 states, and for a tap that is one layer off.
 
     python benchmarks/noise.py [--model NAME] [--folder /dev/shm]
 
 With no model it makes a Qwen3.6-27B with random weights on the GPU, which needs 65 GiB there and 55 in the folder.
-The bf16 side is the transformers engine, and the reference is the proof's own: fp32, a layer at a time.
+The bf16 side is the transformers engine, and the reference is the parity check's own: fp32, one layer at a time.
 """
 
 import argparse
@@ -30,7 +30,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def serve(folder: Path, name: str | None) -> None:
-    """In a process of its own, as a server is: the reference must not share its kernels."""
+    """Computes the bf16 states. It runs in its own process, like a server, so the reference shares no kernels."""
     from draftline.target.model import TargetModel
 
     if name:
@@ -56,12 +56,12 @@ def compare(folder: Path, name: str | None) -> None:
     print(f"The reference for {len(ids):,} tokens took {time.perf_counter() - began:.0f} s{memory}.")
     for layer in served_layers(default_taps(target.layers), target.layers):
         right, wrong = (Comparison(served[:, [given]], reference, [layer]) for given in (layer, layer - 1))
-        verdicts = [its.diagnosis(LIMITS["bfloat16"]) or "Passes." for its in (right, wrong)]
+        verdicts = [comparison.diagnosis(LIMITS["bfloat16"]) or "Passes." for comparison in (right, wrong)]
         print(f"layer {layer:2}: {right.error:.3f}. {verdicts[0]} One layer off: {wrong.error:.3f}. {verdicts[1]}")
     shared = load_shared(target, DEVICE, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
     finals = (shared.final_norm(served[:, -1].to(DEVICE)), reference[:, -1].to(shared.head))
-    ours, expected = ((final @ shared.head.T).float().log_softmax(-1) for final in finals)
-    print(f"The predictions diverge by {(expected.exp() * (expected - ours)).sum(-1).mean():.4f} nats a token.")
+    actual, expected = ((final @ shared.head.T).float().log_softmax(-1) for final in finals)
+    print(f"The predictions diverge by {(expected.exp() * (expected - actual)).sum(-1).mean():.4f} nats a token.")
 
 
 def main() -> None:

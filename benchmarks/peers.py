@@ -1,4 +1,4 @@
-"""The peers' training steps on the reference workload, each through its own package."""
+"""Runs the training steps of speculators and SpecForge on the reference workload, each through its own package."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,10 @@ Contender = tuple[torch.nn.Module, Callable[[], None]]
 
 
 def speculators(examples: list[Example]) -> Contender:
-    """At its best: compiled, with its fused loss, and charged nothing for choosing anchors or building masks."""
+    """Builds speculators' step with its fastest settings.
+
+    It is compiled and uses its fused loss, and the time to choose anchors and build masks is not counted.
+    """
     from speculators import DFlashDraftModel, DFlashSpeculatorConfig
     from speculators.losses import resolve_loss_config
     from speculators.models.dflash import core
@@ -37,7 +40,7 @@ def speculators(examples: list[Example]) -> Contender:
         "document_ids": joined([np.full(TOKENS, i) for i in range(DOCUMENTS)]),
         "position_ids": joined([np.arange(TOKENS)] * DOCUMENTS),
     }
-    model._create_mask_fn = core.create_block_mask  # compiling this takes minutes, and it is called only here
+    model._create_mask_fn = core.create_block_mask  # Compiling this takes minutes, and it is called only here.
     masks = [
         model._create_attention_mask(inputs["document_ids"], DOCUMENTS * TOKENS, anchors, anchors.device, window, True)
         for window in (None, 2048)
@@ -53,7 +56,10 @@ def speculators(examples: list[Example]) -> Contender:
 
 
 def specforge(examples: list[Example]) -> Contender:
-    """As it ships. It takes the text's own tokens as labels, so it computes none, and it draws its own anchors."""
+    """Builds SpecForge's step with its defaults.
+
+    It uses the text's own tokens as labels, so it computes none, and it samples its own anchors.
+    """
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel
 

@@ -40,7 +40,7 @@ def write_rows(path: Path, count: int) -> Path:
 
 
 def timed(*command: object) -> tuple[float, float]:
-    """Seconds, and GB."""
+    """Runs a command, and returns its time in seconds and its peak memory in GB."""
     began, peak = time.monotonic(), 0
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log)

@@ -1,4 +1,4 @@
-"""The reference job's shapes, and the workload that the benchmarks share.
+"""Defines the reference job's shapes, and the workload that the benchmarks share.
 
 The drafter is the 1.73B one for Qwen3.6-27B, with block 16. A step has eight documents of 1,024 tokens with the last
 three quarters supervised, under cross-entropy with D-PACE weights. All weights are random.
@@ -68,7 +68,7 @@ def workload(anchors: int) -> list[Example]:
 
 
 def save_tokenizer(folder: Path) -> None:
-    """A server must have one, though the benchmarks send token ids."""
+    """Saves a dummy tokenizer. A server needs one, although the benchmarks send token ids."""
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(folder)
 
 

@@ -1,4 +1,4 @@
-"""A small target that has really been trained, and text of its own with the states, for learning.py.
+"""Trains a small target for learning.py, and generates its text and hidden states.
 
 It is a Llama of 16M parameters, trained on the Python source of the installed packages. A document is 16 tokens of
 that source, and 112 that the target samples after them at temperature 0.7.
@@ -17,13 +17,13 @@ from draftline.target.config import read_target
 from draftline.target.decoding import ATTENTION
 from draftline.target.model import TargetModel
 
-VOCAB, WIDTH, LAYERS, TAPS = 8192, 384, 8, (1, 3, 5)
+VOCAB, HIDDEN_SIZE, LAYERS, TAPS = 8192, 384, 8, (1, 3, 5)
 PROMPT, LENGTH = 16, 128
 
 
 @dataclass(frozen=True)
 class Documents:
-    """Files in a folder, mapped by every process that trains on them."""
+    """Names the files in a folder, which every process that trains on them maps into memory."""
 
     folder: Path
     count: int
@@ -34,12 +34,12 @@ class Documents:
 
     @property
     def states(self) -> torch.Tensor:
-        shape = (self.count, LENGTH, len(TAPS) + 1, WIDTH)
+        shape = (self.count, LENGTH, len(TAPS) + 1, HIDDEN_SIZE)
         return torch.from_file(str(self.folder / "states"), True, np.prod(shape), dtype=torch.bfloat16).view(shape)
 
 
 def make(documents: Documents, steps: int, device: torch.device) -> None:
-    """Leaves the target in the documents' folder too."""
+    """Trains the target and writes the documents. The target is saved in the documents' folder too."""
     torch.manual_seed(0)
     source = _tokenise_source(documents.folder, characters=75_000 * steps).to(device)
     _train(source, steps).to(torch.bfloat16).save_pretrained(documents.folder)
@@ -55,7 +55,7 @@ def make(documents: Documents, steps: int, device: torch.device) -> None:
 def _tokenise_source(folder: Path, characters: int) -> torch.Tensor:
     files, texts = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")), []
     for index in np.random.default_rng(0).permutation(len(files)):
-        texts.append(files[index].read_text(errors="replace")[:50_000])  # longer ones are mostly tables
+        texts.append(files[index].read_text(errors="replace")[:50_000])  # Longer files are mostly tables.
         if (characters := characters - len(texts[-1])) < 0:
             break
     bpe = Tokenizer(models.BPE())
@@ -72,7 +72,7 @@ def _tokenise_source(folder: Path, characters: int) -> torch.Tensor:
 def _train(source: torch.Tensor, steps: int) -> torch.nn.Module:
     config = LlamaConfig(
         vocab_size=VOCAB,
-        hidden_size=WIDTH,
+        hidden_size=HIDDEN_SIZE,
         intermediate_size=1024,
         num_hidden_layers=LAYERS,
         num_attention_heads=6,

@@ -1,10 +1,10 @@
-"""Times the training step beside the peers', forward and backward, on one GPU.
+"""Times the training step's forward and backward passes against speculators' and SpecForge's, on one GPU.
 
     pip install --no-deps specforge==0.2.0 torchao==0.18.0
     python benchmarks/step.py [--anchors 512 2048] [--only speculators fp8] [--profile]
 
-reference.py has the workload. Every contender starts with its input on the GPU. Ours get speculators' anchors,
-quantise their weights anew in each step, and compute the teacher's labels too, unless those are said to be cached.
+reference.py has the workload. Every contender starts with its input on the GPU. draftline's steps get the same anchors
+as speculators, and quantize their weights in each step. They compute the labels too, unless their name says "cached".
 """
 
 import argparse
@@ -45,7 +45,7 @@ def draftline(
         shared = SharedWeights(embedding, head, torch.ones(SPEC.hidden_size), SPEC.norm_eps)
         tokens = torch.arange(vocabulary) if vocabulary else None
         step = Step(Drafter(SPEC).to(torch.bfloat16), shared, Objective(), tokens, tuned=True, in_fp8=in_fp8)
-    if torchao:  # for the layers. It has nothing for a frozen head, so that stays ours.
+    if torchao:  # torchao converts only the layers. It has nothing for a frozen head, so the head stays ours.
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(step.drafter.layers)
@@ -73,7 +73,10 @@ CONTENDERS: dict[str, Callable[[list[Example]], Contender]] = {
 
 
 def card_limits() -> dict[str, float]:
-    """FLOP/s of one of the drafter's largest products, on random numbers, kept up for a second."""
+    """Returns the FLOP/s that the GPU sustains for a second on one of the drafter's largest products.
+
+    The inputs are random numbers.
+    """
     x, w = (torch.randn(rows, SPEC.hidden_size, device="cuda", dtype=torch.bfloat16) for rows in (8192, SPEC.ffn_size))
     x8, w8 = fp8.Scaled.of(x, fp8.VALUES), fp8.Scaled.of(w, fp8.VALUES)
     products = {"bf16": lambda: x @ w.T, "fp8": lambda: x8.dot(w8, torch.bfloat16, fast=True)}
@@ -82,11 +85,11 @@ def card_limits() -> dict[str, float]:
 
 
 def measure(name: str, anchors: int, repeats: int, profile: bool) -> tuple[list[float], float]:
-    """Milliseconds for each step after three to warm up, and the peak of allocated GiB in those steps."""
+    """Returns the milliseconds of each step after three warm-up steps, and the peak GiB allocated in those steps."""
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
-    left_over = torch.cuda.memory_allocated()  # by an earlier contender's caches
+    left_over = torch.cuda.memory_allocated()  # An earlier contender's caches may still hold memory.
     model, run = CONTENDERS[name](workload(anchors))
     times = []
     for index in range(3 + repeats):

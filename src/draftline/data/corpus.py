@@ -1,4 +1,4 @@
-"""Prepared documents on disk: one Arrow file, mapped into memory and shared by all workers."""
+"""Stores the prepared documents in one Arrow file, which all workers map into memory and share."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _SCHEMA = pa.schema(
 
 
 def write_corpus(path: Path, batches: Iterable[list[tuple[Document, int]]]) -> None:
-    """Each document comes with its group: all of a group are on one side of the validation split."""
+    """Writes documents, each with its group. All documents of a group are on the same side of the validation split."""
     with pa.ipc.new_file(str(path), _SCHEMA) as writer:
         for batch in filter(None, batches):
             rows = [
@@ -32,12 +32,12 @@ def write_corpus(path: Path, batches: Iterable[list[tuple[Document, int]]]) -> N
 class Split:
     training: np.ndarray  # indices of documents
     validation: np.ndarray
-    other_validation: dict[str, np.ndarray] = field(default_factory=dict)  # sets that are scored apart, by name
-    comparison: dict[str, np.ndarray] = field(default_factory=dict)  # for the verdict. MAIN is the run's own data.
+    other_validation: dict[str, np.ndarray] = field(default_factory=dict)  # sets that are scored separately, by name
+    comparison: dict[str, np.ndarray] = field(default_factory=dict)  # the verdict's sets; MAIN is the run's own data
 
 
 class Corpus:
-    """The documents of a run's data, followed by those of any further parts that were prepared apart."""
+    """Holds the documents of a run's data, followed by those of any other parts that were prepared separately."""
 
     def __init__(self, folder: Path, more: Mapping[str, Path] | None = None) -> None:
         self.folder, self.more = folder, dict(more or {})
@@ -57,17 +57,17 @@ class Corpus:
         return Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
 
     def most_common_tokens(self, indices: np.ndarray, count: int, vocab_size: int) -> np.ndarray:
-        """The ids that are most often supervised in these documents, ascending. Ties go to low ids."""
+        """Returns the ids that are most often supervised in these documents, in ascending order. Lower ids win ties."""
         return np.sort(np.argsort(-self.supervised_counts(indices, vocab_size), kind="stable")[:count])
 
     def supervised_counts(self, indices: np.ndarray, vocab_size: int) -> np.ndarray:
-        uses = np.zeros(vocab_size, np.int64)
+        counts = np.zeros(vocab_size, np.int64)
         for index in indices:
             document = self[index]
-            np.add.at(uses, document.input_ids[document.loss_mask], 1)
-        return uses
+            np.add.at(counts, document.input_ids[document.loss_mask], 1)
+        return counts
 
 
 def choose_probe(corpus: Corpus, among: np.ndarray) -> list[int]:
-    """Of these documents, the one nearest in length to what is held against transformers."""
+    """Returns the token ids for the parity check, from the document whose length is nearest to PROBE_TOKENS."""
     return corpus[among[np.abs(corpus.lengths[among] - PROBE_TOKENS).argmin()]].input_ids.tolist()

@@ -1,8 +1,8 @@
-"""Which documents each step trains on: a pure function of their lengths and a few settings.
+"""Decides which documents each step trains on, as a pure function of their lengths and a few settings.
 
-Documents *arrive* from the target in a shuffled stream, once an epoch, and time is counted in tokens
-arrived. An arrival is visited `passes` times: at once, and then at random times spread over the next
-`window_tokens`. The visits, in order of time, are cut into steps of `batch_tokens`.
+Documents *arrive* from the target in a shuffled stream, once in each epoch. Time is counted in the tokens that have
+arrived. Each arrival is *visited* `passes` times: first when it arrives, and then at random times within the next
+`window_tokens`. The visits are sorted by time and cut into steps of `batch_tokens`.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Schedule:
         self._arrived = np.cumsum([0, *self.tokens])
         total = self._arrived[-1]
 
-        # When the whole stream fits in the window nothing need leave, and passes are as far apart as epochs.
+        # If the whole stream fits in the window, nothing has to be evicted, and passes are as far apart as epochs.
         gap = total if total <= window_tokens else window_tokens / max(1, passes - 1)
         delay = gap * (np.arange(passes) - rng.random((len(self.tokens), passes)))
         delay[:, 0] = 0
@@ -51,7 +51,7 @@ class Schedule:
         step_of = step_of.reshape(-1, passes)
         self.steps = min(len(self._edges) - 1, max_steps or len(self._edges))
         self.first_step = step_of[:, 0]
-        self.last_step = np.where(step_of <= self.steps, step_of, 0).max(axis=1)  # 0 if the run ends before
+        self.last_step = np.where(step_of <= self.steps, step_of, 0).max(axis=1)  # 0 if it is never visited
 
     def visits(self, step: int) -> list[Visit]:
         span = slice(self._edges[step - 1], self._edges[step])
@@ -59,23 +59,23 @@ class Schedule:
         return [Visit(arrival, int(self.document[arrival]), pass_index) for arrival, pass_index in pairs]
 
     def arrivals_after(self, step: int) -> np.ndarray:
-        """What the later steps use, in the order of arrival: first what is in the window, then the rest."""
+        """Returns the arrivals that later steps use, in order. Those that are already in the window come first."""
         return np.flatnonzero(self.last_step > step)
 
     def target_tokens(self, step: int) -> int:
-        """The tokens that have gone through the target for the steps up to this one."""
+        """Returns how many tokens the target has processed for the steps up to and including this one."""
         return int(self._arrived[np.searchsorted(self.first_step, step, side="right")])
 
     def peak(self, sizes: np.ndarray) -> int:
-        """The most that is ever held at once, given each arrival's size, with no asking ahead."""
+        """Returns the largest total size that is held at once, given each arrival's size, if nothing is prefetched."""
         used = self.last_step > 0
-        come = np.bincount(self.first_step[used], sizes[used], self.steps + 2)
-        gone = np.bincount(self.last_step[used] + 1, sizes[used], self.steps + 2)
-        return int((come - gone).cumsum().max())
+        added = np.bincount(self.first_step[used], sizes[used], self.steps + 2)
+        freed = np.bincount(self.last_step[used] + 1, sizes[used], self.steps + 2)
+        return int((added - freed).cumsum().max())
 
 
 def _cut(tokens: np.ndarray, batch_tokens: int) -> list[int]:
-    """Edges of consecutive batches. Each has as many visits as fit, and at least one."""
+    """Returns the boundaries of consecutive batches. Each batch has as many visits as fit, and at least one."""
     before = np.concatenate([[0], np.cumsum(tokens)])
     edges = [0]
     while (start := edges[-1]) < len(tokens):

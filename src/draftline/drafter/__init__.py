@@ -1,1 +1,1 @@
-"""The drafter: anchors, attention, forward pass, loss, and its stored form."""
+"""This package holds the drafter: its anchors, attention, forward pass and loss, and the files that store it."""

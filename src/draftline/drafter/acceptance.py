@@ -1,7 +1,7 @@
 """Computes the acceptance length of speculative decoding without running it.
 
-Speculative decoding gives the target's own text whatever is drafted. So drafting from every token of that text, and
-then following the chain of anchors that a server would visit, gives the server's count.
+Speculative decoding gives the target's own text, whatever is drafted. So this module drafts from every token of that
+text, and then follows the chain of anchors that a server would visit. That gives the same count as the server.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +21,7 @@ from draftline.target.shared import SharedWeights
 
 @dataclass(frozen=True)
 class AcceptanceStats:
-    """Sums, which add up over documents and workers, and are divided once."""
+    """Holds sums, so that they can be added over documents and workers before they are divided."""
 
     tokens: int = 0
     rounds: int = 0
@@ -43,7 +43,10 @@ class AcceptanceStats:
 
     @property
     def acceptance_length(self) -> float:
-        """Tokens a verification round, the target's own included: 1.0 means no help."""
+        """The mean number of tokens in a verification round, including the target's own.
+
+        A value of 1.0 means that the drafter does not help.
+        """
         return self.tokens / self.rounds
 
     @property
@@ -52,7 +55,7 @@ class AcceptanceStats:
 
     @property
     def by_position(self) -> list[float]:
-        """For each slot, the share of the rounds in which it was accepted."""
+        """The share of the rounds in which each slot was accepted."""
         return [count / self.rounds for count in self.reached]
 
 
@@ -68,35 +71,35 @@ def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[
 
 @torch.no_grad()
 def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> AcceptanceStats:
-    """Each example must have all its anchors."""
+    """Scores the drafter on these examples. Each example must have all its anchors."""
     step.eval()
-    seen: list[tuple[np.ndarray, int, int]] = []  # each example's anchors, labelled slots and group, but not its states
+    recorded: list[tuple[np.ndarray, int, int]] = []  # each example's anchors, labelled slots and group
 
-    def noted(example: Example) -> Example:
+    def record(example: Example) -> Example:
         slots = label_mask(example.loss_mask, example.anchors, packer.spec.speculative_tokens).sum()
-        seen.append((example.anchors, int(slots), example.group))
+        recorded.append((example.anchors, int(slots), example.group))
         return example
 
     loss, accepted = 0.0, []
-    for pack in packer.packs(map(noted, examples)):
+    for pack in packer.packs(map(record, examples)):
         scores = step(pack.to(step.head.device))
         loss += scores.loss.item()
         accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # Padding has no labels.
     step.train()
     rounds, documents, first = [], [], 0
-    for anchors, _, group in seen:
+    for anchors, _, group in recorded:
         chain = visit_chain(anchors.tolist(), accepted[first : first + len(anchors)].__getitem__)
         documents.append((group, len(anchors), len(chain)))
         rounds += chain
         first += len(anchors)
     reached = tuple(sum(count > slot for count in rounds) for slot in range(packer.spec.speculative_tokens))
-    slots = sum(slots for _, slots, _ in seen)
+    slots = sum(slots for _, slots, _ in recorded)
     return AcceptanceStats(len(accepted), len(rounds), loss, slots, reached, tuple(documents))
 
 
 @torch.no_grad()
 def agreement(shared: SharedWeights, examples: Iterable[Example]) -> tuple[int, int]:
-    """How many of the tokens after the anchors are the target's own greedy choice, and how many there are."""
+    """Returns how many of the tokens after the anchors are the target's greedy choice, and how many there are."""
     agreeing = tokens = 0
     for example in examples:
         final = shared.final_norm(example.states[example.anchors, -1].to(shared.head.device))

@@ -11,18 +11,24 @@ import numpy as np
 
 
 def all_anchors(loss_mask: np.ndarray) -> np.ndarray:
-    """Every supervised token that has another after it."""
+    """Returns the position of every supervised token that is followed by another supervised token."""
     return np.flatnonzero(loss_mask[:-1] & loss_mask[1:])
 
 
 def sample_anchors(loss_mask: np.ndarray, per_token: float, seed: Sequence[int], pass_index: int) -> np.ndarray:
-    """One pass's anchors, ascending. A document's passes deal from one shuffle, so each gets fresh ones."""
-    deck = np.random.default_rng(seed).permutation(all_anchors(loss_mask))
-    count = math.ceil(per_token * len(deck))
-    return np.sort(deck.take(pass_index * count + np.arange(count), mode="wrap"))
+    """Returns the anchors of one pass, in ascending order.
+
+    All passes over a document take their anchors in turn from the same shuffle, so each pass gets new ones.
+    """
+    shuffled = np.random.default_rng(seed).permutation(all_anchors(loss_mask))
+    count = math.ceil(per_token * len(shuffled))
+    return np.sort(shuffled.take(pass_index * count + np.arange(count), mode="wrap"))
 
 
 def label_mask(loss_mask: np.ndarray, anchors: np.ndarray, speculative_tokens: int) -> np.ndarray:
-    """Returns [anchors, speculative tokens]. Labels stop where the turn does, and so never leave the document."""
+    """Returns which drafted tokens have a label: [anchors, speculative tokens].
+
+    Labels stop at the end of the turn, so they never go past the end of the document.
+    """
     positions = anchors[:, None] + 1 + np.arange(speculative_tokens)
     return np.logical_and.accumulate(np.pad(loss_mask, (0, speculative_tokens + 1))[positions], axis=1)

@@ -1,7 +1,7 @@
-"""What each slot may see, and attention under that rule: dense, or block-sparse.
+"""Plans the attention mask, and computes attention under it, either dense or block-sparse.
 
-Keys are a pack's context rows followed by its slots. A slot sees two runs of them: its own document
-before its anchor, and its own block.
+The keys are a pack's context rows, followed by its slots. A slot attends to two runs of consecutive keys. One is its
+own document before its anchor, and the other is its own block.
 """
 
 from typing import Any, NamedTuple
@@ -14,12 +14,13 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from draftline.drafter.spec import LayerAttention
 
-TILE = 128  # FlexAttention skips or computes a square of this many slots and keys at a time
-_WHOLE_TILES: Any = {"IS_DIVISIBLE": True}  # packs are padded to them, which the compiler can't see in symbolic sizes
+TILE = 128  # FlexAttention skips or computes a square of this many slots and keys at a time.
+# Packs are padded to whole tiles, but the compiler can't infer that from symbolic sizes.
+_WHOLE_TILES: Any = {"IS_DIVISIBLE": True}
 
 
 class AttentionMask(NamedTuple):
-    runs: tuple[Tensor, ...]  # four of [slots]: where the context run starts and ends, and where the block run does
+    runs: tuple[Tensor, ...]  # four of [slots]: the start and end of the context run, then of the block run
     tiles: tuple[Tensor, ...]  # the index tensors of a BlockMask, in its order; empty for dense attention
 
 
@@ -32,13 +33,13 @@ def plan_mask(
     sparse: bool,
 ) -> AttentionMask:
     slots = np.arange(len(anchors) * block_size)
-    place, own_row = slots % block_size, context_rows + slots
+    slot_in_block, own_row = slots % block_size, context_rows + slots
     context_start, context_end = starts.repeat(block_size), anchors.repeat(block_size)
-    block_start = own_row - place
+    block_start = own_row - slot_in_block
     block_end = own_row + 1 if layer.causal else block_start + block_size
-    if layer.window is not None:  # each slot has its own, as in vLLM
+    if layer.window is not None:  # Each slot has its own window, as in vLLM.
         reach = layer.window - 1
-        context_start = np.clip(context_end + place - reach, context_start, context_end)
+        context_start = np.clip(context_end + slot_in_block - reach, context_start, context_end)
         block_start, block_end = np.maximum(block_start, own_row - reach), np.minimum(block_end, own_row + reach + 1)
     runs = np.stack([context_start, context_end, block_start, block_end])
     tiles = _plan_tiles(runs.T, context_rows + len(slots)) if sparse else ()
@@ -46,7 +47,7 @@ def plan_mask(
 
 
 def _plan_tiles(runs: np.ndarray, keys: int) -> tuple[Tensor, ...]:
-    """Sorts tiles into unseen, partly seen and wholly seen, straight from the runs: no mask is built."""
+    """Sorts the tiles into fully masked, partly masked and unmasked ones, without building the mask itself."""
     edges = np.arange(0, keys, TILE)
     start, end = runs[:, 0::2, None], runs[:, 1::2, None]  # [slots, 2 runs, 1]
     by_tile = (-1, TILE, len(edges))
@@ -68,15 +69,15 @@ def attend(
     context_start, context_end, block_start, block_end = mask.runs
     slots, keys = query.shape[0], key.shape[0]
 
-    def sees(_batch: Tensor | None, _head: Tensor | None, slot: Tensor, row: Tensor) -> Tensor:
+    def mask_mod(_batch: Tensor | None, _head: Tensor | None, slot: Tensor, row: Tensor) -> Tensor:
         in_context = (context_start[slot] <= row) & (row < context_end[slot])
         return in_context | ((block_start[slot] <= row) & (row < block_end[slot]))
 
     q, k, v = (x.transpose(0, 1)[None].contiguous() for x in (query, key, value))
     if mask.tiles:
-        tiles = BlockMask((slots, keys), *mask.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc, arg-type]
+        tiles = BlockMask((slots, keys), *mask.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=mask_mod)  # type: ignore[misc, arg-type]
         output = flex_attention(q, k, v, block_mask=tiles, enable_gqa=True, kernel_options=_WHOLE_TILES)
     else:
-        dense = sees(None, None, torch.arange(slots, device=q.device)[:, None], torch.arange(keys, device=q.device))
+        dense = mask_mod(None, None, torch.arange(slots, device=q.device)[:, None], torch.arange(keys, device=q.device))
         output = F.scaled_dot_product_attention(q, k, v, dense, enable_gqa=True)
     return output[0].transpose(0, 1)

@@ -25,7 +25,7 @@ from draftline.target.taps import from_state_ids, to_state_ids
 
 FORMAT = 1
 SLIDING, FULL = "sliding_attention", "full_attention"
-# Settings that a server would heed and that our forward pass has no term for, with the one value that it computes.
+# A server would apply these settings, but our forward pass supports only the one value that is given here for each.
 _FIXED = {
     "hidden_act": "silu",
     "rope_type": "default",
@@ -39,7 +39,7 @@ _FIXED = {
 
 
 class StoredDrafter(BaseModel, frozen=True):
-    """Its names are those of the `drafter` section, where that has one."""
+    """Holds what a drafter's config.json says. Fields that the `drafter` section also has are named as there."""
 
     architecture: str
     options: dict[str, Any]
@@ -62,50 +62,53 @@ class StoredDrafter(BaseModel, frozen=True):
 
     @classmethod
     def parse(cls, config: dict[str, Any]) -> Self:
-        """Raises KeyError for a config that has neither form."""
+        """Parses a config.json in either format. Raises KeyError if it is in neither."""
         if config.get("draftline_format", FORMAT) > FORMAT:
             raise BadInput("This drafter is from a later version of draftline. Upgrade to read it.")
         if "speculators_model_type" in config:
-            said = config["transformer_layer_config"] | config
+            settings = config["transformer_layer_config"] | config
             taps = from_state_ids(config["aux_hidden_state_layer_ids"])
             all_causal = not config.get("sliding_window_non_causal", True)
         else:
-            said = config | config["dflash_config"]
-            taps = tuple(said["target_layer_ids"])
+            settings = config | config["dflash_config"]
+            taps = tuple(settings["target_layer_ids"])
             all_causal = (
                 config["dflash_config"].get("causal") if config.get("is_causal") is None else config["is_causal"]
             )
-        said |= (said.get("rope_parameters") or {}) | (said.get("rope_scaling") or {})
-        said["rope_type"] = (said.get("rope_scaling") or {}).get("type") or said.get("rope_type")  # its older name
-        architecture = _stored_architecture(said.get("architectures"))
-        for key, computed in (_FIXED | {"sample_from_anchor": architecture.sample_from_anchor}).items():
-            if said.get(key) not in (None, computed):
-                raise BadInput(f"This drafter's {key} is {said[key]}, and draftline computes only {computed}.")
+        settings |= (settings.get("rope_parameters") or {}) | (settings.get("rope_scaling") or {})
+        # `type` is the older name of `rope_type`.
+        settings["rope_type"] = (settings.get("rope_scaling") or {}).get("type") or settings.get("rope_type")
+        architecture = _stored_architecture(settings.get("architectures"))
+        for key, supported in (_FIXED | {"sample_from_anchor": architecture.sample_from_anchor}).items():
+            if settings.get(key) not in (None, supported):
+                raise BadInput(f"This drafter's {key} is {settings[key]}, and draftline computes only {supported}.")
         if list(taps) != sorted({*taps}):
             raise BadInput(f"This drafter's taps are {list(taps)}, and vLLM gives each once, in ascending order.")
-        marked = [kind == SLIDING for kind in said.get("layer_types") or [FULL] * said["num_hidden_layers"]]
-        sliding = marked if any(marked) else [bool(said.get("use_swa"))] * len(marked)
-        window = said.get("swa_window_size") or said.get("sliding_window") or 0  # 0 is refused if a layer slides
-        options = architecture(**{key: said[key] for key in architecture.model_fields if key in said})
+        layer_types = settings.get("layer_types") or [FULL] * settings["num_hidden_layers"]
+        marked_sliding = [kind == SLIDING for kind in layer_types]
+        sliding = marked_sliding if any(marked_sliding) else [bool(settings.get("use_swa"))] * len(marked_sliding)
+        # A window of 0 is refused below if any layer slides.
+        window = settings.get("swa_window_size") or settings.get("sliding_window") or 0
+        options = architecture(**{key: settings[key] for key in architecture.model_fields if key in settings})
         return cls(
             architecture=architecture.name,
             options=options.model_dump(mode="json"),
-            layers=said["num_hidden_layers"],
-            block_size=said["block_size"],
-            heads=said["num_attention_heads"],
-            kv_heads=said["num_key_value_heads"],
-            head_dim=said.get("head_dim") or said["hidden_size"] // said["num_attention_heads"],
-            ffn_size=said["intermediate_size"],
-            rope_theta=said["rope_theta"],
-            norm_eps=said["rms_norm_eps"],
+            layers=settings["num_hidden_layers"],
+            block_size=settings["block_size"],
+            heads=settings["num_attention_heads"],
+            kv_heads=settings["num_key_value_heads"],
+            head_dim=settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"],
+            ffn_size=settings["intermediate_size"],
+            rope_theta=settings["rope_theta"],
+            norm_eps=settings["rms_norm_eps"],
             windows=tuple(window if slides else None for slides in sliding),
-            causal=tuple(slides if all_causal is None else all_causal for slides in marked),
-            mask_token_id=said["mask_token_id"],
-            vocab_size=said.get("draft_vocab_size") or said["vocab_size"],
-            hidden_size=said["hidden_size"],
+            causal=tuple(slides if all_causal is None else all_causal for slides in marked_sliding),
+            mask_token_id=settings["mask_token_id"],
+            vocab_size=settings.get("draft_vocab_size") or settings["vocab_size"],
+            hidden_size=settings["hidden_size"],
             taps=taps,
-            target_vocab_size=said["vocab_size"],
-            target_layers=said.get("num_target_layers"),
+            target_vocab_size=settings["vocab_size"],
+            target_layers=settings.get("num_target_layers"),
         )
 
     @classmethod
@@ -114,17 +117,16 @@ class StoredDrafter(BaseModel, frozen=True):
             drafter = cls.parse(_checkpoint_config(name, target) or files.read_json(files.locate(name), "config.json"))
         except KeyError as error:
             raise BadInput(
-                f"{name} is not a DFlash drafter: it has no config.json with {error}. A run's is in its drafter/."
+                f"{name} is not a DFlash drafter: it has no config.json with {error}. "
+                "A run keeps its drafter in its drafter/ folder."
             ) from None
         except (ValidationError, TypeError, AttributeError) as error:
             raise BadInput(f"The config.json of {name} is not valid: {error}") from None
         if files.find(name, "mask_embedding.pt"):
             raise BadInput(f"{name} has a mask_embedding.pt, which is a pickle. Only safetensors are loaded.")
         depth_fits = max(drafter.taps) < target.layers and drafter.target_layers in (None, target.layers)
-        if (drafter.hidden_size, drafter.target_vocab_size) != (
-            target.hidden_size,
-            target.vocab_size,
-        ) or not depth_fits:
+        sizes_fit = drafter.hidden_size == target.hidden_size and drafter.target_vocab_size == target.vocab_size
+        if not (sizes_fit and depth_fits):
             depth = drafter.target_layers or f"at least {max(drafter.taps) + 1}"
             raise BadInput(
                 f"{name} is for a target of width {drafter.hidden_size}, vocabulary {drafter.target_vocab_size} and "
@@ -160,11 +162,11 @@ def _stored_architecture(model_classes: list[str] | None) -> type[DFlash]:
 
 
 Form = Literal["speculators", "z-lab"]
-_SPECULATORS_VERSION = "0.9.0"  # whose reading of these files the tests check
+_SPECULATORS_VERSION = "0.9.0"  # The tests check that this version reads these files.
 
 
 def format_for(spec: DrafterSpec, target: Target) -> Form:
-    """The form from which vLLM attends as this drafter does. Refuses a drafter that it can't serve."""
+    """Returns the format in which vLLM attends as this drafter does. Refuses a drafter that vLLM can't serve."""
     if len({layer.window for layer in spec.layers} - {None}) > 1:
         raise BadInput("drafter.windows has several sizes, and vLLM serves one. Make them equal, or null.")
     causal = [layer.causal for layer in spec.layers]
@@ -181,7 +183,7 @@ def format_for(spec: DrafterSpec, target: Target) -> Form:
 
 
 def check_form(form: Form, spec: DrafterSpec, target: Target) -> None:
-    """Refuses a form whose readers would compute something else than this drafter does."""
+    """Refuses a format whose readers would compute something different from this drafter."""
     if form not in get_args(Form):
         raise BadInput(f"The format is {form!r}. Give {' or '.join(get_args(Form))}.")
     if form == "speculators" and format_for(spec, target) != form:
@@ -234,9 +236,9 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
         dflash = {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)} | options
         if architecture.sample_from_anchor:
             dflash["sample_from_anchor"] = True
-        # Left unsaid, the sliding layers are causal. vLLM, SGLang and z-lab's own code all read this key.
-        alike = {"is_causal": causal[0]} if causal != [layer.window is not None for layer in spec.layers] else {}
-        return common | layers | alike | {"num_target_layers": target.layers, "dflash_config": dflash}
+        # Without `is_causal`, only the sliding layers are causal. vLLM, SGLang and z-lab's own code all read it.
+        causality = {"is_causal": causal[0]} if causal != [layer.window is not None for layer in spec.layers] else {}
+        return common | layers | causality | {"num_target_layers": target.layers, "dflash_config": dflash}
     return common | {
         **options,
         "speculators_model_type": architecture.name,
@@ -257,14 +259,15 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
 
 
 def read_spec(name: str, target: Target) -> DrafterSpec:
-    """The shape of a stored drafter, checked against the target that it is to draft for."""
+    """Returns the shape of a stored drafter, after checking that it suits this target."""
     return _spec_of(StoredDrafter.read(name, target))
 
 
 def _spec_of(stored: StoredDrafter) -> DrafterSpec:
-    alike = stored.model_dump(include={field.name for field in fields(DrafterSpec)} - {"layers", "architecture"})
+    common_names = {field.name for field in fields(DrafterSpec)} - {"layers", "architecture"}
     layers = tuple(map(LayerAttention, stored.windows, stored.causal))
-    return DrafterSpec(layers=layers, architecture=architecture_class(stored.architecture)(**stored.options), **alike)
+    architecture = architecture_class(stored.architecture)(**stored.options)
+    return DrafterSpec(layers=layers, architecture=architecture, **stored.model_dump(include=common_names))
 
 
 def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = None) -> list[str]:
@@ -274,7 +277,7 @@ def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = Non
 
 
 def read_serving_settings(name: str) -> ServingSettings:
-    """Returns how the target was set up when this drafter was trained. Other trainers' drafters don't say."""
+    """Returns how the target was set up when this drafter was trained. Other trainers don't record that."""
     if manifest := manifest_of(name):
         return ServingSettings.of(parse_config(manifest.sections()))
     config = files.read_json(files.locate(name), "config.json")
@@ -285,10 +288,14 @@ def read_serving_settings(name: str) -> ServingSettings:
 
 
 def manifest_of(name: str) -> Manifest | None:
-    """Returns the manifest if this names one of a run's checkpoints, which can stand in for a drafter's folder."""
+    """Returns the manifest if `name` is a run's checkpoint, which can be used in place of a drafter's folder."""
     return Manifest.read(Path(name)) if Path(name).is_absolute() else None
 
 
 def serving_flags(target: Target) -> list[str]:
-    """A hybrid needs a cache block for each sequence, and vLLM won't start if its default of up to 1,024 don't fit."""
+    """Returns the flags that `vllm serve` needs for this target.
+
+    A hybrid needs a cache block for each sequence, and vLLM won't start if the blocks for its default of up to 1,024
+    sequences don't fit.
+    """
     return ["--max-num-seqs=64"] * target.hybrid + ["--trust-remote-code"] * target.trust_remote_code

@@ -1,7 +1,7 @@
-"""Matrix products in FP8, with one scale a tensor. Weights, sums and results keep their own dtypes.
+"""Computes matrix products in FP8, with one scale for each tensor. Weights, sums and results keep their own dtypes.
 
-Values are e4m3, for precision, and gradients e5m2, for range. `torch._scaled_mm` needs no more than Ada's
-instructions, and wants both operands laid out along the dimension that is summed over.
+Values use e4m3, which is more precise, and gradients use e5m2, which has a wider range. `torch._scaled_mm` runs on Ada
+and later GPUs. It needs both operands to be contiguous along the dimension that is summed over.
 """
 
 from typing import Any, NamedTuple, Self
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
-_TOP_GRADIENT = torch.finfo(GRADIENTS).max
+_MAX_GRADIENT = torch.finfo(GRADIENTS).max
 
 
 class Scaled(NamedTuple):
-    """Stands for `data * scale`."""
+    """An FP8 tensor with its scale. It represents `data * scale`."""
 
     data: Tensor
     scale: Tensor
@@ -26,7 +26,7 @@ class Scaled(NamedTuple):
 
     @classmethod
     def both_ways(cls, matrix: Tensor, dtype: torch.dtype) -> tuple[Self, Self]:
-        """The matrix and its transpose. Each operand of a layer's product is needed in both layouts."""
+        """Quantizes the matrix and its transpose. A layer needs each operand of its product in both layouts."""
         scale = _scale(matrix, dtype)
         by_rows, by_columns = _cast_both_ways(matrix, scale, dtype)
         return cls(by_rows, scale), cls(by_columns, scale)
@@ -35,12 +35,15 @@ class Scaled(NamedTuple):
         return Scaled(self.data.T.contiguous(), self.scale)
 
     def dot(self, other: "Scaled", dtype: torch.dtype, fast: bool = False) -> Tensor:
-        """`self @ other.T`. A `fast` sum keeps fewer bits, which the long sums of a backward pass can't spare."""
+        """Returns `self @ other.T`.
+
+        With `fast`, the sum keeps fewer bits, which are too few for the long sums of a backward pass.
+        """
         return torch._scaled_mm(self.data, other.data.T, self.scale, other.scale, out_dtype=dtype, use_fast_accum=fast)
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T`. All three dimensions must be multiples of 16. It is quick only when compiled."""
+    """Returns `inputs @ weight.T`. All three dimensions must be multiples of 16. It is fast only when compiled."""
     return _Linear.apply(inputs, weight)
 
 
@@ -60,28 +63,34 @@ class _Linear(torch.autograd.Function):
 
 
 class Head:
-    """The frozen head, quantised once, in the layout of each direction."""
+    """Holds the frozen head, quantized once, in the layouts that the forward and backward passes need."""
 
     def __init__(self, weight: Tensor) -> None:
         self._dtype = weight.dtype
         self._rows, self._columns = Scaled.both_ways(weight, VALUES)
-        self._unit = torch.tensor(1 / _TOP_GRADIENT, device=weight.device)
+        self._gradient_scale = torch.tensor(1 / _MAX_GRADIENT, device=weight.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return Scaled.of(hidden, VALUES).dot(self._rows, self._dtype, fast=True)
 
     def pull_back(self, gradient: Tensor) -> Tensor:
-        """From the logits to the head's input, for a gradient that went through `narrow`."""
-        return Scaled(gradient, self._unit).dot(self._columns, self._dtype)
+        """Returns the gradient of the head's input, given the gradient of the logits from `quantize`."""
+        return Scaled(gradient, self._gradient_scale).dot(self._columns, self._dtype)
 
 
 def quantize(gradient: Tensor) -> Tensor:
-    """A difference of probabilities is at most 1, so its scale is known without a pass over it."""
-    return (gradient.float() * _TOP_GRADIENT).to(GRADIENTS)
+    """Casts the gradient of the logits to FP8.
+
+    It is a difference of probabilities, which is at most 1, so its scale is known without reading it.
+    """
+    return (gradient.float() * _MAX_GRADIENT).to(GRADIENTS)
 
 
 def _scale(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Row by row first, which the compiler fuses into the kernel that makes the matrix."""
+    """Returns the scale that maps the largest magnitude to the largest value of `dtype`.
+
+    It reduces each row first, because the compiler fuses that into the kernel that produces the matrix.
+    """
     return matrix.abs().amax(-1).float().amax().clamp(min=1e-20) / torch.finfo(dtype).max
 
 

@@ -1,4 +1,7 @@
-"""The start-up check that FP8 works on this card: one small pack, in FP8 as compiled and in bf16 uncompiled."""
+"""Checks at start-up that FP8 works on this GPU.
+
+It runs one small pack twice, compiled in FP8 and uncompiled in bf16, and compares the results.
+"""
 
 from dataclasses import replace
 
@@ -10,18 +13,21 @@ from draftline.drafter.anchors import sample_anchors
 from draftline.drafter.pack import Example, Pack, Packer
 from draftline.drafter.step import Step
 
-# Honest rounding gives 0.0002 and 0.35 on the reference drafter. A wrong layout or kernel is off by 1 or more.
+# Rounding alone gives errors of 0.0002 and 0.35 on the reference drafter. A wrong layout or kernel gives 1 or more.
 LOSS_LIMIT, GRADIENT_LIMIT = 0.02, 0.6
 _TOKENS = 256
 
 
 def fp8_fault(step: Step, packer: Packer, largest: Pack) -> str | None:
-    """What is wrong with this FP8 step, if anything is. Kernels are tuned for the first pack, so `largest` leads."""
+    """Returns what is wrong with the FP8 step, or None.
+
+    `largest` runs first, because kernels are tuned for the first pack.
+    """
     try:
         loss, gradient = fp8_errors(step, packer, largest)
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # an older card has no FP8, and a compiler may lack it for a newer one
+    except Exception as error:  # An older GPU has no FP8, and the compiler may not support it on a newer one.
         return f"it does not run here ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]})"
     if loss < LOSS_LIMIT and gradient < GRADIENT_LIMIT:
         return None
@@ -29,18 +35,21 @@ def fp8_fault(step: Step, packer: Packer, largest: Pack) -> str | None:
 
 
 def fp8_errors(step: Step, packer: Packer, largest: Pack) -> tuple[float, float]:
-    """Relative errors of the loss, and of the gradient of the weight that is furthest off."""
+    """Returns the relative error of the loss, and the largest relative error of any weight's gradient."""
     step.train_in_fp8(True)
     _loss_and_gradients(step, largest)
     probe = [_probe(step, largest.states.dtype)]
-    rough_loss, rough = _loss_and_gradients(step, packer.pack(probe))
+    fp8_loss, fp8_gradients = _loss_and_gradients(step, packer.pack(probe))
     try:
-        with torch.compiler.set_stance("force_eager"):  # while scoring, a step is in bf16
-            loss, exact = _loss_and_gradients(step.eval(), replace(packer, sparse=False).pack(probe))
+        with torch.compiler.set_stance("force_eager"):  # In eval mode, the step computes in bf16.
+            loss, gradients = _loss_and_gradients(step.eval(), replace(packer, sparse=False).pack(probe))
     finally:
         step.train()
-    errors = [(ours - its).float().norm() / its.float().norm() for ours, its in zip(rough, exact, strict=True)]
-    return abs(rough_loss / loss - 1), torch.stack(errors).max().item()
+    errors = [
+        (actual - expected).float().norm() / expected.float().norm()
+        for actual, expected in zip(fp8_gradients, gradients, strict=True)
+    ]
+    return abs(fp8_loss / loss - 1), torch.stack(errors).max().item()
 
 
 def _probe(step: Step, dtype: torch.dtype) -> Example:

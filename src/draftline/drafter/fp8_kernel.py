@@ -1,7 +1,7 @@
-"""The one Triton kernel: it reads a matrix once, and writes it in FP8 both by rows and by columns.
+"""This Triton kernel reads a matrix once, and writes it in FP8 both by rows and by columns.
 
-Left to itself, the compiler fuses the transposing write into whichever norm or activation made the matrix, and
-those kernels then run at a fraction of the memory's speed. This one uses nothing that is particular to one card.
+Without it, the compiler fuses the transposed write into the norm or activation that produced the matrix, and those
+kernels then reach only a fraction of the memory bandwidth. The kernel uses no feature that is specific to one GPU.
 """
 
 import torch

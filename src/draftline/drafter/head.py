@@ -1,7 +1,7 @@
 """Applies the target's frozen head and computes each slot's loss, either plainly or without holding whole logits.
 
-The `teacher` is one label for each slot. For a loss that needs the target's distribution, it is the input of the head
-in the target instead.
+The `teacher` is one label for each slot. If the loss needs the target's distribution, the `teacher` is instead the
+target's own input to the head.
 """
 
 import math
@@ -72,16 +72,19 @@ def loss_kernel(loss: Loss, in_fp8: bool = False) -> Kernel:
 
 
 class _FusedLosses(torch.autograd.Function):
-    """A slot's loss depends on that slot alone, and the head is frozen. So the forward pass can take each
-    chunk's gradient back through the head and drop the logits, and the backward pass only scales it."""
+    """Computes the losses and their gradients together, one chunk of slots at a time.
+
+    A slot's loss depends only on that slot, and the head is frozen. So the forward pass can take each chunk's gradient
+    back through the head and free the logits. The backward pass only scales that gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, teacher: Tensor, head: FusedHead, training: bool) -> tuple[Tensor, Tensor]:
         weight, quantized = head.weight, head.quantized
         losses, choices, gradients = [], [], []
-        for part, wanted in zip(_chunks(hidden.detach(), weight), _chunks(teacher, weight), strict=True):
-            wanted = wanted @ weight.T if head.loss.needs_distribution else wanted.clone()
-            loss, choice, gradient = head.kernel(quantized.logits(part) if quantized else part @ weight.T, wanted)
+        for part, teacher_part in zip(_chunks(hidden.detach(), weight), _chunks(teacher, weight), strict=True):
+            teacher_part = teacher_part @ weight.T if head.loss.needs_distribution else teacher_part.clone()
+            loss, choice, gradient = head.kernel(quantized.logits(part) if quantized else part @ weight.T, teacher_part)
             losses.append(loss)
             choices.append(choice)
             if training:

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 class Loss:
     # If this is true, `value` gets log p. Otherwise it gets the target's greedy token for each slot, and p is one-hot.
     needs_distribution: bool
-    # From log q and the teacher to each slot's loss. The plain step differentiates this with autograd.
+    # Maps log q and the teacher to each slot's loss. The plain step differentiates this with autograd.
     value: Callable[[Tensor, Tensor], Tensor]
-    # From q and p to the gradient in the drafter's logits, for the tuned step. FP8 needs it to lie within -1 and 1.
+    # Maps q and p to the gradient in the drafter's logits, for the tuned step. FP8 needs it to lie within -1 and 1.
     gradient: Callable[[Tensor, Tensor], Tensor]
-    # From a slot's loss to the estimate of its chance of acceptance that D-PACE weighs by.
+    # Maps a slot's loss to an estimate of its chance of acceptance, from which D-PACE computes its weights.
     confidence: Callable[[Tensor], Tensor]
 
 

@@ -15,7 +15,7 @@ from draftline.drafter.spec import DrafterSpec
 
 
 class Drafter(nn.Module):
-    """As it stands, this is DFlash.
+    """This class implements DFlash, and is the base of the other architectures.
 
     Another architecture adds its modules in a subclass, and overrides any of `build_layer`, `extra_loss`, `propose`
     and `parameter_groups`. Every weight must get a gradient from every pack, because ZeRO waits for all of them.
@@ -35,7 +35,8 @@ class Drafter(nn.Module):
         taps = pack.states[:, : len(spec.taps)].flatten(1).to(embedding.dtype)
         context = self.hidden_norm(self.fc(taps))  # [rows, hidden_size]
         slots = F.embedding(pack.tokens, embedding)  # [anchors * block_size, hidden_size]
-        slots.requires_grad_(torch.is_grad_enabled())  # as for the later layers, so that all share one compilation
+        # The inputs of the later layers require a gradient. If this one does too, all layers share one compilation.
+        slots.requires_grad_(torch.is_grad_enabled())
         rotation = _rotation(pack.positions, spec)
         for layer, mask in zip(self.layers, pack.masks, strict=True):
             slots = layer(slots, context, rotation, mask)
@@ -57,7 +58,10 @@ class Drafter(nn.Module):
         return {1.0: list(self.parameters())}
 
     def train_in_fp8(self, on: bool = True) -> None:
-        """The layers alone: a target's states have outliers that one scale can't span, so `fc` stays as it is."""
+        """Turns FP8 training on or off in the layers.
+
+        `fc` never uses FP8, because a target's hidden states have outliers that a single scale can't cover.
+        """
         for module in self.layers.modules():
             if isinstance(module, _Linear):
                 module.trains_in_fp8 = on
@@ -121,9 +125,9 @@ class _Linear(nn.Linear):
 
 
 def _rotation(positions: Tensor, spec: DrafterSpec) -> Tensor:
-    """Plain RoPE's cosines, then its sines: [positions, 1, head_dim].
+    """Returns the cosines of plain RoPE, followed by its sines: [positions, 1, head_dim].
 
-    Not kept in a buffer, which DeepSpeed would round to bf16 with the weights.
+    They are not kept in a buffer, because DeepSpeed would round a buffer to bf16 along with the weights.
     """
     exponents = torch.arange(0, spec.head_dim, 2, device=positions.device) / spec.head_dim
     angles = positions[:, None, None] / spec.rope_theta**exponents

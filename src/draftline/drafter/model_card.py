@@ -1,4 +1,4 @@
-"""An exported drafter's model card. It is meant to be published, so local paths lose their folders."""
+"""Writes an exported drafter's model card. It is meant to be published, so local paths are cut to their last part."""
 
 import re
 import shlex
@@ -22,9 +22,11 @@ _SHOWN = {
 
 def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics: list[dict[str, Any]]) -> str:
     model, init = _public(config.target.model), config.drafter.init and _public(config.drafter.init)
-    about = {"tags": [spec.architecture.name, "speculative-decoding", "draft-model"], "inference": False}
-    about |= {} if model != config.target.model else {"base_model": model}
-    about |= {"datasets": hubs} if (hubs := [source.hub for source in config.data.sources if source.hub]) else {}
+    front_matter = {"tags": [spec.architecture.name, "speculative-decoding", "draft-model"], "inference": False}
+    if model == config.target.model:
+        front_matter["base_model"] = model
+    if hub_datasets := [source.hub for source in config.data.sources if source.hub]:
+        front_matter["datasets"] = hub_datasets
     settings = {
         "target": {"layers": list(spec.taps)},
         "drafter": config.drafter.model_dump(mode="json", exclude={"init_optional"}) | {"init": init},
@@ -36,19 +38,19 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
     tokens = next((line["target_tokens"] for line in metrics if line["step"] == step and "loss" in line), None)
     return "\n\n".join(
         [
-            f"---\n{yaml.safe_dump(about, sort_keys=False)}---",
+            f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---",
             f"# A {spec.architecture.title} drafter for {_code(model)}",
             f"It has {spec.parameters / 1e6:,.1f}M parameters, proposes {spec.speculative_tokens} tokens at once, "
             f"and is in the {form} format. draftline {__version__} trained it from "
             f"{_code(init) if init else 'scratch'}, for "
-            f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It is of use only beside its target.",
+            f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It works only together with its target.",
             f"```sh\n{shlex.join(serve)}\n```",
             "## Scores",
             _scores(metrics, step),
             "## Data",
             "\n".join(
-                f"- {_code(_public(its.name))}" + (f": {its.count:,} rows" if its.count else "")
-                for its in config.data.sources
+                f"- {_code(_public(source.name))}" + (f": {source.count:,} rows" if source.count else "")
+                for source in config.data.sources
             ),
             "The terms of the target and of the data may apply to this drafter too.",
             "## Settings",
@@ -60,15 +62,15 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
 def _scores(metrics: list[dict[str, Any]], step: int) -> str:
     lines = {line["step"]: line for line in metrics if "acceptance_length" in line and line["step"] <= step}
     rows = [
-        f"| {at:,}{' (this drafter)' * (at == step)} | {lines[at]['acceptance_length']:.3f} | "
-        f"{' '.join(f'{share:.0%}' for share in by_position(lines[at]))} |"
-        for at in sorted({min(lines), max(lines)} if lines else ())
+        f"| {row_step:,}{' (this drafter)' * (row_step == step)} | {lines[row_step]['acceptance_length']:.3f} | "
+        f"{' '.join(f'{share:.0%}' for share in by_position(lines[row_step]))} |"
+        for row_step in sorted({min(lines), max(lines)} if lines else ())
     ]
     return "\n".join(
         [
-            "On held-out documents of the training data. The acceptance length is the tokens produced in a round of "
-            "verification, the target's own included."
-            + ("" if step in lines else " This very step was not validated."),
+            "These scores are from held-out documents of the training data. The acceptance length is the mean number "
+            "of tokens that a round of verification produces, including the target's own."
+            + ("" if step in lines else " This drafter's own step was not validated."),
             "",
             "| step | acceptance length | accepted, by position |",
             "|---|---|---|",

@@ -1,4 +1,4 @@
-"""A drafter's shape: everything about it but its weights."""
+"""Describes a drafter's shape, which is everything about it except its weights."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
@@ -17,8 +17,8 @@ CHUNK_LOGITS = 2**29
 
 @dataclass(frozen=True)
 class LayerAttention:
-    window: int | None  # a slot sees the tokens that are fewer than this many places away; None for all
-    causal: bool  # whether a slot is blind to the later slots of its own block
+    window: int | None  # A slot attends to the tokens that are fewer than this many positions away. None means all.
+    causal: bool  # whether the later slots of a slot's own block are masked
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class DrafterSpec:
 
     @classmethod
     def of(cls, config: Config, target: Target) -> Self:
-        """The drafter that a resolved config describes."""
+        """Returns the shape of the drafter that a resolved config describes."""
         drafter = config.drafter
         return cls(
             hidden_size=target.hidden_size,
@@ -59,7 +59,7 @@ class DrafterSpec:
 
     @property
     def speculative_tokens(self) -> int:
-        """The most tokens that it drafts at once, which is the largest `num_speculative_tokens` for vLLM."""
+        """The most tokens that the drafter proposes at once, and so the largest `num_speculative_tokens` for vLLM."""
         return self.architecture.speculative_tokens(self)
 
     @property

@@ -1,4 +1,4 @@
-"""Computes a pack's loss and its accepted tokens, with the tuned step or with its plain twin."""
+"""Computes a pack's loss and its accepted tokens, with either the tuned step or the plain reference step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from draftline.target.shared import SharedWeights
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss of each slot, and how much that slot counts. A slot helps only if all before it are accepted."""
+    """Defines the loss of each slot and its weight. A slot helps only if all the slots before it are accepted."""
 
     loss: str = "ce"  # a key of LOSSES
     position_weights: Literal["dpace", "decay"] = "dpace"
@@ -29,7 +29,8 @@ class Objective:
         """Returns weights through which no gradient flows. All three tensors are [anchors, speculative tokens]."""
         if self.position_weights == "decay":
             return labelled * torch.exp(-torch.arange(losses.shape[1], device=losses.device) / self.decay_gamma)
-        # Under D-PACE, a slot's weight is the expected length that is accepted from it on, by smoothed confidence.
+        # Under D-PACE, a slot's weight is the expected number of accepted tokens from that slot on.
+        # A smoothed confidence serves as each slot's chance of acceptance.
         confidence = self.dpace_alpha + (1 - self.dpace_alpha) * LOSSES[self.loss].confidence(losses.detach())
         reached = confidence.cumprod(1) * labelled
         return reached.flip(1).cumsum(1).flip(1)
@@ -41,16 +42,16 @@ class Scores(NamedTuple):
 
 
 class Step(nn.Module):
-    """The tuned step needs CUDA, and packs from a sparse Packer."""
+    """Runs the drafter and the head on a pack. The tuned step needs CUDA, and packs from a sparse Packer."""
 
     def __init__(
         self,
         drafter: Drafter,
         shared: SharedWeights,
         objective: Objective,
-        draft_tokens: Tensor | None = None,  # the ids that it may propose, ascending; None for all
+        draft_tokens: Tensor | None = None,  # the ids that the drafter may propose, ascending; None for all
         tuned: bool = False,
-        in_fp8: bool = False,  # for the tuned step, while it trains: scores are always of the weights as served
+        in_fp8: bool = False,  # Only the tuned step's training uses FP8. Scoring uses the weights as they are served.
     ) -> None:
         super().__init__()
         self.drafter, self.shared, self.objective = drafter, shared, objective
@@ -72,7 +73,10 @@ class Step(nn.Module):
             self._training_head = FusedHead(self.head, self._loss, kernel, fp8.Head(self.head))
 
     def labels(self, last_layer: Tensor) -> Tensor:
-        """The target's choice after each token, from its last layer's output, as a row of `head`. Never in FP8."""
+        """Returns the target's greedy choice after each token, as a row of `head`.
+
+        The input is the output of the target's last layer. This never uses FP8.
+        """
         return best_tokens(self.shared.final_norm(last_layer), self.head)
 
     def forward(self, pack: Pack) -> Scores:
@@ -80,7 +84,7 @@ class Step(nn.Module):
         labels = pack.labels
         if labels is None:
             labels = self.labels(pack.states[pack.teacher_rows, -1])[pack.teacher_of]
-        teacher = self._final(pack)[pack.teacher_of] if self._loss.needs_distribution else labels
+        teacher = self._target_head_input(pack)[pack.teacher_of] if self._loss.needs_distribution else labels
         losses, choices = (self._training_head if self.training else self._exact_head)(hidden, teacher)
         losses = losses.view_as(pack.labelled)
         weights = self.objective.weights(losses, pack.labelled)
@@ -89,19 +93,19 @@ class Step(nn.Module):
         if not self.training:
             choices = self.drafter.propose(pack, hidden, self.head, choices)
             if self.draft_tokens is not None:
-                # A score must be against the target's true choice, which may be outside the draft vocabulary.
+                # Scoring compares with the target's true choice, which may be outside the draft vocabulary.
                 choices = self.draft_tokens[choices]
-                labels = best_tokens(self._final(pack), self.shared.head)[pack.teacher_of]
+                labels = best_tokens(self._target_head_input(pack), self.shared.head)[pack.teacher_of]
             labels = labels if pack.sampled is None else pack.sampled
-        right = (choices == labels).view_as(pack.labelled) & pack.labelled
-        return Scores((losses * weights).sum(), right.cumprod(1).sum(1))
+        correct = (choices == labels).view_as(pack.labelled) & pack.labelled
+        return Scores((losses * weights).sum(), correct.cumprod(1).sum(1))
 
-    def _final(self, pack: Pack) -> Tensor:
+    def _target_head_input(self, pack: Pack) -> Tensor:
         return self.shared.final_norm(pack.states[pack.teacher_rows, -1])
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled once for packs of every size: the counts of rows and of tiles are symbolic from the start."""
+    """Compiles a function once for packs of every size, by making the counts of rows and tiles symbolic."""
     # Inductor picks mixed-order reductions by the number of rows, and would recompile as that changes.
     compiled = torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
 

@@ -37,7 +37,7 @@ class Contents:
     spec: DrafterSpec
     weights: dict[str, Tensor]  # by the names of a Drafter's parameters
     draft_tokens: Tensor | None = None
-    head: Tensor | None = None  # the target's rows for those
+    head: Tensor | None = None  # the rows of the target's head for the draft tokens
     thinking: bool | None = None
     card: str | None = None
     serving: ServingSettings | None = None
@@ -45,7 +45,7 @@ class Contents:
 
 
 def save_drafter(folder: Path, step: Step, target: Target, thinking: bool | None = None, **more: Any) -> None:
-    """`more` are further fields of `Contents`."""
+    """Writes the step's drafter to a folder. `more` holds further fields of `Contents`."""
     contents = Contents(step.drafter.spec, step.drafter.state_dict(), step.draft_tokens, step.head, thinking, **more)
     write_drafter(folder, contents, target)
 
@@ -63,26 +63,27 @@ def write_drafter(folder: Path, contents: Contents, target: Target, form: Form |
     if contents.trained_steps is not None:
         config["draftline_step"] = contents.trained_steps
 
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    staging = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if contents.card:
-        (draft / "README.md").write_text(contents.card, encoding="utf-8")
-    # Copies, because under ZeRO all the weights are views of one buffer.
+        (staging / "README.md").write_text(contents.card, encoding="utf-8")
+    # The tensors are copied, because under ZeRO all the weights are views of one buffer.
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     try:
-        save_file(copies, draft / "model.safetensors", metadata={"format": "pt"})
+        save_file(copies, staging / "model.safetensors", metadata={"format": "pt"})
     except SafetensorError as error:
-        shutil.rmtree(draft)
+        shutil.rmtree(staging)
         raise RunFailed(f"Can't write the drafter in {folder}: {error}") from error
-    publish(draft, folder)
+    publish(staging, folder)
 
 
 def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = None) -> tuple[Drafter, Tensor | None]:
-    """The drafter on the CPU, and the ids of its draft vocabulary if it has one.
+    """Returns the drafter on the CPU, and the ids of its draft vocabulary if it has one.
 
-    With `shared`, refuses one whose embedding or head is not the target's: vLLM would use its own.
+    If `shared` is given, a drafter whose embedding or head differs from the target's is refused. vLLM would use the
+    drafter's copy, while draftline uses the target's.
     """
     with torch.device("meta"):
         drafter = spec.build()
@@ -97,8 +98,8 @@ def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = No
         if (proposable := len(shared.head) if tokens is None else len(tokens)) != spec.vocab_size:
             raise BadInput(f"The weights of {name} propose {proposable:,} tokens, and its config {spec.vocab_size:,}.")
         rows = shared.head if tokens is None else shared.head[tokens]
-        for part, own, targets in (("embedding", embedding, shared.embedding), ("head", head, rows)):
-            if own is not None and not torch.equal(own.to(targets.device).bfloat16(), targets.bfloat16()):
+        for part, stored, expected in (("embedding", embedding, shared.embedding), ("head", head, rows)):
+            if stored is not None and not torch.equal(stored.to(expected.device).bfloat16(), expected.bfloat16()):
                 raise BadInput(f"The {part} of {name} is not the target's. It is for another target, or was trained.")
     return drafter, tokens
 
@@ -118,7 +119,10 @@ def _folder_weights(name: str) -> dict[str, Tensor]:
 
 
 def open_tensors(checkpoint: Path, prefix: str = "") -> dict[str, Tensor]:
-    """Those whose names start so. They are mapped, and take no memory until they are used."""
+    """Returns a checkpoint's tensors whose names start with `prefix`.
+
+    They are memory-mapped, so they take no memory until they are used.
+    """
     tensors: dict[str, Tensor] = {}
     for path in checkpoint.glob("part-*.safetensors"):
         with safe_open(path, "pt") as part:

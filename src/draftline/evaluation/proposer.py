@@ -1,4 +1,4 @@
-"""A stored drafter, asked for its candidates."""
+"""Loads a stored drafter and computes its candidate tokens."""
 
 import numpy as np
 import torch
@@ -30,17 +30,17 @@ class Proposer:
     ) -> tuple[Candidates, np.ndarray]:
         """Returns each slot's likeliest tokens, for trees, and the chain that vLLM would draft.
 
-        `states` are its taps: [tokens, taps, hidden_size]. Those of an anchor and after it are never looked at.
+        `states` holds the tapped layers: [tokens, taps, hidden_size]. A block reads only the states before its anchor.
         """
         example = Example(np.array(input_ids), np.ones(len(input_ids), bool), states, anchors)
-        found, chains = [], []
+        top_tokens, chains = [], []
         for pack in self._packer.packs([example]):
             pack = pack.to(self._head.device)
             hidden = self._drafter(pack, self._embedding)
-            found.append((hidden @ self._head.T).float().log_softmax(-1).topk(min(ranks, len(self._head))))
-            chains.append(self._drafter.propose(pack, hidden, self._head, found[-1].indices[:, 0]))
+            top_tokens.append((hidden @ self._head.T).float().log_softmax(-1).topk(min(ranks, len(self._head))))
+            chains.append(self._drafter.propose(pack, hidden, self._head, top_tokens[-1].indices[:, 0]))
         by_anchor = (len(anchors), self.spec.speculative_tokens)
-        tokens = self._tokens[torch.cat([best.indices for best in found])].view(*by_anchor, -1)
-        scores = torch.cat([best.values for best in found]).view(*by_anchor, -1)
+        tokens = self._tokens[torch.cat([best.indices for best in top_tokens])].view(*by_anchor, -1)
+        scores = torch.cat([best.values for best in top_tokens]).view(*by_anchor, -1)
         chain = self._tokens[torch.cat(chains)].view(by_anchor)
         return Candidates(tokens.cpu().numpy(), scores.cpu().numpy()), chain.cpu().numpy()

@@ -1,4 +1,4 @@
-"""From each prompt's rounds to figures, with their uncertainty."""
+"""Computes acceptance lengths and their confidence intervals from the rounds of each prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ _SHORTEST_BAND = 512  # Contexts are grouped below this many tokens, and then by
 class Options:
     max_new_tokens: int = 128
     max_samples: int | None = None
-    temperature: float | None = None  # This and the last two default to what the first drafter was trained for.
+    temperature: float | None = None  # This, top_p and top_k default to what the first drafter was trained for.
     tree_nodes: int | None = None
-    decode: bool = False  # with the trees, rather than only count
+    decode: bool = False  # whether to really decode with the trees, and not only count their rounds
     seed: int = 0
     dtype: Literal["bfloat16", "float32"] | None = None
     trust_remote_code: bool = False
@@ -32,7 +32,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One drafter's, on one response: the drafted tokens accepted in each round."""
+    """Holds one drafter's result on one response, which is the number of drafted tokens accepted in each round."""
 
     chain: list[int]
     tree: list[int] | None = None
@@ -42,19 +42,19 @@ class Attempt:
 @dataclass(frozen=True)
 class Trial:
     source: str
-    tokens: int  # made in verification rounds: a response's first token comes from the prompt's own pass
+    tokens: int  # The first token of a response is not counted, because it comes from the prefill and not from a round.
     attempts: tuple[Attempt, ...]
     prompt_tokens: int = 0
 
     def by_context(self, index: int) -> dict[int, tuple[int, int]]:
-        """Returns one drafter's tokens and rounds, by the upper end of the band of context lengths that they lie in."""
+        """Returns one drafter's tokens and rounds in each band of context lengths. The key is the band's upper end."""
         bands: dict[int, tuple[int, int]] = {}
-        made = 0
+        generated = 0
         for accepted in self.attempts[index].chain:
-            band = max(_SHORTEST_BAND, 1 << (self.prompt_tokens + made).bit_length())
+            band = max(_SHORTEST_BAND, 1 << (self.prompt_tokens + generated).bit_length())
             tokens, rounds = bands.get(band, (0, 0))
-            bands[band] = (tokens + min(accepted + 1, self.tokens - made), rounds + 1)
-            made += accepted + 1
+            bands[band] = (tokens + min(accepted + 1, self.tokens - generated), rounds + 1)
+            generated += accepted + 1
         return bands
 
 
@@ -63,8 +63,8 @@ class TreeScore:
     nodes: int
     acceptance_length: float
     interval: tuple[float, float] | None
-    over_chain: Estimate  # a ratio, on the same responses
-    exact_responses: int | None  # under --decode
+    over_chain: Estimate  # the ratio to the chain's acceptance length, on the same responses
+    exact_responses: int | None  # with --decode, how many responses equal the greedy text
 
 
 @dataclass(frozen=True)
@@ -83,32 +83,36 @@ class Evaluation:
     over_first_by_source: dict[str, Estimate] = field(default_factory=dict)
     by_context: dict[str, Estimate] = field(default_factory=dict)  # by the length of the context, in tokens
     over_first_by_context: dict[str, Estimate] = field(default_factory=dict)
-    trained_prompts: int = 0  # how many of the prompts its run is known to have trained on
+    trained_prompts: int = 0  # how many of the prompts the drafter's run is known to have trained on
     top_p: float = 1
     top_k: int = 0
 
     @classmethod
     def of(cls, trials: Sequence[Trial], index: int, drafter: str, slots: int, options: Options) -> Self:
+        def chain_rounds(trials: Sequence[Trial], drafter_index: int) -> list[int]:
+            return [len(trial.attempts[drafter_index].chain) for trial in trials]
+
         def length(trials: Sequence[Trial]) -> Estimate:
-            return Estimate.ratio([its.tokens for its in trials], [len(its.attempts[index].chain) for its in trials])
+            return Estimate.ratio([trial.tokens for trial in trials], chain_rounds(trials, index))
 
         def over_first(trials: Sequence[Trial]) -> Estimate:
-            return Estimate.ratio(*([len(trial.attempts[i].chain) for trial in trials] for i in (0, index)))
+            return Estimate.ratio(chain_rounds(trials, 0), chain_rounds(trials, index))
 
         attempts, tokens = [trial.attempts[index] for trial in trials], [trial.tokens for trial in trials]
-        rounds, accepted = [len(its.chain) for its in attempts], np.array([n for its in attempts for n in its.chain])
-        whole, sources, tree = length(trials), sorted({trial.source for trial in trials if trial.tokens}), None
+        rounds = chain_rounds(trials, index)
+        accepted = np.array([n for attempt in attempts for n in attempt.chain])
+        overall, sources, tree = length(trials), sorted({trial.source for trial in trials if trial.tokens}), None
         if options.tree_nodes:
-            fewer = [len(its.tree or ()) for its in attempts]
-            estimate, exact = Estimate.ratio(tokens, fewer), sum(bool(its.is_exact) for its in attempts)
-            gain = Estimate.ratio(rounds, fewer)
+            tree_rounds = [len(attempt.tree or ()) for attempt in attempts]
+            estimate, exact = Estimate.ratio(tokens, tree_rounds), sum(bool(attempt.is_exact) for attempt in attempts)
+            gain = Estimate.ratio(rounds, tree_rounds)
             tree = TreeScore(
                 options.tree_nodes, estimate.value, estimate.interval, gain, exact if options.decode else None
             )
         by_source = {source: [trial for trial in trials if trial.source == source] for source in sources}
         by_context, over_first_by_context = _by_context(trials, index)
         return cls(
-            acceptance_length=whole.value,
+            acceptance_length=overall.value,
             prompts=len(trials),
             tokens=sum(tokens),
             rounds=sum(rounds),
@@ -116,10 +120,10 @@ class Evaluation:
             temperature=options.sampling.temperature,
             top_p=options.sampling.top_p,
             top_k=options.sampling.top_k,
-            interval=whole.interval,
+            interval=overall.interval,
             by_position=[float((accepted > slot).mean()) for slot in range(slots)],
-            by_source={source: length(some) for source, some in by_source.items()},
-            over_first_by_source={source: over_first(some) for source, some in by_source.items() if index},
+            by_source={source: length(subset) for source, subset in by_source.items()},
+            over_first_by_source={source: over_first(subset) for source, subset in by_source.items() if index},
             by_context=by_context,
             over_first_by_context=over_first_by_context,
             over_first=over_first(trials) if index else None,

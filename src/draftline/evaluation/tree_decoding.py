@@ -1,4 +1,4 @@
-"""Greedy decoding with DDTree in transformers: the target verifies a whole tree in one forward pass."""
+"""Decodes greedily with DDTree in transformers. The target verifies a whole tree in one forward pass."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ from draftline.target.model import TargetModel
 def decode_with_trees(
     target: TargetModel, proposer: Proposer, prompt: list[int], limit: int, nodes: int
 ) -> tuple[list[int], list[int]]:
-    """The response, and the drafted tokens accepted in each round. For a target whose every layer attends."""
+    """Returns the response, and the number of drafted tokens accepted in each round.
+
+    Every layer of the target must be an attention layer.
+    """
     if (window := getattr(target.model.config, "sliding_window", None)) and window < len(prompt) + limit:
         raise BadInput(f"--decode can't go past the target's sliding window of {window:,} tokens.")
     cache, taps = DynamicCache(), proposer.spec.taps
@@ -32,15 +35,15 @@ def decode_with_trees(
     response, states = forward(prompt, logits_to_keep=1)
     rounds: list[int] = []
     while len(response) < limit and target.stop_tokens.isdisjoint(response):
-        known = len(states)  # all but the anchor, which the target has chosen and not yet read
-        candidates = proposer.propose(prompt + response, F.pad(states, (0, 0, 0, 0, 0, 1)), np.array([known]), nodes)
+        cached = len(states)  # This excludes the anchor, which the target has chosen but not yet read.
+        candidates = proposer.propose(prompt + response, F.pad(states, (0, 0, 0, 0, 0, 1)), np.array([cached]), nodes)
         tree = Tree.grow(response[-1], candidates.at(0), nodes)
-        sees = F.pad(torch.from_numpy(tree.ancestry()), (known, 0), value=True)[None, None].to(target.device)
-        positions = known + torch.tensor([tree.depths], device=target.device)
-        choices, tree_states = forward(tree.tokens, attention_mask=sees, position_ids=positions)
+        mask = F.pad(torch.from_numpy(tree.ancestry()), (cached, 0), value=True)[None, None].to(target.device)
+        positions = cached + torch.tensor([tree.depths], device=target.device)
+        choices, tree_states = forward(tree.tokens, attention_mask=mask, position_ids=positions)
 
         path = tree.walk(choices.__getitem__)
-        kept = [*range(known), *(known + node for node in path)]
+        kept = [*range(cached), *(cached + node for node in path)]
         for layer in cache.layers:
             layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
         states = torch.cat([states, tree_states[path]])

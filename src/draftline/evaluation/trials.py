@@ -1,4 +1,4 @@
-"""Has the target answer each prompt once, and counts the rounds that each drafter would need for that same text.
+"""Generates the target's answer to each prompt once, and counts the rounds that each drafter would need for it.
 
 Speculative decoding gives the target's own text whatever is drafted. At a temperature, vLLM drafts greedily and accepts
 a token exactly when the target's sample equals it. So no cache is ever rolled back here, and hybrid targets work too.
@@ -23,13 +23,15 @@ from draftline.target.shared import load_shared
 
 
 def chain_rounds(response: Sequence[int], candidates: Candidates, chain: np.ndarray | None = None) -> list[int]:
-    """The drafted tokens accepted in each round. `candidates` are from each token of the response but the last."""
+    """Returns the number of drafted tokens accepted in each round.
 
+    `candidates` has an entry for each token of the response except the last.
+    """
     drafts = candidates.tokens[..., 0] if chain is None else chain
 
     def accepted(anchor: int) -> int:
-        right = [*map(int.__eq__, drafts[anchor].tolist(), response[anchor + 1 :]), False]
-        return right.index(False)
+        correct = [*map(int.__eq__, drafts[anchor].tolist(), response[anchor + 1 :]), False]
+        return correct.index(False)
 
     return visit_chain(range(len(response) - 1), accepted)
 
@@ -91,9 +93,9 @@ def run_trials(
 
 
 def _batches(prompts: Sequence[tuple[str, list[int]]], new_tokens: int) -> Iterator[list[tuple[str, list[int]]]]:
-    """Of like lengths, and few enough to fit beside a large target."""
+    """Yields batches of prompts of similar length. Each is small enough to fit in memory beside a large target."""
     batch: list[tuple[str, list[int]]] = []
-    for source, prompt in sorted(prompts, key=lambda its: len(its[1])):
+    for source, prompt in sorted(prompts, key=lambda entry: len(entry[1])):
         if batch and (
             len(batch) == _PROMPTS_AT_ONCE or (len(batch) + 1) * (len(prompt) + new_tokens) > _TOKENS_AT_ONCE
         ):

@@ -1,1 +1,1 @@
-"""What one training worker does. `draftline.launch` starts and supervises the workers."""
+"""This package holds what one training worker does. `draftline.launch` starts and supervises the workers."""

@@ -1,4 +1,4 @@
-"""What the launcher and a worker process tell each other."""
+"""Defines the arguments, signals and exit statuses that pass between the launcher and its worker processes."""
 
 import signal
 from pathlib import Path
@@ -7,23 +7,21 @@ from pydantic import BaseModel
 
 from draftline.jobs.job import Job
 
-STACKS_SIGNAL = signal.SIGUSR1
-
-
-SERVER_FAULT_STATUS = 3  # a worker's exit status, by which the launcher knows to look in the server's log
+STACKS_SIGNAL = signal.SIGUSR1  # This signal makes a worker write its stack traces to a log.
+SERVER_FAULT_STATUS = 3  # This exit status of a worker tells the launcher to look in the server's log.
 
 
 class WorkerArgs(BaseModel, frozen=True):
-    """All that a worker is told."""
+    """Holds everything that the launcher passes to a worker."""
 
     job: Job
-    corpus: str  # its folder
+    corpus: str  # the folder of the prepared data
     data_fingerprint: str
     done: int  # the step of the checkpoint to start from, or 0
     more_corpora: dict[str, Path] = {}  # the folders of the validation files and the replayed data, by name
     rank: int = 0
     rendezvous: str = ""
-    local_rank: int | None = None  # on several nodes
+    local_rank: int | None = None  # set only in a run on several nodes
 
     @property
     def gpu(self) -> int:
@@ -31,11 +29,11 @@ class WorkerArgs(BaseModel, frozen=True):
 
 
 class ComparisonArgs(BaseModel, frozen=True):
-    """What the process that compares a checkpoint with the starting drafter is told."""
+    """Holds the arguments of the process that compares a checkpoint with the starting drafter."""
 
     job: Job
     corpus: Path
     more_corpora: dict[str, Path]
-    step: int  # of the checkpoint
-    documents: list[int]  # those that are still to be scored
+    step: int  # the step of the checkpoint
+    documents: list[int]  # the documents that are still to be scored
     total: int

@@ -25,9 +25,12 @@ from draftline.train.zero import ZeroEngine
 
 
 def save_checkpoint(folder: RunFolder, engine: ZeroEngine, manifest: Manifest, keep: int) -> None:
-    """Every worker calls this, and writes its share of the tensors. It succeeds or fails for all of them."""
+    """Saves a checkpoint.
+
+    Every worker calls this and writes its share of the tensors. It either succeeds or fails for all of them.
+    """
     group, final = engine.group, folder.checkpoint(manifest.step)
-    draft, name = final.with_name(".draft"), f"part-{group.rank}.safetensors"
+    staging, name = final.with_name(".draft"), f"part-{group.rank}.safetensors"
 
     @contextmanager
     def writing() -> Iterator[None]:
@@ -42,19 +45,19 @@ def save_checkpoint(folder: RunFolder, engine: ZeroEngine, manifest: Manifest, k
         share["draft_tokens"] = engine.step.draft_tokens.cpu()
     try:
         with writing():
-            draft.mkdir(parents=True, exist_ok=True)
-            save_file(share, draft / name)
-            flush(draft / name)  # from this host's memory
-        checksums = dict(group.collect((name, checksum(draft / name))))
+            staging.mkdir(parents=True, exist_ok=True)
+            save_file(share, staging / name)
+            flush(staging / name)  # Each host must write out its own page cache.
+        checksums = dict(group.collect((name, checksum(staging / name))))
         with writing():
             if group.is_rank_zero:
-                whole = manifest.model_copy(update={"checksums": checksums})
-                (draft / "manifest.json").write_text(whole.model_dump_json(indent=2))
+                complete_manifest = manifest.model_copy(update={"checksums": checksums})
+                (staging / "manifest.json").write_text(complete_manifest.model_dump_json(indent=2))
                 flush(folder.metrics.path)
-                publish(draft, final)
+                publish(staging, final)
                 prune(folder.checkpoints(), keep)
     except RunFailed as error:
-        shutil.rmtree(draft, ignore_errors=True)  # a full disk then has room for the status
+        shutil.rmtree(staging, ignore_errors=True)  # On a full disk, this makes room for the status file.
         raise RunFailed(f"{error} The earlier ones are intact.") from None
 
 
@@ -67,7 +70,7 @@ def load_checkpoint(path: Path, engine: ZeroEngine, step: int) -> None:
 
 
 class CheckpointManager:
-    """Every worker has one, and all hold the same counts."""
+    """Counts the steps and saves the checkpoints. Every worker has one, and all of them hold the same counts."""
 
     def __init__(self, job: Job, engine: ZeroEngine, logger: RankZeroLogger, data_fingerprint: str, done: int) -> None:
         self._job, self._engine, self._logger, self._data_fingerprint = job, engine, logger, data_fingerprint
@@ -80,7 +83,7 @@ class CheckpointManager:
     def skip_step(self, not_finite: bool) -> None:
         self.skipped_steps += 1
         self._not_finite += not_finite
-        if self._not_finite > (limit := self._job.config.train.max_skipped):  # these weights are not worth saving
+        if self._not_finite > (limit := self._job.config.train.max_skipped):  # These weights are not worth saving.
             raise RunFailed(
                 f"The loss or its gradient is not finite at step {self.step}, which is more often than "
                 f"train.max_skipped ({limit}) allows. Try a lower train.lr, or train.fp8=false."
@@ -92,7 +95,7 @@ class CheckpointManager:
         self._scores[self.step] = acceptance_length
 
     def is_due(self) -> bool:
-        """By steps, by any worker's clock, or as the best so far."""
+        """Returns True if the step count or any worker's clock calls for a checkpoint, or if this is the best step."""
         config = self._job.config.train
         is_overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
         is_best = self._scores.get(self.step, 0) > self._best

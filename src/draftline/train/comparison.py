@@ -23,7 +23,7 @@ from draftline.runs.status import Phase, ProgressMeter
 from draftline.target.shared import load_shared
 from draftline.train.args import ComparisonArgs
 
-_ANCHORS_AT_ONCE = 256  # The plain step holds all their logits: 7 GiB with a vocabulary of 248,000.
+_ANCHORS_AT_ONCE = 256  # The plain step holds all their logits, which take 7 GiB with a vocabulary of 248,000.
 
 
 def compare(args: ComparisonArgs) -> None:

@@ -1,4 +1,4 @@
-"""How the workers agree with each other, and how they report to the run's folder."""
+"""Lets the workers make decisions together, and report to the run's folder."""
 
 import math
 from collections.abc import Iterator
@@ -15,23 +15,23 @@ from draftline.runs.folder import RunFolder
 from draftline.runs.status import Phase
 
 Value = TypeVar("Value")
-_NEVER = timedelta(days=1)  # the watchdog ends a hang, and saves the stacks first
+_LONG_TIMEOUT = timedelta(days=1)  # The watchdog ends a hang sooner, and saves the stack traces first.
 
 
 class SharedFailure(RunFailed):
-    """Raised on every worker at the same point, between two updates. So they can still save a checkpoint."""
+    """Every worker raises this at the same point between two updates, so they can still save a checkpoint."""
 
 
 class ControlGroup:
-    """Every worker must make the same calls, in the same order."""
+    """Exchanges flags and small objects between the workers. All must make the same calls in the same order."""
 
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self.is_rank_zero = self.rank == 0
-        self._group = distributed.new_group(backend="gloo", timeout=_NEVER)
+        self._group = distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
 
     def any_worker(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any worker has raised it."""
+        """Returns, for each flag, whether it is true on any worker."""
         counts = torch.tensor(flags, dtype=torch.int32)
         distributed.all_reduce(counts, group=self._group)
         return counts.bool().tolist()
@@ -43,7 +43,10 @@ class ControlGroup:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails for one worker, it fails for all. It must hold no collective of its own."""
+        """Makes the block fail on every worker if it fails on one.
+
+        The block must not contain a collective operation.
+        """
         failure: RunFailed | None = None
         try:
             yield
@@ -77,5 +80,7 @@ class RankZeroLogger:
 
 
 def _for_json(values: dict[str, Any]) -> dict[str, Any]:
-    """Which has no NaN."""
-    return {name: None if isinstance(its, float) and not math.isfinite(its) else its for name, its in values.items()}
+    """Replaces NaN and infinity with None, because JSON can't represent them."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values.items()
+    }

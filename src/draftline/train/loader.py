@@ -1,4 +1,4 @@
-"""One worker's packs: read, checked, labelled and pinned ahead of time, on a thread of their own."""
+"""Loads one worker's packs. A background thread reads, checks, labels and pins them ahead of time."""
 
 import queue
 import threading
@@ -29,40 +29,43 @@ _STEPS_AHEAD = 2
 @dataclass(frozen=True)
 class Batch:
     step: int
-    packs: list[Pack]  # this worker's. The counts below are over all workers.
+    packs: list[Pack]  # These are this worker's packs. The counts below are over all workers.
     slots: int
     anchors: int
     tokens: int
-    skipped: int = 0  # documents that the schedule has here, and the server could not give
+    skipped: int = 0  # the documents of this step whose states the server could not compute
 
 
 class BatchLoader:
     def __init__(self, plan: DataPlan, volume: Volume, packer: Packer, rank: int, step: Step | None = None) -> None:
-        """With the `step`, packs go to its device ahead of time, and bring their labels."""
+        """If `step` is given, the packs are copied to its device ahead of time, and include their labels."""
         job = plan.job
         self.plan, self.volume, self.packer, self.rank = plan, volume, packer, rank
         self.shape = StateShape.of(job)
         self._step, self._is_quantized = step, job.config.handoff.fp8
         self._device = step.head.device if step else torch.device("cpu")
-        # On a GPU, copies and labels run beside the training step, and ahead of it in priority.
+        # On a GPU, copying and labelling run on their own streams, at a higher priority than the training step.
         cuda = self._device.type == "cuda"
-        self._copying, self._labelling = (torch.cuda.Stream(self._device, -1) if cuda else None for _ in range(2))
+        self._copy_stream, self._side_stream = (torch.cuda.Stream(self._device, -1) if cuda else None for _ in range(2))
 
     def batches(self, done: int, poll_seconds: float | None = None) -> Iterator[Batch | None]:
-        """With `poll_seconds`, yields None whenever that time passes with no batch."""
+        """Yields the batches after step `done`.
+
+        With `poll_seconds`, it yields None whenever that time passes with no batch.
+        """
         steps = range(done + 1, self.plan.steps + 1)
         ready: queue.Queue[Batch | Exception] = queue.Queue(_STEPS_AHEAD)
 
         def read_ahead() -> None:
             try:
-                if self._copying:
-                    torch.cuda.set_device(self._device)  # or pinning would start CUDA on the first GPU as well
+                if self._copy_stream:
+                    torch.cuda.set_device(self._device)  # Otherwise pinning would start CUDA on the first GPU too.
                 for step in steps:
                     ready.put(self._batch(step))
             except Exception as error:
                 ready.put(error)
 
-        threading.Thread(target=read_ahead, name="feed", daemon=True).start()
+        threading.Thread(target=read_ahead, name="batch-loader", daemon=True).start()
         while done < self.plan.steps:
             try:
                 batch = ready.get(timeout=poll_seconds)
@@ -75,59 +78,62 @@ class BatchLoader:
             yield batch
 
     def holds_validation(self, wait_seconds: float) -> bool:
-        if not (held := all(self.volume.has_come(task.key) for task in self.plan.validation_tasks())):
+        if not (all_arrived := all(self.volume.has_come(task.key) for task in self.plan.validation_tasks())):
             time.sleep(wait_seconds)
-        return held
+        return all_arrived
 
     def validation(self, name: str = MAIN) -> Iterator[Example]:
         """Yields this worker's share of one of the plan's validation sets."""
-        if not (tasks := self._given(self.plan.validation_tasks(name))) and name == MAIN:
-            raise RunFailed("The server could give none of the held-out documents. See logs/faults.log.")
+        if not (tasks := self._available(self.plan.validation_tasks(name))) and name == MAIN:
+            raise RunFailed("The server returned states for none of the held-out documents. See logs/faults.log.")
         is_sampled = bool(self.plan.job.config.data.temperature)
         for task in self._share(tasks):
             example = self._read(task)
             yield replace(example, states=self._dequantized(example.states), is_sampled=is_sampled, group=task.group)
 
     def upload(self, pack: Pack) -> Pack:
-        """Waits for the copy alone, and not for whatever the device is computing."""
-        if self._copying is None:
+        """Copies a pack to the device. It waits only for the copy, and not for what the device is computing."""
+        if self._copy_stream is None:
             return pack._replace(states=self._dequantized(pack.states))
         if pack.states.is_cuda:
             return pack
-        with torch.cuda.stream(self._copying):
+        with torch.cuda.stream(self._copy_stream):
             pack = pack.to(self._device)
             pack = pack._replace(states=self._dequantized(pack.states))
-        self._copying.synchronize()
+        self._copy_stream.synchronize()
         tree_map_only(Tensor, lambda tensor: tensor.record_stream(torch.cuda.default_stream(self._device)), pack)
         return pack
 
     def admit(self, path: Path, input_ids: list[int]) -> None:
-        """For the fetcher's threads: checks a new file in full, before any worker sees it."""
+        """Checks a new file in full before any worker reads it. The prefetcher's threads call this."""
         read_states(path, np.array(input_ids), self.shape)
         if self._is_quantized:
             self.quantize(path, input_ids)
 
     def quantize(self, path: Path, input_ids: list[int]) -> None:
-        with self._beside_the_step():
+        with self._on_side_stream():
             quantize_file(path, input_ids, self.shape, self._device)
 
     def _batch(self, step: int) -> Batch:
         planned, drafted = self.plan.training_tasks(step), self.packer.spec.speculative_tokens
-        tasks = self._given(planned)
+        tasks = self._available(planned)
         packs = list(self.packer.packs(map(self._read_labelled, self._share(tasks))))
         # A worker with no documents must still join in the reduction of the gradients.
         first, *others = packs or [self.packer.blank(self.shape.dtype)]
         return Batch(
             step=step,
-            packs=[self.upload(first), *others],  # each of the others goes up while the one before it is computed
+            packs=[self.upload(first), *others],  # Each later pack is uploaded while the one before it runs.
             slots=sum(int(label_mask(t.document.loss_mask, t.anchors, drafted).sum()) for t in tasks),
             anchors=sum(len(task.anchors) for task in tasks),
             tokens=sum(len(task.document.input_ids) for task in tasks),
             skipped=len(planned) - len(tasks),
         )
 
-    def _given(self, tasks: list[Task]) -> list[Task]:
-        """Each worker waits for them all, and not just for its share, and so all leave out the same ones."""
+    def _available(self, tasks: list[Task]) -> list[Task]:
+        """Waits for the tasks' states, and returns the tasks that were not skipped.
+
+        Each worker waits for all the tasks and not only for its share, so that all workers leave out the same ones.
+        """
         for task in tasks:
             self.volume.wait_for(task.key)
         return [task for task in tasks if not self.volume.is_skipped(task.key)]
@@ -141,13 +147,16 @@ class BatchLoader:
         return Example(ids, task.document.loss_mask, states, task.anchors)
 
     def _read_labelled(self, task: Task) -> Example:
-        """Labels depend on their document alone, so it doesn't matter which worker or pass works them out."""
+        """Reads an example with its labels, which are cached if there are several passes.
+
+        Labels depend only on their document, so it doesn't matter which worker or pass computes them.
+        """
         labels = read_labels(self.volume.labels(task.key))
         example = self._read(task)
         if labels is None and self._step and self.plan.passes > 1:
             labels, rows = np.zeros(len(example.input_ids), np.int32), np.flatnonzero(example.loss_mask[1:])
             last_layer = last_layer_of(example.states, self.shape.hidden_size)[rows]
-            with self._beside_the_step():
+            with self._on_side_stream():
                 labels[rows] = self._step.labels(last_layer.to(self._device)).cpu().numpy()
             write_labels(self.volume.labels(task.key), labels)
         return replace(example, labels=labels)
@@ -155,5 +164,5 @@ class BatchLoader:
     def _dequantized(self, states: Tensor) -> Tensor:
         return dequantize(states, self.shape.hidden_size) if states.dtype == torch.uint8 else states
 
-    def _beside_the_step(self) -> AbstractContextManager[None]:
-        return torch.cuda.stream(self._labelling) if self._labelling else nullcontext()
+    def _on_side_stream(self) -> AbstractContextManager[None]:
+        return torch.cuda.stream(self._side_stream) if self._side_stream else nullcontext()

@@ -1,4 +1,4 @@
-"""The training loop, as every worker runs it. Worker 0 also has the supply, and does the talking."""
+"""Every worker runs this training loop. Worker 0 also fetches the hidden states, and writes the status and metrics."""
 
 import math
 import time
@@ -27,7 +27,10 @@ _WAITING = "waiting for states"
 
 
 def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
-    """A linear warm-up, then a cosine that would reach zero one step after the last."""
+    """Returns a step's learning rate.
+
+    It warms up linearly, and then follows a cosine that would reach zero one step after the last.
+    """
     warmup = max(1, round(config.warmup_share * steps))
     if step <= warmup:
         return config.lr * step / warmup
@@ -35,7 +38,7 @@ def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
 
 
 class _Stopped(Exception):
-    """Like a SharedFailure, it is raised on every worker between two updates."""
+    """Signals a requested stop. Like a SharedFailure, it is raised on every worker between two updates."""
 
 
 @dataclass
@@ -46,14 +49,14 @@ class Loop:
     engine: ZeroEngine
     data_fingerprint: str
     stop_requested: Event
-    provider: StateProvider | None = None  # worker 0's
+    provider: StateProvider | None = None  # only on worker 0
 
     def __post_init__(self) -> None:
         self._group = self.engine.group
         self._logger = RankZeroLogger(self.job.folder, self._group.is_rank_zero)
 
     def run(self, done: int) -> None:
-        """Takes the steps after `done`, to the end or until any worker is asked to stop."""
+        """Takes the steps after `done`, until the run ends or any worker is asked to stop."""
         checkpoints = CheckpointManager(self.job, self.engine, self._logger, self.data_fingerprint, done)
         self._logger.advance(
             Phase.WAITING, _WAITING, state=State.TRAINING, step=done, steps=self.plan.steps, resumed_after=done
@@ -100,10 +103,10 @@ class Loop:
         batch, waited = self._await(next_batch), time.monotonic() - began
         lr = learning_rate(self.job.config.train, batch.step, self.plan.steps)
         loss = accepted = computing = norm = math.nan
-        if batch.slots:  # or all its documents were skipped
-            mine = self.engine.update(map(self.loader.upload, batch.packs), batch.slots, lr)
-            table = self.engine.gather(*mine, waited, self.engine.computing_seconds)
-            (loss, accepted), (waited, computing) = table[:2].sum(1).tolist(), table[2:].amax(1).tolist()
+        if batch.slots:  # There are none if all the step's documents were skipped.
+            local_sums = self.engine.update(map(self.loader.upload, batch.packs), batch.slots, lr)
+            by_worker = self.engine.gather(*local_sums, waited, self.engine.computing_seconds)
+            (loss, accepted), (waited, computing) = by_worker[:2].sum(1).tolist(), by_worker[2:].amax(1).tolist()
             accepted, norm = accepted / batch.anchors, self.engine.gradient_norm
         checkpoints.step = batch.step
         if not math.isfinite(norm):
@@ -114,7 +117,10 @@ class Loop:
         self._record(batch, checkpoints, loss=loss, accepted_per_block=accepted, lr=lr, gradient_norm=norm, **timing)
 
     def _await(self, poll: Callable[[], Ready | None]) -> Ready:
-        """Until every worker is ready. They meet several times a second, so no stop or failure is kept waiting."""
+        """Polls until every worker is ready, and returns this worker's result.
+
+        The workers synchronize several times a second, so a stop or a failure is noticed quickly.
+        """
         ready, began = None, time.monotonic()
         while True:
             with self._group.together():
@@ -124,9 +130,9 @@ class Loop:
                 raise _Stopped
             if ready and not waiting:
                 return ready
-            if self.provider and (away := ", ".join(self.provider.pool.awaited())):
+            if self.provider and (lost_servers := ", ".join(self.provider.pool.awaited())):
                 # The wait for a lost server has its own time limit, so the watchdog is told not to end it.
-                activity = f"{_WAITING} from {away}: {time.monotonic() - began:.0f} s"
+                activity = f"{_WAITING} from {lost_servers}: {time.monotonic() - began:.0f} s"
                 self._logger.advance(Phase.WAITING, activity, **self.provider.counts())
             elif self.provider:
                 self._logger.status(phase=Phase.WAITING, activity=_WAITING, **self.provider.counts())

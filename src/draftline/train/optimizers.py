@@ -19,7 +19,7 @@ _FP32_BYTES = 4
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    build: Callable[[list[dict[str, Any]], TrainConfig], torch.optim.Optimizer]  # from torch's parameter groups
+    build: Callable[[list[dict[str, Any]], TrainConfig], torch.optim.Optimizer]  # takes torch's parameter groups
     state_names: tuple[str, ...]  # its tensors for each parameter, which a checkpoint stores under these names
     state_bytes: float  # their size for each element of a parameter
 

@@ -1,4 +1,4 @@
-"""All that a run will do with its data, worked out alike by the launcher and by every worker."""
+"""Plans everything that a run does with its data. The launcher and every worker compute the same plan."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ _VOCABULARY_SAMPLE = 2000  # documents
 
 @dataclass(frozen=True)
 class Task:
-    """A document to draft on. `key` names its states on the volume."""
+    """Holds a document to draft on. `key` names its hidden states on the volume."""
 
     key: str
     document: Document
     anchors: np.ndarray
-    group: int = 0  # its conversation, for validation
+    group: int = 0  # the hash of its conversation, for validation
 
 
 class DataPlan:
@@ -57,17 +57,17 @@ class DataPlan:
 
     @property
     def probe(self) -> list[int]:
-        """The document on which servers are proved."""
+        """The token ids on which the parity check tests each server."""
         return choose_probe(self.corpus, self.split.validation)
 
     @property
     def quota_for_orders(self) -> int:
-        """The quota, less room for each server's probe, as far as that can be spared."""
+        """The quota for prefetching. It leaves room for each server's probe, as far as the run can spare it."""
         quota, probe = self.job.config.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
-        return max(sum(self._needs()), quota - len(self.job.server_urls) * probe)
+        return max(sum(self._bytes_needed()), quota - len(self.job.server_urls) * probe)
 
     def check_quota(self) -> None:
-        quota, (training, validation) = self.job.config.handoff.quota, self._needs()
+        quota, (training, validation) = self.job.config.handoff.quota, self._bytes_needed()
         if training + validation > quota:
             raise BadInput(
                 f"handoff.quota is {quota.human_readable()}, and this run must hold {training.human_readable()} of "
@@ -85,7 +85,7 @@ class DataPlan:
         return tasks
 
     def validation_tasks(self, name: str | None = None) -> list[Task]:
-        """Returns those of one of `validation_sets`, or of them all."""
+        """Returns the tasks of the named validation set, or of all the sets if no name is given."""
         documents = {index: self.corpus[index] for index in (self.validation_sets[name] if name else self.validated)}
         return [
             Task(f"held-out-{index}", document, all_anchors(document.loss_mask), int(self.corpus.groups[index]))
@@ -93,18 +93,21 @@ class DataPlan:
         ]
 
     def orders(self, done: int) -> Iterator[StateRequest]:
-        """What to ask the server for once `done` steps are done. Validation's states stay to the end."""
-        for task, index in zip(self.validation_tasks(), self.validated, strict=True):
-            yield self._order(task.key, index, self.steps + 1)
-        for arrival in self.schedule.arrivals_after(done):
-            yield self._order(str(arrival), self.schedule.document[arrival], int(self.schedule.last_step[arrival]))
+        """Yields the requests for the states that are needed after step `done`.
 
-    def _needs(self) -> tuple[ByteSize, ByteSize]:
-        """The most that training must hold at once, and what validation holds throughout."""
+        The states for validation are kept until the run ends.
+        """
+        for task, index in zip(self.validation_tasks(), self.validated, strict=True):
+            yield self._request(task.key, index, self.steps + 1)
+        for arrival in self.schedule.arrivals_after(done):
+            yield self._request(str(arrival), self.schedule.document[arrival], int(self.schedule.last_step[arrival]))
+
+    def _bytes_needed(self) -> tuple[ByteSize, ByteSize]:
+        """Returns the most bytes that training holds at once, and the bytes that validation holds for the whole run."""
         training = self.schedule.peak(self._sizes[self.schedule.document]) + self._in_transit.max()
         return ByteSize(training), ByteSize(self._sizes[self.validated].sum())
 
-    def _order(self, key: str, index: int, last_step: int) -> StateRequest:
+    def _request(self, key: str, index: int, last_step: int) -> StateRequest:
         input_ids = self.corpus[index].input_ids.tolist()
         return StateRequest(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
 
@@ -115,13 +118,16 @@ class DataPlan:
         return float(1 - counts[draft_tokens].sum() / counts.sum())
 
     def draft_tokens(self) -> np.ndarray | None:
-        """The ids of a smaller draft vocabulary, if there is one."""
+        """Returns the ids of the draft vocabulary, or None if the drafter uses the target's whole vocabulary."""
         count, vocab_size = self.job.config.drafter.vocab_size, self.job.target.vocab_size
         return None if count == vocab_size else self.corpus.most_common_tokens(self.split.training, count, vocab_size)
 
 
 def share_out(tasks: list[Task], workers: int, spec: DrafterSpec | None = None) -> list[list[Task]]:
-    """Largest first, each to the worker with the least work so far. Some workers may get none."""
+    """Divides the tasks among the workers.
+
+    The largest task goes first, and each goes to the worker with the least work so far. Some workers may get none.
+    """
 
     def work(task: Task) -> float:
         return spec.flops(len(task.anchors), len(task.document.input_ids)) if spec else len(task.anchors)

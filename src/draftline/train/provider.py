@@ -1,4 +1,4 @@
-"""Worker 0's other job: it proves the servers, and keeps states coming from them for all the workers."""
+"""On worker 0, this runs the parity check on the servers, and fetches hidden states from them for all workers."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,15 +20,15 @@ from draftline.train.plan import DataPlan
 
 class StateProvider:
     def __init__(self, plan: DataPlan, shared: SharedWeights) -> None:
-        """Call it before the drafter takes its memory."""
+        """Runs the parity check. Call this before the drafter is built, while its memory is still free."""
         job, status = plan.job, plan.job.folder.status
         self._plan = plan
         self.pool = Pool(choose_source(job.config)(job).clients)
-        self._proof = ParityCheck.of(
+        self._parity_check = ParityCheck.of(
             job, plan.probe, shared.head.device, lambda text: status.advance(Phase.STARTING, text)
         )
-        self._present = [client for client in self.pool.clients if client.is_ready()] or list(self.pool.clients)
-        status.update(proof=self._proof.check_servers(self._present, shared))
+        self._ready_clients = [client for client in self.pool.clients if client.is_ready()] or list(self.pool.clients)
+        status.update(proof=self._parity_check.check_servers(self._ready_clients, shared))
         torch.cuda.empty_cache()
 
     @contextmanager
@@ -37,19 +37,21 @@ class StateProvider:
         recovery = Recovery(
             self.pool,
             OrphanCleanup(loader.volume),
-            self._proof.probe,
+            self._parity_check.probe,
             handoff.recovery_seconds,
             handoff.retries,
             handoff.max_skipped,
             job.folder.report_fault,
         )
-        for absent in {*self.pool.clients} - {*self._present}:
+        for absent in {*self.pool.clients} - {*self._ready_clients}:
             recovery.quarantine(
                 absent, RetryableError(f"The server at {absent.url} is not ready, and the run starts without it.")
             )
-        orders, requests = self._plan.orders(done), handoff.requests * len(self.pool.clients)
+        state_requests, concurrency = self._plan.orders(done), handoff.requests * len(self.pool.clients)
         quota = self._plan.quota_for_orders
-        self._prefetcher = Prefetcher(self.pool, loader.volume, orders, quota, requests, loader.admit, recovery)
+        self._prefetcher = Prefetcher(
+            self.pool, loader.volume, state_requests, quota, concurrency, loader.admit, recovery
+        )
         with closing(self._prefetcher):
             yield
 
@@ -57,5 +59,5 @@ class StateProvider:
         self._prefetcher.release_soon(step)
 
     def counts(self) -> dict[str, int]:
-        """As status.json has them."""
+        """Returns the counts of fetched and skipped documents, under their keys in status.json."""
         return {"fetched_documents": self._prefetcher.fetched, "skipped_documents": self._prefetcher.skipped}

@@ -1,4 +1,4 @@
-"""Scores on the held-out documents, which the workers share out."""
+"""Scores the drafter on the held-out documents, which are divided among the workers."""
 
 import math
 import time
@@ -24,8 +24,8 @@ class Validation:
 
     def score_the_data(self) -> None:
         with self.engine.group.together():
-            mine = agreement(self.engine.step.shared, self._documents())
-        agreeing, tokens = self.engine.total(*mine)
+            local_counts = agreement(self.engine.step.shared, self._documents())
+        agreeing, tokens = self.engine.total(*local_counts)
         self.logger.status(agreement=agreeing / tokens)
 
     def score_the_drafter(self, step: int, record: bool = True) -> float:
@@ -60,8 +60,8 @@ class Validation:
 
     def _measure(self, name: str) -> AcceptanceStats:
         with self.engine.group.together():
-            mine = measure(self.engine.step, self.loader.packer, self._documents(name))
-        return sum(self.engine.group.collect(mine), AcceptanceStats())
+            local_stats = measure(self.engine.step, self.loader.packer, self._documents(name))
+        return sum(self.engine.group.collect(local_stats), AcceptanceStats())
 
     def _documents(self, name: str = MAIN) -> Iterator[Example]:
         for count, example in enumerate(self.loader.validation(name), 1):

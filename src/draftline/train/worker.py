@@ -1,4 +1,4 @@
-"""One worker process, as the launcher starts it: `python -m draftline.train.worker BRIEF_JSON`."""
+"""Runs one worker process. The launcher starts it as `python -m draftline.train.worker WORKER_ARGS_JSON`."""
 
 import faulthandler
 import os
@@ -38,12 +38,12 @@ def work(args: WorkerArgs) -> None:
     folder = args.job.folder
     folder.enter_as_worker()
     faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{args.rank}"), os.O_WRONLY | os.O_CREAT, 0o666))
-    end_after_parent(STOP_GRACE_SECONDS)  # the watchdog has then gone too
+    end_after_parent(STOP_GRACE_SECONDS)  # The watchdog ends with the parent, so it can't stop this process.
     loop = assemble(args)
     # Until now there was nothing to save, and SIGTERM simply ended the process.
     signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
     loop.run(args.done)
-    loop.engine.total(0)  # leave together
+    loop.engine.total(0)  # This is a barrier, so that all workers exit together.
 
 
 def assemble(args: WorkerArgs) -> Loop:
@@ -52,12 +52,13 @@ def assemble(args: WorkerArgs) -> Loop:
     device = torch.device("cuda", args.gpu) if cuda else torch.device("cpu")
     logger = RankZeroLogger(job.folder, args.rank == 0)
     if cuda:
-        sys.setswitchinterval(2e-4)  # or the feed's thread keeps the loop from launching kernels, 5 ms at a time
+        # By default, the loader's thread could keep the loop from launching kernels for 5 ms at a time.
+        sys.setswitchinterval(2e-4)
     else:
         machine.reuse_freed_memory()
-    # Longer than the watchdog waits, which ends a hang with its stacks.
-    patience = config.server.startup_seconds + config.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
-    join_workers(device, args.rank, train.workers, args.rendezvous, patience)
+    # This is longer than the watchdog waits, so that the watchdog ends a hang and saves the stack traces.
+    timeout = config.server.startup_seconds + config.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
+    join_workers(device, args.rank, train.workers, args.rendezvous, timeout)
 
     plan, dtype = DataPlan(job, Corpus(Path(args.corpus), args.more_corpora)), torch.bfloat16 if cuda else torch.float32
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
@@ -77,7 +78,7 @@ def assemble(args: WorkerArgs) -> Loop:
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)
     loader = BatchLoader(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, args.rank, step)
 
-    # On a GPU the pack is the largest there can be: kernels are tuned for it, and too little memory shows now.
+    # On a GPU, warm up with the largest possible pack. Kernels are tuned for it, and a lack of memory shows at once.
     largest = (max(train.pack_tokens, config.data.max_tokens), train.pack_anchors) if cuda else ()
     blank = packer.blank(loader.shape.dtype, *largest)
     logger.advance(Phase.STARTING, "compiling the step" if tuned else "starting the optimizer")
@@ -92,7 +93,10 @@ def assemble(args: WorkerArgs) -> Loop:
 
 
 def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:
-    """And its draft vocabulary. After `done` steps its weights don't matter, as the checkpoint's follow."""
+    """Returns the drafter to start from, and the ids of its draft vocabulary if it has one.
+
+    If `done` is not 0, the weights don't matter, because the checkpoint's weights replace them.
+    """
     config = plan.job.config
     if config.drafter.init and not done:
         return load_drafter(config.drafter.init, spec, shared)
@@ -105,17 +109,17 @@ def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done
 
 
 def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -> str:
-    """Leaves the step in FP8 if that passes its check on every worker, and says what became of it."""
-    otherwise = "bf16" if step.head.dtype == torch.bfloat16 else "fp32"
+    """Keeps the step in FP8 if the check passes on every worker. Returns a description of the chosen precision."""
+    fallback = "bf16" if step.head.dtype == torch.bfloat16 else "fp32"
     if not try_fp8:
-        return otherwise
+        return fallback
     faults: list[str | None] = [None] * distributed.get_world_size()
     distributed.all_gather_object(faults, fp8_fault(step, packer, largest))
     fault = next(filter(None, faults), None)
     if fault is None:
         return "FP8"
     step.train_in_fp8(False)
-    return f"{otherwise}, as FP8 failed its start-up check: {fault}"
+    return f"{fallback}, as FP8 failed its start-up check: {fault}"
 
 
 def main() -> None:
@@ -127,14 +131,14 @@ def main() -> None:
     except DraftlineError as error:
         root = error.__cause__ if isinstance(error, SharedFailure) else error
         exit_status = SERVER_FAULT_STATUS if isinstance(root, ServerFault) else error.exit_status
-        print(error, file=sys.stderr)  # a full disk may refuse the status
+        print(error, file=sys.stderr)  # On a full disk, the status may not be written.
         args.job.folder.status.fail(str(error))
     except Exception as error:
         traceback.print_exc()
         log = args.job.folder.log(f"worker-{args.rank}")
         args.job.folder.status.fail(f"Worker {args.rank} failed: {type(error).__name__}: {error} See {log}.")
     finally:
-        os._exit(exit_status)  # tearing down a process group hangs if a peer is gone
+        os._exit(exit_status)  # A normal exit tears down the process group, which hangs if a peer is gone.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO-2 around a Step. All that draftline asks of DeepSpeed is in this file."""
+"""Wraps a Step in DeepSpeed ZeRO-2. Every call that draftline makes to DeepSpeed is in this file."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,20 +21,24 @@ def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str,
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    # We use none of DeepSpeed's own kernels. Left to itself, it probes for each, and compiles one of them on a CPU.
+    # We use none of DeepSpeed's own kernels. By default it probes for each, and compiles one of them on a CPU.
     deepspeed.ops.__compatible_ops__ = {}
     timeout = timedelta(seconds=patience_seconds)
-    if (address := urlsplit(rendezvous)).scheme == "tcp":  # of a store that torchrun or the launcher holds
+    if (address := urlsplit(rendezvous)).scheme == "tcp":  # torchrun or the launcher hosts this store.
         store = distributed.TCPStore(str(address.hostname), int(address.port or 0), timeout=timeout)
-        own = distributed.PrefixStore(address.path, store)
-        distributed.init_process_group(backend, store=own, rank=rank, world_size=workers, timeout=timeout)
+        prefixed = distributed.PrefixStore(address.path, store)
+        distributed.init_process_group(backend, store=prefixed, rank=rank, world_size=workers, timeout=timeout)
     else:
         distributed.init_process_group(backend, rendezvous, rank=rank, world_size=workers, timeout=timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
 
 
 class ZeroEngine:
-    """The weights compute in the head's dtype. Their masters and the optimizer's state are fp32, and sharded."""
+    """Trains a Step.
+
+    The weights compute in the head's dtype. The master weights and the optimizer's state are in fp32, and are sharded
+    over the workers.
+    """
 
     def __init__(self, step: Step, config: TrainConfig) -> None:
         self.step, self.device, self.group = step, step.head.device, ControlGroup()
@@ -45,30 +49,30 @@ class ZeroEngine:
         settings = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": config.clip_norm,
-            # A gradient that is not finite then changes nothing, as it does by itself in fp32.
+            # With this check, an update whose gradient is not finite is skipped. In fp32 that is the default.
             "bf16": {"enabled": step.head.dtype == torch.bfloat16, "check_grad_overflow": True},
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
-            "zero_optimization": {"stage": 2, "overlap_comm": False},  # overlapping has produced NaNs
+            "zero_optimization": {"stage": 2, "overlap_comm": False},  # Overlapping has produced NaNs.
         }
         self._engine, *_ = deepspeed.initialize(model=step, optimizer=self._optimizer, config=settings)
 
     def warm_up(self, blank: Pack) -> None:
-        """An update that changes nothing, but compiles the step and allocates the optimizer's state."""
+        """Runs an update that changes no weight, in order to compile the step and allocate the optimizer's state."""
         self.update([blank], slots=1, lr=0.0)
         # DeepSpeed links the optimizer's state to the parameters after the first group's step, and so misses the rest.
         self._engine.optimizer._relink_hp_params_optimizer_state()
         self._set_update_count(0)
 
     def update(self, packs: Iterable[Pack], slots: int, lr: float) -> tuple[Tensor, Tensor]:
-        """One optimizer step, on a mean over the `slots` labelled slots that all workers hold.
+        """Takes one optimizer step. The loss is a mean over the `slots` labelled slots of all workers together.
 
         Returns this worker's part of that mean, and its count of accepted slots.
         """
-        workers = distributed.get_world_size()  # DeepSpeed averages the workers' gradients, which should add up
+        workers = distributed.get_world_size()  # DeepSpeed averages the workers' gradients, but we need their sum.
         loss, accepted = torch.zeros(2, device=self.device)
         self._began.record()
-        with self._engine.coalesce_grad_reduction():  # one reduction, however many packs a worker has
+        with self._engine.coalesce_grad_reduction():  # This reduces once, however many packs a worker has.
             for pack in packs:
                 scores = self._engine(pack.to(self.device))
                 self._engine.backward(scores.loss * (workers / slots), scale_wrt_gas=False)
@@ -81,21 +85,21 @@ class ZeroEngine:
 
     @property
     def computing_seconds(self) -> float:
-        """The last update's forward and backward passes, without the reduction and the optimizer."""
+        """The time of the last update's forward and backward passes, without the reduction and the optimizer."""
         return self._computed.since(self._began)
 
     @property
     def gradient_norm(self) -> float:
-        """Of the last update, before clipping. If it is not finite, no worker made that update."""
+        """The last update's gradient norm, before clipping. If it is not finite, every worker skipped that update."""
         return float(self._engine.get_global_grad_norm())
 
     @property
     def peak_gpu_bytes(self) -> int:
-        """The most that torch has held so far; 0 on a CPU."""
+        """The most GPU memory that torch has reserved so far, or 0 on a CPU."""
         return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else 0
 
     def gather(self, *values: Tensor | float) -> Tensor:
-        """Every worker's values, on the CPU: [values, workers]. Nobody returns before everybody has called."""
+        """Returns every worker's values on the CPU: [values, workers]. It blocks until every worker has called it."""
         table = torch.zeros(len(values), distributed.get_world_size(), dtype=torch.float64, device=self.device)
         for row, value in zip(table, values, strict=True):
             row[distributed.get_rank()].fill_(value)
@@ -106,14 +110,14 @@ class ZeroEngine:
         return self.gather(*values).sum(1).tolist()
 
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
-        """Each master weight and optimizer state, whole, one at a time. Every worker must iterate."""
+        """Yields each master weight and optimizer state as a whole tensor. Every worker must iterate over them."""
         for name, parameter in self.step.drafter.named_parameters():
             yield f"weight/{name}", partitions.safe_get_full_fp32_param(parameter)
             for state in self._state_names:
                 yield f"{state}/{name}", partitions.safe_get_full_optimizer_state(parameter, state)
 
     def scatter_state(self, read: Callable[[str], Tensor], updates: int) -> None:
-        """The inverse of `gather_state`, for any number of workers. Call it after `warm_up`."""
+        """Loads what `gather_state` yielded, for any number of workers. Call it after `warm_up`."""
         for name, parameter in self.step.drafter.named_parameters():
             weight = read(f"weight/{name}")
             parameter.data.copy_(weight)
@@ -129,7 +133,7 @@ class ZeroEngine:
 
 
 class _Timestamp:
-    """A point in a device's work. On a GPU, marking one doesn't wait for it."""
+    """Marks a point in a device's work. On a GPU, recording it does not wait for the work to finish."""
 
     def __init__(self, device: torch.device) -> None:
         self._event, self._time = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None, 0.0

@@ -1,4 +1,4 @@
-"""The ways to serve a target: alone, with its own MTP head, or with a drafter."""
+"""Defines the benchmark's arms, which serve the target alone, with its own MTP head, or with a drafter."""
 
 import json
 import os
@@ -33,11 +33,11 @@ class Arm:
 
 @dataclass(frozen=True)
 class Setup:
-    """One vLLM on the GPUs of one of the job's servers."""
+    """Describes how the benchmark runs vLLM. It starts one instance, on the GPUs of one of the job's servers."""
 
     job: Job
     gpus: tuple[str, ...]
-    drafters: dict[str, int]  # and the most tokens that each proposes
+    drafters: dict[str, int]  # each drafter's name, and the most tokens that it proposes
     notes: tuple[str, ...] = ()
 
     @classmethod
@@ -49,7 +49,7 @@ class Setup:
         where = placement.Placement.of(config, together=False)
         preflight.check_server_machine(config, where)
         job, notes = resolve(config, where), []
-        names = [drafter_in(node.placed_model(name)) for name in config.bench.drafters] or _own(job.folder)
+        names = [drafter_in(node.placed_model(name)) for name in config.bench.drafters] or _trained_drafters(job.folder)
         specs = {name: read_spec(name, job.target) for name in names}
         if init and not config.bench.drafters:
             try:
@@ -79,10 +79,10 @@ class Setup:
         return arms
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
-        """For `vllm serve`. bench.extra_args come last, and so win."""
+        """Returns the arguments of `vllm serve`. bench.extra_args come last, so they override the others."""
         flags = vllm_engine.common_arguments(self.job)
         if self.job.config.run.device == "cpu" and self.job.target.hybrid:
-            flags.append("--no-enable-prefix-caching")  # for a hybrid, that needs Triton
+            flags.append("--no-enable-prefix-caching")  # For a hybrid, prefix caching needs Triton.
         if arm.drafter:
             flags += speculative_config(arm.drafter, read_spec(arm.drafter, self.job.target), arm.tokens)
         elif arm.method == "mtp":
@@ -90,12 +90,13 @@ class Setup:
         return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]
 
     def environment(self) -> dict[str, str]:
-        # The other model runner is a way out for extraction. It can't serve a drafter with mixed layers.
-        own = {name: value for name, value in self.job.config.server.env.items() if name != "VLLM_USE_V2_MODEL_RUNNER"}
+        # server.env may choose the other model runner as a workaround for extracting hidden states.
+        # That runner can't serve a drafter with mixed layers, so the variable is left out here.
+        env = {name: value for name, value in self.job.config.server.env.items() if name != "VLLM_USE_V2_MODEL_RUNNER"}
         return vllm_engine.environment(
-            self.job, {"NO_COLOR": "1", **os.environ, **placement.environment(self.gpus), **own}
+            self.job, {"NO_COLOR": "1", **os.environ, **placement.environment(self.gpus), **env}
         )
 
 
-def _own(folder: RunFolder) -> list[str]:
+def _trained_drafters(folder: RunFolder) -> list[str]:
     return [str(drafter)] if (drafter := folder.trained_drafter()) else []

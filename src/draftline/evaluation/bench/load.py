@@ -1,4 +1,4 @@
-"""Sends prompts to a server, so many at a time, and measures how it answers."""
+"""Sends prompts to a server at a given concurrency, and measures its throughput and latency."""
 
 import statistics
 import time
@@ -17,7 +17,7 @@ class Measurement(NamedTuple):
     tokens_per_second: float  # over all streams
     median_seconds: float  # for a whole response
     p95_seconds: float
-    ms_per_token: float  # as one user sees it: the median, with the prompt's own pass counted in
+    ms_per_token: float  # the median over the requests, including the prefill
     acceptance_length: float | None  # by vLLM's counters
     responses: list[list[int]]
 
@@ -39,17 +39,17 @@ def measure(
     def send(count: int, limit: int) -> list[tuple[list[int], float]]:
         return list(in_order(partial(ask, limit), iter(range(count)), concurrency, tick))
 
-    send(concurrency, min(16, config.max_new_tokens))  # a new size of batch may compile or allocate
+    send(concurrency, min(16, config.max_new_tokens))  # A new batch size may compile or allocate, so warm up.
     before, began = client.counters(), time.perf_counter()
     replies = send(concurrency * config.requests_per_stream, config.max_new_tokens)
     elapsed, counted = time.perf_counter() - began, client.counters() - before
     rounds, accepted = (counted[f"vllm:spec_decode_num_{name}_total"] for name in ("drafts", "accepted_tokens"))
-    seconds = [its for _, its in replies]
+    seconds = [latency for _, latency in replies]
     return Measurement(
         tokens_per_second=sum(len(tokens) for tokens, _ in replies) / elapsed,
         median_seconds=statistics.median(seconds),
         p95_seconds=float(np.quantile(seconds, 0.95)),
-        ms_per_token=statistics.median(1000 * its / len(tokens) for tokens, its in replies),
+        ms_per_token=statistics.median(1000 * latency / len(tokens) for tokens, latency in replies),
         acceptance_length=1 + accepted / rounds if rounds else None,
         responses=[tokens for tokens, _ in replies],
     )

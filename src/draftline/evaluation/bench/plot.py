@@ -1,4 +1,4 @@
-"""A benchmark's results as bars."""
+"""Draws a benchmark's results as bar charts."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A benchmark's results: as data, and as a table."""
+"""Holds a benchmark's results, and writes them as JSON and as a Markdown table."""
 
 from itertools import groupby
 from pathlib import Path
@@ -27,7 +27,7 @@ class Row(BaseModel, frozen=True):
     speculative_tokens: int
     concurrency: int
     tokens_per_second: float
-    speed_up: float  # over no speculation, at this concurrency
+    speed_up: float  # relative to no speculation, at this concurrency
     median_seconds: float
     p95_seconds: float
     ms_per_token: float
@@ -50,11 +50,11 @@ class Report(BaseModel):
             return None
 
     def best(self) -> list[Row]:
-        """For each arm and concurrency, its fastest number of speculative tokens."""
+        """Returns the fastest row for each arm and concurrency, among the numbers of speculative tokens tried."""
         best: dict[tuple[str, int], Row] = {}
         for row in self.rows:
             key = (row.arm, row.concurrency)
-            best[key] = max(best.get(key, row), row, key=lambda its: its.tokens_per_second)
+            best[key] = max(best.get(key, row), row, key=lambda candidate: candidate.tokens_per_second)
         return list(best.values())
 
     def table(self) -> str:

@@ -1,4 +1,4 @@
-"""`draftline bench`: starts vLLM for each arm in turn, and gives each the same prompts."""
+"""Implements `draftline bench`. It starts vLLM for each arm in turn, and gives each the same prompts."""
 
 import random
 import time
@@ -22,17 +22,19 @@ from draftline.system.known_failures import explain
 from draftline.system.storage import locked_folder
 from draftline.target.serving import Sampling
 
-_FLATTERED = " WARNING: The run's drafter was trained on these prompts, which flatters it. Set bench.prompts."
+_SEEN_WARNING = (
+    " WARNING: The run's drafter was trained on these prompts, so its results are too good. Set bench.prompts."
+)
 
 
 def bench(config: Config) -> Report:
-    """An arm that fails is reported, and the others go on. The results are saved after each."""
+    """Measures every arm, and saves the results after each. If an arm fails, it is reported and the others go on."""
     check_files(list(map(node.data_path, config.bench.prompts)))
     setup = Setup.of(config.with_values({"server.host": "127.0.0.1"}))
     config = setup.job.config
     if config.bench.temperature and setup.job.config.run.device == "cpu":
         raise BadInput(f"{GREEDY_ONLY} Set bench.temperature=0, or use `draftline evaluate --temperature`.")
-    setup.job.folder.check_free()  # a live run would disturb the timing
+    setup.job.folder.check_free()  # A live run would disturb the timing.
     preflight.require("train", "matplotlib")
     from draftline.evaluation.bench.plot import plot
 
@@ -69,7 +71,7 @@ def _prompts(setup: Setup) -> list[list[int]]:
     renderer = Renderer.of(target, setup.job.serving)
     room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
     prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, config.run.seed)]
-    random.Random(config.run.seed).shuffle(prompts)  # a low concurrency takes only the first
+    random.Random(config.run.seed).shuffle(prompts)  # A low concurrency uses only the first few prompts.
     return prompts
 
 
@@ -81,8 +83,8 @@ def _serve_and_measure(
     length = min(
         setup.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
     )
-    own = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", *DETERMINISTIC_FLAGS)
-    server = start_vllm(setup.arguments(arm, *own), setup.environment(), log)
+    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", *DETERMINISTIC_FLAGS)
+    server = start_vllm(setup.arguments(arm, *flags), setup.environment(), log)
 
     def check_alive() -> None:
         if server.exit_status is not None:
@@ -104,13 +106,13 @@ def _serve_and_measure(
         server.stop(grace_seconds=20)
 
 
-def _row(arm: Arm, concurrency: int, measured: Measurement, alone: Measurement, temperature: float) -> Row:
-    same = sum(map(list.__eq__, measured.responses, alone.responses)) / len(alone.responses)
+def _row(arm: Arm, concurrency: int, measured: Measurement, baseline: Measurement, temperature: float) -> Row:
+    same = sum(map(list.__eq__, measured.responses, baseline.responses)) / len(baseline.responses)
     return Row(
         arm=arm.name,
         speculative_tokens=arm.tokens,
         concurrency=concurrency,
-        speed_up=measured.tokens_per_second / alone.tokens_per_second,
+        speed_up=measured.tokens_per_second / baseline.tokens_per_second,
         same_text=None if temperature else same,
         **measured._asdict(),
     )
@@ -118,13 +120,13 @@ def _row(arm: Arm, concurrency: int, measured: Measurement, alone: Measurement, 
 
 def _setting(setup: Setup, prompts: int) -> str:
     config, bench = setup.job.config, setup.job.config.bench
-    where = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
-    how = Sampling(bench.temperature, config.data.top_p, config.data.top_k)
+    hardware = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
+    sampling = Sampling(bench.temperature, config.data.top_p, config.data.top_k)
     trained_on = {node.data_path(source.path) for source in config.data.sources if source.path}
     is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
     files = ", ".join(Path(name).name for name in bench.prompts)
     return (
-        f"vLLM {machine.installed('vllm')} on {where}, in {config.server.dtype}. Each stream sends "
+        f"vLLM {machine.installed('vllm')} on {hardware}, in {config.server.dtype}. Each stream sends "
         f"{bench.requests_per_stream} of {prompts:,} prompts from {files}, for up to {bench.max_new_tokens} "
-        f"new tokens, {how}.{_FLATTERED * is_seen}"
+        f"new tokens, {sampling}.{_SEEN_WARNING * is_seen}"
     )
