@@ -86,7 +86,7 @@ WRONG = {
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fault):
-    monkeypatch.setattr(parity, "_FIRST_TRIES", ())
+    monkeypatch.setattr(parity, "_RETRY_SECONDS", ())
     (change, diagnosis), every = WRONG[fault], reference_states(real[2].target, IDS, CPU)
     with pytest.raises(ServerFault, match=re.escape(diagnosis)) as failure:
         check_servers(real, lambda *_: spoil_states(lambda states: change(states, every)))
@@ -96,7 +96,7 @@ def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fa
 
 @pytest.mark.slow
 def test_right_states_pass_and_a_prefix_cache_does_not(real, monkeypatch):
-    monkeypatch.setattr(parity, "_FIRST_TRIES", ())
+    monkeypatch.setattr(parity, "_RETRY_SECONDS", ())
     assert "match transformers'" in check_servers(real)
     with pytest.raises(ServerFault, match="no prefix caching"):
         check_servers(real, lambda number, _: spoil_states(lambda states: states[96:]) if number > 1 else None)
@@ -125,7 +125,7 @@ def test_a_quantised_target_must_at_least_predict_its_text_and_the_check_can_be_
         check_servers(real, job=job)
     shared = load_shared(job.target, CPU, torch.float32)
     knowing = spoil_states(lambda states: shared.head[IDS[1:] + IDS[:1], None].expand_as(states) / shared.norm_gain)
-    assert "NOT held against transformers: the target can't" in check_servers(
+    assert "NOT compared with transformers: the target can't" in check_servers(
         real, lambda *_: knowing, job, replace(shared, head=shared.head * 10)
     )
     assert "run.skip_checks" in check_servers(real, job=job.with_values({"run.skip_checks": ("states",)}))

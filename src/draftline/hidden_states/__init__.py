@@ -1,1 +1,4 @@
-"""How hidden states reach the trainer: their sources, prefetching, the shared volume and the parity check."""
+"""This package brings hidden states to the trainer.
+
+It holds their sources, the prefetcher, the shared volume and the parity check.
+"""

@@ -1,4 +1,4 @@
-"""The client side of vLLM's protocol, which both engines speak."""
+"""This is the client for vLLM's HTTP protocol, which both engines use."""
 
 import ssl
 import threading
@@ -15,29 +15,29 @@ from prometheus_client.parser import text_string_to_metric_families
 from draftline.errors import BadInput, RetryableError, ServerFault
 from draftline.system import node
 
-_BUSY_SECONDS = 60  # for which a request that is answered 429 is sent again
+_BUSY_SECONDS = 60  # A request that is answered with 429 is sent again for this long.
 
 
 class Client:
-    """Safe to share between threads."""
+    """A client of one server. It is safe to share between threads."""
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self.url, self.timeout_seconds = url, timeout_seconds
         self._key = node.api_key()
-        self._of_thread = threading.local()
+        self._thread_local = threading.local()
 
     @property
     def _http(self) -> httpx.Client:
-        """Each thread has its own, because httpx looks through all of a client's connections for every request."""
-        if not hasattr(self._of_thread, "http"):
-            self._of_thread.http = httpx.Client(
+        """Each thread has its own client, because httpx searches all of a client's connections for every request."""
+        if not hasattr(self._thread_local, "http"):
+            self._thread_local.http = httpx.Client(
                 base_url=self.url,
                 headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
                 limits=httpx.Limits(max_keepalive_connections=0),  # A server may close one just as it is reused.
                 verify=_ssl_context(),
                 trust_env=False,  # No proxy is used.
             )
-        return self._of_thread.http
+        return self._thread_local.http
 
     def is_ready(self) -> bool:
         try:
@@ -46,13 +46,16 @@ class Client:
             return False
 
     def check_model(self, name: str) -> None:
-        """Compares the last part of the names, as the server may reach a folder by another path."""
+        """Checks that the server has this model.
+
+        Only the last part of the names is compared, because the server may reach the same folder by another path.
+        """
         served = [model["id"] for model in self._call("GET", "/v1/models")["data"]]
         if PurePath(name).name not in (PurePath(model).name for model in served):
             raise BadInput(f"The server at {self.url} serves {', '.join(served)}, and target.model is {name}.")
 
     def request_states(self, input_ids: Sequence[int]) -> str:
-        """The path to which the server is writing this document's states."""
+        """Returns the path to which the server is writing this document's hidden states."""
         path = _states_path(self._call("POST", "/v1/completions", {"prompt": input_ids, "max_tokens": 1}))
         if path is None:
             raise ServerFault(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
@@ -61,14 +64,14 @@ class Client:
     def generate(
         self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
     ) -> tuple[list[int], str | None]:
-        """The continuation, and the path of the states that vLLM writes all the same."""
+        """Returns the generated tokens, and the path of the hidden states if the server has written those too."""
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling
-        reply = self._call("POST", "/v1/completions", body, patience=6)
+        reply = self._call("POST", "/v1/completions", body, timeout_factor=6)
         return reply["choices"][0]["token_ids"], _states_path(reply)
 
     def counters(self) -> Counter[str]:
-        """vLLM's Prometheus samples by name, each summed over its labels."""
+        """Returns vLLM's Prometheus counters by name. Each one is summed over its labels."""
         totals: Counter[str] = Counter()
         for family in text_string_to_metric_families(self._send("GET", "/metrics", None, 1).text):
             if family.type == "counter":
@@ -76,22 +79,24 @@ class Client:
                     totals[sample.name] += int(sample.value)
         return totals
 
-    def _call(self, method: str, path: str, body: Any = None, patience: int = 1) -> Any:
+    def _call(self, method: str, path: str, body: Any = None, timeout_factor: int = 1) -> Any:
         pause, deadline = 0.05, time.monotonic() + min(_BUSY_SECONDS, self.timeout_seconds)
-        while (response := self._send(method, path, body, patience)).status_code == 429 and time.monotonic() < deadline:
+        while (
+            response := self._send(method, path, body, timeout_factor)
+        ).status_code == 429 and time.monotonic() < deadline:
             time.sleep(pause := min(2 * pause, 2))
         if response.status_code in (401, 403):
             raise BadInput(f"The server at {self.url} refuses this client. Export its key as VLLM_API_KEY.")
         try:
             return response.raise_for_status().json()
         except (httpx.HTTPStatusError, ValueError):
-            said = response.text.replace(self._key, "...") if self._key else response.text
+            reply_text = response.text.replace(self._key, "...") if self._key else response.text
             is_refusal = response.is_client_error and response.status_code not in (408, 429)
-            kind = ServerFault if is_refusal else RetryableError
-            raise kind(f"The server at {self.url} answered {response.status_code}: {said[:500]}") from None
+            error_class = ServerFault if is_refusal else RetryableError
+            raise error_class(f"The server at {self.url} answered {response.status_code}: {reply_text[:500]}") from None
 
-    def _send(self, method: str, path: str, body: Any, patience: int) -> httpx.Response:
-        seconds = patience * self.timeout_seconds
+    def _send(self, method: str, path: str, body: Any, timeout_factor: int) -> httpx.Response:
+        seconds = timeout_factor * self.timeout_seconds
         try:
             return self._http.request(method, path, json=body, timeout=seconds)
         except httpx.TimeoutException as error:

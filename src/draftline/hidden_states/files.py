@@ -1,4 +1,7 @@
-"""A state file, as vLLM's connector writes it: `token_ids` [tokens], `hidden_states` [tokens, layers, hidden_size]."""
+"""Reads and writes state files, in the format of vLLM's connector.
+
+A file holds `token_ids` [tokens] and `hidden_states` [tokens, layers, hidden_size].
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +35,10 @@ def write_states(path: Path, input_ids: list[int], states: Tensor) -> None:
 
 
 def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_before: bool = False) -> Tensor:
-    """The states, mapped from the file, once they are known to be this document's, whole, finite and not blank."""
+    """Returns the states, memory-mapped from the file.
+
+    It first checks that they belong to this document, and that they are complete, finite and not all zeros.
+    """
     states = read_rows(path, input_ids)
     if states.shape != (expected := (len(input_ids), shape.layers, shape.hidden_size)):
         raise RetryableError(
@@ -42,7 +48,7 @@ def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_befor
     if states.dtype != shape.dtype:
         raise RetryableError(f"{path} holds {states.dtype}, not {shape.dtype}. Give both services one server.dtype.")
     if not seen_before:
-        sums = states.sum(-1)  # one pass and no copy; true states come nowhere near an overflow
+        sums = states.sum(-1)  # This takes one pass and no copy. Correct states are far too small to overflow.
         if not sums.isfinite().all():
             raise RetryableError(f"{path} holds NaN or infinite states. See the server's log.")
         if blank := int((~states[sums == 0].any(-1)).sum()):
@@ -51,7 +57,7 @@ def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_befor
 
 
 def quantize_file(path: Path, input_ids: list[int], shape: StateShape, device: torch.device) -> None:
-    """Puts the states of a file that has passed `read_states` in FP8."""
+    """Rewrites a file with its states in FP8. The file must already have passed `read_states`."""
     rows = quantize(read_states(path, np.array(input_ids), shape, seen_before=True).to(device)).cpu()
     try:
         write_states(path, input_ids, rows)
@@ -60,8 +66,8 @@ def quantize_file(path: Path, input_ids: list[int], shape: StateShape, device: t
 
 
 def write_labels(path: Path, labels: np.ndarray) -> None:
-    """Two workers may do so at once: safetensors writes under another name, and then renames."""
-    with suppress(SafetensorError):  # on a full volume, the next pass works them out again
+    """Two workers may write the same file at once, because safetensors writes a temporary file and renames it."""
+    with suppress(SafetensorError):  # If the volume is full, the next pass computes the labels again.
         save_file({"labels": torch.from_numpy(labels)}, path)
 
 
@@ -70,7 +76,7 @@ def read_labels(path: Path) -> np.ndarray | None:
 
 
 def read_unchecked(path: Path) -> tuple[Tensor, Tensor]:
-    """Its token ids and its states."""
+    """Returns the file's token ids and its states."""
     try:
         with safe_open(path, "pt") as file:
             return file.get_tensor("token_ids"), file.get_tensor("hidden_states")
@@ -79,8 +85,8 @@ def read_unchecked(path: Path) -> tuple[Tensor, Tensor]:
 
 
 def read_rows(path: Path, input_ids: np.ndarray) -> Tensor:
-    """A row for each of these tokens, narrowed or not."""
+    """Returns one row for each of these tokens. The rows may be quantized."""
     token_ids, states = read_unchecked(path)
     if not np.array_equal(token_ids.numpy(), input_ids):
-        raise RetryableError(f"{path} holds the states of other tokens than were asked for.")
+        raise RetryableError(f"{path} holds the states of other tokens than the requested ones.")
     return states

@@ -1,7 +1,7 @@
-"""States on disk, in speculators' layout, standing in for a server.
+"""Reads hidden states from disk, in speculators' layout, in place of a server.
 
-The folder is a saved `datasets` table, and `hidden_states/hs_ROW.safetensors` for each of its rows. A file is copied
-to the volume when it is asked for, so the disk is read once an epoch however many passes there are.
+The folder holds a saved `datasets` table, and `hidden_states/hs_ROW.safetensors` for each of its rows. A file is copied
+to the volume when it is requested, so the disk is read once in each epoch, however many passes there are.
 """
 
 import shutil
@@ -26,12 +26,12 @@ FORMAT = 1
 
 
 class Provenance(BaseModel, frozen=True):
-    """`draftline.json`, which speculators' own folders lack."""
+    """The contents of `draftline.json`. A folder that speculators has written does not have this file."""
 
     format: int = Field(default=FORMAT, le=FORMAT)
     target: str
-    weights: str  # a digest of some, which stays the same wherever the target is kept
-    layers: tuple[int, ...]  # the taps
+    weights: str  # a digest of some of the weights, which does not depend on where the target is stored
+    layers: tuple[int, ...]  # the tapped layers
     data_fingerprint: str
 
     @classmethod
@@ -62,7 +62,7 @@ def states_file(folder: Path, row: int) -> Path:
 
 
 class OfflineStore:
-    """Finds a document by its tokens, so neither the order of the rows nor any that were dropped matter."""
+    """Finds a document by its tokens, so it does not matter if rows were reordered or dropped."""
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.folder, self.url, self._config = folder, str(folder), job.config
@@ -79,13 +79,13 @@ class OfflineStore:
 
     def check_holds(self, documents: Iterable[np.ndarray]) -> None:
         rows = [self._rows.get(_key(ids)) for ids in documents]
-        if foreign := rows.count(None):
+        if unknown := rows.count(None):
             raise BadInput(
-                f"{self.folder} was extracted from other data: {foreign:,} of this job's {len(rows):,} documents are "
+                f"{self.folder} was extracted from other data: {unknown:,} of this job's {len(rows):,} documents are "
                 f"not in it. Give the data settings that it was made with, or {self._as_data}."
             )
         if missing := sum(not states_file(self.folder, row).is_file() for row in rows if row is not None):
-            raise BadInput(f"{self.folder} lacks the states of {missing:,} documents. `draftline extract` finishes it.")
+            raise BadInput(f"{self.folder} lacks the states of {missing:,} documents. Run `draftline extract` again.")
 
     def is_ready(self) -> bool:
         return self.folder.is_dir()
@@ -95,7 +95,7 @@ class OfflineStore:
         copy, dtype = self._config.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors", self._config.server.dtype
         token_ids, states = read_unchecked(stored)
         if token_ids[: len(input_ids)].tolist() != list(input_ids):
-            raise RetryableError(f"{stored} holds the states of other tokens than its row's.")
+            raise RetryableError(f"{stored} holds the states of other tokens than those in its row.")
         if len(token_ids) == len(input_ids) and states.dtype == getattr(torch, dtype):
             shutil.copyfile(stored, copy)
         else:

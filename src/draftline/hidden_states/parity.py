@@ -24,7 +24,7 @@ from draftline.jobs.job import PROBE_TOKENS, Job
 from draftline.target.layerwise import Unsupported, reference_states
 from draftline.target.shared import SharedWeights
 
-_SHARE = 0.95  # of the tokens must be within the limit. Rounding sends a few far off.
+_QUANTILE = 0.95  # This share of the tokens must be within the limit. Rounding gives a few tokens a large error.
 
 
 class Comparison:
@@ -40,20 +40,20 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        return max(float(self._errors[:, i, layer + 1].quantile(_SHARE)) for i, layer in enumerate(self._layers))
+        return max(float(self._errors[:, i, layer + 1].quantile(_QUANTILE)) for i, layer in enumerate(self._layers))
 
     def diagnosis(self, limit: float) -> str | None:
-        """None if every layer is right."""
+        """Returns a description of the first wrong layer, or None if every layer is right."""
         return next(filter(None, (self._diagnose(i, layer, limit) for i, layer in enumerate(self._layers))), None)
 
     def _diagnose(self, column: int, layer: int, limit: float) -> str | None:
         errors, typical = self._errors[:, column, layer + 1], self._errors[:, column].median(0).values
-        # Deep layers differ from their neighbours by less than any limit that passes bf16. But noise can't make a
-        # neighbour the nearer one.
+        # A deep layer differs from its neighbours by less than any limit that allows for bf16. So the nearest layer
+        # is checked too, because noise can't bring the states nearer to a neighbour than to the right layer.
         nearest = int(typical.argmin()) - 1
         if typical.min() < min(limit, 0.95 * float(typical[layer + 1])):
             return f"In place of layer {layer}'s output it has {self._name(nearest)}."
-        if errors.quantile(_SHARE) <= limit:
+        if errors.quantile(_QUANTILE) <= limit:
             return None
         given, expected = self._states[:, column], self._reference[:, layer + 1]
         if typical[layer + 1] <= limit:
@@ -86,18 +86,18 @@ def _typical_error(given: Tensor, expected: Tensor) -> float:
     return float((_length(given - expected) / _length(expected)).median())
 
 
-# docs/performance.md has the noise that these were measured against.
+# These limits come from the measured noise, which docs/performance.md lists.
 LIMITS = {"float32": 0.02, "bfloat16": 0.35}
-MOST_DIVERGENCE = 0.25  # nats a token
-_FIRST_TRIES = (0.2, 1, 4)  # seconds between them
+MOST_DIVERGENCE = 0.25  # in nats per token
+_RETRY_SECONDS = (0.2, 1, 4)  # the pause before each new try
 
 
 @dataclass(frozen=True)
 class ParityCheck:
     job: Job
     input_ids: list[int]
-    reference: Tensor | None  # every state of the first tokens, by transformers
-    skip_reason: str = ""  # why there is none
+    reference: Tensor | None  # every layer's states for the first tokens, computed by transformers
+    skip_reason: str = ""  # why there is no reference
 
     @classmethod
     def of(cls, job: Job, input_ids: list[int], device: torch.device, on_activity: Callable[[str], None]) -> Self:
@@ -105,7 +105,7 @@ class ParityCheck:
             return cls(job, input_ids, None, "run.skip_checks has `states`")
 
         def on_layer(done: int) -> None:
-            on_activity(f"proving the states: layer {min(done, job.target.layers)} of {job.target.layers}")
+            on_activity(f"computing the reference states: layer {min(done, job.target.layers)} of {job.target.layers}")
 
         try:
             return cls(job, input_ids, reference_states(job.target, input_ids[:PROBE_TOKENS], device, on_layer))
@@ -113,22 +113,27 @@ class ParityCheck:
             return cls(job, input_ids, None, f"the target can't be run a layer at a time, as {reason}")
 
     def check_servers(self, clients: Sequence[StateClient], shared: SharedWeights) -> str:
-        """At the start. Returns what was shown, and raises with a diagnosis and the ways out."""
+        """Checks every server before training starts, and returns a sentence that gives the result.
+
+        If the check fails, the error has a diagnosis and says what to do.
+        """
         try:
-            # Twice, as a server with prefix caching gets only the first time right.
+            # Each server is asked twice, because a server with prefix caching is right only the first time.
             answers = [self._retry(client) for client in clients for _ in range(2)]
             if "states" not in self.job.config.run.skip_checks:
                 for states, _ in answers[::2]:
                     self._check_predictions(states[:, -1], shared)
         except ServerFault as fault:
-            raise ServerFault(f"The states failed their proof. {fault}\nWhat to do: {self._advice()}") from None
+            raise ServerFault(
+                f"The hidden states failed the parity check. {fault}\nWhat to do: {self._advice()}"
+            ) from None
         if self.reference is None:
-            return f"The states were NOT held against transformers: {self.skip_reason}."
+            return f"The hidden states were NOT compared with transformers: {self.skip_reason}."
         error, limit = max(error for _, error in answers), LIMITS[self.job.config.server.dtype]
         return f"The states of {len(self.reference):,} tokens match transformers' within {error:.2g} (limit {limit})."
 
     def probe(self, client: StateClient) -> tuple[Tensor, float]:
-        """Asks once. Returns the states, and their error."""
+        """Requests the probe's states once. Returns the states and their error."""
         handoff = self.job.config.handoff
         written = Volume(handoff.dir, handoff.timeout_seconds).await_file(client.request_states(self.input_ids))
         try:
@@ -143,27 +148,27 @@ class ParityCheck:
         return states, comparison.error
 
     def _retry(self, client: StateClient) -> tuple[Tensor, float]:
-        for pause in _FIRST_TRIES:
+        for pause in _RETRY_SECONDS:
             with suppress(RetryableError):
                 return self.probe(client)
             time.sleep(pause)
         return self.probe(client)
 
     def _check_predictions(self, last_layer: Tensor, shared: SharedWeights) -> None:
-        """Through our own final norm and head, as the labels will go."""
+        """Checks the last layer through the trainer's own final norm and head, which also compute the labels."""
         head, rows = shared.head, slice(None, -1, max(1, len(last_layer) // 256))
-        ours = (shared.final_norm(last_layer[rows].to(head.device)) @ head.T).float().log_softmax(-1)
+        log_probs = (shared.final_norm(last_layer[rows].to(head.device)) @ head.T).float().log_softmax(-1)
         if self.reference is None:
             text = torch.tensor(self.input_ids[1 : len(last_layer)][:: rows.step], device=head.device)
-            loss, guessing = F.nll_loss(ours, text).item(), math.log(len(head))
-            if not loss < 0.7 * guessing:
+            loss, random_loss = F.nll_loss(log_probs, text).item(), math.log(len(head))
+            if not loss < 0.7 * random_loss:
                 raise ServerFault(
                     f"Through the head, the last layer does not predict the text: its loss is {loss:.1f}, "
-                    f"and that of guessing {guessing:.1f}."
+                    f"and a random guess has {random_loss:.1f}."
                 )
             return
         expected = (self.reference[rows, -1].to(head) @ head.T).float().log_softmax(-1)
-        if not (divergence := F.kl_div(ours, expected, reduction="batchmean", log_target=True)) < MOST_DIVERGENCE:
+        if not (divergence := F.kl_div(log_probs, expected, reduction="batchmean", log_target=True)) < MOST_DIVERGENCE:
             raise ServerFault(
                 "Through the final norm and the head, the last layer predicts other text than transformers does: "
                 f"they diverge by {divergence:.2f} nats a token."

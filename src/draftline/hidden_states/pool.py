@@ -1,4 +1,4 @@
-"""Independent servers as one: each request goes to the one with the fewest tokens in flight."""
+"""Uses several independent servers as one. Each request goes to the one with the fewest tokens in flight."""
 
 import math
 import threading
@@ -16,7 +16,7 @@ Answer = TypeVar("Answer")
 
 
 class StateClient(Protocol):
-    """A server's client, or what stands in for one."""
+    """A server's client, or an object that takes its place, such as the offline store."""
 
     url: str
 
@@ -30,30 +30,31 @@ class StateClient(Protocol):
 
 
 class Served(NamedTuple):
-    """So far. Their ratio is the rate that the servers keep up together while they have work."""
+    """The totals so far. Their ratio is the rate that all the servers reach together while they have work."""
 
     served_tokens: int
-    serving_seconds: float  # with a request in flight: the mean over the servers
+    serving_seconds: float  # the time with a request in flight, averaged over the servers
 
 
 @dataclass
 class _Server:
     client: StateClient
     load: int = 0  # tokens in flight
-    warm: bool = False  # it has answered once
-    quarantined: bool = False  # it gets no requests until it is restored
-    lost: str | None = None  # why nobody waits for that any more
+    warm: bool = False  # whether it has answered at least once
+    quarantined: bool = False  # If so, it gets no requests until it is restored.
+    lost: str | None = None  # why the run has stopped waiting for it to recover
     busy_seconds: float = 0
     changed: float = field(default_factory=time.monotonic)
 
     def add_load(self, tokens: int) -> None:
         now = time.monotonic()
-        self.busy_seconds += now - self.changed if self.load and self.warm else 0
+        if self.load and self.warm:
+            self.busy_seconds += now - self.changed
         self.load, self.changed = self.load + tokens, now
 
 
 class Pool:
-    """Safe to share between threads."""
+    """A pool is safe to share between threads."""
 
     def __init__(self, clients: Sequence[StateClient]) -> None:
         self.clients = tuple(clients)
@@ -83,28 +84,32 @@ class Pool:
 
     @contextmanager
     def least_loaded(self, tokens: int, first_goes_alone: bool = True) -> Iterator[StateClient]:
-        """Waits while all are benched. A server's first request compiles kernels, and is left out of the rate."""
+        """Yields the client of the least loaded server, and waits while all servers are quarantined.
 
-        def open_servers() -> list[_Server]:
+        A server's first request compiles kernels, so it is not counted in the rate.
+        """
+
+        def available_servers() -> list[_Server]:
             servers = self._servers.values()
             if all(server.lost for server in servers):
                 raise ServerFault("\n".join(str(server.lost) for server in servers))
             return [s for s in servers if not s.quarantined and (s.warm or not (s.load and first_goes_alone))]
 
         with self._change:
-            server = min(self._change.wait_for(open_servers), key=lambda server: server.load)
+            server = min(self._change.wait_for(available_servers), key=lambda server: server.load)
             server.add_load(tokens)
         try:
             yield server.client
         finally:
             with self._change:
                 server.add_load(-tokens)
-                self._tokens += tokens * (server.warm and not server.quarantined)
+                if server.warm and not server.quarantined:
+                    self._tokens += tokens
                 server.warm = True
                 self._change.notify_all()
 
     def quarantine(self, client: StateClient) -> bool:
-        """Whether it had been in use until now."""
+        """Stops sending requests to this server. Returns whether it was in use until now."""
         with self._change:
             server = self._servers[client]
             in_use, server.quarantined = not server.quarantined, True
@@ -121,7 +126,7 @@ class Pool:
             self._change.notify_all()
 
     def awaited(self) -> list[str]:
-        """The servers that are benched, and still have time to come back."""
+        """Returns the URLs of the quarantined servers that still have time to recover."""
         return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]
 
 

@@ -1,4 +1,4 @@
-"""After any setback a server is benched, and gets work again only once it has passed the probe."""
+"""Quarantines a server after any failed request. It gets requests again only after it has passed the probe."""
 
 import threading
 import time
@@ -9,18 +9,18 @@ from draftline.errors import RetryableError
 from draftline.hidden_states.pool import Pool, StateClient
 from draftline.hidden_states.volume import OrphanCleanup
 
-_FAILING_SECONDS = 60  # for one that says it is healthy, and so is not loading
+_FAILING_SECONDS = 60  # the time limit for a server that reports itself healthy, and so is not loading
 _LONGEST_PAUSE = 2.0
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """This tells a bad document from a bad server: while the probe fails too, no document's retries are used up."""
+    """Separates a bad document from a bad server. While the probe fails too, no document uses up its retries."""
 
     pool: Pool
     cleanup: OrphanCleanup
-    probe: Callable[[StateClient], object]  # raises if it fails
-    seconds: float  # for a server to come back
+    probe: Callable[[StateClient], object]  # It raises an error if the server fails.
+    seconds: float  # how long a server may take to recover
     retries: int  # for each document
     max_skipped: int
     report: Callable[[str], None]
@@ -31,27 +31,30 @@ class Recovery:
             threading.Thread(target=self._await_recovery, args=[client, failure], name="recovery", daemon=True).start()
 
     def _await_recovery(self, client: StateClient, failure: RetryableError) -> None:
-        """One that is given up is still tried, as the run may go on with the others."""
-        began = unready = time.monotonic()
+        """Probes the server until it passes.
+
+        It keeps trying after the time limit, because the run may continue with the other servers.
+        """
+        began = last_unready = time.monotonic()
         pause, given_up = 0.01, False
         while True:
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
             try:
                 if not client.is_ready():
-                    unready = time.monotonic()
+                    last_unready = time.monotonic()
                     raise failure
                 self.cleanup.sweep()
                 with self.cleanup.awaiting_a_file():
                     self.probe(client)
                 break
-            except RetryableError as again:
-                failure, now = again.with_traceback(None), time.monotonic()
-            except Exception as error:  # it has come back with wrong states, say, or another key
+            except RetryableError as new_failure:
+                failure, now = new_failure.with_traceback(None), time.monotonic()
+            except Exception as error:  # For example, it has come back with wrong states or with another API key.
                 return self._give_up(client, str(error))
-            if not given_up and (now - began > self.seconds or now - unready > _FAILING_SECONDS):
+            if not given_up and (now - began > self.seconds or now - last_unready > _FAILING_SECONDS):
                 given_up = True
                 self._give_up(client, f"{client.url} has not recovered in {now - began:.0f} s. {failure}")
-        self.cleanup.sweep()  # it has now answered all that was sent before the probe
+        self.cleanup.sweep()  # The server has now answered every request that was sent before the probe.
         self.report(f"{client.url} has passed the probe, after {time.monotonic() - began:.0f} s.")
         return self.pool.restore(client)
 

@@ -1,4 +1,7 @@
-"""Where hidden states come from. To add a source, write a subclass of `StateSource` and pick it in `choose_source`."""
+"""Defines the sources of hidden states.
+
+To add a source, write a subclass of `StateSource` and select it in `choose_source`.
+"""
 
 import json
 import os
@@ -27,7 +30,7 @@ from draftline.system.processes import Child, Service
 if TYPE_CHECKING:
     from draftline.hidden_states.offline import OfflineStore
 
-# The command that was given: `draftline run`, the Compose stack's `draftline train --paired`, or `draftline train`.
+# The modes mean `draftline run`, the Compose stack's `draftline train --paired`, and `draftline train`.
 LaunchMode = Literal["own", "paired", "foreign"]
 
 
@@ -69,7 +72,7 @@ class StateSource:
 
     @classmethod
     def size(cls, config: Config) -> int:
-        """Returns how many GPUs the plan counts for it."""
+        """Returns how many GPUs the plan counts for this source."""
         return config.server.size
 
     @cached_property
@@ -103,7 +106,10 @@ class StateSource:
         """Raises an error with the end of the server's log if the server has ended, or ends within that time."""
 
     def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
-        """With `or_some`, once one server is ready, the others are awaited only as long as a lost one would be."""
+        """Starts the source, and waits until its servers are ready.
+
+        With `or_some`, once one server is ready, the others get only `handoff.recovery_seconds` more.
+        """
         self.start()
         config, loading = self.job.config, list(self._servers)
         deadline = time.monotonic() + (seconds := config.server.startup_seconds)
@@ -111,7 +117,8 @@ class StateSource:
             for client in [client for client in loading if client.is_ready()]:
                 client.check_model(self.job.target.name)
                 loading.remove(client)
-                deadline = min(deadline, time.monotonic() + config.handoff.recovery_seconds) if or_some else deadline
+                if or_some:
+                    deadline = min(deadline, time.monotonic() + config.handoff.recovery_seconds)
             self.check_alive()
             is_late = time.monotonic() > deadline
             if not loading or (is_late and or_some and len(loading) < len(self._servers)):
@@ -125,7 +132,10 @@ class StateSource:
             time.sleep(0.2)
 
     def root_cause(self, error: RunFailed) -> RunFailed:
-        """Blames the server if it is dying. vLLM answers 500 long before it exits, so its log is quoted too."""
+        """Returns the server's own failure if the server is ending, and otherwise the given error.
+
+        vLLM answers 500 long before it exits, so its log is quoted too.
+        """
         try:
             self.check_alive(wait_seconds=2)
         except RunFailed as server_exit:
@@ -238,12 +248,12 @@ class PairedServer(StateSource):
     def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list[StateSource]:
         """Each container starts servers on its own GPUs."""
         config, size = self.job.config, layout["server.tensor_parallel"]
-        own = {**layout, "server.replicas": config.server.size // size}
+        overrides = {**layout, "server.replicas": config.server.size // size}
         servers: list[StateSource] = [
-            self if config.server.engine == "transformers" else PairedServer(self.job, (), own)
+            self if config.server.engine == "transformers" else PairedServer(self.job, (), overrides)
         ]
-        is_shared = {*(config.server.gpus or ())} & {*(config.train.gpus or ())}
-        if len(trainer_gpus) >= size and not is_shared:
+        shared_gpus = {*(config.server.gpus or ())} & {*(config.train.gpus or ())}
+        if len(trainer_gpus) >= size and not shared_gpus:
             servers.append(_text_server_on(trainer_gpus, self.job, layout))
         return servers
 
@@ -251,19 +261,19 @@ class PairedServer(StateSource):
         if not self._started:
             if not self._lock.appears():
                 raise RunFailed(f"The server's container was not seen in {PATIENCE_SECONDS} s. See its log.")
-            self._ask("\n".join([str(self.job.folder.path), *self._overrides]))
+            self._send_request("\n".join([str(self.job.folder.path), *self._overrides]))
             self._started = True
 
     def stop(self) -> None:
-        """A text-only server must have left its port before the server of hidden states is awaited there."""
+        """Stops a text-only server, and waits until it has left the port that the hidden-state server will use."""
         if self._started and self._overrides:
-            self._ask("")
+            self._send_request("")
             deadline = time.monotonic() + PATIENCE_SECONDS
             while any(client.is_ready() for client in self._servers) and time.monotonic() < deadline:
                 time.sleep(0.2)
             self._started = False
 
-    def _ask(self, message: str) -> None:
+    def _send_request(self, message: str) -> None:
         LivenessLock(self.job.config.handoff.dir, "trainer").say(message)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
@@ -271,8 +281,8 @@ class PairedServer(StateSource):
         while self._started and self._lock.is_held and time.monotonic() < deadline:
             time.sleep(0.1)
         if self._started and not self._lock.is_held:
-            ending = self._lock.said() or "The server's container was killed or stopped."
-            raise RunFailed(ending + error_excerpt(self.job.folder.log("server")))
+            exit_message = self._lock.said() or "The server's container was killed or stopped."
+            raise RunFailed(exit_message + error_excerpt(self.job.folder.log("server")))
 
 
 def _text_server_on(gpus: tuple[str, ...], job: Job, layout: Mapping[str, Any]) -> ChildServer:

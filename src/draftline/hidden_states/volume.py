@@ -1,7 +1,7 @@
-"""The folder that server and trainer share. Nothing outside it is ever opened, moved or deleted.
+"""Manages the folder that the server and the trainer share. Nothing outside it is ever opened, moved or deleted.
 
-The server writes `cmpl-ID.safetensors`. The trainer claims each under a name from its schedule,
-`doc-KEY.safetensors`, so that any worker can find a document with no word from the others.
+The server writes `cmpl-ID.safetensors`. The trainer claims each file by renaming it to `doc-KEY.safetensors`. The key
+comes from the schedule, so any worker can find a document without asking the others.
 """
 
 import fcntl
@@ -19,7 +19,7 @@ _FAILURE = "draftline-failure.txt"
 _LAUNCH_ID = "draftline-roll-call.txt"
 # `.tmp` is safetensors' name for a file that it has not finished.
 _UNCLAIMED = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", ".tmp??????")
-_OURS = (*_UNCLAIMED, "doc-*.safetensors", f"*{_FAILURE}*", _LAUNCH_ID)
+_RUN_FILES = (*_UNCLAIMED, "doc-*.safetensors", f"*{_FAILURE}*", _LAUNCH_ID)
 
 
 class Volume:
@@ -27,7 +27,7 @@ class Volume:
         self.folder, self.timeout_seconds = folder.resolve(), timeout_seconds
 
     def await_file(self, reply_path: str) -> Path:
-        """The file that a reply names, once it is whole."""
+        """Waits until the file that a reply names is complete, and returns its path."""
         written = self._await_writer(reply_path)
         if not written.is_file():
             raise RetryableError(
@@ -43,14 +43,14 @@ class Volume:
         self._await_writer(reply_path).unlink(missing_ok=True)
 
     def skip(self, key: str) -> None:
-        """Tells every worker alike that this document will not come."""
+        """Tells all the workers that this document will not arrive."""
         self._path(f"{key}-skipped").touch()
 
     def is_skipped(self, key: str) -> bool:
         return self._path(f"{key}-skipped").exists()
 
     def has_come(self, key: str) -> bool:
-        """Or been skipped. Raises if it never will."""
+        """Returns whether the document has arrived or has been skipped. Raises an error if it will never arrive."""
         if self._path(key).exists() or self.is_skipped(key):
             return True
         with suppress(FileNotFoundError):
@@ -58,7 +58,7 @@ class Volume:
         return False
 
     def wait_for(self, key: str) -> Path:
-        """Needs no time limit: the fetcher has one, and says here when it fails."""
+        """Waits for a document. It needs no time limit, because the prefetcher has one and reports its failure here."""
         while not self.has_come(key):
             time.sleep(_POLL_SECONDS)
         return self._path(key)
@@ -67,51 +67,51 @@ class Volume:
         try:
             write_atomically(self.folder / _FAILURE, cause)
         except OSError:
-            (self.folder / _FAILURE).touch()  # a full volume still takes an empty file
+            (self.folder / _FAILURE).touch()  # An empty file can be created even on a full volume.
 
     def delete(self, key: str) -> None:
         for path in (self._path(key), self.labels(key), self._path(f"{key}-skipped")):
             path.unlink(missing_ok=True)
 
     def labels(self, key: str) -> Path:
-        """Where the first worker to read a document leaves its labels for the later passes."""
+        """Returns the path where the first worker that reads a document saves its labels for the later passes."""
         return self._path(f"{key}-labels")
 
     @property
     def launch_id_file(self) -> Path:
-        """By which a trainer on another host can tell that it sees this very folder."""
+        """A trainer on another host reads this file to check that it sees the same folder."""
         return self.folder / _LAUNCH_ID
 
     def unclaimed(self) -> list[Path]:
         return [path for pattern in _UNCLAIMED for path in self.folder.glob(pattern)]
 
     def sweep(self, and_remove: bool = False) -> None:
-        """Deletes what a run leaves here, finished or not, and nothing else."""
-        for pattern in _OURS:
+        """Deletes every file that a run leaves here, complete or not. Other files are kept."""
+        for pattern in _RUN_FILES:
             for path in self.folder.glob(pattern):
                 path.unlink(missing_ok=True)
-        if and_remove and self.folder.name.startswith("draftline-"):  # a default folder, not the user's
-            with suppress(OSError):  # only if it is empty
+        if and_remove and self.folder.name.startswith("draftline-"):  # It is a default folder, not the user's.
+            with suppress(OSError):  # The folder is removed only if it is empty.
                 self.folder.rmdir()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"doc-{key}.safetensors"
 
     def _await_writer(self, reply_path: str) -> Path:
-        """vLLM replies first and writes later, holding an exclusive lock on FILE.lock until it is done."""
+        """Waits for the write to end. vLLM replies first and writes later, with an exclusive lock on FILE.lock."""
         named = Path(reply_path)
         path, lock = self.folder / named.name, self.folder / f"{named.name}.lock"
         if "\0" in reply_path or named.suffix != ".safetensors" or named.parent.resolve() != self.folder:
-            raise self._foreign(reply_path)
+            raise self._bad_path_error(reply_path)
         if path.is_symlink() or lock.is_symlink():
-            raise self._foreign(reply_path)
-        with suppress(FileNotFoundError), lock.open() as held:
-            if not try_lock(held.fileno(), fcntl.LOCK_SH, self.timeout_seconds):
+            raise self._bad_path_error(reply_path)
+        with suppress(FileNotFoundError), lock.open() as lock_file:
+            if not try_lock(lock_file.fileno(), fcntl.LOCK_SH, self.timeout_seconds):
                 raise RetryableError(f"The server has not finished {path} in {self.timeout_seconds:g} s.")
             lock.unlink(missing_ok=True)
         return path
 
-    def _foreign(self, reply_path: str) -> ServerFault:
+    def _bad_path_error(self, reply_path: str) -> ServerFault:
         return ServerFault(
             f"The server named {reply_path}, which is not a state file in {self.folder}. "
             "Give both services the same handoff.dir, mounted at the same path."
@@ -119,7 +119,11 @@ class Volume:
 
 
 class OrphanCleanup:
-    """It reads no clock, as the server's may differ. An orphan outlasts every request that could own it."""
+    """Deletes state files that no request will claim.
+
+    It does not use the files' times, because the server's clock may differ. A file is an orphan if it is still there
+    after every request that could own it has ended.
+    """
 
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
@@ -128,7 +132,7 @@ class OrphanCleanup:
 
     @contextmanager
     def awaiting_a_file(self) -> Iterator[None]:
-        """From before a request is sent until its file has been claimed or deleted."""
+        """Marks a request as open. Hold it from before the request is sent until its file is claimed or deleted."""
         with self._change:
             self._requests.add(request := object())
         try:
@@ -139,15 +143,19 @@ class OrphanCleanup:
                 self._change.notify_all()
 
     def sweep(self, patience_seconds: float = 15) -> None:
-        """Leaves it to a later sweep if a request outlasts that time, as one to a stalled server does."""
-        suspects, deadline = self._volume.unclaimed(), time.monotonic() + patience_seconds
+        """Deletes the orphans.
+
+        If a request stays open for longer than `patience_seconds`, as it does on a stalled server, the orphans are left
+        for a later sweep.
+        """
+        candidates, deadline = self._volume.unclaimed(), time.monotonic() + patience_seconds
         with self._change:
             owners = set(self._requests)
-        while suspects := [path for path in suspects if path.exists()]:
+        while candidates := [path for path in candidates if path.exists()]:
             with self._change:
                 if self._change.wait_for(lambda: owners.isdisjoint(self._requests), timeout=0.05):
                     break
             if time.monotonic() > deadline:
                 return
-        for path in suspects:
+        for path in candidates:
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A resolved job, and the sizes and addresses that follow from it."""
+"""Defines a resolved job, and the sizes and addresses that follow from it."""
 
 import hashlib
 import tempfile
@@ -15,17 +15,17 @@ from draftline.target.serving import ServingSettings
 from draftline.target.taps import served_layers
 
 DEFAULT_PORT = 8000
-PROBE_TOKENS = 1024  # the most that are held against transformers
+PROBE_TOKENS = 1024  # the most tokens that the parity check compares with transformers
 LARGEST_DEFAULT_QUOTA = 64 * 2**30
 
 
 @dataclass(frozen=True)
 class Job:
-    """A config with nothing left to choose, and the target that it names."""
+    """A job holds a config in which every default is resolved, and the target that the config names."""
 
     config: Config
     target: Target
-    notice: str | None = None  # where it differs from what the config asked for
+    notice: str | None = None  # how the job differs from what the config asked for
 
     def with_values(self, values: dict[str, Any]) -> "Job":
         return replace(self, config=self.config.with_values(values))
@@ -44,13 +44,13 @@ class Job:
 
     @property
     def bytes_per_token(self) -> int:
-        """In a state file: the states, and the token's id."""
+        """Returns the bytes that a token takes in a state file, for its hidden states and its id."""
         itemsize = 4 if self.config.server.dtype == "float32" else 2
         return len(self.served_layers) * self.target.hidden_size * itemsize + 8
 
     @property
     def held_bytes_per_token(self) -> int:
-        """On the volume, while its document is in the window."""
+        """Returns the bytes that a token takes on the volume while its document is in the window."""
         if not self.config.handoff.fp8:
             return self.bytes_per_token
         return (len(self.served_layers) - 1) * (self.target.hidden_size + 4) + 2 * self.target.hidden_size + 8
@@ -61,7 +61,7 @@ class Job:
 
     @property
     def ports(self) -> range:
-        """One for each replica."""
+        """Returns one port for each replica."""
         return range(self.port, self.port + self.config.server.replicas)
 
     @property
@@ -77,13 +77,13 @@ class Job:
 
 
 def volume_dir(config: Config) -> Path:
-    """The default follows from the run's folder, so that `serve` and `train` agree on it."""
+    """Returns the volume's folder. The default depends on the run's folder, so `serve` and `train` agree on it."""
     memory = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
-    own = memory / f"draftline-{hashlib.sha256(bytes(config.run_dir)).hexdigest()[:12]}"
-    return node.place(config.handoff.dir or node.volume() or own).resolve()
+    default = memory / f"draftline-{hashlib.sha256(bytes(config.run_dir)).hexdigest()[:12]}"
+    return node.place(config.handoff.dir or node.volume() or default).resolve()
 
 
 def unfit_for_fp8(job: Job) -> dict[str, int]:
-    """The sizes, by name, that are not the multiples of 16 that FP8's products need."""
+    """Returns the sizes that are not multiples of 16, by name. FP8 matrix products need multiples of 16."""
     sizes = {f"drafter.{key}": getattr(job.config.drafter, key) for key in ("ffn_size", "head_dim", "vocab_size")}
     return {name: size for name, size in (sizes | {"the target's width": job.target.hidden_size}).items() if size % 16}

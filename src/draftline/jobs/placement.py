@@ -1,4 +1,4 @@
-"""Which GPUs each service gets."""
+"""Decides which GPUs each service gets."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +9,10 @@ from draftline.system import machine
 
 @dataclass(frozen=True)
 class Placement:
-    """GPUs as CUDA_VISIBLE_DEVICES names them. Both lists are empty on a CPU, and the server's if the run has none."""
+    """Holds each service's GPUs, named as in CUDA_VISIBLE_DEVICES.
+
+    Both lists are empty on a CPU. The server's list is also empty if the run has no server on this machine.
+    """
 
     server: tuple[str, ...]
     trainer: tuple[str, ...]
@@ -17,8 +20,11 @@ class Placement:
 
     @classmethod
     def of(cls, config: Config, together: bool) -> Self:
-        """Where the config lists none: a service alone gets every GPU. Together, the server gets the first
-        and the trainer the rest, and a lone GPU is shared."""
+        """Uses the GPUs that the config lists, and chooses them for a service that has none listed.
+
+        A service that runs alone gets every GPU. When both run together, the server gets the first GPUs and the trainer
+        gets the rest. If there is only one GPU, they share it.
+        """
         gpus = _usable(config)
         if not gpus:
             return cls((), ())
@@ -38,7 +44,10 @@ class Placement:
 
 
 def environment(gpus: tuple[str, ...]) -> dict[str, str]:
-    """Shows a process these GPUs alone. CUDA would otherwise number them by speed, unlike nvidia-smi."""
+    """Returns the variables that show a process only these GPUs.
+
+    The order is set too, because CUDA would otherwise number the GPUs by speed, and nvidia-smi does not.
+    """
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 

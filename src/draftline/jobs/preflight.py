@@ -1,4 +1,4 @@
-"""Checks that take no time, made before any model loads."""
+"""These checks are quick, and run before any model is loaded."""
 
 import math
 import socket
@@ -37,7 +37,7 @@ def check_server_machine(config: Config, placement: Placement) -> None:
     if server.gpus and placement.server and math.prod(server.split(can_share_a_target=True)) != len(server.gpus):
         raise BadInput(
             f"server.gpus lists more than server.tensor_parallel ({wanted}) times server.replicas uses. "
-            "Set either to null, and list a multiple of the other."
+            "Set one of the two to null, and list a number of GPUs that is a multiple of the other."
         )
     if config.server.engine == "vllm":
         require("vllm", "vllm")
@@ -79,7 +79,7 @@ def port_obstacle(job: Job) -> str | None:
 def check_trainer(job: Job) -> None:
     config = job.config
     if config.server.text_only:
-        raise BadInput("server.text_only is for a server that only writes responses. Training needs it false.")
+        raise BadInput("server.text_only is for a server that only writes responses. Set it to false for training.")
     if config.train.step == "tuned" and config.run.device == "cpu":
         raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
     require("boards", *(name for name in ("tensorboard", "wandb") if getattr(config.monitor, name)))
@@ -106,7 +106,9 @@ def _check_fp8(job: Job) -> None:
     if job.config.train.step != "tuned":
         raise BadInput("train.fp8 is part of the tuned step, which needs a GPU. Set it to false.")
     for name, size in unfit_for_fp8(job).items():
-        raise BadInput(f"train.fp8 needs multiples of 16, and {name} is {size}. Change either.")
+        raise BadInput(
+            f"train.fp8 needs multiples of 16, and {name} is {size}. Change that size, or set train.fp8=false."
+        )
 
 
 def _check_device(config: Config, gpus: tuple[str, ...], key: str, variable: str) -> None:

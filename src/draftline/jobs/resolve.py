@@ -26,17 +26,17 @@ _KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "lr")
 
 def resolve(config: Config, placement: Placement) -> Job:
     target = read_target(config.target_name, config.target.trust_remote_code, config.target.revision)
-    config, init_notice = adopt_init(_as_it_began(config), target)
+    config, init_notice = adopt_init(_with_original_defaults(config), target)
     config, replay_notice = fill_training_defaults(config)
     notice, serving = " ".join(filter(None, (init_notice, replay_notice))) or None, ServingSettings.of(config)
     device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
     cuda = device == "cuda"
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
-    in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet
+    in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet.
     replicas, tensor_parallel = config.server.split(can_share_a_target=cuda and engine == "vllm")
     extra_args = config.server.extra_args
     if engine == "vllm" and placement.shared and not any(arg.startswith("--gpu-memory") for arg in extra_args):
-        extra_args += ("--gpu-memory-utilization=0.4",)  # by default it leaves the trainer nothing
+        extra_args += ("--gpu-memory-utilization=0.4",)  # By default, vLLM leaves no memory for the trainer.
     cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftline")
     config = config.model_copy(
         update={
@@ -49,9 +49,9 @@ def resolve(config: Config, placement: Placement) -> Job:
             "run.device": device,
             "target.model": target.name,
             "target.layers": tuple(sorted(config.target.layers or default_taps(target.layers))),
-            "data.files": tuple(map(_placed, config.data.files)),
-            "data.validation_files": tuple(map(_placed, config.data.validation_files)),
-            "data.replay_files": tuple(map(_placed, config.data.replay_files)),
+            "data.files": tuple(map(_resolve_path, config.data.files)),
+            "data.validation_files": tuple(map(_resolve_path, config.data.validation_files)),
+            "data.replay_files": tuple(map(_resolve_path, config.data.replay_files)),
             "data.deduplicate": config.data.deduplicate is not False,
             "data.split": config.data.split or "content",
             "data.thinking": serving.thinking,
@@ -62,7 +62,8 @@ def resolve(config: Config, placement: Placement) -> Job:
             "data.max_tokens": config.data.max_tokens or min(4096, target.max_positions - 1),
             "data.cache_dir": node.place(cache_dir).resolve(),
             "handoff.offline": config.handoff.offline and node.place(config.handoff.offline).resolve(),
-            "handoff.recovery_seconds": config.handoff.recovery_seconds or (900.0 if cuda else 120.0),  # to load again
+            # A server needs this long to load the target again.
+            "handoff.recovery_seconds": config.handoff.recovery_seconds or (900.0 if cuda else 120.0),
             "server.engine": engine,
             "server.tensor_parallel": tensor_parallel,
             "server.replicas": replicas if cuda else config.server.replicas or 1,
@@ -75,13 +76,13 @@ def resolve(config: Config, placement: Placement) -> Job:
     return job
 
 
-def _placed(entry: str | Source) -> str | Source:
+def _resolve_path(entry: str | Source) -> str | Source:
     if isinstance(entry, Source):
-        return entry.model_copy(update={"path": entry.path and _placed(entry.path)})
+        return entry.model_copy(update={"path": entry.path and _resolve_path(entry.path)})
     return entry if entry.startswith(SAMPLE_PREFIX) else str(data_path(entry))
 
 
-def _as_it_began(config: Config) -> Config:
+def _with_original_defaults(config: Config) -> Config:
     """A run with a checkpoint keeps the defaults that it began with, whatever this release or this machine has."""
     if not (checkpoint := RunFolder(config.run_dir).latest_checkpoint()):
         return config
@@ -100,9 +101,10 @@ def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
     train = train.filled(
         workers=len(placement.trainer) or 1,
         batch_tokens=32768 if cuda else 1024,
-        # The rest of the quota is for validation and for asking ahead.
+        # The rest of the quota is for validation and for prefetching.
         window_tokens=max(1, config.handoff.quota * 3 // 4 // job.held_bytes_per_token),
-        decay_gamma=min(7.0, config.drafter.block_size / 2),  # the paper's 4 at block 8, and 7 at 16
+        # The paper uses 4 for a block of 8, and 7 for a block of 16.
+        decay_gamma=min(7.0, config.drafter.block_size / 2),
         step="tuned" if cuda else "plain",
         pack_tokens=8192 if cuda else 512,
     )
@@ -110,8 +112,8 @@ def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
 
 
 def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
-    # FlexAttention has failed on Blackwell for heads wider than 128, so those are cut up.
-    cuts = max(1, target.head_dim // 128)
+    # FlexAttention has failed on Blackwell for heads wider than 128, so such heads are split.
+    splits = max(1, target.head_dim // 128)
     name = drafter.architecture or DFlash.name
     try:
         options = architecture_class(name)(**drafter.options or {}).model_dump(mode="json")
@@ -119,8 +121,8 @@ def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None
     return drafter.model_copy(update={"architecture": name, "options": options}).filled(
-        heads=target.heads if cuts == 1 else 4 * cuts * target.kv_heads,
-        kv_heads=cuts * target.kv_heads,
+        heads=target.heads if splits == 1 else 4 * splits * target.kv_heads,
+        kv_heads=splits * target.kv_heads,
         head_dim=min(128, target.head_dim),
         ffn_size=target.ffn_size,
         rope_theta=target.rope_theta,
@@ -147,10 +149,10 @@ def _check_against_target(job: Job) -> None:
             raise BadInput(f"drafter.{key} has {len(values)} entries; give one for each of {drafter.layers} layers.")
     if drafter.heads % drafter.kv_heads:
         raise BadInput(f"drafter.heads ({drafter.heads}) must be a multiple of kv_heads ({drafter.kv_heads}).")
-    for key, value, most, limit in (
+    for key, value, maximum, limit in (
         ("drafter.mask_token_id", drafter.mask_token_id, target.vocab_size - 1, "vocabulary"),
         ("drafter.vocab_size", drafter.vocab_size, target.vocab_size, "vocabulary"),
         ("data.max_tokens", config.data.max_tokens, target.max_positions - 1, "context"),
     ):
-        if value > most:
-            raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {most}.")
+        if value > maximum:
+            raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {maximum}.")

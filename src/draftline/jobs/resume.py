@@ -1,4 +1,4 @@
-"""Which checkpoint to continue, and whether the present settings allow that."""
+"""Chooses the checkpoint to resume from, and checks that the current settings allow it."""
 
 import shlex
 import time
@@ -9,7 +9,7 @@ from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest, damage
 from draftline.runs.folder import RunFolder
 
-# Keys, by their start, that shape neither the drafter nor what it is shown. The data is judged by its
+# Keys with these prefixes change neither the drafter nor its training data. The data is compared by its
 # fingerprint instead, so that its files may move.
 HARMLESS_KEYS = (
     "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
@@ -21,19 +21,19 @@ HARMLESS_KEYS = (
 
 
 def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Manifest | None:
-    """Any later ones are set aside, and not deleted."""
+    """Returns the last undamaged checkpoint. Damaged checkpoints after it are renamed, and not deleted."""
     damaged, whole = {}, None
     for checkpoint in reversed(folder.checkpoints()):
-        if not (found := damage(checkpoint)):
+        if not (problem := damage(checkpoint)):
             whole = Manifest.read(checkpoint)
             break
-        damaged[checkpoint] = f"{checkpoint} is damaged: {found}."
+        damaged[checkpoint] = f"{checkpoint} is damaged: {problem}."
     if damaged and not whole:
         advice = "No checkpoint is whole. Restore one, or choose another run.dir to start afresh."
         raise BadInput(" ".join([*damaged.values(), advice]))
-    for checkpoint, found in damaged.items():
+    for checkpoint, problem in damaged.items():
         aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time():.0f}"))
-        say(f"WARNING: {found} It is now {aside.name}, and the run falls back to an earlier one.")
+        say(f"WARNING: {problem} It is now {aside.name}, and the run falls back to an earlier one.")
     return whole
 
 

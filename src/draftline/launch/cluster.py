@@ -1,6 +1,7 @@
-"""`draftline train` under torchrun or DeepSpeed's launcher, which start it once for each GPU of each node.
+"""Runs `draftline train` under torchrun or DeepSpeed's launcher, which start it once for each GPU of each node.
 
-Rank 0 is the run's launcher as ever. The others follow: each waits for its brief, and sees one worker to its end.
+Rank 0 is the run's launcher, as it is on one node. Each other rank waits for its `WorkerArgs`, and then runs one worker
+until it ends.
 """
 
 import os
@@ -21,22 +22,24 @@ from draftline.system import machine
 from draftline.system.machine import local_url
 from draftline.train.args import WorkerArgs
 
-_MEETING_SECONDS = 300
+_RENDEZVOUS_SECONDS = 300
 
 
 class Cluster:
     def __init__(self) -> None:
-        from torch import distributed  # takes seconds, which bad input on one node should not wait for
+        # The import takes seconds, and an input error on one node should not wait for it.
+        from torch import distributed
 
         if interface := machine.interface_towards(os.environ["MASTER_ADDR"]):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # or it takes the host's name, often 127.0.1.1
+            # Otherwise Gloo uses the address of the host's name, which is often 127.0.1.1.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self._address = local_url(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).replace("http", "tcp", 1)
         try:
-            meeting = distributed.rendezvous("env://", timeout=timedelta(seconds=_MEETING_SECONDS))
-            store, self.rank, self.size = next(meeting)
+            rendezvous = distributed.rendezvous("env://", timeout=timedelta(seconds=_RENDEZVOUS_SECONDS))
+            store, self.rank, self.size = next(rendezvous)
         except RuntimeError as error:
-            raise RunFailed(f"The trainers did not all meet at {self._address}: {error}") from error
+            raise RunFailed(f"The trainers did not all connect to {self._address}: {error}") from error
         self._store = distributed.PrefixStore(f"draftline-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
     @classmethod
@@ -44,11 +47,11 @@ class Cluster:
         return cls() if is_launched() else None
 
     def lead(self, args: WorkerArgs) -> WorkerArgs:
-        """Sends the others their brief, and returns rank 0's own."""
-        handoff, start = args.job.config.handoff, uuid.uuid4().hex
-        Volume(handoff.dir, handoff.timeout_seconds).launch_id_file.write_text(start)
-        args = args.model_copy(update={"rendezvous": f"{self._address}/{start}", "local_rank": self.local_rank})
-        self._store.set("brief", args.model_dump_json())
+        """Sends the workers' arguments to the other ranks, and returns the arguments for rank 0."""
+        handoff, launch_id = args.job.config.handoff, uuid.uuid4().hex
+        Volume(handoff.dir, handoff.timeout_seconds).launch_id_file.write_text(launch_id)
+        args = args.model_copy(update={"rendezvous": f"{self._address}/{launch_id}", "local_rank": self.local_rank})
+        self._store.set("worker-args", args.model_dump_json())
         return args
 
     def follow(self) -> None:
@@ -56,55 +59,55 @@ class Cluster:
             args = self._await_args().model_copy(update={"rank": self.rank, "local_rank": self.local_rank})
             gpus = () if args.job.config.run.device == "cpu" else machine.visible_gpus()
             self._check_this_node(args, gpus)
-            own = gpu_labels(f"worker {self.rank}", gpus[self.local_rank :][:1])
-            with heartbeat(args.job.folder.gauges(f"worker-{self.rank}"), own):
+            labels = gpu_labels(f"worker {self.rank}", gpus[self.local_rank :][:1])
+            with heartbeat(args.job.folder.gauges(f"worker-{self.rank}"), labels):
                 run_workers(args, gpus, self.check_others, lambda text: print(text, file=sys.stderr))
         except (BadInput, RunFailed) as error:
             self.announce(f"On {socket.gethostname()}: {error}")
             raise
 
     def announce(self, cause: str) -> None:
-        """Only the first is kept."""
-        with suppress(RuntimeError):  # the store has gone with rank 0
+        """Tells the other ranks about a failure. Only the first failure is kept."""
+        with suppress(RuntimeError):  # The store no longer exists if rank 0 has ended.
             self._store.compare_set("failure", "", cause)
 
     def check_others(self, wait_seconds: float = 0) -> None:
-        """Raises if any rank has announced a failure, or does within that time."""
+        """Raises an error if any rank has announced a failure, or announces one within `wait_seconds`."""
         time.sleep(wait_seconds)
         failure = None
-        with suppress(RuntimeError):  # then rank 0 has ended, which the worker will notice
+        with suppress(RuntimeError):  # Rank 0 has ended, and the worker will notice that itself.
             failure = self._store.check(["failure"]) and self._store.get("failure").decode()
         if failure:
             raise PeerFailed(failure)
 
     def _await_args(self) -> WorkerArgs:
-        """With no time limit: rank 0 may prepare data for hours, and its end breaks the connection."""
+        """Waits with no time limit. Rank 0 may prepare data for hours, and the connection breaks if it ends."""
         try:
-            while not self._store.check(["brief"]):
+            while not self._store.check(["worker-args"]):
                 self.check_others(wait_seconds=0.2)
-            return WorkerArgs.model_validate_json(self._store.get("brief"))
+            return WorkerArgs.model_validate_json(self._store.get("worker-args"))
         except RuntimeError as error:
             raise RunFailed("Rank 0 has ended. Its output says why.") from error
 
     def _check_this_node(self, args: WorkerArgs, gpus: tuple[str, ...]) -> None:
         config = args.job.config
         launch_id_file = Volume(config.handoff.dir, config.handoff.timeout_seconds).launch_id_file
-        for key, seen in (
+        for key, is_shared in (
             ("run.dir", args.job.folder.is_live),
             ("data.cache_dir", Path(args.corpus).is_dir()),
             ("handoff.dir", launch_id_file.exists() and args.rendezvous.endswith(launch_id_file.read_text())),
         ):
-            if not seen:
+            if not is_shared:
                 raise BadInput(
                     f"{key} ({config.flat()[key]}) is not the folder that rank 0 sees. Put it on a file system that "
-                    "all nodes share at one path, and that honours flock."
+                    "all nodes share at one path, and that supports flock."
                 )
         if config.run.device == "cuda" and self.local_rank >= len(gpus):
             raise BadInput(f"This node has {len(gpus)} usable GPUs. Start at most one trainer for each.")
 
 
 def is_launched() -> bool:
-    """Whether this process is one of several that torchrun or DeepSpeed's launcher has started."""
+    """Returns whether this process is one of several that torchrun or DeepSpeed's launcher has started."""
     return {"RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and world_size() > 1
 
 

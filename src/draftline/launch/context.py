@@ -1,4 +1,4 @@
-"""What every stage runs in: a locked run folder, a source of hidden states, and the display."""
+"""Provides what every stage needs: a locked run folder, a source of hidden states, and the display."""
 
 import os
 import signal
@@ -99,7 +99,10 @@ class StageContext:
 
 @contextmanager
 def open_context(job: Job, source: StateSource) -> Iterator[StageContext]:
-    """However the block ends, the source is stopped, the volume is emptied, and status.json says what happened."""
+    """Locks the run's folder and yields its context.
+
+    However the block ends, the source is stopped, the volume is emptied, and status.json records what happened.
+    """
     folder, handoff = job.folder, job.config.handoff
     volume = Volume(handoff.dir, handoff.timeout_seconds)
     with folder.owned(), locked_folder(handoff.dir, "handoff.dir"), Display(job) as display:
@@ -134,15 +137,19 @@ def open_context(job: Job, source: StateSource) -> Iterator[StageContext]:
 
 @contextmanager
 def temporary_context(config: Config, needs_server: bool = True, states: Path | None = None) -> Iterator[StageContext]:
-    """This is for work outside a run, which gets a temporary folder. Its server starts when it is first awaited."""
+    """Yields a context in a temporary folder, for work outside a run. Its server starts when it is first awaited."""
     source = choose_source(config, "own" if needs_server else "foreign")
     placement = replace(Placement.of(config, together=True), shared=False)  # There is no trainer to share a GPU with.
     check_sources(config.data.sources)
     source.check_machine(config, placement)
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
-        states = volume_dir(config) if needs_server and not source.is_child else states or Path(scratch, "states")
-        own = {"run.dir": Path(scratch), "handoff.dir": states, "server.port": machine.free_port(config.server.size)}
-        job = resolve(config.with_values(own | {"server.host": "127.0.0.1"}), placement)
+        if needs_server and not source.is_child:
+            states = volume_dir(config)
+        elif states is None:
+            states = Path(scratch, "states")
+        port = machine.free_port(config.server.size)
+        overrides = {"run.dir": Path(scratch), "handoff.dir": states, "server.host": "127.0.0.1", "server.port": port}
+        job = resolve(config.with_values(overrides), placement)
         with open_context(job, source(job, placement.server)) as context:
             yield context
 

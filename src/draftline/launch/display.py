@@ -1,4 +1,4 @@
-"""What a run shows: its settings, its progress, and how to serve the result."""
+"""Shows a run's settings, its progress, and how to serve the result."""
 
 import json
 import time
@@ -26,12 +26,15 @@ _LOW_AGREEMENT = 0.8
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has gone must not cut the last checkpoint short."""
+        """Stops printing. A closed pipe must not interrupt the last checkpoint."""
         self.quiet = True
 
 
 class Display:
-    """A live bar on a terminal, and a plain line now and then elsewhere. logs/run.log gets the plain lines."""
+    """Shows a live progress bar on a terminal, and prints a plain line from time to time anywhere else.
+
+    The plain lines also go to logs/run.log.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -42,10 +45,10 @@ class Display:
         self._task = self._bar.add_task("starting", total=None)
         self._began = time.monotonic()
         self._last_line = -float("inf")
-        self._validated: int | None = None
+        self._validated_step: int | None = None
         self._precision: str | None = None
         self._agreement: float | None = None
-        self._proof: str | None = None
+        self._parity_result: str | None = None
         self._faults = LogFollower(job.folder.log("faults"))
 
     def __enter__(self) -> Self:
@@ -60,7 +63,7 @@ class Display:
         config, target = self.job.config, self.job.target
         kind = "hybrid" if target.hybrid else "dense"
         parameters = DrafterSpec.of(config, target).parameters
-        self._plain(
+        self._print_and_record(
             f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
             f"({kind}, {target.layers} layers of width {target.hidden_size})\n"
         )
@@ -70,16 +73,16 @@ class Display:
             values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}
             text = "  ".join(f"{key}={value}" for key, value in values.items())
             wrapper = TextWrapper(100, f"{name:9}", " " * 9, break_long_words=False, break_on_hyphens=False)
-            self._plain(wrapper.fill(text))
-        self._plain("")
+            self._print_and_record(wrapper.fill(text))
+        self._print_and_record("")
         if self.job.notice:
             self.say(self.job.notice)
 
     def say(self, text: str) -> None:
-        self._plain(self._stamped(text))
+        self._print_and_record(self._with_time(text))
 
     def record(self, text: str) -> None:
-        """Writes to the log alone."""
+        """Writes the text only to the log."""
         with suppress(OSError), self.job.folder.log("run").open("a", encoding="utf-8") as log:
             log.write(printable(text) + "\n")
         self._last_line = time.monotonic()
@@ -90,8 +93,8 @@ class Display:
 
     def show(self, status: Status) -> None:
         self.show_faults()
-        if status.proof and status.proof != self._proof:
-            self._proof = status.proof
+        if status.proof and status.proof != self._parity_result:
+            self._parity_result = status.proof
             self.say(status.proof)
         progress, line = status.stage_progress, status.activity
         if progress:
@@ -110,27 +113,28 @@ class Display:
             data = self.job.config.data
             if status.agreement < _LOW_AGREEMENT and not (data.regenerate or data.temperature):
                 self.say("That is low. A drafter learns best from the target's own text: set data.regenerate=true.")
-        if status.validated_step != self._validated:
-            self._validated = status.validated_step
+        if status.validated_step != self._validated_step:
+            self._validated_step = status.validated_step
             score = Estimate(status.acceptance_length or 0, status.acceptance_interval)
             others = "".join(f"; {length:.3f} on {name}" for name, length in status.other_acceptance.items())
             self.say(f"step {status.validated_step}: held-out acceptance length {score}{others}")
             self._say_rates()
         elif time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
-            (self._plain if self._bar.disable else self.record)(self._stamped(line))
+            write = self._print_and_record if self._bar.disable else self.record
+            write(self._with_time(line))
 
     def result(self, verdict: Verdict) -> None:
-        self._plain("\n".join(["", *summary(self.job, verdict), ""]))
+        self._print_and_record("\n".join(["", *summary(self.job, verdict), ""]))
 
     def _say_rates(self) -> None:
         if rates := Rates.of(self.job.folder):
             self.say(str(rates))
 
-    def _stamped(self, text: str) -> str:
+    def _with_time(self, text: str) -> str:
         minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
         return f"[{minutes // 60}:{minutes % 60:02}:{seconds:02}] {text}"
 
-    def _plain(self, text: str) -> None:
+    def _print_and_record(self, text: str) -> None:
         self.record(text := printable(text))
-        with suppress(OSError):  # the terminal may have closed
+        with suppress(OSError):  # The terminal may have closed.
             self._console.print(text, soft_wrap=True)

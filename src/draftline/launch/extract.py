@@ -1,4 +1,4 @@
-"""`draftline extract`: every document's states, written to handoff.offline."""
+"""`draftline extract` writes every document's hidden states to `handoff.offline`."""
 
 import shutil
 from pathlib import Path
@@ -30,7 +30,7 @@ _FILE_OVERHEAD = 4096
 
 def extract(config: Config) -> None:
     if config.handoff.offline is None:
-        raise BadInput("Say where the states go, with handoff.offline=FOLDER. Training then takes the same setting.")
+        raise BadInput("Set handoff.offline=FOLDER to say where the states go. Then train with the same setting.")
     folder, config = node.place(config.handoff.offline).resolve(), config.with_values({"handoff.offline": None})
     is_from_a_run = config.drafter.init and node.place(config.drafter.init).is_dir()  # Its data may be replayed.
     if config.target.layers and not is_from_a_run:  # A published drafter would decide only the layers.
@@ -60,8 +60,8 @@ def extract(config: Config) -> None:
             input_ids, final = corpus[row].input_ids, states_file(folder, row)
             written = context.fetch_states(input_ids.tolist())
             read_states(written, input_ids, shape)
-            written.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-            shutil.move(written, final)  # if this is a copy and is cut short, the size shows it
+            written.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
+            shutil.move(written, final)  # If this has to copy and is interrupted, the file's size shows that.
 
         def show_progress() -> None:
             context.report(f"extracted {done:,} of {len(corpus):,} documents")
@@ -70,7 +70,7 @@ def extract(config: Config) -> None:
         context.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
         if missing:
             context.await_server()
-            cpu = torch.device("cpu")  # the GPUs are full
+            cpu = torch.device("cpu")  # The servers have filled the GPUs.
             parity = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, context.report)
             context.display.say(parity.check_servers(context.pool.clients, load_shared(job.target, cpu, torch.float32)))
             threads = job.config.handoff.requests * len(job.server_urls)
@@ -81,20 +81,19 @@ def extract(config: Config) -> None:
 
 
 def _check_folder(job: Job, folder: Path, fingerprint: str) -> Provenance:
-    if (begun := Provenance.read(folder)) is None:
-        if other := next(
-            (path for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found"), None
-        ):
+    if (stored := Provenance.read(folder)) is None:
+        visible = (path for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found")
+        if other := next(visible, None):
             raise BadInput(f"{folder} holds {other.name}, which extract did not write. Choose another handoff.offline.")
         return Provenance.of(job, fingerprint)
-    begun.check(job, folder)
-    if begun.data_fingerprint != fingerprint:
+    stored.check(job, folder)
+    if stored.data_fingerprint != fingerprint:
         raise BadInput(f"{folder} was begun with other data. Undo that change, or choose another handoff.offline.")
-    return begun
+    return stored
 
 
 def _save_documents(corpus: Corpus, folder: Path, vocab_size: int) -> None:
-    """As speculators' `prepare-data` leaves them. Its count of the supervised tokens comes last."""
+    """Saves the documents as speculators' `prepare-data` does. The counts of supervised tokens are written last."""
     import datasets
 
     datasets.disable_progress_bars()

@@ -1,4 +1,4 @@
-"""The last two stages of a run: comparing its best step with its start, and exporting that step."""
+"""Runs the last two stages: it compares the best step with the starting drafter, and exports that step."""
 
 from draftline.data.corpus import MAIN
 from draftline.drafter.formats import read_spec
@@ -65,7 +65,10 @@ def export_best(context: StageContext, step: int) -> None:
 
 
 def _from_validations(context: StageContext, step: int) -> Verdict:
-    """With no starting drafter to pair it with, the interval spans the far ends of the two validations' intervals."""
+    """Returns a verdict from the validation scores, for a run that has no starting drafter to compare with.
+
+    The scores are not paired, so the ratio's interval is computed from the far ends of their two intervals.
+    """
     lines = context.job.folder.metrics.validations()
     first, line = lines[min(lines)], lines.get(step, lines[max(lines)])
     start, best = estimate_in(first), estimate_in(line)

@@ -1,4 +1,4 @@
-"""A run from start to end: its stages, in their order."""
+"""Runs the stages of a run in order."""
 
 from draftline.config import Config
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
@@ -21,14 +21,14 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
     config, source = job.config, choose_source(job.config, serving)(job, placement.server)
     gpus = _gpus_to_watch(job, placement, source, in_cluster=cluster is not None)
     gauges = heartbeat(job.folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota)
-    stages = [Stage.REGENERATE] * config.data.regenerate + [Stage.TRAIN]
-    stages += [Stage.COMPARE] * bool(config.drafter.init) + [Stage.EXPORT]
+    stages = [Stage.REGENERATE, Stage.TRAIN] if config.data.regenerate else [Stage.TRAIN]
+    stages += [Stage.COMPARE, Stage.EXPORT] if config.drafter.init else [Stage.EXPORT]
     with open_context(job, source) as context, gauges:
         shared_device = placement.shared or (config.run.device == "cpu" and source.is_local)
         job.folder.status.update(stages=tuple(stages), stage=stages[0], shared_device=shared_device)
         context.display.banner()
         if not config.data.regenerate:
-            source.start()  # It loads while the data is prepared.
+            source.start()  # The server loads while the data is prepared.
         servers = source.text_servers(text_layout(job), placement.trainer) if config.data.regenerate else []
         data = prepare_data(context, Regenerator(context, servers, job.folder))
         context.enter_stage(Stage.TRAIN)
@@ -53,7 +53,10 @@ def prepare_only(config: Config) -> PreparedData:
 
 
 def _gpus_to_watch(job: Job, placement: Placement, source: StateSource, in_cluster: bool) -> dict[str, str]:
-    """The stack's server and a cluster's other ranks watch their own GPUs."""
+    """Returns the GPUs that this process monitors.
+
+    The Compose stack's server and the other ranks of a cluster monitor their own GPUs.
+    """
     if not source.is_child:
         return gpu_labels("trainer", placement.trainer[:1] if in_cluster else placement.trainer, job.config.train.gpus)
     role = "shared" if placement.shared else "trainer"

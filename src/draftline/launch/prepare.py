@@ -20,11 +20,14 @@ from draftline.launch.regenerate import Regenerator
 @dataclass(frozen=True)
 class PreparedData:
     corpus: Corpus
-    fingerprint: str  # of all its parts
+    fingerprint: str  # It covers all parts of the corpus.
 
 
 def prepare_data(context: StageContext, regenerator: Regenerator) -> PreparedData:
-    """The job's own data comes last, so that the text-only servers can be stopped before the longest tokenising."""
+    """Prepares every part of the corpus.
+
+    The job's own data comes last, so that the text-only servers can stop before the longest tokenising begins.
+    """
     folders, fingerprints = dict[str, Path](), dict[str, str]()
     for name, job in (_other_parts(context.job) | {MAIN: context.job}).items():
         context.report("preparing the data")
@@ -38,7 +41,7 @@ def prepare_data(context: StageContext, regenerator: Regenerator) -> PreparedDat
 
 
 def _other_parts(job: Job) -> dict[str, Job]:
-    """Returns a job for each further part of the corpus, whose `data.files` are that part's."""
+    """Returns a job for each other part of the corpus. That job's `data.files` are the files of the part."""
     data, parts = job.config.data, {}
     sources = list(map(as_source, data.validation_files))
     short_names = Counter(map(_short_name, sources))

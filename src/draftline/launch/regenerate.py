@@ -1,4 +1,4 @@
-"""The regeneration stage of a run, and `draftline regenerate`, which does the same work into a file of its own."""
+"""Runs a run's regeneration stage, and `draftline regenerate`, which writes the same rows to a separate file."""
 
 import fcntl
 import hashlib
@@ -39,14 +39,14 @@ _API_CONCURRENCY = 128
 @dataclass(frozen=True)
 class Options:
     out: Path | None = None
-    url: str | None = None  # of an OpenAI-compatible API, up to and with /v1
-    model: str | None = None  # the target's name there
-    temperature: float | None = None  # in place of data.temperature
+    url: str | None = None  # the URL of an OpenAI-compatible API, ending in /v1
+    model: str | None = None  # the target's name at that API
+    temperature: float | None = None  # It replaces data.temperature.
     concurrency: int | None = None  # for each server. By default, it is enough to keep the server full.
 
 
 class Regenerator:
-    """Has some servers write responses. They are started only if a row is missing."""
+    """Asks servers to write the responses. The servers are started only if a row is missing."""
 
     def __init__(self, context: StageContext, servers: list[StateSource], run_folder: RunFolder | None = None) -> None:
         """If `draftline regenerate` has written rows into `run_folder`, they are used."""
@@ -61,14 +61,12 @@ class Regenerator:
             if is_last:
                 self.hand_over()
             for (origin, fields, columns), outcome in zip(rows(), work.outcomes, strict=True):
-                if isinstance(outcome, BadRow):
-                    yield (
-                        origin,
-                        GeneratedRow(fields, None) if outcome.reason == NO_ROOM else outcome.at(origin),
-                        columns,
-                    )
-                else:
+                if not isinstance(outcome, BadRow):
                     yield origin, GeneratedRow(fields, store.read(outcome)[RECORD]), columns
+                elif outcome.reason == NO_ROOM:
+                    yield origin, GeneratedRow(fields, None), columns
+                else:
+                    yield origin, outcome.at(origin), columns
 
     def complete(
         self, work: Regeneration, generator: TurnGenerator | None = None, concurrency: int | None = None
@@ -118,7 +116,10 @@ class Regenerator:
         return TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
 
     def _capacity(self) -> int:
-        """A few more requests than a server runs at once are sent, so that one is always waiting for a free place."""
+        """Returns how many requests to keep in flight.
+
+        This is a few more than the servers run at once, so that a request is always waiting when another one ends.
+        """
         return sum(
             len(server.clients) * (server.job.config.server.text_sequences or DEFAULT_TEXT_SEQUENCES) * 9 // 8
             for server in self._servers
@@ -154,7 +155,7 @@ def regenerate(config: Config, options: Options) -> None:
         if options.url:
             plain_url(options.url)
     except ValueError as error:
-        raise BadInput(f"--url {error}. Its key goes in OPENAI_API_KEY.") from None
+        raise BadInput(f"--url {error}. Put the key in OPENAI_API_KEY.") from None
     default_out = RunFolder(config.run_dir).regenerated
     out = node.place(options.out or default_out)
     config = config.with_values(

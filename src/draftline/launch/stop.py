@@ -1,4 +1,4 @@
-"""`draftline stop`, and what is left to do for a run that was killed."""
+"""Implements `draftline stop`, and cleans up after a run that was killed."""
 
 import time
 from contextlib import suppress
@@ -12,7 +12,10 @@ from draftline.system.storage import locked_folder
 
 
 def stop(folder: RunFolder) -> None:
-    """Asks through a file, not a signal: that reaches a container too, and can't hit another process."""
+    """Asks the run to stop, and waits until it has.
+
+    The request is a file and not a signal, because a file also reaches a container and can't stop the wrong process.
+    """
     if not folder.is_live:
         clean_up_killed_run(folder)
         print(f"No run is live in {folder.path}.")
@@ -23,7 +26,7 @@ def stop(folder: RunFolder) -> None:
     while folder.is_live:
         if time.monotonic() > deadline:
             raise RunFailed(f"The run in {folder.path} does not answer. Its process id is {folder.status.read().pid}.")
-        folder.stop_request.touch()  # a run that was only starting has cleared the first
+        folder.stop_request.touch()  # A run that was still starting may have deleted the first request.
         time.sleep(0.2)
     folder.stop_request.unlink(missing_ok=True)
     status = folder.observe()
@@ -33,7 +36,10 @@ def stop(folder: RunFolder) -> None:
 
 
 def clean_up_killed_run(folder: RunFolder) -> None:
-    """If the run was killed, says so in its folder and frees the volume. Leaves a live or ended run alone."""
+    """If the run was killed, this records that in its folder and empties the volume.
+
+    A run that is live or has ended normally is not changed.
+    """
     if not folder.status.path.exists():
         return
     with suppress(BadInput), folder.owned():

@@ -1,4 +1,4 @@
-"""What a finished run has achieved, and what to serve."""
+"""Describes what a finished run has achieved, and which drafter to serve."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,8 +17,9 @@ def summary(job: Job, verdict: Verdict) -> Iterator[str]:
     yield f"Acceptance length on held-out documents: {scores.best.value:.2f} ({start}: {scores.start.value:.2f})."
     yield f"Verdict: {verdict}"
     for name, other in verdict.others.items():
+        warning = "WARNING: " if other.outcome == "worse" else ""
         yield (
-            f"{'WARNING: ' * (other.outcome == 'worse')}On {name}: {other.outcome}. It has {other.best.value:.2f} "
+            f"{warning}On {name}: {other.outcome}. It has {other.best.value:.2f} "
             f"against {other.start.value:.2f}, or {other.ratio} times, on {other.conversations:,} conversations."
         )
     if any(other.outcome == "worse" for other in verdict.others.values()):
@@ -27,7 +28,7 @@ def summary(job: Job, verdict: Verdict) -> Iterator[str]:
         yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
         return
     if verdict.outcome == "can't tell" and init:
-        yield "It is not shown to beat the starting drafter. More data, or a larger data.validation_share, may tell."
+        yield "It is not shown to beat the starting drafter. More data, or a larger data.validation_share, may decide."
     yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
 
 

@@ -24,12 +24,12 @@ _ORPHAN_SECONDS = 20
 
 
 def supervise(folder: RunFolder) -> None:
-    """Returns in the launcher alone. Call it before any thread has started."""
+    """Forks, and returns only in the launcher. Call it before any thread has started."""
     supervisor = os.getpid()
     adopt_orphans()
     sys.stdout.flush()
     if not (launcher := os.fork()):
-        os.setsid()  # or it would get a terminal's signals twice
+        os.setsid()  # Otherwise the launcher would get a terminal's signals twice.
         stop_with_parent()
         if os.getppid() != supervisor:
             raise KeyboardInterrupt
@@ -44,7 +44,7 @@ def supervise(folder: RunFolder) -> None:
     for number in numbers:
         signal.signal(number, forward)
     while (ended := os.wait())[0] != launcher:
-        pass  # an orphan
+        pass  # The process that ended was an orphan.
     for number in numbers:
         signal.signal(number, signal.SIG_IGN)
     _end_orphans(folder)
@@ -55,14 +55,17 @@ def supervise(folder: RunFolder) -> None:
 
 
 def _end_orphans(folder: RunFolder) -> None:
-    """They have had SIGTERM from the kernel. Only a checkpoint is worth a long wait."""
-    began = busy = time.monotonic()
+    """Waits for the orphans to end, and kills those that do not.
+
+    The kernel has already sent them SIGTERM. They get a long wait only while they are saving a checkpoint.
+    """
+    began = last_saving = time.monotonic()
     while psutil.wait_procs(psutil.Process().children(recursive=True), timeout=0.2)[1]:
         now = time.monotonic()
         with suppress(OSError):
             if folder.status.read().phase == Phase.SAVING and now - began < STOP_GRACE_SECONDS:
-                busy = now
-        if now - busy > _ORPHAN_SECONDS:
+                last_saving = now
+        if now - last_saving > _ORPHAN_SECONDS:
             for orphan in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     orphan.kill()
@@ -70,25 +73,28 @@ def _end_orphans(folder: RunFolder) -> None:
 
 
 def detach(folder: RunFolder) -> None:
-    """Returns in the background process alone. The caller's ends once the run has started, or been refused."""
+    """Forks, and returns only in the background process.
+
+    The calling process exits once the run has started or has been refused.
+    """
     began = time.time()
     sys.stdout.flush()
-    with tempfile.TemporaryFile("w+") as refusal:
+    with tempfile.TemporaryFile("w+") as error_output:
         if not (run := os.fork()):
             os.setsid()
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for stream, replacement in enumerate((nothing, nothing, refusal.fileno())):
+            devnull = os.open(os.devnull, os.O_RDWR)
+            for stream, replacement in enumerate((devnull, devnull, error_output.fileno())):
                 os.dup2(replacement, stream)
             return
         while not _has_started(folder, began):
             ended, status = os.waitpid(run, os.WNOHANG)
             if ended:
-                refusal.seek(0)
-                sys.stderr.write(refusal.read())
+                error_output.seek(0)
+                sys.stderr.write(error_output.read())
                 sys.exit(abs(os.waitstatus_to_exitcode(status)))
             time.sleep(0.05)
-    where = shlex.quote(str(folder.path))
-    print(f"Running in the background.\n  draftline logs --follow {where}\n  draftline stop {where}")
+    quoted_path = shlex.quote(str(folder.path))
+    print(f"Running in the background.\n  draftline logs --follow {quoted_path}\n  draftline stop {quoted_path}")
     sys.exit(0)
 
 

@@ -9,7 +9,7 @@ from draftline.jobs.job import Job
 from draftline.runs.metrics import OTHER_SET_PREFIX, by_position, position_keys
 
 Log = Callable[[int, dict[str, float]], None]
-_SHOWN = (
+_TRACKED_KEYS = (
     "loss",
     "accepted_per_block",
     "lr",
@@ -24,12 +24,12 @@ _SECONDS_TO_FINISH = 30
 
 @contextmanager
 def trackers(job: Job, done: int) -> Iterator[None]:
-    """Call it once the metrics have been wound back to step `done`."""
-    over, monitor = threading.Event(), job.config.monitor
+    """Copies the metrics while the block runs. Call it after the metrics have been rewound to step `done`."""
+    finished, monitor = threading.Event(), job.config.monitor
     with ExitStack() as stack:
 
-        def start(name: str, board: AbstractContextManager[Log]) -> None:
-            thread = threading.Thread(target=_copy, args=[job, name, board, over], name=name, daemon=True)
+        def start(name: str, tracker: AbstractContextManager[Log]) -> None:
+            thread = threading.Thread(target=_copy, args=[job, name, tracker, finished], name=name, daemon=True)
             thread.start()
             stack.callback(thread.join, _SECONDS_TO_FINISH)
 
@@ -37,29 +37,29 @@ def trackers(job: Job, done: int) -> Iterator[None]:
             start("TensorBoard", _tensorboard(job))
         if monitor.wandb:
             start("Weights & Biases", _wandb(job, done))
-        stack.callback(over.set)
+        stack.callback(finished.set)
         yield
 
 
-def _copy(job: Job, name: str, board: AbstractContextManager[Log], over: threading.Event) -> None:
+def _copy(job: Job, name: str, tracker: AbstractContextManager[Log], finished: threading.Event) -> None:
     try:
-        with board as log:
+        with tracker as log:
             offset, last_round = 0, False
             while not last_round:
-                last_round = over.wait(2)
+                last_round = finished.wait(2)
                 lines, offset = job.folder.metrics.lines_from(offset)
                 for line in lines:
-                    values = {key: line[key] for key in _SHOWN if line.get(key) is not None}
+                    values = {key: line[key] for key in _TRACKED_KEYS if line.get(key) is not None}
                     values |= {key: value for key, value in line.items() if key.startswith(OTHER_SET_PREFIX)}
                     log(line["step"], values | position_keys(by_position(line)))
     except Exception as error:
-        said = str(error).replace(key, "...") if (key := os.environ.get("WANDB_API_KEY")) else error
-        job.folder.report_fault(f"WARNING: {name} gets no more metrics, and the run goes on: {said}")
+        message = str(error).replace(key, "...") if (key := os.environ.get("WANDB_API_KEY")) else error
+        job.folder.report_fault(f"WARNING: {name} gets no more metrics, and the run goes on: {message}")
 
 
 @contextmanager
 def _tensorboard(job: Job) -> Iterator[Log]:
-    """Written anew at each start, so that each step is in it once."""
+    """Writes the event file again at each start, so that it holds each step only once."""
     from tensorboard.summary import Writer
 
     for earlier in (folder := job.folder.path / "tensorboard").glob("events.out.tfevents.*"):
@@ -78,7 +78,10 @@ def _tensorboard(job: Job) -> Iterator[Log]:
 
 @contextmanager
 def _wandb(job: Job, done: int) -> Iterator[Log]:
-    """Each start is a run there, in one group. Its own files stay out of the run's folder, as they may hold its key."""
+    """Logs each start as a separate W&B run, and puts them all in one group.
+
+    W&B's own files are kept out of the run's folder, because they may hold its API key.
+    """
     import wandb
 
     config, name = job.config, job.folder.path.name

@@ -1,4 +1,4 @@
-"""The training stage, as the launcher sees it: it finds the checkpoint to resume, and then runs the workers."""
+"""Runs the training stage in the launcher. It finds the checkpoint to resume from, and then runs the workers."""
 
 import shutil
 
@@ -55,7 +55,10 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
 
 
 def _restore_finished_training(folder: RunFolder, steps: int) -> bool:
-    """If an earlier start has trained to the end and saved the drafter, puts its results in the status."""
+    """Returns whether an earlier start has finished training and saved the drafter.
+
+    If so, its results are put in the status.
+    """
     line = folder.metrics.validations().get(steps)
     if not line or read_json(str(folder.drafter), "config.json").get("draftline_step") != steps:
         return False
@@ -73,7 +76,7 @@ def _restore_finished_training(folder: RunFolder, steps: int) -> bool:
 
 
 def _forget_results(folder: RunFolder) -> None:
-    """Training goes on, so the earlier comparison and its best step no longer hold."""
+    """Deletes the earlier comparison and its best step, which are out of date once training continues."""
     shutil.rmtree(folder.best, ignore_errors=True)
     for path in (folder.verdict, folder.comparison.path):
         path.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
-"""Starts the worker processes and sees them to their end.
+"""Starts the worker processes, and supervises them until they end.
 
-They are our own children, since DeepSpeed's launcher and torchrun kill theirs 30 s after asking them to stop, and a
-full-size checkpoint takes longer.
+They are the launcher's own children. DeepSpeed's launcher and torchrun kill their children 30 s after they ask them to
+stop, and a full-size checkpoint takes longer than that.
 """
 
 import os
@@ -23,13 +23,14 @@ _FAILURES = {BadInput.exit_status: BadInput, SERVER_FAULT_STATUS: ServerFault}
 
 
 class PeerFailed(RunFailed):
-    """On another node. The workers here can no longer save a checkpoint."""
+    """A rank on another node has failed, so the workers here can no longer save a checkpoint."""
 
 
 def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None], say: Callable[[str], None]) -> None:
-    """All of them, or on several nodes only the brief's own. Calls `tick` a few times a second.
+    """Runs all the workers, or only the worker of `args.rank` when there are several nodes.
 
-    If that fails, or on an interrupt, the workers save a checkpoint first.
+    It calls `tick` a few times a second. If `tick` fails, or on an interrupt, the workers save a checkpoint before they
+    stop.
     """
     job, watchdog = args.job, Watchdog(args.job)
     workers: dict[int, Child] = {}
@@ -41,7 +42,8 @@ def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None
             while _running(workers.values(), job):
                 if watchdog.is_stalled(job.folder.status.read()):
                     cause = watchdog.save_stacks(workers)
-                    _stop_gracefully(workers.values(), job, seconds=3)  # those that only wait for states can still save
+                    # Workers that are only waiting for states can still save a checkpoint.
+                    _stop_gracefully(workers.values(), job, seconds=3)
                     raise RunFailed(cause)
                 try:
                     tick()
@@ -69,12 +71,13 @@ def _start(args: WorkerArgs, gpus: tuple[str, ...]) -> Child:
 
 
 def _stop_gracefully(workers: Collection[Child], job: Job, seconds: float) -> None:
-    """Asks them to stop, and waits so long for them to begin a checkpoint, and longer for its end."""
+    """Asks the workers to stop. It waits `seconds` for them to begin a checkpoint, and longer for them to finish it."""
     for worker in workers:
         worker.ask_to_stop()
     began = time.monotonic()
     while {worker.exit_status for worker in workers} in ({None}, {None, 0}):
-        if time.monotonic() - began > seconds + STOP_GRACE_SECONDS * (job.folder.status.read().phase == Phase.SAVING):
+        is_saving = job.folder.status.read().phase == Phase.SAVING
+        if time.monotonic() - began > seconds + (STOP_GRACE_SECONDS if is_saving else 0):
             return
         time.sleep(0.1)
 
@@ -82,7 +85,7 @@ def _stop_gracefully(workers: Collection[Child], job: Job, seconds: float) -> No
 def _running(workers: Collection[Child], job: Job) -> bool:
     statuses = [worker.exit_status for worker in workers]
     for worker, status in zip(workers, statuses, strict=True):
-        if status and status < 0:  # it had no chance to say why, and its peers only see a broken connection
+        if status and status < 0:  # A killed worker could not report why, and its peers see only a broken connection.
             raise RunFailed(worker.exit_message())
     for worker, status in zip(workers, statuses, strict=True):
         if status:

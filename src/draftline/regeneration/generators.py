@@ -1,4 +1,4 @@
-"""The two ways to have the target write a turn: by token ids on our own servers, or by messages through a chat API."""
+"""The target can write a turn in two ways: from token ids on our own servers, or from messages through a chat API."""
 
 import json
 import os
@@ -18,8 +18,7 @@ from draftline.data.tools import with_arguments_as_text, with_call_ids
 from draftline.errors import BadInput, RunFailed
 
 _RETRY_SECONDS = (1, 4, 16)
-
-
+_JSON_HEADERS = {"Content-Type": "application/json"}
 NO_ROOM = "the prompt leaves no room within data.max_tokens"
 
 
@@ -27,8 +26,8 @@ NO_ROOM = "the prompt leaves no room within data.max_tokens"
 class GeneratedTurn:
     message: Message
     cut_off: bool
-    tokens: Turn | None = None  # exactly what the target read and wrote, if the server says
-    renderer: str | None = None  # the digest of the renderer that made the prompt, if that was ours
+    tokens: Turn | None = None  # exactly what the target read and wrote, if the server returns the ids
+    renderer: str | None = None  # the digest of the renderer that made the prompt, if draftline rendered it
 
 
 TurnGenerator = Callable[[Conversation], GeneratedTurn]  # It writes the turn that comes next.
@@ -36,7 +35,7 @@ TurnGenerator = Callable[[Conversation], GeneratedTurn]  # It writes the turn th
 
 @dataclass(frozen=True)
 class TokenGenerator:
-    """Sends token ids. Tool calls stay in the text, as the target wrote them."""
+    """Generates a turn from token ids. Tool calls stay in the text, as the target wrote them."""
 
     renderer: Renderer
     generate: Callable[[list[int], int], list[int]]
@@ -44,8 +43,8 @@ class TokenGenerator:
     max_new_tokens: int
 
     def __call__(self, history: Conversation) -> GeneratedTurn:
-        renderer, given = self.renderer, history.tokenised
-        prompt = given.input_ids.tolist() if given else renderer.next_prompt(history)
+        renderer, tokenised = self.renderer, history.tokenised
+        prompt = tokenised.input_ids.tolist() if tokenised else renderer.next_prompt(history)
         if (limit := min(self.max_new_tokens, self.max_tokens - len(prompt))) < 2:
             raise BadRow(NO_ROOM, origin=history.origin)
         tokens = self.generate(prompt, limit)
@@ -58,7 +57,7 @@ class TokenGenerator:
 
 
 class ChatGenerator:
-    """Its key, if it needs one, is OPENAI_API_KEY in the environment."""
+    """Generates a turn through a chat API. If the API needs a key, it is read from OPENAI_API_KEY."""
 
     def __init__(self, url: str, model: str, options: dict[str, Any], timeout_seconds: float) -> None:
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("OPENAI_API_KEY", "").strip()) else {}
@@ -72,12 +71,12 @@ class ChatGenerator:
         body = {"messages": _for_the_api(history.messages), **self._options}
         body |= {"return_token_ids": True} if self._is_vllm else {}
         response = self._post(body | ({"tools": history.tools} if history.tools else {}))
-        said = (response.text.replace(self._key, "...") if self._key else response.text)[:300]
+        reply_text = (response.text.replace(self._key, "...") if self._key else response.text)[:300]
         if response.status_code in (400, 413, 422):
-            raise BadRow("the server refuses it", f": {said}", history.origin)
+            raise BadRow("the server refuses it", f": {reply_text}", history.origin)
         if response.is_client_error and response.status_code != 429:
             raise BadInput(
-                f"{self._url} answered {response.status_code}: {said} Check --url, --model and OPENAI_API_KEY."
+                f"{self._url} answered {response.status_code}: {reply_text} Check --url, --model and OPENAI_API_KEY."
             )
         try:
             choice = (reply := response.raise_for_status().json())["choices"][0]
@@ -87,7 +86,7 @@ class ChatGenerator:
         except BadRow as refusal:
             raise BadRow(f"in the server's answer, {refusal.reason}", refusal.detail, history.origin) from None
         except (httpx.HTTPStatusError, ValueError, LookupError, TypeError):
-            raise RunFailed(f"{self._url} answered {response.status_code}: {said}") from None
+            raise RunFailed(f"{self._url} answered {response.status_code}: {reply_text}") from None
 
     @cached_property
     def _is_vllm(self) -> bool:
@@ -99,7 +98,7 @@ class ChatGenerator:
     def _post(self, body: dict[str, Any]) -> httpx.Response:
         for pause in (*_RETRY_SECONDS, None):
             try:
-                response = self._http.post("/chat/completions", content=json.dumps(body), headers=_JSON)
+                response = self._http.post("/chat/completions", content=json.dumps(body), headers=_JSON_HEADERS)
                 if pause is None or not (response.is_server_error or response.status_code == 429):
                     break
             except httpx.TransportError as error:
@@ -109,10 +108,11 @@ class ChatGenerator:
         return response
 
 
-_JSON = {"Content-Type": "application/json"}
-
-
 def _for_the_api(messages: tuple[Message, ...]) -> list[Message]:
-    """An API wants arguments as strings, an id that ties each result to its call, and none of our own keys."""
+    """Converts messages for a chat API.
+
+    The API needs tool arguments as strings, and an id that links each result to its call. draftline's own keys are
+    removed.
+    """
     turns = map(with_arguments_as_text, with_call_ids(messages))
     return [{key: value for key, value in turn.items() if key not in ("weight", "cut_off")} for turn in turns]

@@ -1,4 +1,4 @@
-"""The file that `draftline regenerate` writes, with the hidden files beside it."""
+"""Manages the file that `draftline regenerate` writes, and the hidden files beside it."""
 
 import fcntl
 import json
@@ -40,13 +40,13 @@ def generation_settings(job: Job, model: str | None = None) -> dict[str, Any]:
 
 def has_settings(path: Path, settings: dict[str, Any]) -> bool:
     """Returns whether `draftline regenerate` wrote this file, with these settings."""
-    return path.is_file() and _beside(path, "settings").is_file() and not _changed_setting(path, settings)
+    return path.is_file() and _sidecar(path, "settings").is_file() and not _changed_setting(path, settings)
 
 
 def _changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
     """Returns the name of a setting that was different when this file was begun, if there is one."""
     try:
-        before = _IN_FORMAT_1 | json.loads(_beside(path, "settings").read_bytes())
+        before = _IN_FORMAT_1 | json.loads(_sidecar(path, "settings").read_bytes())
     except (OSError, ValueError) as error:
         raise BadInput(f"{path} exists, and regenerate did not write it. Choose another --out.") from error
     if before["format"] > FORMAT:
@@ -64,25 +64,25 @@ class Output:
     @contextmanager
     def open(cls, path: Path, settings: dict[str, Any]) -> Iterator["Output"]:
         make_folder(path.parent, "--out")
-        is_begun = path.exists() and path.stat().st_size > 0
-        if is_begun and (changed := _changed_setting(path, settings)):
+        has_rows = path.exists() and path.stat().st_size > 0
+        if has_rows and (changed := _changed_setting(path, settings)):
             raise BadInput(f"{path} was begun with another value of {changed}. Undo that, or choose another --out.")
         with ExitStack() as stack:
-            rejects = stack.enter_context(_beside(path, "rejects").open("a+", buffering=1, encoding="utf-8"))
+            rejects = stack.enter_context(_sidecar(path, "rejects").open("a+", buffering=1, encoding="utf-8"))
             if not try_lock(rejects.fileno(), fcntl.LOCK_EX):
                 raise BadInput(f"Another process is writing {path}.")
-            if not is_begun:
-                _beside(path, "unused").unlink(missing_ok=True)
+            if not has_rows:
+                _sidecar(path, "unused").unlink(missing_ok=True)
                 rejects.truncate(0)
-            write_atomically(_beside(path, "settings"), json.dumps({"format": FORMAT} | settings))
-            rows, unused = (stack.enter_context(RowStore.open(file)) for file in (path, _beside(path, "unused")))
+            write_atomically(_sidecar(path, "settings"), json.dumps({"format": FORMAT} | settings))
+            rows, unused = (stack.enter_context(RowStore.open(file)) for file in (path, _sidecar(path, "unused")))
             _remember_refusals(rows, rejects)
             yield cls(path, rows, unused)
 
     def finish(self, work: Regeneration) -> str:
         """Puts the rows in the data's order, and lists the rejects. Returns a summary."""
         keys, refusals = [outcome for outcome in work.outcomes if isinstance(outcome, str)], work.refusals
-        with _beside(self.path, "rejects").open("r+", encoding="utf-8") as rejects:
+        with _sidecar(self.path, "rejects").open("r+", encoding="utf-8") as rejects:
             listed = {line["row"]: line.get("key") for line in _whole_lines(rejects)}
             rejects.truncate(rejects.seek(0))
             rejects.writelines(_reject_line(listed.get(row.origin), row) for row in refusals)
@@ -94,17 +94,17 @@ class Output:
         if wanted != self.rows.lines:
             restored = {self.unused.offsets.get(key) for key in keys}
             kept = [(self.unused, offset) for offset in self.unused.lines if offset not in restored]
-            _rewrite(_beside(self.path, "unused"), kept + [(self.rows, offset) for offset in moved])
+            _rewrite(_sidecar(self.path, "unused"), kept + [(self.rows, offset) for offset in moved])
             _rewrite(self.path, [(self.rows, offset) for offset in wanted])
         summary = (
             f"{len(keys):,} rows are in {self.path}: {counts['cut_off']:,} end in an answer that was cut off, "
             f"{counts['turns_left_out']:,} end early, and {counts['original_turns']:,} keep an original tool call."
         )
         if refusals:
-            summary += f" {len(refusals):,} were dropped: see {_beside(self.path, 'rejects')}"
+            summary += f" {len(refusals):,} were dropped: see {_sidecar(self.path, 'rejects')}"
         if moved:
             summary += (
-                f"\n{len(moved):,} lines are not from this data, and have moved to {_beside(self.path, 'unused')}"
+                f"\n{len(moved):,} lines are not from this data, and have moved to {_sidecar(self.path, 'unused')}"
             )
         return summary
 
@@ -129,12 +129,12 @@ def _whole_lines(rejects: IO[str]) -> list[dict[str, Any]]:
 
 
 def _rewrite(path: Path, lines: list[tuple[RowStore, int]]) -> None:
-    draft = _beside(path, "draft")
+    draft = _sidecar(path, "draft")
     with draft.open("wb") as file:
         file.writelines(store.line_at(offset) for store, offset in lines)
     flush(draft)
     draft.replace(path)
 
 
-def _beside(path: Path, kind: str) -> Path:
+def _sidecar(path: Path, kind: str) -> Path:
     return path.with_name(f".{path.name}.{kind}")

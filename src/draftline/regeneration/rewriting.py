@@ -12,7 +12,10 @@ from draftline.regeneration.generators import GeneratedTurn, TurnGenerator
 
 
 def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, Any]:
-    """Writes each turn after the new ones before it. The row that it returns says what could not be written anew."""
+    """Generates each assistant turn from the conversation so far, which includes the new turns before it.
+
+    The returned row records which turns could not be regenerated.
+    """
     if conversation.tokenised:
         return _rewrite_tokens(conversation, conversation.tokenised, generator)
     originals = [*conversation.messages]
@@ -35,7 +38,7 @@ def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, A
                 messages.pop()
             break
         has_results = [message["role"] for message in originals[index + 1 : index + 2]] == ["tool"]
-        if has_results and (turn.cut_off or not _makes_the_calls(turn.message, original)):
+        if has_results and (turn.cut_off or not _calls_same_tools(turn.message, original)):
             messages.append(original)  # Otherwise the results would answer calls that were never made.
             notes["original_turns"].append(index)
             continue
@@ -50,15 +53,15 @@ def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, A
     return row
 
 
-def _rewrite_tokens(conversation: Conversation, given: Document, generator: TurnGenerator) -> dict[str, Any]:
+def _rewrite_tokens(conversation: Conversation, original: Document, generator: TurnGenerator) -> dict[str, Any]:
     """Replaces each run of supervised tokens in a row that came already tokenised."""
-    spans = [(start, end) for start, end in response_spans(given) if start]
+    spans = [(start, end) for start, end in response_spans(original) if start]
     if not spans:
         raise BadRow("no prompt comes before its supervised tokens", origin=conversation.origin)
     turns: list[Turn] = []
     so_far, position, cut_off = np.zeros(0, int), 0, False
     for start, end in spans:
-        prompt = np.concatenate([so_far, given.input_ids[position:start]])
+        prompt = np.concatenate([so_far, original.input_ids[position:start]])
         try:
             turn = generator(replace(conversation, tokenised=Document(prompt, np.zeros(len(prompt), bool))))
         except BadRow:
@@ -76,12 +79,13 @@ def _rewrite_tokens(conversation: Conversation, given: Document, generator: Turn
     return row | {"regenerated": notes, RECORD: record_tokens(row, [document], None)}
 
 
-def _makes_the_calls(new: Message, original: Message) -> bool:
+def _calls_same_tools(new: Message, original: Message) -> bool:
     def names(message: Message) -> list[str]:
         return [call["function"]["name"] for call in message.get("tool_calls", ())]
 
-    if names(new) or not names(original):
-        return names(new) == names(original) != []
-    return new["content"].count("<tool_call>") == len(names(original)) and all(
-        n in new["content"] for n in names(original)
-    )
+    if not (expected := names(original)):
+        return False
+    if names(new):
+        return names(new) == expected
+    text = new["content"]  # A turn that was generated from token ids keeps its tool calls in the text.
+    return text.count("<tool_call>") == len(expected) and all(name in text for name in expected)

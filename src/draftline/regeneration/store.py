@@ -1,6 +1,7 @@
-"""A JSON Lines file of regenerated rows. Each row is found by a key that depends only on what the target was asked.
+"""Stores regenerated rows in a JSON Lines file. A row's key depends only on what the target was asked.
 
-Rows are appended as they are finished, so a stop loses only those in flight, and adding data regenerates only that.
+Rows are appended as they are finished. So a stop loses only the rows in flight, and when data is added, only the new
+rows are regenerated.
 """
 
 import hashlib
@@ -22,9 +23,10 @@ class RowStore:
     def __init__(self, file: IO[bytes], needs_tokens: bool = False) -> None:
         """With `needs_tokens`, a row that holds only text counts as missing."""
         self._file, self._needs_tokens = file, needs_tokens
-        self.offsets: dict[str, int] = {}  # of each row's line, by its key
+        self.offsets: dict[str, int] = {}  # the offset of each row's line, by the row's key
         self.lines: list[int] = []  # the offset of every line that is not blank, whether or not it holds a row
-        self._without_key: defaultdict[str, deque[int]] = defaultdict(deque)  # by the hash of their opening turns
+        # These are the offsets of the rows with no key, by the hash of their opening turns.
+        self._without_key: defaultdict[str, deque[int]] = defaultdict(deque)
         self.refused: dict[str, str] = {}  # why each row that can't be regenerated was refused, by its key
         self.on_refusal: Callable[[str, BadRow], None] = lambda key, refusal: None
         self._index()
@@ -37,12 +39,10 @@ class RowStore:
 
     def find(self, key: str, conversation: Conversation) -> bool:
         """Returns whether the row is here. Format 1 has no keys, so its rows are recognised by their opening turns."""
-        if (
-            key not in self.offsets
-            and self._without_key
-            and (alike := self._without_key[_opening(conversation.messages)])
-        ):
-            self.offsets[key] = alike.popleft()
+        if key not in self.offsets and self._without_key:
+            matches = self._without_key[_opening_hash(conversation.messages)]
+            if matches:
+                self.offsets[key] = matches.popleft()
         return key in self.offsets
 
     def line_at(self, offset: int) -> bytes:
@@ -62,7 +62,7 @@ class RowStore:
     def _index(self) -> None:
         offset = self._file.seek(0)
         for line in self._file:
-            is_a_row = self._note(line.removeprefix(b"\xef\xbb\xbf"), offset)
+            is_a_row = self._index_line(line.removeprefix(b"\xef\xbb\xbf"), offset)
             if not line.endswith(b"\n") and not is_a_row:  # A process was killed while it wrote this line.
                 self._file.truncate(offset)
                 return
@@ -73,7 +73,7 @@ class RowStore:
                 return
             offset += len(line)
 
-    def _note(self, line: bytes, offset: int) -> bool:
+    def _index_line(self, line: bytes, offset: int) -> bool:
         try:
             row = from_json(line)
             if self._needs_tokens and "documents" not in row.get(RECORD, {}):
@@ -81,19 +81,19 @@ class RowStore:
             if key := row.get(RECORD, {}).get("key"):
                 self.offsets.setdefault(key, offset)
             elif "regenerated" in row:
-                self._without_key[_opening(row["messages"])].append(offset)
+                self._without_key[_opening_hash(row["messages"])].append(offset)
         except (ValueError, AttributeError, KeyError, TypeError):
             return False
         return True
 
 
 def turn_keys(conversation: Conversation) -> list[str]:
-    """Returns a hash of what leads up to each response. It leaves out the answers that regeneration replaces."""
-    if given := conversation.tokenised:
-        return [_hash([given.input_ids.tolist(), given.loss_mask.tolist()])]
-    due = [] if conversation.messages[-1]["role"] == "assistant" else [{"role": "assistant"}]
+    """Returns a hash of the context of each response. The answers that regeneration replaces are left out."""
+    if tokenised := conversation.tokenised:
+        return [_hash([tokenised.input_ids.tolist(), tokenised.loss_mask.tolist()])]
+    last_response = [] if conversation.messages[-1]["role"] == "assistant" else [{"role": "assistant"}]
     keys, so_far = [], _hash(conversation.tools)
-    for message, following in pairwise([*conversation.messages, *due, {"role": None}]):
+    for message, following in pairwise([*conversation.messages, *last_response, {"role": None}]):
         if message["role"] == "assistant":
             keys.append(so_far)
         is_replaced = message["role"] == "assistant" and following["role"] != "tool" and message.get("weight") != 0
@@ -101,7 +101,7 @@ def turn_keys(conversation: Conversation) -> list[str]:
     return keys
 
 
-def _opening(messages: Any) -> str:
+def _opening_hash(messages: Any) -> str:
     opening: list[Message] = list(takewhile(lambda message: message["role"] != "assistant", messages))
     return _hash([[message["role"], message["content"]] for message in opening])
 

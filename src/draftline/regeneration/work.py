@@ -1,4 +1,4 @@
-"""Finds the rows that a store lacks, and has the target write them."""
+"""Finds the rows that a store lacks, and asks the target to write them."""
 
 import time
 from collections import Counter
@@ -33,7 +33,8 @@ class Regeneration:
         self.missing: dict[str, int] = {}  # the index of each missing row, by its key
         self.tokens_per_second: float | None = None
         repeats: Counter[str] = Counter()
-        longest: dict[str, tuple[int, str]] = {}  # the turns and the key of the longest row that goes on from each key
+        # For each key, this holds the number of earlier turns and the key of the longest row that continues it.
+        longest: dict[str, tuple[int, str]] = {}
         for index, (origin, fields, columns) in enumerate(rows()):
             if index % 4096 == 0:
                 tick()
@@ -55,7 +56,7 @@ class Regeneration:
                 store.add(key, spare.read(key))
             else:
                 self.missing.setdefault(key, index)
-        # A log may repeat a growing conversation on every line. Its longest row then stands for them all.
+        # A log may repeat a growing conversation on every line. Its longest row is then used for all those lines.
         self.missing = {key: index for key, index in self.missing.items() if key not in longest}
         self.outcomes = [longest[key][1] if isinstance(key, str) and key in longest else key for key in self.outcomes]
 

@@ -1,1 +1,1 @@
-"""The hidden-state server. Both engines, vLLM and transformers, speak vLLM's protocol."""
+"""This is the hidden-state server. Both of its engines, vLLM and transformers, use vLLM's protocol."""

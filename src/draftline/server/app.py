@@ -1,4 +1,4 @@
-"""The part of vLLM's HTTP protocol that a trainer uses, in front of the transformers engine."""
+"""Serves the transformers engine through the part of vLLM's HTTP protocol that a trainer uses."""
 
 import asyncio
 import hmac
@@ -61,16 +61,16 @@ def create_app(engine: Engine) -> FastAPI:
             raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
         sampling = Sampling(request.temperature, request.top_p, request.top_k)
         try:
-            done = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens, sampling))
+            completion = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens, sampling))
         except Exception as error:
             logging.getLogger("uvicorn.error").exception("A request failed")
             raise HTTPException(500, f"{type(error).__name__}: {error}") from error
         choice = {
             "index": 0,
-            "text": engine.model.tokenizer.decode(done.token_ids, skip_special_tokens=True),
-            "finish_reason": "stop" if done.token_ids[-1] in engine.model.stop_tokens else "length",
+            "text": engine.model.tokenizer.decode(completion.token_ids, skip_special_tokens=True),
+            "finish_reason": "stop" if completion.token_ids[-1] in engine.model.stop_tokens else "length",
             "prompt_token_ids": prompt,
-            "token_ids": done.token_ids,
+            "token_ids": completion.token_ids,
         }
         return {
             "id": f"cmpl-{uuid.uuid4().hex}",
@@ -78,7 +78,9 @@ def create_app(engine: Engine) -> FastAPI:
             "created": int(time.time()),
             "model": target.name,
             "choices": [choice],
-            "kv_transfer_params": {"hidden_states_path": str(done.states_path)} if done.states_path else None,
+            "kv_transfer_params": {"hidden_states_path": str(completion.states_path)}
+            if completion.states_path
+            else None,
         }
 
     return app
@@ -89,9 +91,10 @@ class RequestGuard:
         self.app, self.key, self.max_bytes = app, key, max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_guarded = scope["type"] == "http" and scope["path"] != "/health"  # which vLLM leaves open too
+        is_guarded = scope["type"] == "http" and scope["path"] != "/health"  # vLLM also leaves /health open.
         if is_guarded and (refusal := self._refusal(Headers(scope=scope))):
-            await JSONResponse({"detail": refusal[1]}, refusal[0])(scope, receive, send)
+            status_code, detail = refusal
+            await JSONResponse({"detail": detail}, status_code)(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 

@@ -1,4 +1,4 @@
-"""vLLM's hidden-state connector without its CUDA streams. Loaded by vLLM, and only on a CPU."""
+"""This is vLLM's hidden-state connector without its CUDA streams. vLLM loads it, and only on a CPU."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from draftline.hidden_states.files import write_states
 
 
 class _Finished:
-    """Stands for the CUDA event that vLLM awaits before it frees a request's blocks."""
+    """Replaces the CUDA event that vLLM waits for before it frees a request's blocks."""
 
     def query(self) -> bool:
         return True

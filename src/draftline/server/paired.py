@@ -1,7 +1,7 @@
-"""`draftline serve --paired`: the stack's server, which lives exactly as long as the stack's trainer.
+"""`draftline serve --paired` is the Compose stack's server. It runs exactly as long as the stack's trainer does.
 
-The trainer checks and resolves the job, and names the run's folder. The server then runs on the config in
-that folder, as it would under `draftline run`, so the two can't disagree and a refused job loads nothing.
+The trainer checks and resolves the job, and names the run's folder. The server then uses the config in that folder, as
+it would under `draftline run`. So the two can't disagree, and no model is loaded for a job that is refused.
 """
 
 import math
@@ -20,21 +20,21 @@ from draftline.system.logs import LogFollower
 
 
 def serve_paired(volume: Path) -> RunFolder | None:
-    """Returns when the trainer has ended, with its folder if it got as far as naming one."""
-    own, trainer = LivenessLock(volume, "server"), LivenessLock(volume, "trainer")
+    """Serves until the trainer has ended. Returns the run's folder, if the trainer has named one."""
+    server_lock, trainer_lock = LivenessLock(volume, "server"), LivenessLock(volume, "trainer")
     folder = None
-    with own.held():
-        if not trainer.appears():
+    with server_lock.held():
+        if not trainer_lock.appears():
             raise RunFailed(f"No trainer was seen in {PATIENCE_SECONDS} s, so the server ends. See the trainer's log.")
-        while trainer.is_held:
-            if request := trainer.said():
-                folder = _serve_while_requested(request, own, trainer)
+        while trainer_lock.is_held:
+            if request := trainer_lock.said():
+                folder = _serve_while_requested(request, server_lock, trainer_lock)
             time.sleep(0.1)
     print("The trainer has ended, and so does the server.")
     return folder
 
 
-def _serve_while_requested(request: str, own: LivenessLock, trainer: LivenessLock) -> RunFolder:
+def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock: LivenessLock) -> RunFolder:
     path, *overrides = request.split("\n")
     folder = RunFolder(Path(path))
     follower = LogFollower(folder.log("server"))
@@ -43,16 +43,21 @@ def _serve_while_requested(request: str, own: LivenessLock, trainer: LivenessLoc
 
     def watch(seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while trainer.is_held and trainer.said() == request and not server.has_ended() and time.monotonic() < deadline:
+        while (
+            trainer_lock.is_held
+            and trainer_lock.said() == request
+            and not server.has_ended()
+            and time.monotonic() < deadline
+        ):
             _echo(follower)
             time.sleep(0.2)
 
     try:
-        listed = load_config(folder.start_config).server.gpus
-        with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed)):
+        listed_gpus = load_config(folder.start_config).server.gpus
+        with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed_gpus)):
             watch(math.inf)
         if server.child.exit_status is not None:
-            own.say(server.child.ending)
+            server_lock.say(server.child.ending)
             raise RunFailed(server.child.ending)
     except KeyboardInterrupt:
         watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states.

@@ -1,4 +1,4 @@
-"""Several independent servers on one machine: each a `draftline serve` on GPUs and a port of its own."""
+"""Runs several independent servers on one machine. Each is a `draftline serve` with its own GPUs and port."""
 
 import os
 import tempfile
@@ -16,7 +16,10 @@ from draftline.system.processes import Child, Service
 
 
 def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
-    """Until interrupted, or until one fails to start, or all have ended for good. Their output is ours."""
+    """Serves until it is interrupted, a replica fails to start, or all replicas have ended and will not restart.
+
+    The replicas write to this process's output.
+    """
     size, say = job.config.server.tensor_parallel, partial(print, flush=True)
     services: list[Service] = []
     with tempfile.TemporaryDirectory(prefix="draftline-") as folder:
@@ -24,10 +27,11 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
         scratch.write_config(job.config.with_values({"server.replicas": 1, "server.gpus": None}))
         try:
             for index, port in enumerate(job.ports):
-                own = gpus[index * size : (index + 1) * size]
+                replica_gpus = gpus[index * size : (index + 1) * size]
                 # Two vLLMs that compile at once would write the same files.
                 cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), f"replica-{index}").expanduser()
-                env = node.without_settings(os.environ) | placement.environment(own) | {"VLLM_CACHE_ROOT": str(cache)}
+                env = node.without_settings(os.environ) | placement.environment(replica_gpus)
+                env["VLLM_CACHE_ROOT"] = str(cache)
                 command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
                 start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
                 services.append(Service(start, client.is_ready, job.config.server.restarts, say))
@@ -40,7 +44,7 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
                     services.remove(service)
                 time.sleep(0.2)
         finally:
-            for service in services:  # first of all, so that they wind down side by side
+            for service in services:  # All are asked first, so that they shut down in parallel.
                 service.child.ask_to_stop()
             for service in services:
                 service.child.stop(grace_seconds=18)

@@ -1,4 +1,4 @@
-"""The target in transformers, on one thread that takes waiting requests in batches. Other threads write the files."""
+"""Runs the target in transformers. One thread takes the waiting requests in batches, and others write the files."""
 
 import threading
 import uuid
@@ -17,9 +17,11 @@ from draftline.target.fusing import fuse_small_kernels
 from draftline.target.model import TargetModel
 from draftline.target.serving import Sampling
 
-_GENERATION_TOKENS = 32768  # in the KV cache at once
+_GENERATION_TOKENS = 32768  # the most tokens in the KV cache at once
 _GENERATION_ROWS = 128
-_GATHER_SECONDS = 0.2  # a batch decodes for long, and can't be joined: wait while requests keep coming
+# A batch decodes for a long time, and no request can join it later. So the engine waits while requests keep arriving
+# within this time.
+_GATHER_SECONDS = 0.2
 _WRITERS = 4
 _GREEDY = Sampling()
 
@@ -33,7 +35,7 @@ class Completion:
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    max_tokens: int  # 1 asks for the prompt's states, and more for text
+    max_tokens: int  # A value of 1 asks for the prompt's hidden states, and a larger value asks for text.
     reply: Future[Completion] = field(default_factory=Future)
     sampling: Sampling = _GREEDY
 
@@ -48,19 +50,19 @@ class Request:
 
 
 def take_batch(waiting: deque[Request], max_tokens: int, max_rows: int) -> list[Request]:
-    """The oldest request, and those after it that are of its kind and fit, padding included."""
+    """Removes and returns the oldest request, and the next ones of the same kind that fit with their padding."""
     batch = [waiting.popleft()]
     while waiting and len(batch) < max_rows and waiting[0].kind == batch[0].kind:
         grown = [*batch, waiting[0]]
-        width = max(len(request.prompt) for request in grown) + max(request.max_tokens for request in grown) - 1
-        if len(grown) * width > max_tokens:
+        padded_length = max(len(request.prompt) for request in grown) + max(request.max_tokens for request in grown) - 1
+        if len(grown) * padded_length > max_tokens:
             break
         batch.append(waiting.popleft())
     return batch
 
 
 def take_alike(waiting: deque[Request], max_tokens: int) -> list[Request]:
-    """The oldest request for states, and as many as fit of those that are nearest to it in length."""
+    """Removes and returns the oldest request for states, and as many as fit of those nearest to it in length."""
     oldest = waiting[0]
     nearest = sorted((r for r in waiting if not r.generates), key=lambda r: abs(len(r.prompt) - len(oldest.prompt)))
     batch = take_batch(deque(nearest), max_tokens, len(nearest))
@@ -77,7 +79,7 @@ class Engine:
         self.model = model or TargetModel(job.target, torch.device(config.run.device), dtype)
         if self._cuda:
             fuse_small_kernels(self.model.decoder)
-            for rows in (2, 1):  # compiles, before /health says that all is ready
+            for rows in (2, 1):  # This compiles the kernels before /health reports that the server is ready.
                 self.model.states(
                     [[0] * min(config.data.max_tokens, config.server.batch_tokens // 2 + 1)] * rows, job.served_layers
                 )
@@ -118,21 +120,25 @@ class Engine:
             return take_alike(self._waiting, self.job.config.server.batch_tokens if self._cuda else 0)
 
     def _generate(self, batch: list[Request]) -> None:
-        with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():  # one token at a time
+        # Generation runs one token at a time, so it is not compiled.
+        with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():
             texts = self.model.generate([r.prompt for r in batch], [r.max_tokens for r in batch], *batch[0].sampling)
         for request, token_ids in zip(batch, texts, strict=True):
             request.reply.set_result(Completion(token_ids, None))
 
     def _extract(self, batch: list[Request]) -> None:
-        """On a GPU it returns with the work only queued, so the next batch is computed while this one is written."""
+        """Computes the states.
+
+        On a GPU this only queues the work, so the next batch is computed while this one is written.
+        """
         states = self.model.states([r.prompt for r in batch], self.job.served_layers)
-        tokens = self.model.next_tokens(torch.stack([its[-1, -1] for its in states]))
+        tokens = self.model.next_tokens(torch.stack([document[-1, -1] for document in states]))
         tokens, *states = (tensor.to("cpu", non_blocking=True) for tensor in (tokens, *states))
         copied = torch.cuda.Event(blocking=True) if self._cuda else None
         if copied:
             copied.record()
-        for request, its_states, token in zip(batch, states, tokens, strict=True):
-            self._writers.submit(self._write, request, its_states, token, copied)
+        for request, request_states, token in zip(batch, states, tokens, strict=True):
+            self._writers.submit(self._write, request, request_states, token, copied)
 
     def _write(self, request: Request, states: Tensor, token: Tensor, copied: torch.cuda.Event | None) -> None:
         try:
@@ -140,7 +146,7 @@ class Engine:
                 copied.synchronize()
             path = self.job.config.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors"
             write_states(path, request.prompt, states)
-            path.with_name(f"{path.name}.lock").touch()  # clients written for vLLM open it first
+            path.with_name(f"{path.name}.lock").touch()  # Clients that were written for vLLM open this file first.
             request.reply.set_result(Completion([int(token)], path))
         except Exception as error:
             request.reply.set_exception(error)

@@ -1,4 +1,4 @@
-"""Stock vLLM as the server, in its `extract_hidden_states` mode."""
+"""Runs unmodified vLLM as the server, in its `extract_hidden_states` mode."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def serve_vllm(job: Job) -> None:
 
 
 def arguments(job: Job) -> list[str]:
-    """For `vllm serve`. server.extra_args come last, and so win."""
+    """Returns the arguments for `vllm serve`. `server.extra_args` come last, so they override the others."""
     config, server = job.config, job.config.server
     speculative = {
         "method": "extract_hidden_states",
@@ -61,7 +61,7 @@ def arguments(job: Job) -> list[str]:
 
 
 def common_arguments(job: Job) -> list[str]:
-    """Wherever draftline starts vLLM."""
+    """Returns the arguments that draftline passes whenever it starts vLLM."""
     server = job.config.server
     flags = [
         f"--host={server.host}",
@@ -69,7 +69,7 @@ def common_arguments(job: Job) -> list[str]:
         f"--dtype={server.dtype}",
         f"--tensor-parallel-size={server.tensor_parallel}",
         "--disable-uvicorn-access-log",
-        "--load-format=safetensors",  # it would fall back on pickles
+        "--load-format=safetensors",  # By default, vLLM would fall back on pickle files.
     ]
     if job.target.trust_remote_code:
         flags.append("--trust-remote-code")
@@ -80,16 +80,17 @@ def common_arguments(job: Job) -> list[str]:
     if job.config.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
     elif (dict(os.environ) | server.env).get("NCCL_P2P_DISABLE") == "1":
-        flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable
+        flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable.
     return flags
 
 
 def _max_model_len(job: Job) -> int:
-    """Above the longest document, which vLLM would otherwise refuse, and far below the model's own context,
-    which doesn't fit in memory in this mode.
+    """Returns a length that is just above the longest document, so that vLLM refuses no document.
 
-    It must also be round. For a hybrid, the number of tokens whose states share a cache block is a divisor
-    of it: at 4,097 that is one, and each token takes a whole block.
+    The model's own context length is far larger, and does not fit in memory in this mode.
+
+    The length must also be a round number. For a hybrid, the number of tokens whose states share a cache block is a
+    divisor of the length. At 4,097 that number is one, so each token would take a whole block.
     """
     return min(job.target.max_positions, (job.config.data.max_tokens // 64 + 1) * 64)
 
@@ -98,6 +99,6 @@ def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if job.config.run.device == "cpu":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    # vLLM refuses expandable segments beside any connector.
+    # vLLM refuses expandable segments when any connector is in use.
     kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}
     return defaults | kept

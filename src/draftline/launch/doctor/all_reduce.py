@@ -1,4 +1,4 @@
-"""A short all-reduce on each service's GPUs. On some PCIe nodes the first one hangs for ever."""
+"""Runs a short all-reduce on each service's GPUs. On some PCIe nodes, the first all-reduce never ends."""
 
 import os
 import tempfile
@@ -14,12 +14,12 @@ from draftline.launch.doctor.finding import Finding
 from draftline.system.logs import error_excerpt
 from draftline.system.processes import Child
 
-_IMPORT_SECONDS = 300  # torch, from a cold disk
+_IMPORT_SECONDS = 300  # the time to import torch from a cold disk
 
 
 @dataclass(frozen=True)
 class Probe:
-    """One process for each of a group's GPUs. They start at once."""
+    """Runs one process for each GPU of a group. The processes start immediately."""
 
     name: str
     folder: Path
@@ -31,7 +31,7 @@ class Probe:
         return cls(name, folder, [Child(f"Rank {i}", c, env, folder / f"{i}.log") for i, c in enumerate(commands)])
 
     def finding(self, seconds: float = 30) -> Finding:
-        """The time limit runs from when every rank has imported torch."""
+        """Waits for the result. The time limit starts when every rank has imported torch."""
         deadline = time.monotonic() + _IMPORT_SECONDS
         while (statuses := {rank.exit_status for rank in self.ranks}) != {0}:
             if statuses - {0, None}:
@@ -54,14 +54,14 @@ class Probe:
 
 
 def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
-    """A group of one shows at least that this torch can compute on this card."""
+    """Checks each group of GPUs. For a single GPU, this still shows that this build of torch can compute on it."""
     groups = {placement.server: job.config.server.env, placement.trainer: {}}
     probes = []
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         try:
-            for gpus, own in groups.items():
+            for gpus, extra_env in groups.items():
                 if gpus:
-                    env = dict(os.environ) | placements.environment(gpus) | own
+                    env = dict(os.environ) | placements.environment(gpus) | extra_env
                     folder = Path(tempfile.mkdtemp(dir=scratch))
                     probes.append(Probe.start(f"GPU {','.join(gpus)}", folder, len(gpus), "cuda", env))
             findings = [probe.finding() for probe in probes]

@@ -1,4 +1,4 @@
-"""What a check says."""
+"""A finding is the result of one check."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The GPUs and their driver, through NVML, which starts no CUDA context."""
+"""Checks the GPUs and their driver through NVML, which does not create a CUDA context."""
 
 import re
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from draftline.jobs.placement import Placement
 from draftline.launch.doctor.finding import Finding, gib, judge
 from draftline.system import machine
 
-_IDLE_BYTES = 2**30  # what a display or a monitor may hold
-_FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+_IDLE_BYTES = 2**30  # the memory that a display or a monitoring tool may use
+_FIRST_DRIVER = {12: 525, 13: 580}  # the oldest driver for each major version of CUDA
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def read_gpu(gpu: str) -> Gpu:
         handle = machine.gpu_handle(gpu)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
         processes = []
-        with suppress(pynvml.NVMLError):  # some containers may not ask
+        with suppress(pynvml.NVMLError):  # Some containers are not allowed to list the processes.
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         name = pynvml.nvmlDeviceGetName(handle)
     return Gpu(name, memory.used + memory.free, memory.used, tuple(map(_describe, processes)))
@@ -72,13 +72,13 @@ def check_driver(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def torch_cuda_major() -> int | None:
-    """Read from torch's source, as importing it takes seconds."""
+    """Returns the major CUDA version of torch. It is read from torch's source, because the import takes seconds."""
     source = metadata.distribution("torch").locate_file("torch/version.py").read_text()
     return int(found[1]) if (found := re.search(r"^cuda\b.*?['\"](\d+)\.", source, re.MULTILINE)) else None
 
 
 def _describe(process: Any) -> str:
-    """By name alone: a command line may hold a secret."""
+    """Describes a process by its id and name only, because its command line may hold a secret."""
     with suppress(psutil.Error):
         return f"process {process.pid} ({psutil.Process(process.pid).name()})"
     return f"process {process.pid}"

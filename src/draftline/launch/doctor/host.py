@@ -1,4 +1,4 @@
-"""RAM, shared memory, disks and the port."""
+"""Checks the RAM, the shared memory, the disks and the port."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +23,7 @@ def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
     servers = config.server.replicas if choose_source(config).is_local else 0
     processes = (config.train.workers + servers * config.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
     target = 2 * servers * read_weights(job.target.locator).size if cpu else 0
-    needed = states + processes + target + _checkpoint_bytes(job)  # a checkpoint goes through RAM
+    needed = states + processes + target + _checkpoint_bytes(job)  # A checkpoint passes through RAM.
     total, free = machine.ram(), min(machine.ram(), psutil.virtual_memory().available)
     yield judge(
         needed <= free,
@@ -36,7 +36,7 @@ def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
 def check_shared_memory(job: Job, placement: Placement) -> Iterator[Finding]:
     handoff, shm = job.config.handoff, Path("/dev/shm")
     if _in_memory(handoff.dir):
-        free = _free(handoff.dir) + _size(handoff.dir, "*.safetensors")  # a start sweeps those
+        free = _free(handoff.dir) + _size(handoff.dir, "*.safetensors")  # A run deletes these files when it starts.
         yield judge(
             handoff.quota <= free,
             f"{handoff.dir} has {gib(free)} free, for a quota of {gib(handoff.quota)}.",
@@ -52,7 +52,8 @@ def check_shared_memory(job: Job, placement: Placement) -> Iterator[Finding]:
 
 def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
     config = job.config
-    # The best is kept too, and a new one is written before the oldest is deleted. A run known to be short makes fewer.
+    # The best checkpoint is kept too, and a new one is written before the oldest is deleted. A run that is known to be
+    # short writes fewer.
     at_once = config.train.keep_checkpoints + 2
     if config.train.max_steps:
         every = min(config.train.checkpoint_every, config.train.validate_every)
@@ -65,8 +66,9 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
     ]
     disks: dict[int, list[tuple[str, Path, int, str]]] = {}
     for use in uses:
-        if use[2]:
-            disks.setdefault(machine.nearest_existing(use[1]).stat().st_dev, []).append(use)
+        _, folder, size, _ = use
+        if size:
+            disks.setdefault(machine.nearest_existing(folder).stat().st_dev, []).append(use)
     for shared in disks.values():
         names, folders, sizes, settings = zip(*shared, strict=True)
         yield judge(

@@ -1,4 +1,4 @@
-"""Modelled GPU memory of both services. docs/performance.md holds the model against measurements."""
+"""Estimates the GPU memory of both services. docs/performance.md compares the estimates with measurements."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,31 +13,30 @@ from draftline.system import machine
 from draftline.target.files import read_weights
 from draftline.train.optimizers import OPTIMIZERS
 
-_CONTEXT = 1.25 * 2**30  # CUDA's, with NCCL's and cuBLAS's buffers
-_VLLM_SHARE = 0.92  # its default --gpu-memory-utilization
+_CUDA_BYTES = 1.25 * 2**30  # the CUDA context, with the buffers of NCCL and cuBLAS
+_VLLM_SHARE = 0.92  # vLLM's default --gpu-memory-utilization
 
-_MOST_SEQUENCES = 1024
+_MAX_SEQUENCES = 1024
 _RECURRENT_HEAD_BYTES = 4 * 128 * 128  # the state of one DeltaNet head, in fp32
 
 
 def trainer_bytes(job: Job) -> int:
-    """The peak on each worker's GPU."""
+    """Returns the peak memory on each worker's GPU."""
     config, target, train = job.config, job.target, job.config.train
     spec = DrafterSpec.of(config, target)
     # Each worker has all the bf16 weights and gradients. The fp32 masters, gradients and optimizer state are sharded.
     weights = spec.parameters * (2 + 2 + (4 + 4 + OPTIMIZERS[train.optimizer].state_bytes) / train.workers)
     shared = 2 * target.hidden_size * target.vocab_size * (1 if target.tied_head else 2)
-    in_fp8 = (
-        spec.parameters + 2 * target.hidden_size * spec.vocab_size
-    )  # the weights again, and the head in two layouts
+    # FP8 needs another copy of the weights, and the head in two layouts.
+    in_fp8 = spec.parameters + 2 * target.hidden_size * spec.vocab_size
     slots, rows = train.pack_anchors * spec.block_size, max(train.pack_tokens, config.data.max_tokens)
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    kept_by_a_layer = 2 * (slots * (3 * spec.ffn_size + 6 * spec.hidden_size + 3 * queries) + rows * 4 * keys)
+    activations = 2 * (slots * (3 * spec.ffn_size + 6 * spec.hidden_size + 3 * queries) + rows * 4 * keys)
     logits = slots * spec.vocab_size
     head = 4 * min(logits, CHUNK_LOGITS) if train.step == "tuned" else 14 * logits
-    # The pack being trained on, those on their way, and the logits of a document's labels.
+    # The loader holds the current pack, the packs that come next, and the logits for one document's labels.
     loader = 5 * rows * job.bytes_per_token + 2 * min(config.data.max_tokens * spec.vocab_size, CHUNK_LOGITS)
-    return int(_CONTEXT + weights + shared + in_fp8 * train.fp8 + len(spec.layers) * kept_by_a_layer + loader + head)
+    return int(_CUDA_BYTES + weights + shared + in_fp8 * train.fp8 + len(spec.layers) * activations + loader + head)
 
 
 def trainer_fits(job: Job, gpus: Sequence[str]) -> bool:
@@ -45,10 +44,10 @@ def trainer_fits(job: Job, gpus: Sequence[str]) -> bool:
 
 
 def kv_bytes(job: Job) -> int:
-    """vLLM's cache for one document of data.max_tokens, on each GPU.
+    """Returns the size of vLLM's cache for one document of `data.max_tokens`, on each GPU.
 
-    The states live in that cache too. For a hybrid, a block there spans a page of every attention layer, states
-    fill only one page of each block that they take, and up to half of that page is padding.
+    The hidden states are stored in that cache too. For a hybrid, a cache block has one page for every attention layer.
+    The states fill only one page of each block that they take, and up to half of that page is padding.
     """
     target, server = job.target, job.config.server
     itemsize = 4 if server.dtype == "float32" else 2
@@ -58,15 +57,18 @@ def kv_bytes(job: Job) -> int:
 
 
 def server_bytes(job: Job, gpus: Sequence[str]) -> tuple[float, float]:
-    """What the server needs on each of these GPUs, and what it may take there."""
+    """Returns the bytes that the server needs on each of these GPUs, and the bytes that it may use there."""
     server, vllm = job.config.server, job.config.server.engine == "vllm"
     working = kv_bytes(job) * vllm + server.batch_tokens * job.target.hidden_size * (64 if vllm else 256)
     room = min(read_gpu(gpu).total for gpu in gpus) * (_vllm_share(server.extra_args) if vllm else 1)
-    return _CONTEXT + _weights(job) + working, room
+    return _CUDA_BYTES + _weights(job) + working, room
 
 
 def gpus_per_server(job: Job) -> int:
-    """One if the target fits it, as a server on each spends no time on all-reduces. Or else the job's own number."""
+    """Returns 1 if the target fits on one GPU, and otherwise the job's own `server.tensor_parallel`.
+
+    One server on each GPU is preferred, because it spends no time on all-reduces.
+    """
     size, gpus = job.config.server.tensor_parallel, machine.visible_gpus()
     if size == 1 or not gpus:
         return size
@@ -79,7 +81,7 @@ def text_layout(job: Job) -> dict[str, Any]:
     size, target, gpus = gpus_per_server(job), job.target, machine.visible_gpus()
     sequences = None
     if job.config.run.device == "cuda" and job.config.server.engine == "vllm" and gpus:
-        sequences = _MOST_SEQUENCES
+        sequences = _MAX_SEQUENCES
         if target.linear_heads:  # vLLM won't start unless each sequence can have a block for its recurrent state.
             needed, room = server_bytes(job.with_values({"server.tensor_parallel": size}), gpus)
             state = (target.layers - target.attention_layers) * target.linear_heads[-1] * _RECURRENT_HEAD_BYTES / size

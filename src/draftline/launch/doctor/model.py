@@ -1,4 +1,4 @@
-"""Whether the server can get the target, split it, and return its states."""
+"""Checks that the server can get the target, split it over its GPUs, and return its hidden states."""
 
 from collections.abc import Iterator
 
@@ -16,12 +16,12 @@ def check_vllm(job: Job, _placement: Placement) -> Iterator[Finding]:
     server = job.config.server
     if server.engine != "vllm" or not (installed := machine.installed("vllm")):
         return
-    mended = [("0.24", "has no states for a chunked prompt")]
+    fixed_in = [("0.24", "has no states for a chunked prompt")]
     if job.target.hybrid:
-        mended.append(("0.25", "refuses a hybrid, or returns zeros for it"))
+        fixed_in.append(("0.25", "refuses a hybrid, or returns zeros for it"))
     if server.tensor_parallel > 1:
-        mended.append(("0.31", "leaks cache blocks under tensor parallelism"))
-    faults = [fault for version, fault in mended if Version(installed).release < Version(version).release]
+        fixed_in.append(("0.31", "leaks cache blocks under tensor parallelism"))
+    faults = [fault for version, fault in fixed_in if Version(installed).release < Version(version).release]
     text = f"vLLM {installed} {' and '.join(faults) or 'can return these states'}."
     yield judge(not faults, text, "Install the pinned version: `make build`, or `make setup-vllm`.")
 
@@ -44,5 +44,5 @@ def check_access(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def _splits(target: Target, size: int) -> bool:
-    kv_heads = target.kv_heads % size == 0 or size % target.kv_heads == 0  # vLLM can repeat those
+    kv_heads = target.kv_heads % size == 0 or size % target.kv_heads == 0  # vLLM can replicate KV heads.
     return kv_heads and all(heads % size == 0 for heads in (target.heads, *target.linear_heads))

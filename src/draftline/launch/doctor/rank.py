@@ -1,4 +1,4 @@
-"""One rank of the doctor's all-reduce: `python -m draftline.launch.doctor.rank FOLDER DEVICE RANK SIZE`."""
+"""Runs one rank of the doctor's all-reduce: `python -m draftline.launch.doctor.rank FOLDER DEVICE RANK SIZE`."""
 
 import os
 import sys
@@ -14,7 +14,8 @@ def main(folder: Path, device: str, rank: int, size: int) -> None:
         torch.cuda.set_device(rank)
     backend = "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=size)
-    values = torch.full((2**24,), rank + 1.0, device=device)  # large enough for the protocol that gradients use
+    # The tensor is large enough for NCCL to use the same protocol as for gradients.
+    values = torch.full((2**24,), rank + 1.0, device=device)
     distributed.all_reduce(values)
     if not (values == size * (size + 1) / 2).all():
         sys.exit("The sum is wrong: the copies between these GPUs corrupt data.")

@@ -24,12 +24,12 @@ _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
     "port": host.check_port,
     "all_reduce": all_reduce.check_all_reduce,
 }
-_OF_OUR_OWN_SERVER = ("vllm", "heads", "port")
+_LOCAL_SERVER_CHECKS = ("vllm", "heads", "port")
 
 
 def doctor(job: Job, placement: Placement, verbose: bool) -> None:
-    """Prints the warnings, or with `verbose` all that is well too. Raises with every fatal finding."""
-    job.folder.check_free()  # or a live run's own GPUs and port would be reported
+    """Prints the warnings, and with `verbose` also the checks that pass. Raises one error with all fatal findings."""
+    job.folder.check_free()  # Otherwise a live run's own GPUs and port would be reported as busy.
     failures = []
     for name, finding in _examine(job, placement):
         line = f"{finding.verdict:5}{name:15}{finding.text}" + (f"\n{'':20}{finding.fix}" if finding.fix else "")
@@ -50,9 +50,10 @@ def _examine(job: Job, placement: Placement) -> Iterator[tuple[str, Finding]]:
     for name, check in _CHECKS.items():
         if name in job.config.run.skip_checks:
             yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
-        elif name in _OF_OUR_OWN_SERVER and not choose_source(job.config).is_local:
+        elif name in _LOCAL_SERVER_CHECKS and not choose_source(job.config).is_local:
             continue
-        elif not (failed and name == "all_reduce"):  # that one takes seconds, and GPUs that may be another's
+        # The all-reduce takes seconds, and after a failure the GPUs may belong to another job.
+        elif not (failed and name == "all_reduce"):
             for finding in check(job, placement):
                 failed |= finding.is_failure
                 yield name, finding
