@@ -15,8 +15,14 @@ drafter:
 data:
   files: [sample:instructions, sample:code, sample:tools]
   max_samples: 100
-  max_tokens: 4096
-  regenerate: false
+  # These say how the model is served, and are Qwen's own settings for thinking. Every stage follows them.
+  thinking: true
+  temperature: 1.0
+  top_p: 0.95
+  top_k: 20
+  regenerate: true  # The drafter learns from what the target writes. The data's own responses are not used.
+  max_tokens: 8192
+  max_new_tokens: 7168
 server:
   engine: vllm
   tensor_parallel: 2  # SERVER_GPUS in .env overrides this
@@ -30,9 +36,8 @@ train:
   workers: null  # one for each of the trainer's GPUs: six on the reference node
   epochs: 1
   passes: 6
-  min_steps: 24  # the samples are short, so they get more passes, in steps near the full job's size
+  min_steps: 24  # Short responses get more passes, so that the steps are near the full job's size.
   max_steps: null
   pack_tokens: 12288  # with these, a worker's part of a step is one pack
   pack_anchors: 1024
-  lr: 6e-4
   checkpoint_every: 500

@@ -21,9 +21,18 @@ data:
     - {hub: theblackcat102/evol-codealpaca-v1}
     # Tool calls: Glaive's, some 100,000 rows. Apache-2.0.
     - {hub: hiyouga/glaive-function-calling-v2-sharegpt}
-  max_samples: null
-  max_tokens: 4096
-  regenerate: false
+  # This many take about half a day. To train from scratch on all of them, set this and drafter.init to null.
+  max_samples: 100000
+  # These say how the model is served, and are Qwen's own settings for thinking. Every stage follows them.
+  thinking: true
+  temperature: 1.0
+  top_p: 0.95
+  top_k: 20
+  regenerate: true  # The drafter learns from what the target writes. The data's own responses are not used.
+  max_tokens: 8192
+  max_new_tokens: 7168
+  validation_share: 0.01
+  validation_tokens: 131072
 server:
   engine: vllm
   tensor_parallel: 2  # SERVER_GPUS in .env overrides this
@@ -41,5 +50,6 @@ train:
   batch_tokens: 49152  # 8,192 a worker
   pack_tokens: 12288  # with these, a worker's part of a step is one pack
   pack_anchors: 1024
-  lr: 6e-4
   checkpoint_every: 500
+bench:
+  max_new_tokens: 1024  # This reaches beyond the start of the reasoning.

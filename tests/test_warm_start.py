@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -12,9 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import targets
-from commands import draftline, read_metrics, small_job, write_config, write_rows
+from commands import draftline, read_metrics, small_config, small_job, write_config, write_rows
 from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
-from draftline.config import load_config
+from draftline.commands.serve_drafter import serve_drafter
+from draftline.config import load_config, parse_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter.formats import format_for, read_spec
@@ -24,6 +26,7 @@ from draftline.errors import BadInput
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
+from draftline.jobs.warm_start import fill_training_defaults
 from draftline.launch.summary import summary
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.scores import Estimate, SetComparison, Verdict
@@ -131,6 +134,13 @@ def test_a_warm_start_has_its_own_rate_and_a_run_keeps_the_one_that_it_began_wit
     assert rate("begun", init=init) == 6e-4
 
 
+@pytest.mark.parametrize(("width", "rate"), [(64, 1e-4), (576, 1e-4), (5120, 1.1e-5)])
+def test_a_wider_drafter_gets_a_lower_rate_for_a_warm_start(tmp_path, dense, init, width, rate):
+    config = parse_config(small_config(tmp_path, dense, drafter={"init": init}, train={"lr": None}))
+    target = replace(read_target(str(dense)), hidden_size=width)
+    assert fill_training_defaults(config, target)[0].train.lr == rate
+
+
 def test_a_run_s_folder_is_a_start_and_its_data_is_replayed_if_that_is_still_there(tmp_path, dense):
     files = [str(write_rows(tmp_path / name, [{"prompt": "Q", "response": "A"}])) for name in ("kept", "gone", "again")]
     earlier = small_job(tmp_path / "earlier", dense, data={"files": files})
@@ -166,6 +176,15 @@ def test_only_a_drafter_that_is_not_worse_is_advised(tmp_path, dense, init, conv
     text = "\n".join(summary(job, Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores)))
     assert f"Verdict: {outcome}." in text
     assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome != "worse", outcome == "worse")
+
+
+def test_a_worse_drafter_is_not_served(tmp_path, dense):
+    job, score = small_job(tmp_path, dense), Estimate(2.0, None)
+    job.folder.path.mkdir()
+    scores = SetComparison(conversations=50, start=score, best=score, ratio=Estimate(0.9, (0.8, 0.99)))
+    Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores).write(job.folder.verdict)
+    with pytest.raises(BadInput, match="scored worse"):
+        serve_drafter(job.config)
 
 
 @pytest.mark.slow

@@ -8,18 +8,21 @@ from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
 from draftline.evaluation.bench.report import Report
 from draftline.jobs import preflight
+from draftline.runs.folder import RunFolder
+from draftline.runs.scores import Verdict
 from draftline.server.vllm_engine import start_vllm
 
 
 def serve_drafter(config: Config) -> None:
     """Serves until interrupted, with the first of bench.drafters or else the run's own drafter."""
-    setup = Setup.of(config.with_values({"drafter.init": None}))
-    job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
-    if not config.bench.drafters and job.folder.status.path.exists() and job.folder.status.read().verdict == "worse":
+    folder = RunFolder(config.run_dir)
+    if not config.bench.drafters and folder.verdict.exists() and Verdict.read(folder.verdict).outcome == "worse":
         raise BadInput(
-            f"The drafter of {job.folder.path} scored worse than the one that it started from. "
+            f"The drafter of {folder.path} scored worse than it did before training. "
             "Name the drafter to serve in bench.drafters."
         )
+    setup = Setup.of(config.with_values({"drafter.init": None}))
+    job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
     preflight.check_port(job)
     flags = [
         "--max-model-len=auto" if job.config.run.device == "cuda" else f"--max-model-len={job.config.data.max_tokens}"

@@ -27,7 +27,7 @@ _KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "lr")
 def resolve(config: Config, placement: Placement) -> Job:
     target = read_target(config.target_name, config.target.trust_remote_code, config.target.revision)
     config, init_notice = adopt_init(_with_original_defaults(config), target)
-    config, replay_notice = fill_training_defaults(config)
+    config, replay_notice = fill_training_defaults(config, target)
     notice, serving = " ".join(filter(None, (init_notice, replay_notice))) or None, ServingSettings.of(config)
     device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
     cuda = device == "cuda"

@@ -19,16 +19,17 @@ from draftline.target.files import read_weights
 # docs/performance.md has the sweep from which a warm start's defaults come.
 FROM_SCRATCH_LR, WARM_START_LR = 6e-4, 1e-4
 REPLAY_SHARE = 0.25
+_SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
 
 _SHAPE = [key for key in DrafterConfig.model_fields if key in StoredDrafter.model_fields]
 
 
 def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
-    """The config with that shape filled in. Or, with the reason, one that starts from scratch after all."""
+    """Fills in the starting drafter's shape. If the run starts from scratch after all, the reason is returned too."""
     if not config.drafter.init:
         return config, None
     name, from_scratch = node.placed_model(config.drafter.init), config.with_values({"drafter.init": None})
-    if checkpoint := RunFolder(config.run_dir).latest_checkpoint():  # it no longer needs the starting drafter
+    if checkpoint := RunFolder(config.run_dir).latest_checkpoint():  # A resumed run needs no starting drafter.
         began = checkpoint.settings
         if began["drafter.init"]:
             shape = {
@@ -37,21 +38,24 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
             }
             name = began["drafter.init"] if Path(began["drafter.init"]).is_relative_to(name) else name
             return _fill(config, name, shape, "its checkpoint"), None
-        if config.drafter.init_optional or "drafter.init_optional" not in began:  # or it began when none could be given
+        # A checkpoint without this key is from a version that had no warm start.
+        if config.drafter.init_optional or "drafter.init_optional" not in began:
             return from_scratch, f"This run began from scratch, and goes on so: {name} is not used."
     try:
         _check_access(name := drafter_in(files.locate(name)))
     except BadInput as refusal:
         if config.drafter.init_optional:
-            return from_scratch, f"Starting from scratch, as drafter.init can't be had: {refusal}"
-        raise BadInput(f"drafter.init can't be had: {refusal} Or start from scratch, with drafter.init=null.") from None
+            return from_scratch, f"Starting from scratch, as drafter.init is not available: {refusal}"
+        raise BadInput(
+            f"drafter.init is not available: {refusal} Or start from scratch, with drafter.init=null."
+        ) from None
     stored = StoredDrafter.read(name, target)
     shape = {"target.layers": stored.taps} | {f"drafter.{key}": getattr(stored, key) for key in _SHAPE}
     return _fill(config, name, shape, name), None
 
 
 def drafter_in(name: str) -> str:
-    """If this names a run's folder, returns the drafter that the run recommends, or its best checkpoint so far."""
+    """If this names a run's folder, returns the run's best drafter, or its best checkpoint so far."""
     folder = RunFolder(Path(name))
     if not (folder.path.is_absolute() and folder.config.is_file()):
         return name
@@ -62,13 +66,19 @@ def drafter_in(name: str) -> str:
     return str(folder.checkpoint(checkpoint.step))
 
 
-def fill_training_defaults(config: Config) -> tuple[Config, str | None]:
+def is_local_start(config: Config) -> bool:
+    """Whether `drafter.init` is a folder here. Its run's data may then be replayed, so it affects the prepared data."""
+    return bool(config.drafter.init and node.place(config.drafter.init).is_dir())
+
+
+def fill_training_defaults(config: Config, target: Target) -> tuple[Config, str | None]:
     """Chooses the learning rate and the old data to replay. Returns the config, and what the user should be told."""
     data, init, notice = config.data, config.drafter.init, None
     if data.replay_files is None and data.replay_share != 0 and init and (earlier := RunFolder.containing(init)):
         data, notice = _replay_of(earlier, data)
     data = data.filled(replay_files=()).filled(replay_share=REPLAY_SHARE if data.replay_files else 0.0)
-    train = config.train.filled(lr=WARM_START_LR if init else FROM_SCRATCH_LR)
+    warm_lr = float(f"{WARM_START_LR * min(1, _SWEPT_WIDTH / target.hidden_size):.2g}")
+    train = config.train.filled(lr=warm_lr if init else FROM_SCRATCH_LR)
     return config.model_copy(update={"data": data, "train": train}), notice
 
 

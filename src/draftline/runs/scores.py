@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from draftline.errors import BadInput
 from draftline.system.storage import write_atomically
 
 VERDICT_FORMAT = 1
@@ -75,6 +76,13 @@ class Verdict(BaseModel, frozen=True):
     is_paired: bool
     held_out: SetComparison
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
+
+    @classmethod
+    def read(cls, path: Path) -> "Verdict":
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise BadInput(f"{path} is damaged, or was written by a newer draftline: {error}") from None
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=2) + "\n")

@@ -98,7 +98,7 @@ class Status(BaseModel, frozen=True, defer_build=True):
     @property
     def is_overdue(self) -> bool:
         """Whether the workers should have updated the status again by now."""
-        if self.phase == Phase.SAVING:
+        if self.phase == Phase.SAVING or self.stage in (Stage.COMPARE, Stage.EXPORT):  # These load or save weights.
             timeout: float = STOP_GRACE_SECONDS
         elif self.step_seconds and self.phase in (Phase.STEPPING, Phase.WAITING):
             timeout = max(20, 5 * self.step_seconds)
