@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
@@ -22,12 +23,14 @@ from commands import (
     write_config,
 )
 from draftline.errors import BadInput, RunFailed
+from draftline.hidden_states.sources import PairedServer
 from draftline.launch import watchdog
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Status
 from draftline.server.paired import serve_paired
 from draftline.system import liveness
 from draftline.system.liveness import LivenessLock
+from draftline.system.machine import free_port
 
 
 def alive(processes):
@@ -156,6 +159,29 @@ def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_pa
         assert server.is_alive()
     server.join(10)
     assert results == [None]
+
+
+@pytest.mark.slow
+def test_a_paired_server_writes_text_first_and_then_serves_states_on_the_same_port(tmp_path, dense):
+    job = small_job(tmp_path, dense, server={"port": free_port()})
+    volume = job.config.handoff.dir
+    for folder in (volume, job.folder.log("server").parent):
+        folder.mkdir(parents=True)
+    job.folder.write_config(job.config)
+    job.folder.start_config.write_text(job.folder.config.read_text())
+    container = threading.Thread(target=serve_paired, args=[volume])
+    with LivenessLock(volume, "trainer").held():
+        container.start()
+        text, source = PairedServer(job, (), {"server.text_only": True}), PairedServer(job)
+        text.wait_until_ready(lambda: None)
+        assert len(text.clients[0].generate([5, 6, 7], 4)[0]) == 4
+        text.stop()
+        assert not text.clients[0].is_ready()
+        source.wait_until_ready(lambda: None)
+        assert Path(source.clients[0].request_states([5, 6, 7])).parent == volume
+    container.join(60)
+    assert not container.is_alive()
+    assert not source.clients[0].is_ready()
 
 
 def test_a_start_keeps_out_of_the_way_of_a_killed_run_s_workers(tmp_path, monkeypatch):

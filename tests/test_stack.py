@@ -110,13 +110,14 @@ def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_clos
     wait_while(stack.leftovers)
     must("flock", stack.folder / ".draftline/lock", "true")  # The script outlives make until it has cleaned up.
 
-    output = stack.make("test-run")
+    output = stack.make("test-run", "SET=data.regenerate=true data.max_new_tokens=16")
     assert stack.docker("volume", "rm", "someone-elses")
     assert not stack.leftovers()
     interrupted, run = sorted((stack.folder / "runs/test").iterdir())
     assert not (stack.folder / "runs/real").exists()
     assert (read_status(interrupted)["state"], read_status(run)["state"]) == ("STOPPED", "DONE")
     assert read_metrics(run)[0]["step"] == 1
+    assert read_status(run)["stages"] == ["regenerate", "train", "compare", "export"]
     assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
     assert f'"model": "{run}/drafter"' in output.stdout
     assert "12 conversations" in output.stdout
@@ -190,9 +191,9 @@ def test_training_outlives_its_terminal_resumes_when_forced_and_reports_a_killed
     assert "Did you mean" in stack.make("train", "SET=train.epoch=1", "FORCE=1", fails=True).stderr
     assert stack.running() == live
 
-    make = stack.start(log, "train", FOR_EVER, "FORCE=1")
+    make = stack.start(log, "train", f"CONFIG={run}/config.yaml", "FORCE=1")  # A refusal to resume advises this.
     wait_until(lambda: "Resuming after step" in log.read_text() and read_status(run)["loss"], make, log)
-    assert "STOPPED, step" in log.read_text()
+    assert "STOPPED, stage 1 of 3 (train), step" in log.read_text()
     (checkpoint,) = (run / "checkpoints").glob(
         f"step-*{log.read_text().split('after step ')[1].split('.')[0].replace(',', '')}"
     )

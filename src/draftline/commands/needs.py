@@ -1,17 +1,20 @@
 """What a config needs of the host when it runs in containers. Nothing here reads a file that the config names."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from draftline.config import Config
+from draftline.config.schema import as_source
 from draftline.errors import BadInput
 from draftline.jobs.job import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA
 from draftline.system import machine, node
 
 _HEADROOM = 1 / 32  # The volume is this much larger than the quota, for partly filled pages and files being deleted.
+# docker-compose.yml mounts these itself. A run's own config.yaml names folders in them, which the host doesn't have.
+_CONTAINER_FOLDERS = ("/states", "/cache/home", "/cache/huggingface")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class HostNeeds:
     def of(cls, config: Config) -> Self:
         _check_reserved_gpus(config)
         folders = (config.run_dir, config.data.cache_dir, config.handoff.dir, config.handoff.offline)
-        reads, writes = list(_inputs(config)), [node.place(folder) for folder in folders if folder]
+        reads, writes = _on_the_host(_inputs(config)), _on_the_host(map(node.place, filter(None, folders)))
         for path in map(str, (*reads, *writes)):
             if not path.isprintable():
                 raise BadInput(f"The path {path!r} has a control character. Rename it.")
@@ -50,9 +53,16 @@ def _check_reserved_gpus(config: Config) -> None:
             raise BadInput(f"{key}.gpus can't change what Docker reserves. Set {service}_GPUS instead.")
 
 
+def _on_the_host(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if not (node.volume() and any(map(path.is_relative_to, _CONTAINER_FOLDERS)))]
+
+
 def _inputs(config: Config) -> Iterator[Path]:
     yield from map(node.place, filter(None, (config.target.model, config.drafter.init, *config.bench.drafters)))
-    for name in filter(None, (*(source.path for source in config.data.sources), *config.bench.prompts)):
+    if template := config.target.chat_template_file:
+        yield node.place(template)
+    entries = (*config.data.files, *config.data.validation_files, *(config.data.replay_files or ()))
+    for name in filter(None, (*(as_source(entry).path for entry in entries), *config.bench.prompts)):
         if not name.startswith(node.SAMPLE_PREFIX):
             yield (path := node.place(name))
             if glob.has_magic(name):  # A pattern needs the folder that it searches.

@@ -122,6 +122,11 @@ class TargetConfig(Section):
     template_kwargs: dict[str, Any] = {}
     trust_remote_code: bool = False
 
+    @property
+    def chat_template_file(self) -> str | None:
+        """As in vLLM, `chat_template` is either a file's name or the template itself."""
+        return self.chat_template if self.chat_template and "{" not in self.chat_template else None
+
 
 class DrafterConfig(Section):
     init: Name | None = None

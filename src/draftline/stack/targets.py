@@ -55,7 +55,8 @@ class MakeTarget:
 
 def _arguments(name: str, config: Path, overrides: list[str]) -> list[str]:
     in_docker = node.volume() is not None
-    job = [_CONFIG_IN_CONTAINER if in_docker else str(config), *overrides]
+    # A run's own config.yaml names the server's container as its host, and only the trainer's container can reach that.
+    job = [_CONFIG_IN_CONTAINER, "server.host=127.0.0.1", *overrides] if in_docker else [str(config), *overrides]
     match name:
         case "evaluate" | "export":
             return [name, *(_split("ARGS") or ["--help"])]

@@ -1,7 +1,6 @@
 """Describes how the target will be served. Regeneration, validation, `evaluate`, `bench` and `serve` all use this."""
 
 import json
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field
@@ -44,7 +43,8 @@ class ServingSettings(BaseModel, frozen=True):
         thinking = target.template_kwargs.get("enable_thinking", data.thinking)
         if data.thinking not in (None, thinking):
             raise BadInput("data.thinking and enable_thinking in target.template_kwargs disagree. Give only one.")
-        file = chat_template_file(config)
+        name = config.target.chat_template_file
+        file = node.place(name).resolve() if name else None
         try:
             template = file.read_text(encoding="utf-8-sig") if file else target.chat_template
         except (OSError, UnicodeError) as error:
@@ -76,9 +76,3 @@ class ServingSettings(BaseModel, frozen=True):
         if self.temperature is not None:
             flags += ["--override-generation-config", json.dumps(self.sampling._asdict())]
         return flags
-
-
-def chat_template_file(config: Config) -> Path | None:
-    """Returns the file that `target.chat_template` names, if any. As in vLLM, it may be the template itself instead."""
-    given = config.target.chat_template
-    return node.place(given).resolve() if given and "{" not in given else None
