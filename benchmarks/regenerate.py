@@ -39,8 +39,12 @@ def save_reference_shape(folder: Path, tokenizer: str) -> Path:
     architectures = ["Qwen3_5ForConditionalGeneration"]
     Qwen3_5Config(text_config=text, vision_config=vision, architectures=architectures).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    with (folder / "model.safetensors").open("w") as sparse:  # draftline reads its size, and vLLM never opens it.
-        sparse.truncate(REFERENCE_BYTES)
+    # draftline reads this file's size, and vLLM reads its header. The rest of it is a hole.
+    tensor = {"dtype": "BF16", "shape": [REFERENCE_BYTES // 2], "data_offsets": [0, REFERENCE_BYTES]}
+    header = json.dumps({"filler": tensor}).encode()
+    with (folder / "model.safetensors").open("wb") as sparse:
+        sparse.write(len(header).to_bytes(8, "little") + header)
+        sparse.truncate(sparse.tell() + REFERENCE_BYTES)
     return folder
 
 
