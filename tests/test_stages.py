@@ -13,12 +13,11 @@ from safetensors.torch import load_file
 
 import targets
 from commands import (
-    DRAFTLINE,
-    background,
     draftline,
     read_metrics,
     read_status,
     small_job,
+    started,
     wait_until,
     write_config,
     write_rows,
@@ -26,7 +25,7 @@ from commands import (
 from drafters import save_random_drafter
 from draftline import api
 from draftline.commands.status import show_status
-from draftline.drafter.formats import read_spec
+from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.drafter.store import load_drafter
 from draftline.runs.folder import RunFolder
 from draftline.target.config import read_target
@@ -39,7 +38,7 @@ ROWS = 300  # The engine answers 128 at a time, so a kill can come between two b
 def kill_when(condition, config, run):
     """Starts the run, and kills every one of its processes at once. Returns the status at that moment."""
     began, log = time.time(), run.with_suffix(".log")
-    with background([*DRAFTLINE, "run", config], log) as process:
+    with started("run", config, log=log) as process:
         wait_until(lambda: (status := read_status(run)).get("started", 0) > began and condition(status), process, log)
         family = [process, *process.children(recursive=True)]
         for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -107,6 +106,8 @@ def check_evaluate(run, model, files, verdict, capsys):
     drafters, options = [run, run.parent / "earlier/run"], api.Options(16, max_samples=100)
     trained, start = api.evaluate(drafters, model, [files["new"], files["mine"]], options)
     assert (trained.temperature, trained.top_k) == (0.3, 2)
+    unset = str(run.parent / "earlier/run/drafter")  # It has no settings, as a published drafter has none.
+    assert first_serving_settings([unset, str(run / "drafter")]).top_k == 2
     assert trained.acceptance_length == pytest.approx(verdict["held_out"]["best"]["value"], rel=0.1)
     assert start.over_first_by_source[files["new"]].interval[1] < 1
     assert start.trained_prompts == 0 < 30 < trained.trained_prompts < 70

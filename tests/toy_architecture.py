@@ -1,4 +1,4 @@
-"""A whole architecture in one file, as a contributor would write it. It overrides everything that can be overridden.
+"""A whole architecture in one file, as a contributor would write it.
 
 It drafts from the anchor's slot too, and corrects each slot by a low-rank bias that depends on the anchor's token.
 """

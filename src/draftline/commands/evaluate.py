@@ -12,7 +12,7 @@ from draftline.data.prompts import read_grouped_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
 from draftline.data.trained_prompts import trained_prompts
-from draftline.drafter.formats import read_serving_settings, read_spec
+from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.errors import BadInput
 from draftline.evaluation.results import Evaluation, Options
 from draftline.jobs import preflight
@@ -26,12 +26,12 @@ _DEFAULTS = Options()
 
 
 def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Options = _DEFAULTS) -> list[Evaluation]:
-    """Scores each drafter on the same responses. The target is set up as it was when the first one was trained."""
+    """Scores each drafter on the same responses. The target follows the serving settings that the drafters record."""
     drafters, prompt_files = _listed(drafters, "drafter"), _listed(prompt_files, "file of prompts")
     check_files(list(map(node.data_path, prompt_files)))
     preflight.require("train", "torch", "accelerate")
     names = [drafter_in(node.placed_model(name)) for name in drafters]
-    serving = read_serving_settings(names[0])
+    serving = first_serving_settings(names)
     defaults = {key: getattr(serving, key) for key in Sampling._fields if getattr(options, key) is None}
     options = replace(options, **defaults)
     target = read_target(node.placed_model(str(model)), options.trust_remote_code, serving.revision)

@@ -30,7 +30,7 @@ def split_corpus(corpus: Corpus, data: DataConfig, seed: int) -> Split:
 
     own = own[held_out[own]]
     validation = own if data.split == "seeded" else _first_conversations(corpus, own, data.validation_tokens)
-    # Validation chooses the best step, which flatters it a little. So the verdict prefers other conversations.
+    # Validation chooses the best step, so its score is a little too high. The verdict prefers other conversations.
     unseen = np.setdiff1d(own, validation)
     for_verdict = unseen if len(unseen) >= len(validation) else own
     return Split(

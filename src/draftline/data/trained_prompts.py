@@ -1,4 +1,4 @@
-"""A run records which conversations it trains on, as hashes, so that `evaluate` can warn of scores that they flatter.
+"""A run records which conversations it trains on, as hashes, so that `evaluate` can warn when it is given them.
 
 The record stays in the run's folder. It is not exported, because it lets anybody test whether a prompt was in the data.
 """

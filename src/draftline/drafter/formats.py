@@ -5,6 +5,7 @@ A run uses z-lab's flat format only for a drafter that speculators' can't descri
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -285,6 +286,12 @@ def read_serving_settings(name: str) -> ServingSettings:
         return ServingSettings(**{"thinking": config.get("draftline_thinking")} | config.get("draftline_serving", {}))
     except (ValidationError, TypeError) as error:
         raise BadInput(f"The config.json of {name} is not valid: {error}") from None
+
+
+def first_serving_settings(names: Sequence[str]) -> ServingSettings:
+    """Returns the settings of the first drafter that has any, so that a published drafter may be named first."""
+    defaults = ServingSettings()
+    return next((serving for serving in map(read_serving_settings, names) if serving != defaults), defaults)
 
 
 def manifest_of(name: str) -> Manifest | None:

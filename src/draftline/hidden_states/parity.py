@@ -31,7 +31,7 @@ class Comparison:
     def __init__(
         self,
         states: Tensor,  # [tokens, served layers, hidden_size]
-        reference: Tensor,  # [tokens, the target's layers + 2, hidden_size], from `every_state`
+        reference: Tensor,  # [tokens, the target's layers + 2, hidden_size], from `reference_states`
         layers: Sequence[int],
     ) -> None:
         self._states, self._reference, self._layers = states.float(), reference, tuple(layers)

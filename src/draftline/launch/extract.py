@@ -17,6 +17,7 @@ from draftline.hidden_states.files import StateShape, read_states
 from draftline.hidden_states.offline import Provenance, states_file
 from draftline.hidden_states.parity import ParityCheck
 from draftline.jobs.job import Job
+from draftline.jobs.warm_start import is_local_start
 from draftline.launch.context import on_every_gpu, temporary_context
 from draftline.launch.prepare import prepare_data
 from draftline.launch.regenerate import Regenerator
@@ -32,8 +33,7 @@ def extract(config: Config) -> None:
     if config.handoff.offline is None:
         raise BadInput("Set handoff.offline=FOLDER to say where the states go. Then train with the same setting.")
     folder, config = node.place(config.handoff.offline).resolve(), config.with_values({"handoff.offline": None})
-    is_from_a_run = config.drafter.init and node.place(config.drafter.init).is_dir()  # Its data may be replayed.
-    if config.target.layers and not is_from_a_run:  # A published drafter would decide only the layers.
+    if config.target.layers and not is_local_start(config):  # A published drafter would decide only the layers.
         config = config.with_values({"drafter.init": None})
     with (
         locked_folder(folder, "handoff.offline"),

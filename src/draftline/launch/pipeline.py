@@ -4,6 +4,7 @@ from draftline.config import Config
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
+from draftline.jobs.warm_start import is_local_start
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import TEXT_ONLY, on_every_gpu, open_context, temporary_context
 from draftline.launch.doctor.memory import text_layout
@@ -44,7 +45,8 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
 
 def prepare_only(config: Config) -> PreparedData:
     """This is `draftline prepare`. It leaves the run's folder alone, and starts servers only to regenerate."""
-    folder, config = RunFolder(config.run_dir), config.with_values(TEXT_ONLY)
+    init = config.drafter.init if is_local_start(config) else None
+    folder, config = RunFolder(config.run_dir), config.with_values(TEXT_ONLY | {"drafter.init": init})
     needs_server = config.data.regenerate
     with temporary_context(on_every_gpu(config) if needs_server else config, needs_server) as context:
         data = prepare_data(context, Regenerator(context, [context.source], folder))

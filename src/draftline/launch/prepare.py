@@ -48,7 +48,7 @@ def _other_parts(job: Job) -> dict[str, Job]:
     for source in sources:
         is_unique = short_names[_short_name(source)] == 1 and _short_name(source) not in (MAIN, REPLAY)
         name = _short_name(source) if is_unique else source.name
-        parts[name] = job.with_values({"data.files": (source,), "data.max_samples": None})
+        parts[name] = job.with_values({"data.files": (source,)})
     if data.replay_files and data.replay_share:
         counts = [locate(source, data.cache_dir).count() for source in data.sources]
         rows = sum(shares(data.sources, counts, data.max_samples)) * data.replay_share / (1 - data.replay_share)

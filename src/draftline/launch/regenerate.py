@@ -72,10 +72,10 @@ class Regenerator:
         self, work: Regeneration, generator: TurnGenerator | None = None, concurrency: int | None = None
     ) -> None:
         context, total = self._context, len(work.outcomes)
-        if done := total - len(work.missing) - len(work.refusals):
+        if done := work.done:
             context.display.say(f"{done:,} of {total:,} rows are done already.")
-        if refusals := work.refusals:
-            check_bad_share(len(refusals), total, context.job.config.data.max_bad_share, refusals[0])
+        if bad := work.bad_rows:
+            check_bad_share(len(bad), total, context.job.config.data.max_bad_share, bad[0])
         if not work.missing:
             return
 

@@ -66,7 +66,7 @@ class Regeneration:
         """Keeps `concurrency` conversations in flight until none is missing."""
         total, keys = len(self.outcomes), {index: key for key, index in self.missing.items()}
         meter, refused = ProgressMeter(total - len(keys), total, "rows"), dict[str, BadRow]()
-        bad = sum(isinstance(outcome, BadRow) for outcome in self.outcomes)
+        bad = len(self.bad_rows)
 
         def regenerate(numbered: tuple[int, Row]) -> tuple[str, dict[str, Any] | BadRow]:
             index, (origin, fields, columns) = numbered
@@ -97,6 +97,16 @@ class Regeneration:
     @property
     def refusals(self) -> list[BadRow]:
         return [outcome for outcome in self.outcomes if isinstance(outcome, BadRow)]
+
+    @property
+    def bad_rows(self) -> list[BadRow]:
+        """Returns the refusals that count towards `data.max_bad_share`. A prompt that is only too long does not."""
+        return [refusal for refusal in self.refusals if refusal.reason != NO_ROOM]
+
+    @property
+    def done(self) -> int:
+        """Returns the number of rows that are in the store."""
+        return sum(isinstance(outcome, str) and outcome not in self.missing for outcome in self.outcomes)
 
 
 def check_bad_share(bad: int, total: int, max_bad_share: float, example: BadRow) -> None:
