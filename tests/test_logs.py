@@ -232,3 +232,105 @@ def test_only_a_file_named_as_text_is_read_as_lines_of_prompts(tmp_path):
     (tmp_path / "notes.yaml").write_text("name: the tides\nkind: a note\n")
     with pytest.raises(BadInput, match=re.escape("end its name with .txt")):
         conversations(tmp_path / "notes.yaml")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [S, Q], "response": "RateLimitError: busy", "status": "failure"},
+        {"request": REQUEST, "response": "Internal Server Error", "status_code": 500},
+        {"request": REQUEST, "response": {"status_code": 429, "body": "Too Many Requests"}},
+        {"request": REQUEST, "response": json.dumps({"error": {"message": "busy"}})},
+        {"input": json.dumps([S, Q]), "output": "Timed out", "level": "ERROR"},
+    ],
+)
+def test_an_error_is_not_an_answer(row):
+    assert read(row) == [S, Q]
+
+
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input": json.dumps(REQUEST), "output": "A"},
+        {"messages": "{}", "proxy_server_request": json.dumps(REQUEST), "response": json.dumps(CHAT)},
+        {"input": "U", "response": RESPONSES},
+        {"request": REQUEST, "response": "A", "status": 200},
+        {"system": "S", "prompt": "U", "response": "A", "status_code": 404},
+        {"messages": [S, Q, A | {"tool_calls": NAN}], "tools": NAN},
+    ],
+)
+def test_more_gateways_and_exports(row):
+    assert read(row) == [S, Q, A]
+
+
+def test_a_request_beside_an_instruction_is_its_context():
+    text = json.dumps(REQUEST)
+    assert read({"instruction": "U", "input": text, "output": "A"}) == [Q | {"content": f"U\n\n{text}"}, A]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [Q], "model_parameters": {"tools": TOOLS}, "response": CHAT},
+        {"kwargs": {"messages": [Q], "optional_params": {"tools": TOOLS}}, "response_obj": CHAT},
+        {"input": [Q, {"role": "tool", "content": TOOLS[0]}], "output": A},
+    ],
+)
+def test_a_gateway_s_tools_are_found(row):
+    conversation = read_row(row, "here")
+    assert (list(conversation.messages), conversation.tools) == ([Q, A], TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("response", "cause"),
+    [
+        ('data: {"choices": [{"delta": {"content": "A"}}]}\n\ndata: [DONE]', "a stream of chunks"),
+        ('event: message_start\ndata: {"type": "message_start"}', "a stream of chunks"),
+        ("ChatCompletion(id='c', choices=[])", "a printed Python object"),
+        ("redacted-by-litellm", "redacted its text"),
+        (A | {"content": [{"text": "A"}, {"toolUse": {"name": "tide"}}]}, "unknown type: 'tooluse'"),
+    ],
+)
+def test_what_only_stands_for_an_answer_is_refused(response, cause):
+    with pytest.raises(BadRow, match=cause):
+        read(REQUEST | {"response": response})
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (A | {"content": "So it is. </think> A"}, {"reasoning_content": "So it is."}),
+        (A | {"provider_specific_fields": {"reasoning_content": "R"}}, {"reasoning_content": "R"}),
+        (A | {"loss_mask": 0}, {"weight": 0}),
+        (A | {"masked": True}, {"weight": 0}),
+        ({"choices": [{"message": A, "finish_reason": "content_filter"}]}, {"cut_off": True}),
+    ],
+)
+def test_a_logged_answer_keeps_what_is_said_about_it(answer, expected):
+    assert read({"messages": [Q], "response": answer}) == [Q, A | expected]
+
+
+@pytest.mark.parametrize("result", [[{"text": "hit", "url": "u"}], [{"type": "function", "name": "f"}], True])
+def test_a_tool_s_records_stay_whole(result):
+    assert read({"messages": [*TRACE[:2], {"role": "tool", "content": result}]})[2]["content"] == json.dumps(result)
+
+
+def test_numpy_s_arrays_are_read_from_a_table():
+    assert read({"turns": "['U' \"it's ] [ nan\"]"}) == read({"turns": ["U", "it's ] [ nan"]})
+    assert read({"prompt": "U", "history": "[array(['U', 'A'], dtype=object)\n ['U' 'A']]"}) == [Q, A, Q, A, Q]
+    turns = f"[{Q}\n {{'role': 'assistant', 'content': nan, 'tool_calls': array([{CALL}],\n  dtype=object)}}]"
+    assert read({"messages": turns}) == [Q, A | {"content": "", "tool_calls": [CALL]}]
+
+
+def test_a_prompt_that_already_has_a_template_is_counted():
+    (note,) = read_row({"prompt": "<|im_start|>user\nU<|im_end|>\n", "response": "A"}, "here").notes
+    assert "applied to it twice" in note
+
+
+def test_one_word_among_lines_of_prompts_is_not_a_header(tmp_path):
+    (tmp_path / "a.txt").write_text("Write a poem.\nquestion\nSay hi\n")
+    texts = [conversation.messages[0]["content"] for conversation in conversations(tmp_path / "a.txt")]
+    assert texts == ["Write a poem.", "question", "Say hi"]

@@ -179,6 +179,7 @@ def test_a_growing_log_trains_on_each_answer_once(tmp_path, request, target, ord
     text = "".join(marked(Renderer(str(target)), corpus[index]) for index in range(len(corpus)))
     assert sorted(re.findall(r"Answer (\d)\.<\|im_end\|>⟧", text)) == list("0123")
     assert len(corpus) == (1 if "dense" in target.name else 4)
+    assert "dense" in target.name or text.count("⟦R\n</think>") == len(order)
     assert report.sources[0].kept + report.sources[0].duplicated == len(order)
 
 

@@ -262,3 +262,11 @@ def test_a_template_that_numbers_its_turns_still_gives_the_served_prompts(under)
     )
     conversation = read_row(trace(20, reasoning="R"), "here")
     assert [turn.prompt for turn in renderer.turns(conversation)] == renderer.prompts(conversation)
+
+
+@pytest.mark.parametrize(
+    "text", ["[THINK]R[/THINK]A", "<seed:think>R</seed:think>A", "<|channel>thought\nR\n<channel|>A"]
+)
+def test_another_family_s_thought_is_reasoning(renderer, text):
+    ((_, response),) = pieces(renderer("qwen3_6"), {"prompt": "Q", "response": text})
+    assert response == "R\n</think>\n\nA<|im_end|>"

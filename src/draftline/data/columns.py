@@ -6,13 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from draftline.data.conversation import BadRow
-from draftline.data.values import plain_name, unpacked
+from draftline.data.values import is_null, plain_name, unpacked
 
 _MAX_NESTING = 4
 _MOST_NAMED = 20
 # Logs often hold the bodies of a request and of its response as strings.
 _BODY = re.compile(r"""\s*\{.*?["'](messages|input|prompt|choices|output|role)["']\s*:""", re.DOTALL)
 _ENVELOPE = re.compile(r"request|body|payload|params|kwargs|json|^req$|^resp?$|^result$|^raw")
+_CHAT_REQUEST = re.compile(r"""["']messages["']\s*:\s*\[\s*\{""")
 
 
 class Columns:
@@ -61,12 +62,18 @@ class Columns:
 
     def _add(self, name: str, value: Any) -> Any:
         path = plain_name(name)
-        if isinstance(value, str) and _ENVELOPE.search(path.rpartition(".")[2]) and _BODY.match(value):
+        if isinstance(value, str) and self._may_be_a_body(path.rpartition(".")[2], value) and _BODY.match(value):
             with suppress(BadRow):
                 value = unpacked(value, name)
-        if value is not None:
+        if not is_null(value):
             self.values[path], self._spelling[path] = value, name.strip()[:80]
         return value
+
+    def _may_be_a_body(self, name: str, text: str) -> bool:
+        """An `input` beside an instruction is its context, even if it looks like a request."""
+        if name in ("input", "inputs") and _CHAT_REQUEST.search(text):
+            return not {"instruction", "prompt", "question"} & set(map(plain_name, self.row))
+        return bool(_ENVELOPE.search(name))
 
     def _resolve(self, name: str) -> str:
         """Follows a path such as `response.choices.0.text` or `response.choices[0].text`."""

@@ -161,7 +161,8 @@ def _find_header(head: list[str], known: frozenset[str], path: Path) -> tuple[st
     is_text = ".txt" in _endings(path)
     for line in head:
         found = [s for s in _SEPARATORS if _count_known(_cells(line, s), known)]
-        if found and (not is_text or "\t" in line or _is_names(max((_cells(line, s) for s in found), key=len))):
+        cells = max((_cells(line, s) for s in found), key=len, default=[])
+        if found and (not is_text or "\t" in line or (_is_names(cells) and (len(cells) > 1 or line == head[0]))):
             return line, max(found, key=lambda s: len(_cells(line, s)))
     if any(line.startswith(("[", "{")) and _OPENS_JSON.match(line) for line in head[1:3]) and (
         not is_text or sum(_parsed(line) is not None for line in head) > len(head) / 2

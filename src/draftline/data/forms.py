@@ -11,17 +11,20 @@ from draftline.data.columns import Columns
 from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, Conversation, Document, Message, not_utf8, too_large
 from draftline.data.generated import RECORD, as_regenerated
 from draftline.data.layout import Layout, find_layout, laid_out_by_columns
-from draftline.data.logs import logged_answer, with_ending
+from draftline.data.logs import is_failure, logged_answer, refuse_raw_response, with_ending
 from draftline.data.messages import is_turn, is_zero, read_messages, refuse_media, role_of
-from draftline.data.tools import parse_tags, read_tools
+from draftline.data.tools import is_definition, parse_tags, read_tools
 from draftline.data.values import named, unpacked
 
-_CONTEXTS = ("input", "context", "passage")
+_CONTEXTS = ("input", "context", "contexts", "passage", "passages")
 _TURNS_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|type|id|name)["']\s*:""")
 _PYTHON_TURNS = re.compile(r"\[\{'(role|from|content)':")
 _SWITCHES = ("on", "off", "true", "false")  # some sets have a column `reasoning` that only says whether there is any
 _BAD_LABELS = ("false", "bad", "rejected", "undesirable")
 _IGNORED_LABEL = -100
+_REDACTED = "redacted-by-litellm"
+_TEMPLATE_MARKER = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|<bos>|(<s>\s*)?\[INST\])")
+_TEMPLATED = "have a prompt that starts with a chat template's marker, so a template is applied to it twice"
 OPENING_LEFT_OUT = "open with the assistant, so the turns before the first user's turn are left out"
 
 
@@ -56,8 +59,12 @@ def _from_pair(row: Layout) -> list[Any]:
     if not isinstance(history, list) or not all(is_turn(item) or _is_pair(item) for item in history):
         raise BadRow("`history` must be a list of [prompt, response] pairs")
     earlier = [turn for item in history for turn in ([item] if is_turn(item) else _exchange(*item))]
-    if row.path("prompt") == row.scope + "input" and (instructions := row.columns.take(row.find("instructions"))):
-        earlier.insert(0, {"role": "system", "content": instructions})  # as in OpenAI's Responses API
+    # OpenAI's Responses API repeats these in the response, so they are known even if only the input was logged.
+    path = row.find("instructions")
+    if not path and role_of(turns[0]) != "system":
+        path = row.columns.find(["instructions"], ("response.", "response.body."))
+    if row.path("prompt") == row.scope + "input" and (instructions := row.columns.take(path)):
+        earlier.insert(0, {"role": "system", "content": instructions})
     return [*earlier, *turns, *response]
 
 
@@ -112,14 +119,21 @@ def _conversation(row: Layout, origin: str) -> Conversation:
         raise BadRow("the request has a `previous_response_id`, so its earlier turns are not in the row")
     if not form:
         raise BadRow("the prompt is empty")
-    messages = read_messages(form(row))
+    given, defined = form(row), []
+    if isinstance(given, list) and (defined := [turn["content"] for turn in given if is_definition(turn)]):
+        given = [turn for turn in given if not is_definition(turn)]
+    messages = read_messages(given)
+    if any(message["content"] == _REDACTED for message in messages):
+        raise BadRow("the gateway redacted its text", ". Turn on the logging of messages in LiteLLM.")
     if messages[0]["role"] != "system" and (system := row.take("system")):
         messages = read_messages([{"role": "system", "content": system}]) + messages
-    notes = (OPENING_LEFT_OUT,) if messages[0]["role"] == "assistant" else ()
+    notes: tuple[str, ...] = (OPENING_LEFT_OUT,) if messages[0]["role"] == "assistant" else ()
     messages = without_opening(messages) if notes else messages
+    if any(message["role"] == "user" and _TEMPLATE_MARKER.match(message["content"]) for message in messages[:2]):
+        notes += (_TEMPLATED,)
     if _is_labelled_bad(row):
         messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
-    tools = read_tools(row.take("tools"))
+    tools = read_tools(row.take("tools") or defined)
     # The target wrote the calls of a regenerated row itself, so they stay exactly as they are.
     parsed = parse_tags(messages, tools, calls_too="regenerated" not in columns.values)
     _check_text(parsed, tools)
@@ -146,7 +160,14 @@ def _response(row: Layout) -> list[Any]:
     value = row.columns.values.get(path or "")
     if isinstance(value, list) and len(value) > 1 and _is_strings(value) and _is_strings(row.take("prompt")):
         raise laid_out_by_columns()
-    turns = logged_answer(value) or ([] if isinstance(value, dict) else _as_turns(value, "assistant"))
+    refuse_raw_response(value)
+    turns = logged_answer(value) or []
+    # Beside a plain prompt, a `status` or a `level` belongs to the data set's subject, and not to a request.
+    prompt = row.columns.values.get(row.path("prompt") or "")
+    is_log = row.scope or row.path("messages") or not isinstance(prompt, str) or _TURNS_AS_TEXT.match(prompt)
+    if not turns and is_log and is_failure(value, row.columns.values):
+        return []
+    turns = turns or ([] if isinstance(value, dict) else _as_turns(value, "assistant"))
     if turns:
         row.columns.take(path)
     elif "response" not in row.columns.mapped:
@@ -180,7 +201,7 @@ def _with_context(row: Layout, prompt: Any) -> Any:
             and context in str(prompt)
             and (" " in context or f"\n{context}" in str(prompt))
         )
-        if value == value and not is_there:  # pandas writes NaN for an empty cell
+        if not is_there:
             prompt = f"{prompt}\n\n{context}"
     return prompt
 

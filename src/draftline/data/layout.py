@@ -27,6 +27,7 @@ _NAMES = {
 }
 # A row has one of these. A list under any other name, in an object that has none, is a list of rows.
 COLUMNS = frozenset((*_NAMES["messages"], *_NAMES["prompt"], "turns", "chosen", "input_ids"))
+_PARAMETERS = ("model_parameters", "modelparameters", "optional_params", "invocation_params")  # of a gateway's log
 _REQUEST_PATH = re.compile("req|input|body|params|kwargs|payload")
 _RESPONSE_PATH = re.compile(r"resp|output|result|completion|choices|reply|^res\b")
 
@@ -43,6 +44,8 @@ class Layout:
             return self.columns.find([mapped[ours]])
         if ours in COLUMNS and mapped.keys() & COLUMNS:
             return None
+        if ours == "tools":
+            return self.find(*_NAMES[ours], *(f"{place}.tools" for place in _PARAMETERS))
         if ours != "response":
             return self.find(*_NAMES[ours])
         scopes = [self.scope[: dot.start()] for dot in re.finditer(r"^|(?<=\.)", self.scope)][::-1]
@@ -79,7 +82,7 @@ def find_layout(columns: Columns) -> Layout:
     for path, value in columns.values.items():
         name = path.rpartition(".")[2]
         scope = path.removesuffix(name)
-        if name in COLUMNS and (not isinstance(value, dict) or is_turn(value)) and (name != "turns" or _is_list(value)):
+        if name in COLUMNS and _holds_a_request(name, value):
             is_named_request = bool(_REQUEST_PATH.search(scope))
             is_chat = name in _NAMES["messages"] and (is_named_request or not scope)
             rank = (bool(_RESPONSE_PATH.search(scope)), not is_chat, scope.count("."), not is_named_request)
@@ -98,8 +101,12 @@ def laid_out_by_columns() -> BadRow:
     )
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list) or str(value).startswith("[")
+def _holds_a_request(name: str, value: Any) -> bool:
+    if name == "turns":
+        return isinstance(value, list) or str(value).startswith("[")
+    if name in _NAMES["messages"] and value == "{}":  # LiteLLM writes this when it keeps the request elsewhere
+        return False
+    return not isinstance(value, dict) or is_turn(value)
 
 
 def _why_unknown(columns: Columns) -> BadRow:

@@ -8,7 +8,13 @@ from draftline.data.conversation import BadRow
 from draftline.data.messages import is_turn, role_of
 from draftline.data.values import named, unpacked
 
-_CUT_OFF = {"finish_reason": "length", "stop_reason": "max_tokens", "done_reason": "length"}
+_ENDINGS = ("finish_reason", "stop_reason", "done_reason")
+_CUT_OFF = ("length", "max_tokens", "model_context_window_exceeded", "content_filter", "abort")
+_STATUSES = ("status", "status_code", "statuscode", "response_status", "http_status", "level")
+_FAILED = re.compile(r"[45]\d\d(\.0)?|fail(ed|ure)|error(ed)?", re.IGNORECASE)
+_ERROR_BODY = re.compile(r"""\s*\{\s*("type":\s*"error",\s*)?["']error["']\s*:\s*\{\s*["'](message|type|code)["']""")
+_EVENTS = re.compile(r"""\s*(event: [\w.]+\s+)?data: ?\{.*"(choices|type)"\s*:""")
+_PRINTED_OBJECT = re.compile(r"(ChatCompletion|ModelResponse|Message|Response)\(id=['\"]")
 _BODY = re.compile(r"""["'](object|usage|finish_reason|stop_reason|role)["']\s*:""")
 _MAX_NESTING = 4
 
@@ -48,10 +54,26 @@ def logged_answer(value: Any, depth: int = 0) -> list[Any] | None:
 
 
 def with_ending(turns: list[Any], fields: dict[str, Any]) -> list[Any]:
-    """Marks the last turn as cut off, if the fields beside it say that it reached the limit of tokens."""
+    """Marks the last turn as cut off, if the fields beside it say that the server ended it early."""
     is_incomplete = fields.get("status") == "incomplete" and isinstance(fields.get("output"), list)
-    is_cut_off = turns and (is_incomplete or any(fields.get(key) == value for key, value in _CUT_OFF.items()))
+    is_cut_off = turns and (is_incomplete or any(fields.get(key) in _CUT_OFF for key in _ENDINGS))
     return [*turns[:-1], turns[-1] | {"cut_off": True}] if is_cut_off and isinstance(turns[-1], dict) else turns
+
+
+def is_failure(response: Any, fields: dict[str, Any]) -> bool:
+    """Says whether a log holds an error in the place of an answer. `fields` are the row's values by their paths."""
+    if isinstance(response, str) and _ERROR_BODY.match(response):
+        return True
+    statuses = (fields.get(scope + name) for scope in ("", "response.") for name in _STATUSES)
+    return any(_FAILED.fullmatch(str(status)) for status in statuses)
+
+
+def refuse_raw_response(value: Any) -> None:
+    """Some logs hold what the client received as text, which must not be taken for the answer."""
+    if isinstance(value, str) and _EVENTS.match(value):
+        raise _streamed()
+    if isinstance(value, str) and _PRINTED_OBJECT.match(value):
+        raise BadRow("the response is a printed Python object", ". Log its `model_dump()` as JSON.")
 
 
 def _streamed() -> BadRow:

@@ -19,10 +19,11 @@ _SPELLINGS = {
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "trainable", "loss")
+WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 _CONTENT_KEYS = ("content", "value", "text", "refusal")
+_PART_KEYS = {"type", "text", "value", "content", "cache_control", "citations", "annotations", "_meta"}
 _MEDIA = ("image", "audio", "video")
-_MENTIONED_TAG = re.compile(r"""[ `'"(]</think>(?!\n)""")
+_MENTIONED_TAG = re.compile(r"""([`'"(]|(?<![.!?]) )</think>(?!\n)""")
 
 
 @dataclass
@@ -96,7 +97,7 @@ def _read_turn(turn: Any) -> list[tuple[str, Message]]:
         raise BadRow("a turn has no `content`", f", only {sorted(fields)[:10]}.")
     if role == "call":
         given, calls = None, calls or read_calls(given or "?")
-    if role == "tool" and isinstance(given, dict | list) and not _is_parts(given):
+    if role == "tool" and isinstance(given, dict | list | bool) and not _is_result_in_parts(given):
         given = json.dumps(without_nulls(given, keep=True), ensure_ascii=False, default=str)
     content = _read_content(given, role)
     message: Message = {"role": role, "content": TextParts.of(content.texts)}
@@ -125,6 +126,8 @@ def _from_item(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _assistant_message(fields: dict[str, Any], text: str, reasoning: str, calls: list[Message]) -> Message:
+    if isinstance(more := fields.get("provider_specific_fields"), dict):  # as LiteLLM writes it
+        fields = named(more) | fields
     given = _reasoning_text(first(fields, *REASONING_KEYS, "reasoning_details")) or reasoning
     inline, answer, is_open = _split_thought(text)
     if (
@@ -141,7 +144,7 @@ def _assistant_message(fields: dict[str, Any], text: str, reasoning: str, calls:
         message["reasoning_content"] = given.strip()
     if calls:
         message["tool_calls"] = calls
-    if any(is_zero(fields[key]) for key in WEIGHT_KEYS if key in fields):
+    if any(is_zero(fields[key]) for key in WEIGHT_KEYS if key in fields) or fields.get("masked") is True:
         message["weight"] = 0
     if is_open or fields.get("cut_off") is True:
         message["cut_off"] = True
@@ -183,7 +186,8 @@ def _read_content(given: Any, role: str) -> _Content:
     content = _Content()
     for part in given:
         fields = {"text": part} if isinstance(part, str) else named(part)
-        kind = plain_name(fields.get("type", "text"))
+        is_text = fields.keys() & {"text", "value", "content"}
+        kind = plain_name(fields.get("type", "text" if is_text else next(iter(fields), "text")))
         refuse_media(fields | {medium: True for medium in _MEDIA if medium in kind})
         value = first(fields, "text", "value", "content", kind)
         if kind in ("tool_call", "tool_use", "function_call"):
@@ -193,13 +197,24 @@ def _read_content(given: Any, role: str) -> _Content:
             content.results += [message for _, message in _read_turn(result)]
         elif kind in (*REASONING_KEYS, "reasoning_text"):
             content.reasoning += _reasoning_text(value)
-        elif not isinstance(value, str | None):
-            raise BadRow(f"the {role}'s content must be text")
         elif kind in ("text", "input_text", "output_text", "refusal"):
+            if not isinstance(value, str | None):
+                raise BadRow(f"the {role}'s content must be text")
             content.texts += [value] if value else []
         elif kind != "redacted_thinking":  # it is encrypted, and holds no text
             raise BadRow("a part of a turn has an unknown type", f": {kind[:40]!r}.")
     return content
+
+
+def _is_result_in_parts(content: Any) -> bool:
+    """A tool's result may be a list of records that have a `text` or a `type` among their own fields."""
+
+    def is_part(fields: dict[str, Any]) -> bool:
+        if any(medium in str(fields.get("type")) for medium in _MEDIA):
+            return True
+        return "text" in str(fields.get("type", "text")) and fields.keys() <= _PART_KEYS
+
+    return _is_parts(content) and all(is_part(named(part)) for part in content if isinstance(part, dict))
 
 
 def _is_parts(content: Any) -> bool:

@@ -34,7 +34,7 @@ from draftline.system.storage import make_folder, publish
 # This is given a function that reads the chosen rows. It yields each of them with the tokens that the target wrote.
 Regenerate = Callable[[Callable[[], Iterator[Row]]], Iterator[Row]]
 
-READER_VERSION = 2  # raise it whenever some file would give other documents than before
+READER_VERSION = 3  # raise it whenever some file would give other documents than before
 _BATCH = 1024  # rows. It shapes the corpus's file, and so the fingerprint that checkpoints hold.
 _ROWS_A_PROCESS = 4096  # fewer don't repay its start
 _BYTES_A_PROCESS = 4 * 2**20  # the same, for long rows
@@ -174,9 +174,10 @@ class _Preparation:
         return True
 
     def _train_each_answer_once(self, conversations: list[Tokens]) -> None:
-        """Where a row goes on from an earlier one of the batch, its document takes the place of that row's last."""
+        """Where a row goes on from another one of the batch, its document takes the place of that row's last."""
         by_last_answer: dict[int, Tokens] = {}
-        for tokens in conversations:
+        # Many logs are exported with the newest row first. Only the row that ends in an answer has its reasoning.
+        for tokens in sorted(conversations, key=lambda tokens: len(tokens.keys)):
             if count := self._repeats.count(tokens.keys):
                 tokens.documents = without_answers(tokens.documents, tokens.answers, count)
                 tokens.notes.add(REPEATED)

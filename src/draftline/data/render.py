@@ -153,6 +153,7 @@ class Renderer:
     def _accepted(self, conversation: Conversation) -> tuple[Sequence[Message], list[str]]:
         """Returns the turns in a form that the template takes, and notes on what that left out."""
         messages = (self._template.renders_calls and conversation.with_parsed_tags) or conversation.messages
+        messages = tuple(map(self._template.with_thought_apart, messages))
         if [message["role"] for message in messages[:2]] == ["system", "assistant"]:
             try:
                 self._template.served(messages[:1], messages[1], conversation.tools)

@@ -59,6 +59,18 @@ class Template:
     def prompt(self, messages: Sequence[Message], tools: Tools) -> str:
         return self._render(messages, tools, generating=True)
 
+    def with_thought_apart(self, message: Message) -> Message:
+        """A thought between the markers of another family of models is reasoning, and not a part of the answer."""
+        text = message["content"].lstrip()
+        opening = next(filter(text.startswith, _THOUGHTS), None)
+        if message["role"] != "assistant" or "reasoning_content" in message or not opening:
+            return message
+        if opening in self._source or opening in self._tokenizer.get_added_vocab():  # the target writes it so itself
+            return message
+        thought, closing, answer = text.removeprefix(opening).partition(_THOUGHTS[opening].strip())
+        apart = message | {"content": answer.lstrip(), "reasoning_content": thought.strip()}
+        return apart if closing else apart | {"cut_off": True}
+
     def served(self, history: Sequence[Message], message: Message, tools: Tools) -> Served:
         prompt, reasoning = self.prompt(history, tools), message.get("reasoning_content", "")
         opens_thought, answer = bool(_open_thought(prompt)), message["content"].strip()

@@ -31,6 +31,12 @@ def read_tools(tools: Any) -> list[Any] | None:
     return wrapped or None
 
 
+def is_definition(turn: Any) -> bool:
+    """Langfuse logs each tool's definition as a turn of the role `tool`, which answers no call."""
+    is_bare = isinstance(turn, dict) and turn.keys() == {"role", "content"} and turn["role"] == "tool"
+    return is_bare and isinstance(turn["content"], dict) and turn["content"].keys() == {"type", "function"}
+
+
 def read_calls(given: Any) -> list[Message]:
     calls = []
     for call in a_list(unpacked(given, "a tool call"), "`tool_calls`"):

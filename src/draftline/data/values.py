@@ -2,22 +2,33 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from typing import Any
 
 from draftline.data.conversation import MAX_DEPTH, BadRow, too_deep
 
-_PYTHON_TEXT = re.compile(r"\s*(\[\s*)*(array\(\[)?[{\[(]\s*'")
+_PYTHON_TEXT = re.compile(r"\s*(\[\s*)*(array\(\[?)?[{\[(]\s*'")
+# NumPy puts no comma between items, and wraps inner lists in `array(..., dtype=object)`. Strings are matched whole.
+_NUMPY_TOKEN = re.compile(
+    r"""(?P<item>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\])])(?P<gap>\s++(?=['"{\[]|array\())?"""
+    r"""|\barray(?=\()|,\s*+dtype=[\w'<]+|(?P<nan>\bnan\b)"""
+)
 
 
 def plain_name(name: Any) -> str:
     return str(name).strip().lower().replace("-", "_").replace(" ", "_")
 
 
+def is_null(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def named(fields: dict[Any, Any]) -> dict[str, Any]:
     """Returns the fields under plain names, and without the nulls that Parquet adds."""
-    return {plain_name(key): value for key, value in fields.items() if value is not None}
+    return {plain_name(key): value for key, value in fields.items() if not is_null(value)}
 
 
 def first(fields: dict[str, Any], *keys: str) -> Any:
@@ -37,13 +48,16 @@ def unpacked(value: Any, what: str) -> Any:
             raise BadRow(f"{what} is not JSON", f" ({error}).") from None
     try:
         with warnings.catch_warnings(action="ignore"):
-            # NumPy puts a line break and no comma between dicts. Within a string, a line break is always escaped.
-            return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", value.strip()))
+            return ast.literal_eval(_NUMPY_TOKEN.sub(_as_python, value.strip()))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise BadRow(
-            f"{what} is in Python's quoting, and is damaged, cut short or holds arrays",
+            f"{what} is in Python's quoting, and is damaged, cut short or holds objects",
             '. Save the table with to_json(orient="records", lines=True).',
         ) from None
+
+
+def _as_python(token: re.Match[str]) -> str:
+    return "None" if token["nan"] else (token["item"] or "") + "," * bool(token["gap"])
 
 
 def a_list(value: Any, what: str) -> list[Any]:
