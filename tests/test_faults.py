@@ -40,7 +40,9 @@ class Rig:
         self.port, self.config = free_port(), write_config(folder, dense, **SETTINGS)
         job = small_job(folder, dense, **SETTINGS)
         self.plan, self.volume = DataPlan(job, prepare(job, None, lambda _: None)[0]), job.config.handoff.dir
-        self.documents = [order.input_ids for order in self.plan.orders(0) if not order.key.startswith("held")]
+        self.documents = [
+            request.input_ids for request in self.plan.state_requests(0) if not request.key.startswith("held")
+        ]
 
     def command(self, run, server, *overrides):
         url = server.url if server else f"http://127.0.0.1:{self.port}"

@@ -57,8 +57,8 @@ class Writer:
 def test_the_fetcher_fills_the_quota_in_order_and_never_exceeds_it(volume):
     sizes = np.random.default_rng(0).integers(1, 60, 60).tolist()
     writer, quota = Writer(volume), 100
-    orders = (StateRequest(str(n), [n] * size, size, last_step=n) for n, size in enumerate(sizes))
-    prefetcher = Prefetcher(writer, volume, orders, quota, requests=8)
+    state_requests = (StateRequest(str(n), [n] * size, size, last_step=n) for n, size in enumerate(sizes))
+    prefetcher = Prefetcher(writer, volume, state_requests, quota, requests=8)
     for step in range(len(sizes)):
         fitting = range(step, step + np.searchsorted(np.cumsum(sizes[step:]), quota, side="right"))
         for number in fitting:
@@ -76,8 +76,8 @@ def test_a_file_s_room_in_transit_is_free_again_once_it_is_rewritten(volume):
         most.append(sum(file.stat().st_size for file in volume.folder.iterdir()))
         path.write_bytes(bytes(10))
 
-    orders = (StateRequest(str(n), [n] * 40, 10, last_step=n, in_transit=40) for n in range(9))
-    prefetcher = Prefetcher(Writer(volume), volume, orders, quota=80, requests=4, rewrite=shrink)
+    state_requests = (StateRequest(str(n), [n] * 40, 10, last_step=n, in_transit=40) for n in range(9))
+    prefetcher = Prefetcher(Writer(volume), volume, state_requests, quota=80, requests=4, rewrite=shrink)
     for step in range(6):
         assert volume.wait_for(str(step + 3)).stat().st_size == 10
         prefetcher.release_soon(step)
@@ -104,10 +104,10 @@ def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path,
     plan, spec = DataPlan(job, prepare(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
     job.config.handoff.dir.mkdir()
     volume = Volume(job.config.handoff.dir, 5)
-    for order in plan.orders(0):
-        states = torch.randn(len(order.input_ids), len(job.served_layers), spec.hidden_size)
-        write_states(tmp_path / "file", order.input_ids, states)
-        volume.show(tmp_path / "file", order.key)
+    for request in plan.state_requests(0):
+        states = torch.randn(len(request.input_ids), len(job.served_layers), spec.hidden_size)
+        write_states(tmp_path / "file", request.input_ids, states)
+        volume.publish(tmp_path / "file", request.key)
     step = Step(Drafter(spec), load_shared(job.target, torch.device("cpu"), torch.float32), Objective())
     monkeypatch.setattr(step, "labels", counted := Mock(wraps=step.labels))
     feeds = [BatchLoader(plan, volume, Packer(spec, 300, 16), rank, step) for rank in range(2)]
@@ -115,8 +115,8 @@ def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path,
     assert counted.call_count == len(plan.split.training)
     for pack in packs[::5]:
         assert torch.equal(step(pack).loss, step(pack._replace(labels=None)).loss)
-    for order in plan.orders(0):
-        volume.delete(order.key)
+    for request in plan.state_requests(0):
+        volume.delete(request.key)
     assert names(volume) == []
 
 
@@ -135,7 +135,7 @@ def test_a_claim_waits_for_the_writer_s_lock(volume):
     with pytest.raises(RunFailed, match="has not finished"):
         Volume(volume.folder, timeout_seconds=0.05).await_file(str(path))
     threading.Timer(0.1, lambda: (path.write_text("whole"), lock.close())).start()
-    volume.show(volume.await_file(str(path)), "a")
+    volume.publish(volume.await_file(str(path)), "a")
     assert names(volume) == ["doc-a.safetensors"]
     with pytest.raises(RunFailed, match="did not write it"):
         volume.await_file(str(path))
@@ -208,7 +208,7 @@ def test_states_are_read_whole_or_not_at_all(tmp_path):
         read_states(path, np.array(IDS), SHAPE)
 
 
-def test_the_janitor_takes_only_what_no_request_can_own_and_never_waits_for_nothing(volume):
+def test_the_cleanup_takes_only_what_no_request_can_own_and_never_waits_for_nothing(volume):
     cleanup, orphan = OrphanCleanup(volume), volume.folder / "cmpl-1.safetensors"
     for name in ("cmpl-1.safetensors", "cmpl-2.safetensors.lock", ".tmpAb3xYz", "doc-1.safetensors"):
         (volume.folder / name).touch()
@@ -219,6 +219,6 @@ def test_the_janitor_takes_only_what_no_request_can_own_and_never_waits_for_noth
     assert names(volume) == ["doc-1.safetensors"]
     orphan.touch()
     with cleanup.awaiting_a_file():  # a stalled request, and another's file that is soon claimed
-        threading.Timer(0.1, volume.show, [orphan, "2"]).start()
+        threading.Timer(0.1, volume.publish, [orphan, "2"]).start()
         cleanup.sweep(patience_seconds=math.inf)
     assert names(volume) == ["doc-1.safetensors", "doc-2.safetensors"]

@@ -144,7 +144,7 @@ def test_a_run_that_died_with_its_supervisor_is_not_shown_as_live_and_stop_frees
 def test_a_paired_server_ends_if_its_trainer_never_comes_and_heeds_no_earlier_one(tmp_path, monkeypatch):
     monkeypatch.setattr(liveness, "PATIENCE_SECONDS", 0.3)
     with LivenessLock(tmp_path, "trainer").held():
-        LivenessLock(tmp_path, "trainer").say("an earlier run's folder")
+        LivenessLock(tmp_path, "trainer").write_message("an earlier run's folder")
     with pytest.raises(RunFailed, match="No trainer was seen"):
         serve_paired(tmp_path)
 
@@ -154,7 +154,7 @@ def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_pa
     server = threading.Thread(target=lambda: results.append(serve_paired(tmp_path)))
     with LivenessLock(tmp_path, "trainer").held():
         server.start()
-        assert LivenessLock(tmp_path, "server").appears()
+        assert LivenessLock(tmp_path, "server").wait_until_held()
         server.join(1)
         assert server.is_alive()
     server.join(10)

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from commands import small_config, small_job
-from drafters import FULL, random_examples
+from drafters import FULL, random_examples, small_spec
 from draftline.commands.evaluate import compare
 from draftline.config import parse_config
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
-from draftline.drafter.architectures import ARCHITECTURES
-from draftline.drafter.formats import read_spec
+from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.formats import read_spec, to_config
 from draftline.drafter.head import FusedHead, PlainHead, loss_kernel
 from draftline.drafter.losses import LOSSES, Loss
 from draftline.drafter.pack import Example, Packer
@@ -83,6 +84,25 @@ def test_validation_and_evaluate_take_an_architecture_s_own_proposals(tmp_path, 
     assert chain.tolist() == [[label] * 4] != candidates.tokens[..., 0].tolist()
 
 
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "toy"])
+def test_each_architecture_counts_its_weights_and_has_names_of_its_own(job, name):
+    architecture, target = architecture_class(name), job.target
+    spec = small_spec(target, architecture=architecture())
+    assert spec.parameters == sum(weight.numel() for weight in spec.build().parameters())
+    assert architecture.name == name
+    assert [architecture_class(key).model_class for key in ARCHITECTURES].count(architecture.model_class) == 1
+    shared = to_config(small_spec(target), target, "float32", "speculators")
+    shared |= to_config(small_spec(target), target, "float32", "z-lab")["dflash_config"]
+    assert not architecture.model_fields.keys() & shared.keys()  # Its options are stored beside these keys.
+
+
+def test_an_architecture_that_inherits_its_names_is_refused():
+    with pytest.raises(TypeError, match="must set its own title, model_class, vllm_method"):
+
+        class Forgetful(DFlash, frozen=True):
+            name = "forgetful"
+
+
 def test_a_new_loss_has_the_same_gradient_in_the_fused_head_as_through_autograd():
     torch.manual_seed(0)
     hidden, weight, teacher = torch.randn(7, 16, requires_grad=True), torch.randn(90, 16) / 4, torch.randn(7, 16)
@@ -120,9 +140,9 @@ def test_under_deepspeed_a_new_optimizer_gives_each_group_its_rate_and_stores_it
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({"train": {"loss": "mse"}}, "train.loss: should be 'ce' or 'kl'; got 'mse'"),
-        ({"train": {"optimizer": "lion"}}, "train.optimizer: should be 'adamw'"),
-        ({"drafter": {"architecture": "eagle"}}, "drafter.architecture: should be 'dflash'"),
+        ({"train": {"loss": "mse"}}, "train.loss: should be .*'ce'.*'kl'.*; got 'mse'"),
+        ({"train": {"optimizer": "lion"}}, "train.optimizer: should be .*'adamw'"),
+        ({"drafter": {"architecture": "eagle"}}, "drafter.architecture: should be .*'dflash'"),
         ({"drafter": {"options": {"rank": 3}}}, "drafter.options is not valid for the architecture dflash. rank"),
     ],
 )

@@ -46,7 +46,7 @@ class Served:
         self.reference = AutoModelForCausalLM.from_pretrained(job.target.name, dtype=torch.float32)
 
     def states(self, key, ids):
-        self.volume.show(self.volume.await_file(self.client.request_states(ids.tolist())), str(key))
+        self.volume.publish(self.volume.await_file(self.client.request_states(ids.tolist())), str(key))
         shape = StateShape(len(self.job.served_layers), 128, getattr(torch, self.job.config.server.dtype))
         states = read_states(self.volume.wait_for(str(key)), ids, shape)
         self.volume.delete(str(key))

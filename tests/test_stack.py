@@ -117,7 +117,7 @@ def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_clos
     assert not (stack.folder / "runs/real").exists()
     assert (read_status(interrupted)["state"], read_status(run)["state"]) == ("STOPPED", "DONE")
     assert read_metrics(run)[0]["step"] == 1
-    assert read_status(run)["stages"] == ["regenerate", "train", "compare", "export"]
+    assert read_status(run)["stages"] == ["regenerate", "train", "export"]
     assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
     assert f'"model": "{run}/drafter"' in output.stdout
     assert "12 conversations" in output.stdout
@@ -193,7 +193,7 @@ def test_training_outlives_its_terminal_resumes_when_forced_and_reports_a_killed
 
     make = stack.start(log, "train", f"CONFIG={run}/config.yaml", "FORCE=1")  # A refusal to resume advises this.
     wait_until(lambda: "Resuming after step" in log.read_text() and read_status(run)["loss"], make, log)
-    assert "STOPPED, stage 1 of 3 (train), step" in log.read_text()
+    assert "STOPPED, stage 1 of 2 (train), step" in log.read_text()
     (checkpoint,) = (run / "checkpoints").glob(
         f"step-*{log.read_text().split('after step ')[1].split('.')[0].replace(',', '')}"
     )

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from inspect import signature
 from itertools import compress
 from operator import attrgetter
 from types import ModuleType
@@ -131,8 +132,11 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "hidden_states.pool:Pool.bench": "quarantine",
     "hidden_states.recovery:Recovery.bench": "quarantine",
     "hidden_states.recovery:Recovery.janitor": "cleanup",
+    "hidden_states.prefetch:Prefetcher.orders": "state_requests",
     "hidden_states.volume:Volume.claim": lambda: _claim,
+    "hidden_states.volume:Volume.has_come": "has_arrived",
     "hidden_states.volume:Volume.roll_call": "launch_id_file",
+    "hidden_states.volume:Volume.show": "publish",
     "monitor": "runs.monitor",
     "monitor.history": "runs.monitor.history",
     "monitor.prometheus": "runs.monitor.prometheus",
@@ -187,8 +191,11 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "serve.transformers_engine": "server.transformers_engine",
     "serve.vllm_engine": "server.vllm_engine",
     "serve.vllm_engine:AS_THE_WEIGHTS_ALONE_DECIDE": "server.vllm_engine:DETERMINISTIC_FLAGS",
+    "system.liveness:LivenessLock.appears": "wait_until_held",
     "system.liveness:LivenessLock.is_lit": "is_held",
     "system.liveness:LivenessLock.lit": "held",
+    "system.liveness:LivenessLock.said": "read_message",
+    "system.liveness:LivenessLock.say": "write_message",
     "system.processes:Child.obituary": "exit_message",
     "target.checkpoint": "target.config",
     "target.config:Target.width": "hidden_size",
@@ -216,6 +223,8 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "train.launch:Launcher": "launch.context:StageContext",
     "train.launch:side_job": "launch.context:temporary_context",
     "train.loader:BatchLoader.narrow": "quantize",
+    "train.plan:DataPlan.orders": "state_requests",
+    "train.plan:DataPlan.quota_for_orders": "prefetch_quota",
     "train.plan:Plan": "train.plan:DataPlan",
     "train.plan:choose_probe": "data.corpus:choose_probe",
     "train.resume": "jobs.resume",
@@ -299,7 +308,7 @@ def _add_old_member(owner: Any, old: str, new: str | Callable[[], Any], label: s
         return getattr(self, new) if isinstance(new, str) else new().__get__(self)
 
     setattr(owner, old, property(read))
-    if isinstance(new, str) and new in getattr(owner, "__dataclass_fields__", ()):
+    if isinstance(new, str) and new in signature(owner.__init__).parameters:
         construct = owner.__init__
 
         @wraps(construct)
@@ -394,7 +403,7 @@ def _has_own_server(config: Any) -> bool:
 
 
 def _claim(volume: Any, reply_path: str, key: str) -> None:
-    volume.show(volume.await_file(reply_path), key)
+    volume.publish(volume.await_file(reply_path), key)
 
 
 def _next_token(model: Any, last_state: Any) -> int:

@@ -9,7 +9,7 @@ from typing import Self
 from draftline.config import Config
 from draftline.config.schema import as_source
 from draftline.errors import BadInput
-from draftline.jobs.job import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA
+from draftline.jobs.job import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA, VOLUME_OVER_DEFAULT_QUOTA
 from draftline.system import machine, node
 
 _HEADROOM = 1 / 32  # The volume is this much larger than the quota, for partly filled pages and files being deleted.
@@ -33,9 +33,8 @@ class HostNeeds:
         for path in map(str, (*reads, *writes)):
             if not path.isprintable():
                 raise BadInput(f"The path {path!r} has a control character. Rename it.")
-        # A run with no quota takes half of its volume.
-        quota = config.handoff.quota or min(2 * LARGEST_DEFAULT_QUOTA, machine.ram())
-        return cls(config.run_dir, config.server.port or DEFAULT_PORT, int(quota * (1 + _HEADROOM)), reads, writes)
+        size = config.handoff.quota or min(VOLUME_OVER_DEFAULT_QUOTA * LARGEST_DEFAULT_QUOTA, machine.ram())
+        return cls(config.run_dir, config.server.port or DEFAULT_PORT, int(size * (1 + _HEADROOM)), reads, writes)
 
 
 def print_needs(config: Config) -> None:

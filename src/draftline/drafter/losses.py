@@ -23,6 +23,7 @@ class Loss:
     # Maps q and p to the gradient in the drafter's logits, for the tuned step. FP8 needs it to lie within -1 and 1.
     gradient: Callable[[Tensor, Tensor], Tensor]
     # Maps a slot's loss to an estimate of its chance of acceptance, from which D-PACE computes its weights.
+    # It must approach 1 for a perfect drafter, so exp(-loss) is wrong for a loss whose minimum is above 0.
     confidence: Callable[[Tensor], Tensor]
 
 

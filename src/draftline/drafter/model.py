@@ -17,8 +17,8 @@ from draftline.drafter.spec import DrafterSpec
 class Drafter(nn.Module):
     """This class implements DFlash, and is the base of the other architectures.
 
-    Another architecture adds its modules in a subclass, and overrides any of `build_layer`, `extra_loss`, `propose`
-    and `parameter_groups`. Every weight must get a gradient from every pack, because ZeRO waits for all of them.
+    Another architecture adds its modules in a subclass, and overrides any of `build_layer`, `forward`, `extra_loss`,
+    `propose` and `parameter_groups`. Every weight must get a gradient from every pack, because ZeRO waits for them all.
     """
 
     def __init__(self, spec: DrafterSpec) -> None:

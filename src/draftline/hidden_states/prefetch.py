@@ -36,14 +36,14 @@ class Prefetcher:
         self,
         client: Pool | StateClient,
         volume: Volume,
-        orders: Iterable[StateRequest],
+        state_requests: Iterable[StateRequest],
         quota: int,
-        requests: int,
+        requests: int,  # how many are in flight at once
         rewrite: Callable[[Path, list[int]], None] | None = None,  # It runs on each file before workers see it.
         recovery: Recovery | None = None,  # Without it, the first failed request ends the run.
     ) -> None:
         self._pool = client if isinstance(client, Pool) else Pool([client])
-        self._volume, self._pending, self._rewrite, self._recovery = volume, iter(orders), rewrite, recovery
+        self._volume, self._pending, self._rewrite, self._recovery = volume, iter(state_requests), rewrite, recovery
         self._cleanup = recovery.cleanup if recovery else OrphanCleanup(volume)
         self._free, self.fetched, self.skipped = quota, 0, 0
         self._held: list[tuple[int, str, int]] = []  # a heap of (last step, key, size)
@@ -123,7 +123,7 @@ class Prefetcher:
                 if self._recovery:
                     self._recovery.quarantine(client, failure)
                 raise
-            self._volume.show(written, request.key)
+            self._volume.publish(written, request.key)
 
     def _reserve_next(self) -> StateRequest | None:
         with self._reservation_lock, self._space_changed:

@@ -259,7 +259,7 @@ class PairedServer(StateSource):
 
     def start(self) -> None:
         if not self._started:
-            if not self._lock.appears():
+            if not self._lock.wait_until_held():
                 raise RunFailed(f"The server's container was not seen in {PATIENCE_SECONDS} s. See its log.")
             self._send_request("\n".join([str(self.job.folder.path), *self._overrides]))
             self._started = True
@@ -274,14 +274,14 @@ class PairedServer(StateSource):
             self._started = False
 
     def _send_request(self, message: str) -> None:
-        LivenessLock(self.job.config.handoff.dir, "trainer").say(message)
+        LivenessLock(self.job.config.handoff.dir, "trainer").write_message(message)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         deadline = time.monotonic() + wait_seconds
         while self._started and self._lock.is_held and time.monotonic() < deadline:
             time.sleep(0.1)
         if self._started and not self._lock.is_held:
-            exit_message = self._lock.said() or "The server's container was killed or stopped."
+            exit_message = self._lock.read_message() or "The server's container was killed or stopped."
             raise RunFailed(exit_message + error_excerpt(self.job.folder.log("server")))
 
 

@@ -36,7 +36,8 @@ class Volume:
             )
         return written
 
-    def show(self, written: Path, key: str) -> None:
+    def publish(self, written: Path, key: str) -> None:
+        """Gives a checked file the name under which the workers look for it."""
         written.rename(self._path(key))
 
     def discard(self, reply_path: str) -> None:
@@ -49,7 +50,7 @@ class Volume:
     def is_skipped(self, key: str) -> bool:
         return self._path(f"{key}-skipped").exists()
 
-    def has_come(self, key: str) -> bool:
+    def has_arrived(self, key: str) -> bool:
         """Returns whether the document has arrived or has been skipped. Raises an error if it will never arrive."""
         if self._path(key).exists() or self.is_skipped(key):
             return True
@@ -59,7 +60,7 @@ class Volume:
 
     def wait_for(self, key: str) -> Path:
         """Waits for a document. It needs no time limit, because the prefetcher has one and reports its failure here."""
-        while not self.has_come(key):
+        while not self.has_arrived(key):
             time.sleep(_POLL_SECONDS)
         return self._path(key)
 

@@ -17,6 +17,7 @@ from draftline.target.taps import served_layers
 DEFAULT_PORT = 8000
 PROBE_TOKENS = 1024  # the most tokens that the parity check compares with transformers
 LARGEST_DEFAULT_QUOTA = 64 * 2**30
+VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from draftline.config.schema import DataConfig, DrafterConfig, HandoffConfig, So
 from draftline.drafter.architectures import architecture_class
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.errors import BadInput
-from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
+from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, VOLUME_OVER_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
 from draftline.jobs.placement import Placement
 from draftline.jobs.warm_start import adopt_init, fill_training_defaults
 from draftline.runs.folder import RunFolder
@@ -136,7 +136,9 @@ def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
 
 def _resolve_handoff(handoff: HandoffConfig, folder: Path) -> HandoffConfig:
     room = min(machine.capacity(folder), machine.ram())
-    return handoff.filled(quota=ByteSize(min(LARGEST_DEFAULT_QUOTA, room // 2))).model_copy(update={"dir": folder})
+    return handoff.filled(quota=ByteSize(min(LARGEST_DEFAULT_QUOTA, room // VOLUME_OVER_DEFAULT_QUOTA))).model_copy(
+        update={"dir": folder}
+    )
 
 
 def _check_against_target(job: Job) -> None:

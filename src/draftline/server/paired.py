@@ -24,10 +24,10 @@ def serve_paired(volume: Path) -> RunFolder | None:
     server_lock, trainer_lock = LivenessLock(volume, "server"), LivenessLock(volume, "trainer")
     folder = None
     with server_lock.held():
-        if not trainer_lock.appears():
+        if not trainer_lock.wait_until_held():
             raise RunFailed(f"No trainer was seen in {PATIENCE_SECONDS} s, so the server ends. See the trainer's log.")
         while trainer_lock.is_held:
-            if request := trainer_lock.said():
+            if request := trainer_lock.read_message():
                 folder = _serve_while_requested(request, server_lock, trainer_lock)
             time.sleep(0.1)
     print("The trainer has ended, and so does the server.")
@@ -45,7 +45,7 @@ def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock
         deadline = time.monotonic() + seconds
         while (
             trainer_lock.is_held
-            and trainer_lock.said() == request
+            and trainer_lock.read_message() == request
             and not server.has_ended()
             and time.monotonic() < deadline
         ):
@@ -57,7 +57,7 @@ def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock
         with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed_gpus)):
             watch(math.inf)
         if server.child.exit_status is not None:
-            server_lock.say(server.child.ending)
+            server_lock.write_message(server.child.ending)
             raise RunFailed(server.child.ending)
     except KeyboardInterrupt:
         watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states.

@@ -32,7 +32,7 @@ class LivenessLock:
     def is_held(self) -> bool:
         return is_locked(self.path)
 
-    def appears(self) -> bool:
+    def wait_until_held(self) -> bool:
         """Waits for the service to take its lock, and returns whether it did so in time."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not self.is_held:
@@ -41,12 +41,12 @@ class LivenessLock:
             time.sleep(0.05)
         return True
 
-    def say(self, text: str) -> None:
+    def write_message(self, text: str) -> None:
         """Leaves a message for the other container. A zero byte marks its end."""
         with suppress(OSError):  # If the volume is full, the other container still sees that the lock is released.
             self.path.write_text(text + "\0")
 
-    def said(self) -> str | None:
+    def read_message(self) -> str | None:
         """Returns the service's message, or None if it has not written a complete one."""
         text = self.path.read_text()
         return text[:-1] if text.endswith("\0") else None

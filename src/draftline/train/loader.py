@@ -78,7 +78,7 @@ class BatchLoader:
             yield batch
 
     def holds_validation(self, wait_seconds: float) -> bool:
-        if not (all_arrived := all(self.volume.has_come(task.key) for task in self.plan.validation_tasks())):
+        if not (all_arrived := all(self.volume.has_arrived(task.key) for task in self.plan.validation_tasks())):
             time.sleep(wait_seconds)
         return all_arrived
 

@@ -61,7 +61,7 @@ class DataPlan:
         return choose_probe(self.corpus, self.split.validation)
 
     @property
-    def quota_for_orders(self) -> int:
+    def prefetch_quota(self) -> int:
         """The quota for prefetching. It leaves room for each server's probe, as far as the run can spare it."""
         quota, probe = self.job.config.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
         return max(sum(self._bytes_needed()), quota - len(self.job.server_urls) * probe)
@@ -92,7 +92,7 @@ class DataPlan:
             for index, document in documents.items()
         ]
 
-    def orders(self, done: int) -> Iterator[StateRequest]:
+    def state_requests(self, done: int) -> Iterator[StateRequest]:
         """Yields the requests for the states that are needed after step `done`.
 
         The states for validation are kept until the run ends.

@@ -47,8 +47,8 @@ class StateProvider:
             recovery.quarantine(
                 absent, RetryableError(f"The server at {absent.url} is not ready, and the run starts without it.")
             )
-        state_requests, concurrency = self._plan.orders(done), handoff.requests * len(self.pool.clients)
-        quota = self._plan.quota_for_orders
+        state_requests, concurrency = self._plan.state_requests(done), handoff.requests * len(self.pool.clients)
+        quota = self._plan.prefetch_quota
         self._prefetcher = Prefetcher(
             self.pool, loader.volume, state_requests, quota, concurrency, loader.admit, recovery
         )

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 class DFlash(BaseModel, frozen=True, extra="forbid"):
     """The other architectures extend this one.
 
+    A subclass must set the four names below, and override `build`. If it adds weights, it overrides `parameters` and
+    `flops` too, from which memory and time are planned.
+
     The fields of a subclass are its own settings. A config gives them in `drafter.options`, and a drafter's
     config.json stores them under the same names. DFlash has none beyond the shape that `DrafterSpec` holds.
     """
@@ -21,6 +24,12 @@ class DFlash(BaseModel, frozen=True, extra="forbid"):
     model_class: ClassVar[str] = "DFlashDraftModel"  # the entry of `architectures` in config.json
     vllm_method: ClassVar[str] = "dflash"  # the `method` in vLLM's --speculative-config
     sample_from_anchor: ClassVar[bool] = False  # whether the anchor's own slot drafts a token too
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: object) -> None:
+        """Refuses inherited names, with which a stored drafter would be read and served as another architecture."""
+        if missing := [key for key in ("name", "title", "model_class", "vllm_method") if key not in vars(cls)]:
+            raise TypeError(f"The architecture {cls.__name__} must set its own {', '.join(missing)}.")
 
     def build(self, spec: "DrafterSpec") -> "Drafter":
         """Returns the modules, with random weights."""
