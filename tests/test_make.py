@@ -147,9 +147,9 @@ def test_a_test_run_takes_the_user_s_overrides_but_never_their_folder(resolve):
 @pytest.mark.parametrize(
     ("target", "arguments"),
     [
-        ("train", "doctor /etc/draftline/job.yaml run.device=cuda"),
-        ("bench", "bench /etc/draftline/job.yaml run.device=cuda"),
-        ("serve", "serve-drafter /etc/draftline/job.yaml run.device=cuda server.host=0.0.0.0"),
+        ("train", "doctor /etc/draftline/job.yaml server.host=127.0.0.1 run.device=cuda"),
+        ("bench", "bench /etc/draftline/job.yaml server.host=127.0.0.1 run.device=cuda"),
+        ("serve", "serve-drafter /etc/draftline/job.yaml server.host=127.0.0.1 run.device=cuda server.host=0.0.0.0"),
         ("evaluate", "evaluate --help"),
     ],
 )

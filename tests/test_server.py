@@ -201,4 +201,4 @@ def test_the_reference_job_s_arguments_pass_vllm_s_own_parser_and_checks(tmp_pat
     job = resolve(config, Placement(("0", "1"), tuple("234567")))
     command = [sys.executable, "-c", VLLM_S_READING, "serve", *vllm_engine.arguments(job)]
     reading = json.loads(must(*command, env=vllm_engine.environment(job, os.environ)).splitlines()[-1])
-    assert reading == [[2, 17, 32, 47, 62, 64], 2, 4160, False, False, "ExampleHiddenStatesConnector"]
+    assert reading == [[2, 17, 32, 47, 62, 64], 2, 8256, False, False, "ExampleHiddenStatesConnector"]
