@@ -173,7 +173,10 @@ def test_only_a_drafter_that_is_not_worse_is_advised(tmp_path, dense, init, conv
     job.folder.path.mkdir()
     job.folder.start()
     scores = SetComparison(conversations=conversations, start=score, best=score, ratio=Estimate(interval[0], interval))
-    text = "\n".join(summary(job, Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores)))
+    text = "\n".join(
+        summary(job, Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores, others={"old": scores}))
+    )
+    assert ("An outcome needs 10." in text) == (conversations < 10)
     assert f"Verdict: {outcome}." in text
     assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome != "worse", outcome == "worse")
 

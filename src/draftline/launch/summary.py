@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
-from draftline.runs.scores import Verdict
+from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
 
 
 def summary(job: Job, verdict: Verdict) -> Iterator[str]:
@@ -18,9 +18,11 @@ def summary(job: Job, verdict: Verdict) -> Iterator[str]:
     yield f"Verdict: {verdict}"
     for name, other in verdict.others.items():
         warning = "WARNING: " if other.outcome == "worse" else ""
+        too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.conversations < FEWEST_CONVERSATIONS else ""
         yield (
             f"{warning}On {name}: {other.outcome}. It has {other.best.value:.2f} "
             f"against {other.start.value:.2f}, or {other.ratio} times, on {other.conversations:,} conversations."
+            f"{too_few}"
         )
     if any(other.outcome == "worse" for other in verdict.others.values()):
         yield "To forget less, train again with a lower train.lr, or replay old data with data.replay_files."
