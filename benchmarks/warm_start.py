@@ -22,7 +22,7 @@ from pydantic import TypeAdapter
 
 from draftline.config import parse_config
 from draftline.data.corpus import Corpus
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors, sample_anchors
@@ -130,7 +130,9 @@ def main() -> None:
             "train": {"batch_tokens": 8192, "pack_tokens": 12288, "pack_anchors": 1024},
         }
         job = resolve(parse_config(values), Placement((), ()))
-        corpora = [prepare(job.with_values({"data.files": (path,)}), None, print)[0] for path in (given.new, given.old)]
+        corpora = [
+            prepare_corpus(job.with_values({"data.files": (path,)}), None, print)[0] for path in (given.new, given.old)
+        ]
         setup = (TypeAdapter(Job).dump_json(job).decode(), *(str(corpus.folder) for corpus in corpora))
         arms = [(0, 0, 0), *product(given.lr, given.share, range(given.seeds))]
         with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn")) as pool:

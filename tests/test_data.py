@@ -10,7 +10,7 @@ import targets
 from commands import small_job, write_rows
 from draftline.config.schema import DataConfig
 from draftline.data.conversation import Conversation
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer, join_turns
 from draftline.data.split import split_corpus
@@ -40,7 +40,7 @@ def marked(renderer, messages, tools=None):
 
 def prepared(tmp_path, target, rows, generate=None, **data):
     data = {"files": [str(write_rows(tmp_path / "rows.jsonl", rows))], "max_samples": None} | data
-    return prepare(small_job(tmp_path, target, data=data), generate, lambda _: None)
+    return prepare_corpus(small_job(tmp_path, target, data=data), generate, lambda _: None)
 
 
 texts = st.lists(st.sampled_from(["a", " the", "\n", "é", "<|im_end|>", "<|im_start|>assistant\n"])).map("".join)

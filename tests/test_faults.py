@@ -19,7 +19,7 @@ from commands import (
     wait_until,
     write_config,
 )
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.runs.checkpoints import Manifest, damage
 from draftline.runs.folder import RunFolder
 from draftline.system.machine import free_port
@@ -39,7 +39,7 @@ class Rig:
     def __init__(self, folder, dense):
         self.port, self.config = free_port(), write_config(folder, dense, **SETTINGS)
         job = small_job(folder, dense, **SETTINGS)
-        self.plan, self.volume = DataPlan(job, prepare(job, None, lambda _: None)[0]), job.config.handoff.dir
+        self.plan, self.volume = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), job.config.handoff.dir
         self.documents = [
             request.input_ids for request in self.plan.state_requests(0) if not request.key.startswith("held")
         ]

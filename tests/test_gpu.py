@@ -30,7 +30,7 @@ from drafters import (
     small_spec,
 )
 from draftline.config import load_config
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter import fp8, head
@@ -149,7 +149,7 @@ def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path
     )
     assert "Training in FP8." in draftline("run", config).stdout
     job = admit(load_config(config), "own")[0]
-    plan, cpu = DataPlan(job, prepare(job, None, lambda _: None)[0]), torch.device("cpu")
+    plan, cpu = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), torch.device("cpu")
     model, spec = TargetModel(target, cpu, torch.float32), DrafterSpec.of(job.config, target)
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -11,7 +11,7 @@ import torch
 
 from commands import small_job
 from drafters import relative_error
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import DrafterSpec
@@ -101,7 +101,7 @@ def test_fp8_states_keep_small_tokens_beside_huge_ones_and_the_last_layer_whole(
 
 def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path, dense, monkeypatch):
     job = small_job(tmp_path, dense, train={"passes": 6, "workers": 2})
-    plan, spec = DataPlan(job, prepare(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
+    plan, spec = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
     job.config.handoff.dir.mkdir()
     volume = Volume(job.config.handoff.dir, 5)
     for request in plan.state_requests(0):

@@ -17,7 +17,7 @@ from commands import (
     write_config,
 )
 from draftline.config import load_config
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.errors import BadInput
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.offline import OfflineStore, Provenance, states_file
@@ -114,7 +114,7 @@ def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(t
         tensors = load_file(states_file(extracted, old))
         save_file(tensors | {"hidden_states": tensors["hidden_states"].bfloat16()}, states_file(theirs, new))
     job = small_job(tmp_path, dense, data={"files": [str(theirs)], "max_samples": None})
-    corpus, ours = prepare(job, None, lambda _: None)[0], OfflineStore(job, theirs)
+    corpus, ours = prepare_corpus(job, None, lambda _: None)[0], OfflineStore(job, theirs)
     ours.check_holds(corpus[i].input_ids for i in range(3))
     job.config.handoff.dir.mkdir()
     got, expected = (

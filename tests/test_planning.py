@@ -13,7 +13,7 @@ from commands import small_config, small_job
 from drafters import FULL, random_drafter, random_examples, small_spec
 from draftline.commands.plan import plan
 from draftline.config import parse_config
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
@@ -117,7 +117,7 @@ def test_a_plan_counts_the_job_s_own_steps_from_the_newest_run_of_its_target(tmp
     advice = plan(job.config, None)
     assert advice.measured.folder == folder
     assert advice.configured.steps == pytest.approx(
-        DataPlan(job, prepare(job, None, lambda _: None)[0]).steps, rel=0.03
+        DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]).steps, rel=0.03
     )
     assert "No other split" in str(advice)
     assert json.loads(json.dumps(advice.as_json()))["hours"] == advice.configured.hours
@@ -143,7 +143,7 @@ def test_on_a_node_the_advice_is_settings_that_resolve_and_missing_data_is_said(
 @pytest.mark.parametrize("batch_tokens", [50, 600, 10_000])
 def test_min_steps_adds_passes_and_no_work_for_the_target(tmp_path, dense, batch_tokens):
     jobs = [small_job(tmp_path, dense, train={"batch_tokens": batch_tokens, "min_steps": n}) for n in (1, 40)]
-    short, long = (DataPlan(job, prepare(job, None, lambda _: None)[0]) for job in jobs)
+    short, long = (DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]) for job in jobs)
     assert short.passes == 2
     assert short.steps < 40 <= long.steps
     assert long.schedule.target_tokens(long.steps) == short.schedule.target_tokens(short.steps)

@@ -21,7 +21,7 @@ from draftline.config.schema import Source
 from draftline.data import prepare as preparing
 from draftline.data import tokenising
 from draftline.data.mixing import choose_rows, shares
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
@@ -44,7 +44,7 @@ def save_manifest(job, fingerprint, settings=None):
 def prepared(tmp_path, hybrid):
     def run(*files, **data):
         entries = [file if isinstance(file, dict) else str(file) for file in files]
-        return prepare(
+        return prepare_corpus(
             small_job(tmp_path, hybrid, data={"files": entries, "max_samples": None} | data), None, lambda _: None
         )
 
@@ -175,7 +175,7 @@ def growing_log(exchanges):
 def test_a_growing_log_trains_on_each_answer_once(tmp_path, request, target, order):
     target, log = request.getfixturevalue(target), growing_log(4)
     path = write_rows(tmp_path / "log", [log[n] for n in order])
-    corpus, report = prepare(small_job(tmp_path, target, data={"files": [str(path)]}), None, lambda _: None)
+    corpus, report = prepare_corpus(small_job(tmp_path, target, data={"files": [str(path)]}), None, lambda _: None)
     text = "".join(marked(Renderer(str(target)), corpus[index]) for index in range(len(corpus)))
     assert sorted(re.findall(r"Answer (\d)\.<\|im_end\|>⟧", text)) == list("0123")
     assert len(corpus) == (1 if "dense" in target.name else 4)
@@ -228,7 +228,7 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
     data = job.config.data
 
     def folder():
-        return prepare(job, regenerating(tmp_path, hybrid, lambda *_: [7, 8]), lambda _: None)[0].folder
+        return prepare_corpus(job, regenerating(tmp_path, hybrid, lambda *_: [7, 8]), lambda _: None)[0].folder
 
     parts = [1, Renderer(str(hybrid)).identity, 256, 12, preparing.digest(path), 0]
     weights = [("model.safetensors", (hybrid / "model.safetensors").stat().st_mtime_ns)]
@@ -244,8 +244,8 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
 def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(tmp_path, dense):
     targets.save_tokenizer(target := shutil.copytree(dense, tmp_path / "target"), MERGING_TEMPLATE)
     job = small_job(tmp_path, target, data={"files": ["sample:tools"], "max_tokens": 2000})
-    now = prepare(job, None, lambda _: None)[1]
+    now = prepare_corpus(job, None, lambda _: None)[1]
     released = "a0058cfaa21fee76feb280211be5356b6f6dbdb8441de3d41b828756feafb391"  # what the first reader prepared
     save_manifest(job, released)
-    resumed = prepare(job, None, lambda _: None)[1]
+    resumed = prepare_corpus(job, None, lambda _: None)[1]
     assert (resumed.fingerprint, resumed.documents > now.documents) == (released, True)

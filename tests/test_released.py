@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from commands import draftline, read_metrics
+from commands import draftline, read_metrics, small_job
 from drafters import small_spec
 from draftline import api
 from draftline.config.load import KEYS
@@ -25,6 +25,7 @@ from draftline.launch.admission import admit
 from draftline.runs.checkpoints import BEHAVIOUR_BEFORE_KEY
 from draftline.target.config import read_target
 from draftline.train.optimizers import OPTIMIZERS
+from targets import END
 
 RELEASED = Path(__file__).with_name("released")
 # These were internal, and their work is now done in another way.
@@ -124,3 +125,12 @@ def test_renamed_members_and_stand_ins_work(stored):
     spec = from_config(json.loads(Path("run/drafter/config.json").read_text()))
     assert evaluate_greedy(str(stored / "run/drafter"), spec, target, [[5, 6, 7]], 6).tokens == 5
     assert len(list(read_conversations([stored / "regenerated.jsonl"], limit=3))) == 3
+
+
+def test_data_is_still_regenerated_through_a_caller_s_own_function(tmp_path, dense):
+    with pytest.warns(DeprecationWarning):
+        from draftline.data.prepare import prepare
+    job = small_job(tmp_path, dense, data={"regenerate": True, "max_new_tokens": 9})
+    corpus, _ = prepare(job, generate=lambda prompts, limits: [[limit, 7, END] for limit in limits], on_progress=print)
+    assert len(corpus) == 12
+    assert corpus[0].input_ids[corpus[0].loss_mask].tolist() == [9, 7, END]

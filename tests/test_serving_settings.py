@@ -9,7 +9,7 @@ import torch
 
 from commands import small_job
 from drafters import random_drafter, small_spec
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
@@ -46,7 +46,9 @@ def step(job):
 
 def test_the_data_is_rendered_with_the_template_and_its_arguments(job):
     def opening(job):
-        return Renderer(job.target.name).tokenizer.decode(prepare(job, None, lambda _: None)[0][0].input_ids)[:10]
+        return Renderer(job.target.name).tokenizer.decode(prepare_corpus(job, None, lambda _: None)[0][0].input_ids)[
+            :10
+        ]
 
     assert opening(job).startswith("Hi.[user]")
     assert opening(job.with_values({"target.template_kwargs": {"greeting": "Yo."}})).startswith("Yo.[user]")

@@ -17,7 +17,7 @@ from commands import (
     write_config,
 )
 from draftline.config import load_config
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
@@ -59,7 +59,7 @@ def job(config):
 
 @pytest.fixture(scope="module")
 def plan(job):
-    return DataPlan(job, prepare(job, None, lambda _: None)[0])
+    return DataPlan(job, prepare_corpus(job, None, lambda _: None)[0])
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,8 @@ MOVED: dict[str, str | Callable[[], Any]] = {
     "data.corpus:Corpus.commonest_tokens": "most_common_tokens",
     "data.forms:COLUMNS": "data.layout:COLUMNS",
     "data.messages:read_tools": "data.tools:read_tools",
-    "data.prepare:Generate": "data.prepare:Regenerate",
+    "data.prepare:Generate": lambda: Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]],
+    "data.prepare:prepare": lambda: _prepare,
     "data.rows:Conversation": "data.conversation:Conversation",
     "data.rows:Message": "data.conversation:Message",
     "data.inspect": "commands.inspect",
@@ -354,6 +355,24 @@ def _read_conversations(paths: Sequence[Any], limit: int | None = None, seed: in
     chosen = _get("data.mixing:choose_rows")(sources, [source.count() for source in located], limit, seed)
     records = (compress(source.records(), flags) for source, flags in zip(located, chosen, strict=True))
     return (_get("data.forms:read_row")(row, origin) for source in records for origin, row in source)
+
+
+def _prepare(job: Any, generate: Any, on_progress: Callable[[int], None]) -> Any:
+    def regenerate(rows: Any) -> Iterator[Any]:
+        data, renderer = job.config.data, _get("data.render:Renderer").of(job.target, job.serving)
+        generator = _get("regeneration.generators:TokenGenerator")(
+            renderer, lambda prompt, limit: generate([prompt], [limit])[0], data.max_tokens, data.max_new_tokens
+        )
+        for origin, fields, columns in rows():
+            try:
+                row = _get("regeneration.rewriting:rewrite")(
+                    _get("data.forms:read_row")(fields, origin, columns), generator
+                )
+                yield origin, _get("data.generated:GeneratedRow")(fields, row[_get("data.generated:RECORD")]), columns
+            except _get("data.conversation:BadRow") as refusal:
+                yield origin, refusal, columns
+
+    return _get("data.prepare:prepare_corpus")(job, regenerate, on_progress)
 
 
 def _from_config(config: dict[str, Any]) -> Any:

@@ -44,7 +44,7 @@ ALL_CONTEXT = "it is labelled bad or has weight 0, so no response in it is super
 REPEATED = "repeat the answers of another row, which are supervised only once"
 
 
-def prepare(job: Job, regenerate: Regenerate, on_progress: Callable[[int], None]) -> tuple[Corpus, Report]:
+def prepare_corpus(job: Job, regenerate: Regenerate, on_progress: Callable[[int], None]) -> tuple[Corpus, Report]:
     """`regenerate` is called only for data.regenerate, and `on_progress` with the rows done."""
     data, cache = job.config.data, job.config.data.cache_dir
     make_folder(cache, "data.cache_dir")

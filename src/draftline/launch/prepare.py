@@ -10,7 +10,7 @@ from pathlib import Path
 from draftline.config.schema import Source, as_source
 from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.mixing import shares
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.sources import locate
 from draftline.jobs.job import Job
 from draftline.launch.context import StageContext
@@ -32,7 +32,7 @@ def prepare_data(context: StageContext, regenerator: Regenerator) -> PreparedDat
     for name, job in (_other_parts(context.job) | {MAIN: context.job}).items():
         context.report("preparing the data")
         regenerate = partial(regenerator.rows_for_training, is_last=name == MAIN)
-        corpus, report = prepare(job, regenerate, lambda done: context.report(f"prepared {done:,} rows"))
+        corpus, report = prepare_corpus(job, regenerate, lambda done: context.report(f"prepared {done:,} rows"))
         context.display.say(str(report) if name == MAIN else f"For {name}: {report}")
         folders[name], fingerprints[name] = corpus.folder, report.fingerprint
     regenerator.hand_over()

@@ -5,7 +5,7 @@ from typing import NoReturn
 import numpy as np
 
 from draftline.data.mixing import shares
-from draftline.data.prepare import prepare
+from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.data.sources import is_here, locate
 from draftline.drafter.anchors import all_anchors
@@ -34,7 +34,7 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
     else:
         limit = SAMPLE_ROWS if rows > SAMPLE_ROWS else data.max_samples
         sampled = job.with_values({"data.max_samples": limit})
-    corpus, report = prepare(sampled, _no_responses, lambda _: None)
+    corpus, report = prepare_corpus(sampled, _no_responses, lambda _: None)
     rng = np.random.default_rng(0)
     sample = rng.permutation(len(corpus))[:SAMPLE_ROWS]
     anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in sample)
