@@ -18,7 +18,7 @@ def summary(job: Job, verdict: Verdict) -> Iterator[str]:
     yield f"Verdict: {verdict}"
     for name, other in verdict.others.items():
         warning = "WARNING: " if other.outcome == "worse" else ""
-        too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.conversations < FEWEST_CONVERSATIONS else ""
+        too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.is_too_small else ""
         yield (
             f"{warning}On {name}: {other.outcome}. It has {other.best.value:.2f} "
             f"against {other.start.value:.2f}, or {other.ratio} times, on {other.conversations:,} conversations."

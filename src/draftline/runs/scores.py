@@ -60,8 +60,12 @@ class SetComparison(BaseModel, frozen=True):
     ratio: Estimate  # the best drafter's acceptance length divided by the starting drafter's
 
     @property
+    def is_too_small(self) -> bool:
+        return self.conversations < FEWEST_CONVERSATIONS
+
+    @property
     def outcome(self) -> Outcome:
-        if self.conversations < FEWEST_CONVERSATIONS or not self.ratio.interval:
+        if self.is_too_small or not self.ratio.interval:
             return "can't tell"
         low, high = self.ratio.interval
         return "better" if low > 1 else "worse" if high < 1 else "can't tell"
@@ -88,9 +92,9 @@ class Verdict(BaseModel, frozen=True):
         write_atomically(path, self.model_dump_json(indent=2) + "\n")
 
     def __str__(self) -> str:
-        scores, too_few = self.held_out, self.held_out.conversations < FEWEST_CONVERSATIONS
+        scores = self.held_out
         return (
             f"{self.outcome}. Step {self.step:,} has {scores.ratio} times the start's acceptance length, on "
             f"{scores.conversations:,} held-out conversations"
-            + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if too_few else ".")
+            + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if scores.is_too_small else ".")
         )
