@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 from draftline.config import parse_config
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.runs.folder import RunFolder
 from preloaded import Forked, can_fork
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
@@ -110,6 +112,17 @@ def _ended_afterwards(process):
             process.terminate()
             for survivor in psutil.wait_procs(family, timeout=30)[1]:
                 survivor.kill()
+
+
+def kill_outright(family, run):
+    """Kills a command and its descendants at once, so that none can react, and waits until the run's lock is free."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    family[0].wait()
+    while RunFolder(run).is_live:
+        time.sleep(0.05)
 
 
 def child_of(command, name):

@@ -1,11 +1,8 @@
 """A run that is killed outright, at any moment, ends with the bits of one that was not."""
 
 import random
-import signal
 import time
-from contextlib import suppress
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,6 +10,7 @@ from safetensors.torch import save_file
 from commands import (
     assert_same_bits,
     draftline,
+    kill_outright,
     read_metrics,
     read_status,
     started,
@@ -53,13 +51,7 @@ def kill_at_a_random_moment(config, run, steps, seed):
         while seed % 2 == 0 and not any(run.glob("checkpoints/.draft/*")):
             assert trainer.poll() is None
         time.sleep(rng.uniform(0, 0.05 if seed % 2 else 0.002))
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in family:
-                with suppress(psutil.NoSuchProcess):
-                    process.send_signal(number)
-        trainer.wait()
-    while RunFolder(run).is_live:
-        time.sleep(0.05)
+        kill_outright(family, run)
     status = read_status(run)
     print(f"Seed {seed}: step {status['step']}, {status['activity']}; {[p.name for p in run.glob('checkpoints/*')]}")
     assert status["state"] != "DONE"

@@ -2,11 +2,8 @@
 
 import json
 import shutil
-import signal
 import time
-from contextlib import suppress
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,6 +11,7 @@ from safetensors.torch import load_file
 import targets
 from commands import (
     draftline,
+    kill_outright,
     read_metrics,
     read_status,
     small_job,
@@ -40,14 +38,7 @@ def kill_when(condition, config, run):
     began, log = time.time(), run.with_suffix(".log")
     with started("run", config, log=log) as process:
         wait_until(lambda: (status := read_status(run)).get("started", 0) > began and condition(status), process, log)
-        family = [process, *process.children(recursive=True)]
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for member in family:
-                with suppress(psutil.NoSuchProcess):
-                    member.send_signal(number)
-        process.wait()
-    while RunFolder(run).is_live:
-        time.sleep(0.05)
+        kill_outright([process, *process.children(recursive=True)], run)
     return read_status(run)
 
 
