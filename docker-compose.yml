@@ -2,6 +2,8 @@
 # mount whatever else the config names. The settings are in .env; docs/running.md explains them.
 name: draftline
 
+# Compose can't split a variable into a list. NVIDIA's runtime hook accepts "0,1" as one id, but a host that has only CDI
+# does not, so `make` overrides these reservations with real lists.
 x-gpus:
   server: &server-gpus ${SERVER_GPUS:-0,1}
   trainer: &trainer-gpus ${TRAINER_GPUS:-2,3,4,5,6,7}
@@ -17,6 +19,7 @@ x-environment: &environment
   WANDB_API_KEY:
   WANDB_BASE_URL:
   WANDB_MODE:
+  HF_HOME: /cache/huggingface  # In .env, this would name a folder on the host.
   HF_ENDPOINT:
   HF_HUB_OFFLINE:
   NCCL_P2P_DISABLE:
@@ -31,6 +34,7 @@ x-service: &service
   pull_policy: never
   user: ${RUN_AS:-0:0}  # docker/entrypoint.sh switches from root to the config's owner.
   working_dir: ${PWD:-/project}
+  env_file: [{path: .env, required: false}]  # So NCCL's and vLLM's own settings reach the containers too.
   init: true
   shm_size: 16gb
   ulimits: {memlock: -1, stack: 67108864}  # NCCL pins memory, and needs a deep stack.

@@ -274,6 +274,36 @@ def test_compose_has_two_services_on_the_example_s_gpus_and_no_port(compose):
     assert (reserved(doctor), doctor["pid"]) == (-1, "host")
 
 
+def test_make_gives_compose_real_lists_of_gpus_and_every_setting_of_nccl(project, compose):
+    (project / ".env").write_text(
+        "NCCL_IB_DISABLE=1\nNCCL_DEBUG=WARN\nVLLM_LOGGING_LEVEL=DEBUG\nHF_HOME=/on/the/host\n"
+    )
+    (project / ".draftline").mkdir()
+    script = """set -euo pipefail; STATE=.draftline command=train monitor_port=1 volume_size=1 read_paths=()
+        source scripts/stack/settings.sh; source scripts/stack/docker.sh; write_paths=("$RUNS_DIR"); write_mounts"""
+    given = {"NCCL_DEBUG": "INFO", "NCCL_ALGO": "$(ring)"}  # Make's command line overrides .env.
+    folders = {"MODEL_CACHE": "models", "WORK_CACHE": "work", "DOCKER_HOST": f"unix://{project}/none"}
+    must("bash", "-c", script, cwd=project, env=ENV | given | folders | {"SERVER_GPUS": "6, 7", "TRAINER_GPUS": "3"})
+    files = ["--file=docker-compose.yml", "--file=.draftline/mounts.yml"]
+    services = compose(*files, **given)["services"]
+    assert (reserved(services["server"]), reserved(services["trainer"])) == (["6", "7"], ["3"])
+    expected = {"NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "INFO", "VLLM_LOGGING_LEVEL": "DEBUG", "NCCL_ALGO": "$$(ring)"}
+    for service in services.values():
+        assert service["environment"].items() >= (expected | {"HF_HOME": "/cache/huggingface"}).items()
+    assert reserved(compose(*files, "--file=docker/compose.doctor.yml")["services"]["trainer"]) == -1
+    assert compose()["services"]["server"]["environment"]["NCCL_IB_DISABLE"] == "1"
+
+
+def test_a_docker_client_that_can_t_build_without_buildx_is_refused(project, tmp_path):
+    (tmp_path / "bin").mkdir()
+    # It answers as Docker 28 does with an engine and Compose, and no buildx.
+    answers = 'case $1 in info) echo runc ;; compose) echo 2.30.0 ;; build) echo "no buildx" >&2; exit 1 ;; esac'
+    (tmp_path / "bin/docker").write_text(f"#!/bin/sh\n{answers}\n")
+    (tmp_path / "bin/docker").chmod(0o755)
+    env = ENV | {"PATH": f"{tmp_path}/bin:{ENV['PATH']}"}
+    assert "Install docker-buildx-plugin" in make(project, "build", "DOCKER=1", fails=True, env=env).stderr
+
+
 def test_the_locks_hold_the_tested_versions_by_hash_and_name_no_index():
     root = Path(__file__).parents[1]
     pins = re.findall(r"^\S+==\S+", (root / "constraints.txt").read_text(), re.M)

@@ -51,6 +51,10 @@ check_host() {
 build() {
     local flags base=${BASE:-}
     [[ $command != build ]] || check_docker
+    # From version 23 on, Docker's client needs its buildx plugin for any build with BuildKit, even to show this help.
+    DOCKER_BUILDKIT=1 docker build --help &>/dev/null ||
+        refuse "Docker's buildx plugin is missing or broken. Install docker-buildx-plugin, or Ubuntu's docker-buildx." \
+            "Or use \`make $command DOCKER=0\`."
     read -ra flags <<<"${BUILD_FLAGS:-}"
     if [[ $device == cpu ]]; then
         [[ ${PIP_EXTRA_INDEX_URL:-} != *@* ]] || refuse "PIP_EXTRA_INDEX_URL has a password, which the image would keep."

@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2154
 # Mounts the paths that the package has listed. Only the host can see whether they exist, and where their links lead.
+# The same file gives Compose what it can't work out itself: the lists of GPUs, and the names of NCCL's variables.
 
 # bind SOURCE TARGET READ_ONLY prints an entry of Compose's `volumes`, unless docker-compose.yml covers the target.
 bind() {
@@ -18,8 +19,17 @@ bind_with_links() {
     while IFS= read -r link; do bind "$link" "$link" true; done < <(find "$real" -maxdepth 1 -type l -exec realpath -qe {} +)
 }
 
+# Prints a service's reservation for a list such as 0,1. Under CDI, each GPU must be an entry of its own.
+reservation() {
+    [[ $device == cuda ]] || return 0
+    [[ $1 =~ ^[0-9]+(,[0-9]+)*$ ]] || refuse "\`$1\` is not a list of GPUs. Give nvidia-smi's numbers, such as 0,1."
+    echo "deploy: {resources: {reservations: {devices: !override [" \
+        "{driver: nvidia, device_ids: ['${1//,/\', \'}'], capabilities: [gpu]}]}}}"
+}
+
 write_mounts() {
-    local path entries
+    local path entries server_devices trainer_devices variables=("${!NCCL_@}" "${!TORCH_NCCL_@}")
+    server_devices=$(reservation "$SERVER_GPUS") && trainer_devices=$(reservation "$TRAINER_GPUS") || exit
     export VOLUME_SIZE=$volume_size
     mkdir -p -- "$RUNS_DIR" "$DATA_DIR" "$MODEL_CACHE" "$WORK_CACHE"
     [[ $command == plan ]] || mkdir -p -- "${write_paths[@]}" || refuse "A folder that the config names can't be made."
@@ -32,8 +42,9 @@ write_mounts() {
 x-mounts: &mounts [
 $entries
   ]
+x-variables: &variables [$(IFS=, && echo "${variables[*]}")]
 services:
-  server: {volumes: *mounts, $service_options}
-  trainer: {volumes: *mounts, $service_options}
+  server: {volumes: *mounts, environment: *variables, $service_options, $server_devices}
+  trainer: {volumes: *mounts, environment: *variables, $service_options, $trainer_devices}
 YAML
 }
