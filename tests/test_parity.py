@@ -103,6 +103,25 @@ def test_right_states_pass_and_a_prefix_cache_does_not(real, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_server_that_batches_is_checked_past_the_window_and_under_load(real, monkeypatch):
+    monkeypatch.setattr(parity, "PROBE_TOKENS", 100)
+    values = {"server.engine": "vllm", "server.batch_tokens": 256, "drafter.windows": (64, None)}
+    job, lengths = real[2].with_values(values), []
+    assert "192 tokens match" in check_servers(real, lambda _, prompt: lengths.append(len(prompt)), job)
+    assert lengths[:2] == [192, 100]
+    assert len(lengths) == 10 and sum(lengths[2:]) > 3 * 256
+
+    past_the_window = spoil_states(lambda states: torch.cat([states[:150], states[:42]])[: len(states)])
+    with pytest.raises(ServerFault, match="wrong for 42 of 192 tokens, the first being token 150"):
+        check_servers(real, lambda *_: past_the_window, job)
+    second_chunk = spoil_states(lambda states: torch.cat([states[:40], states[:-40]]))
+    hybrid = replace(job, target=replace(job.target, hybrid=True))
+    with pytest.raises(ServerFault, match=r"(?s)in a full batch .* being token 40.*--gdn-prefill-backend=triton"):
+        check_servers(real, lambda number, _: second_chunk if number == 7 else None, hybrid)
+    assert not list(job.config.handoff.dir.iterdir())
+
+
+@pytest.mark.slow
 def test_other_weights_fail_and_so_does_a_final_norm_that_we_read_wrongly(real, tmp_path):
     job, model = real[2], AutoModelForCausalLM.from_pretrained(real[2].target.name)
     model.model.layers[2].mlp.down_proj.weight.data.normal_(std=0.05)
@@ -121,7 +140,9 @@ def test_a_quantised_target_must_at_least_predict_its_text_and_the_check_can_be_
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
     (folder / "config.json").write_text(json.dumps(config))
     job = replace(job, target=read_target(str(folder)))
-    with pytest.raises(ServerFault, match="does not predict the text"):  # as no random model does
+    with pytest.raises(
+        ServerFault, match=r"does not predict the text.* No exact check was made, because"
+    ):  # as no random model does
         check_servers(real, job=job)
     shared = load_shared(job.target, CPU, torch.float32)
     knowing = spoil_states(lambda states: shared.head[IDS[1:] + IDS[:1], None].expand_as(states) / shared.norm_gain)

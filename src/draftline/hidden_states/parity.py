@@ -1,13 +1,16 @@
 """The parity check compares a server's hidden states with those that transformers computes.
 
-It uses one document, which is called the probe. If the states differ, it says how: shifted, reordered or normalised.
+It uses one document, which is called the probe. A server that batches gets it alone, and then in a full batch. If the
+states differ, the check says how: shifted, reordered or normalised.
 """
 
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -15,14 +18,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from draftline.config.load import as_argument
 from draftline.errors import RetryableError, ServerFault
 from draftline.hidden_states.files import StateShape, read_states
-from draftline.hidden_states.pool import StateClient
+from draftline.hidden_states.pool import Answer, StateClient
 from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import PROBE_TOKENS, Job
 from draftline.target.layerwise import Unsupported, reference_states
 from draftline.target.shared import SharedWeights
+from draftline.target.taps import to_state_ids
 
 _QUANTILE = 0.95  # This share of the tokens must be within the limit. Rounding gives a few tokens a large error.
 
@@ -90,13 +95,18 @@ def _typical_error(given: Tensor, expected: Tensor) -> float:
 LIMITS = {"float32": 0.02, "bfloat16": 0.35}
 MOST_DIVERGENCE = 0.25  # in nats per token
 _RETRY_SECONDS = (0.2, 1, 4)  # the pause before each new try
+_PAST_THE_WINDOW = 128  # tokens
+_LONGEST_WINDOW = 4096  # The reference holds every layer's states in RAM: 1.3 MB a token for Qwen3.6-27B.
+_FILE_OVERHEAD = 8192
+_TRITON_DELTA_NET = "--gdn-prefill-backend=triton"
+_BATCHES = 3  # how many of the server's batches the requests should fill
 
 
 @dataclass(frozen=True)
 class ParityCheck:
     job: Job
     input_ids: list[int]
-    reference: Tensor | None  # every layer's states for the first tokens, computed by transformers
+    reference: Tensor | None  # every layer's states for the checked tokens, computed by transformers
     skip_reason: str = ""  # why there is no reference
 
     @classmethod
@@ -108,7 +118,7 @@ class ParityCheck:
             on_activity(f"computing the reference states: layer {min(done, job.target.layers)} of {job.target.layers}")
 
         try:
-            return cls(job, input_ids, reference_states(job.target, input_ids[:PROBE_TOKENS], device, on_layer))
+            return cls(job, input_ids, reference_states(job.target, _checked_ids(job, input_ids), device, on_layer))
         except Unsupported as reason:
             return cls(job, input_ids, None, f"the target can't be run a layer at a time, as {reason}")
 
@@ -117,42 +127,83 @@ class ParityCheck:
 
         If the check fails, the error has a diagnosis and says what to do.
         """
+        checked, errors, batched = _checked_ids(self.job, self.input_ids), [], []
         try:
-            # Each server is asked twice, because a server with prefix caching is right only the first time.
-            answers = [self._retry(client) for client in clients for _ in range(2)]
-            if "states" not in self.job.config.run.skip_checks:
-                for states, _ in answers[::2]:
-                    self._check_predictions(states[:, -1], shared)
+            for client in clients:
+                # Each server is asked twice, because a server with prefix caching is right only the first time.
+                answers = [self._retry(client, ids) for ids in (max(self.input_ids, checked, key=len), self.input_ids)]
+                errors += [error for _, error in answers]
+                if "states" not in self.job.config.run.skip_checks:
+                    alone = answers[0][0]
+                    self._check_predictions(alone[: len(self.input_ids), -1], shared)
+                    batched = self._check_in_batches(client, alone) if _batches(self.job) else []
+                    errors += batched
         except ServerFault as fault:
             raise ServerFault(
                 f"The hidden states failed the parity check. {fault}\nWhat to do: {self._advice()}"
             ) from None
         if self.reference is None:
             return f"The hidden states were NOT compared with transformers: {self.skip_reason}."
-        error, limit = max(error for _, error in answers), LIMITS[self.job.config.server.dtype]
-        return f"The states of {len(self.reference):,} tokens match transformers' within {error:.2g} (limit {limit})."
+        how = f", alone and in a batch of {len(batched)} requests" if batched else ""
+        return (
+            f"The states of {len(self.reference):,} tokens match transformers' within {max(errors):.2g} "
+            f"(limit {self._limit}){how}."
+        )
 
     def probe(self, client: StateClient) -> tuple[Tensor, float]:
         """Requests the probe's states once. Returns the states and their error."""
-        handoff = self.job.config.handoff
-        written = Volume(handoff.dir, handoff.timeout_seconds).await_file(client.request_states(self.input_ids))
+        return self._compare(client, self.input_ids)
+
+    @property
+    def _limit(self) -> float:
+        return LIMITS[self.job.config.server.dtype]
+
+    def _request(self, client: StateClient, input_ids: list[int]) -> Tensor:
+        handoff, checked = self.job.config.handoff, len(_checked_ids(self.job, self.input_ids))
+        written = Volume(handoff.dir, handoff.timeout_seconds).await_file(client.request_states(input_ids))
         try:
-            states = read_states(written, np.array(self.input_ids), StateShape.of(self.job))[:PROBE_TOKENS].clone()
+            return read_states(written, np.array(input_ids), StateShape.of(self.job))[:checked].clone()
         finally:
             written.unlink(missing_ok=True)
+
+    def _compare(self, client: StateClient, input_ids: list[int]) -> tuple[Tensor, float]:
+        states = self._request(client, input_ids)
         if self.reference is None:
             return states, math.nan
-        comparison = Comparison(states, self.reference, self.job.served_layers)
-        if diagnosis := comparison.diagnosis(LIMITS[self.job.config.server.dtype]):
+        comparison = Comparison(states, self.reference[: len(states)], self.job.served_layers)
+        if diagnosis := comparison.diagnosis(self._limit):
             raise ServerFault(f"{client.url} gives wrong states. {diagnosis}")
         return states, comparison.error
 
-    def _retry(self, client: StateClient) -> tuple[Tensor, float]:
-        for pause in _RETRY_SECONDS:
-            with suppress(RetryableError):
-                return self.probe(client)
-            time.sleep(pause)
-        return self.probe(client)
+    def _retry(self, client: StateClient, input_ids: list[int]) -> tuple[Tensor, float]:
+        return _with_retries(partial(self._compare, client, input_ids))
+
+    def _check_in_batches(self, client: StateClient, alone: Tensor) -> list[float]:
+        """Loads the server as training does, checks every answer, and returns each one's error.
+
+        A full batch takes other kernels than a lone request, and its last document is split across two batches. The
+        requests are prefixes of the probe, so one reference serves them all, whichever of them are split.
+        """
+        config, layers, ids = self.job.config, self.job.served_layers, _checked_ids(self.job, self.input_ids)
+        expected = alone.float() if self.reference is None else self.reference[:, to_state_ids(layers)]
+        count = min(2 * config.handoff.requests, max(8, 2 * _BATCHES * config.server.batch_tokens // len(ids)))
+        lengths = [len(ids), *np.random.default_rng(0).integers(len(ids) // 3 + 1, len(ids) + 1, count - 1).tolist()]
+
+        def check(length: int) -> float:
+            states = _with_retries(partial(self._request, client, ids[:length]))
+            errors = _length(states - expected[:length]) / _length(expected[:length])  # [tokens, served layers]
+            worst, column = errors.quantile(_QUANTILE, dim=0).max(0)
+            if worst > self._limit:
+                wrong = (errors[:, column] > self._limit).nonzero()[:, 0]
+                raise ServerFault(
+                    f"{client.url} gives other states in a full batch than for a document alone. Layer "
+                    f"{layers[column]} is wrong for {len(wrong)} of {length} tokens, the first being token {wrong[0]}."
+                )
+            return float(worst)
+
+        fit_the_quota = config.handoff.quota // (len(ids) * self.job.bytes_per_token + _FILE_OVERHEAD)
+        with ThreadPoolExecutor(max(1, min(config.handoff.requests, fit_the_quota))) as threads:
+            return list(threads.map(check, lengths))
 
     def _check_predictions(self, last_layer: Tensor, shared: SharedWeights) -> None:
         """Checks the last layer through the trainer's own final norm and head, which also compute the labels."""
@@ -164,10 +215,10 @@ class ParityCheck:
             if not loss < 0.7 * random_loss:
                 raise ServerFault(
                     f"Through the head, the last layer does not predict the text: its loss is {loss:.1f}, "
-                    f"and a random guess has {random_loss:.1f}."
+                    f"and a random guess has {random_loss:.1f}. No exact check was made, because {self.skip_reason}."
                 )
             return
-        expected = (self.reference[rows, -1].to(head) @ head.T).float().log_softmax(-1)
+        expected = (self.reference[: len(last_layer)][rows, -1].to(head) @ head.T).float().log_softmax(-1)
         if not (divergence := F.kl_div(log_probs, expected, reduction="batchmean", log_target=True)) < MOST_DIVERGENCE:
             raise ServerFault(
                 "Through the final norm and the head, the last layer predicts other text than transformers does: "
@@ -176,4 +227,30 @@ class ParityCheck:
 
     def _advice(self) -> str:
         advice = choose_source(self.job.config).parity_advice
-        return f"{advice} If the difference is intended, as under quantization, set run.skip_checks=[states]."
+        if self.job.target.hybrid and self.job.config.server.engine == "vllm" and not self.job.config.handoff.offline:
+            kernel = as_argument("server.extra_args", [*self.job.config.server.extra_args, _TRITON_DELTA_NET])
+            advice = f"Try vLLM's other DeltaNet kernel first, with {kernel}. {advice}"
+        return f"{advice} If the difference is intended, set run.skip_checks=[states]."
+
+
+def _batches(job: Job) -> bool:
+    """Returns whether the source computes several documents at once. On a CPU, the transformers engine does not."""
+    config = job.config
+    return not config.handoff.offline and (config.server.engine == "vllm" or config.run.device == "cuda")
+
+
+def _checked_ids(job: Job, input_ids: list[int]) -> list[int]:
+    """Returns the tokens to compare. For a server that batches, the probe is repeated to pass the drafter's window."""
+    if not _batches(job):
+        return input_ids[:PROBE_TOKENS]
+    window = min(_LONGEST_WINDOW, max(filter(None, job.config.drafter.windows), default=0))
+    length = min(job.config.data.max_tokens, max(PROBE_TOKENS, window + _PAST_THE_WINDOW))
+    return np.resize(input_ids, length).tolist()
+
+
+def _with_retries(request: Callable[[], Answer]) -> Answer:
+    for pause in _RETRY_SECONDS:
+        with suppress(RetryableError):
+            return request()
+        time.sleep(pause)
+    return request()

@@ -65,5 +65,6 @@ def _meta_decoder(target: Target) -> Any:
         with init_empty_weights(include_buffers=False):
             decoder = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust).get_decoder()
     except (OSError, ValueError, ImportError) as error:
-        raise Unsupported(f"transformers can't build it ({type(error).__name__})") from error
+        first_line = str(error).strip().partition("\n")[0]
+        raise Unsupported(f"transformers can't build it ({type(error).__name__}: {first_line})") from error
     return decoder.eval()
