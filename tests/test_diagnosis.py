@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from commands import small_job
@@ -5,6 +7,7 @@ from draftline.errors import RunFailed, ServerFault
 from draftline.hidden_states.sources import ChildServer
 from draftline.system.known_failures import KNOWN, explain, recognise
 from draftline.system.logs import LogFollower, error_excerpt
+from draftline.system.processes import Child
 
 SIGNS = [
     ("ValueError: Hybrid KV cache manager is disabled but failed to convert the KV cache specs", "hybrid"),
@@ -16,12 +19,13 @@ SIGNS = [
     ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "train.pack_anchors"),
     ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate", "out of RAM"),
     ("[rank1]:[E ProcessGroupNCCL.cpp:684] [Rank 1] Watchdog caught collective operation timeout", "NCCL_P2P_DISABLE"),
+    ("The server was not ready in 3600 s.\n  INFO [pynccl.py:113] vLLM is using nccl==2.28.9", "NCCL_P2P_DISABLE"),
     ("Worker 2 was killed by SIGKILL.", "dmesg"),
     ("BrokenPipeError: [Errno 32] Broken pipe", "first error in the log"),
 ]
 
 
-@pytest.mark.parametrize(("sign", "advice"), SIGNS)
+@pytest.mark.parametrize(("sign", "advice"), [pair for pair in SIGNS if "\n" not in pair[0]])
 def test_a_failure_is_translated_though_buried_under_those_that_it_caused(tmp_path, sign, advice):
     log = tmp_path / "server.log"
     noise = ["INFO loading"] * 50
@@ -58,3 +62,37 @@ def test_a_log_is_followed_in_whole_plain_lines(tmp_path):
     assert follower.new_lines() == ["100%", ""]
     log.write_bytes(b"10%\r100%\n\nhalf \xff\n")
     assert follower.new_lines() == ["half \ufffd"]
+
+
+def test_a_start_that_hangs_is_blamed_on_nccl_only_if_the_log_ends_there():
+    late = "The server was not ready in 3600 s. From server.log:\n  INFO [pynccl.py:113] vLLM is using nccl==2.28.9"
+    assert "Waiting longer will not help" in explain(late)
+    assert explain(loading := f"{late}\n  INFO Loading safetensors checkpoint shards: 40%") == loading
+
+
+@pytest.mark.parametrize(
+    "errors",
+    [
+        ["ModuleNotFoundError: No module named 'flashinfer'"],
+        ["AssertionError"],
+        ["Exception: no kernel"],
+        ["KeyError: 'sm_120'", "The above exception was the direct cause of this one:", "ValueError: no kernel"],
+    ],
+)
+def test_vllm_s_cause_is_shown_in_place_of_its_outer_traceback(tmp_path, errors):
+    """The lines have the forms that vLLM 0.32 writes when its worker fails to start."""
+    log = tmp_path / "server.log"
+    log.write_text("(Worker pid=3) ERROR 01-02 03:04:05 [core.py:1] torch.OutOfMemoryError: in an earlier start")
+    assert Child("", ["this"], os.environ, log).process.wait() == 0
+    causes = [f"(Worker pid=7) ERROR 01-02 03:04:05 [multiproc_executor.py:953] {error}" for error in errors]
+    lines = [
+        "(APIServer pid=5) WARNING 01-02 03:04:05 [import_utils.py:9] ImportError: an optional kernel",
+        "OSError: a library's harmless traceback",
+        *causes,
+        "(EngineCore pid=6) ERROR 01-02 03:04:05 [core.py:1510] Exception: It failed. See stack trace for root cause.",
+        *['  File "vllm/v1/engine/utils.py", line 1431, in wait_for_engine_startup'] * 30,
+        "RuntimeError: Engine core initialization failed. See root cause above.",
+        "draftline: vLLM ended with status 1.",
+    ]
+    log.write_text(log.read_text() + "\n".join(lines))
+    assert error_excerpt(log).split("\n  ")[1:] == [*(c for c in causes if "above" not in c), "...", lines[-1]]

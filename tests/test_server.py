@@ -22,6 +22,7 @@ from draftline.config import load_config
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
@@ -107,6 +108,16 @@ def test_states_match_transformers(served):
     assert not list(served.volume.folder.iterdir())
 
 
+def test_the_parity_check_passes_and_fills_vllm_s_batches(served):
+    cpu = torch.device("cpu")
+    check = ParityCheck.of(served.job, list(range(10, 110)), cpu, lambda _: None)
+    result = check.check_servers([served.client], load_shared(served.job.target, cpu, torch.float32))
+    if served.job.config.server.engine == "vllm":
+        assert re.match(rf"The states of {MAX_TOKENS} tokens match .* alone and in a batch of 8 requests", result)
+    else:
+        assert result.startswith("The states of 100 tokens match")
+
+
 def test_generated_text_is_the_target_s_own(served):
     prompt = list(range(20, 50))
     tokens, states_path = served.client.generate(prompt, 12)
@@ -159,13 +170,14 @@ def test_the_fused_convolution_equals_torch_s():
 
 
 def test_on_cuda_vllm_is_stock_and_gets_no_expandable_segments(tmp_path, hybrid):
-    job = small_job(tmp_path, hybrid, run={"device": "cuda"}, server={"engine": "vllm", "env": {"NCCL_P2P_DISABLE": 1}})
+    job = small_job(tmp_path, hybrid, run={"device": "cuda"}, server={"engine": "vllm", "tensor_parallel": 2})
     arguments = " ".join(vllm_engine.arguments(job))
     assert '"kv_connector": "ExampleHiddenStatesConnector"' in arguments
     assert "draftline.serve" not in arguments
-    assert "--disable-custom-all-reduce" in arguments
+    assert "--disable-custom-all-reduce" in vllm_engine.common_arguments(job)  # `bench` and `serve` use these too.
     environment = vllm_engine.environment(job, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "A": "b"})
     assert ("PYTORCH_CUDA_ALLOC_CONF" in environment, environment["A"]) == (False, "b")
+    assert (environment["VLLM_ALLREDUCE_USE_SYMM_MEM"], environment["VLLM_ALLREDUCE_USE_FLASHINFER"]) == ("0", "0")
 
 
 VLLM_S_READING = """
@@ -187,6 +199,8 @@ print(json.dumps([
     config.cache_config.enable_prefix_caching,
     bool(config.scheduler_config.disable_hybrid_kv_cache_manager),
     config.kv_transfer_config.kv_connector,
+    arguments.disable_custom_all_reduce,
+    arguments.compilation_config.pass_config.fuse_allreduce_rms,
 ]))
 """
 
@@ -201,4 +215,4 @@ def test_the_reference_job_s_arguments_pass_vllm_s_own_parser_and_checks(tmp_pat
     job = resolve(config, Placement(("0", "1"), tuple("234567")))
     command = [sys.executable, "-c", VLLM_S_READING, "serve", *vllm_engine.arguments(job)]
     reading = json.loads(must(*command, env=vllm_engine.environment(job, os.environ)).splitlines()[-1])
-    assert reading == [[2, 17, 32, 47, 62, 64], 2, 8256, False, False, "ExampleHiddenStatesConnector"]
+    assert reading == [[2, 17, 32, 47, 62, 64], 2, 8256, False, False, "ExampleHiddenStatesConnector", True, False]

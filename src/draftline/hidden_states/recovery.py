@@ -3,14 +3,27 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftline.errors import RetryableError
 from draftline.hidden_states.pool import Pool, StateClient
 from draftline.hidden_states.volume import OrphanCleanup
+from draftline.runs.folder import RunFolder
 
 _FAILING_SECONDS = 60  # the time limit for a server that reports itself healthy, and so is not loading
 _LONGEST_PAUSE = 2.0
+
+
+def hang_report(folder: RunFolder, port: int) -> Path:
+    """Returns the file by which a client asks for a restart of the run's own server on this port."""
+    return folder.log("server").with_name(f".unanswered-{port}")
+
+
+def report_hang(folder: RunFolder, port: int) -> None:
+    with suppress(OSError):  # On a full disk, the request's own failure is still reported.
+        hang_report(folder, port).touch()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draftline.errors import RunFailed
 from draftline.hidden_states.client import Client
+from draftline.hidden_states.recovery import hang_report
 from draftline.jobs import placement
 from draftline.jobs.job import Job
 from draftline.runs.folder import RunFolder
@@ -34,7 +35,8 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
                 env["VLLM_CACHE_ROOT"] = str(cache)
                 command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
                 start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
-                services.append(Service(start, client.is_ready, job.config.server.restarts, say))
+                report = hang_report(job.folder, port)
+                services.append(Service(start, client.is_ready, job.config.server.restarts, say, report))
             while True:
                 for service in [service for service in services if service.has_ended()]:
                     if not service.has_served or len(services) == 1:

@@ -13,6 +13,10 @@ from draftline.target.taps import to_state_ids
 DEFAULT_TEXT_SEQUENCES = 128
 # These are for timing. A cached prefix would take no time, and a checkpoint's penalties would change the text.
 DETERMINISTIC_FLAGS = ("--no-enable-prefix-caching", "--generation-config=vllm")
+# vLLM has all-reduces of its own. They use peer-to-peer paths that NCCL may avoid, so the doctor never tries them, and
+# they ignore NCCL_P2P_DISABLE. On some PCIe nodes they hang. These settings leave every all-reduce to NCCL.
+_NCCL_ONLY_FLAGS = ("--disable-custom-all-reduce", '--compilation-config={"pass_config":{"fuse_allreduce_rms":false}}')
+_NCCL_ONLY_VARIABLES = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
 
 def start_vllm(arguments: Sequence[str], environment: Mapping[str, str], log: Path | None = None) -> Child:
@@ -79,8 +83,8 @@ def common_arguments(job: Job) -> list[str]:
         flags.append("--language-model-only")
     if job.config.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
-    elif (dict(os.environ) | server.env).get("NCCL_P2P_DISABLE") == "1":
-        flags.append("--disable-custom-all-reduce")  # vLLM's own all-reduce ignores that variable.
+    elif server.tensor_parallel > 1:
+        flags += _NCCL_ONLY_FLAGS
     return flags
 
 
@@ -99,6 +103,8 @@ def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if job.config.run.device == "cpu":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    elif job.config.server.tensor_parallel > 1:
+        defaults |= _NCCL_ONLY_VARIABLES
     # vLLM refuses expandable segments when any connector is in use.
     kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}
     return defaults | kept

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from draftline.system.known_failures import recognise
 
-_ERROR = re.compile(r"(^|[\])] )[\w.]+Error: ")  # the last line of a traceback, after any logger prefix
+RESTART_MARK = "--- A new start ---"  # It separates one process's output from that of an earlier one in the same log.
+# This is the last line of a traceback, after any logger's prefix.
+_EXCEPTION = re.compile(r"(^|[\])] )[\w.]*(Error|Exception)(: |$)")
+_HARMLESS = re.compile(r"^(\(.*?\) )?(WARNING|INFO|DEBUG) ")  # vLLM logs the tracebacks of optional imports too.
+_LOGGED_ERROR = re.compile(r"^(\(.*?\) )?ERROR ")
+_SECOND_HAND = re.compile(r"See (root cause|stack trace)")  # vLLM's outer processes only point to the real error.
+_CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -38,13 +44,33 @@ def error_excerpt(log: Path, count: int = 8) -> str:
     vLLM's processes fail one after another, so the last lines alone often do not show the cause.
     """
     lines = tail(log, 2**20)
-    earlier, last = lines[:-count], lines[-count:]
-    causes = [line for line in earlier if _ERROR.search(line)][:1]
-    if (known := recognise("\n".join(earlier))) and known[1] not in causes:
+    if RESTART_MARK in lines:
+        lines = lines[len(lines) - lines[::-1].index(RESTART_MARK) :]
+    causes, last = _first_failure(lines), lines[-count:]
+    if causes and any(map(_SECOND_HAND.search, last)):
+        last = last[-1:]
+    if (known := recognise("\n".join(lines))) and known[1] not in causes:
         causes.append(known[1])
-    if causes:
-        causes.append("...")
-    return "\n  ".join([f" From {log}:", *causes, *last]) if last else ""
+    causes = [line for line in causes if line not in last]
+    return "\n  ".join([f" From {log}:", *causes, *["..."] * bool(causes), *last]) if last else ""
+
+
+def _first_failure(lines: list[str]) -> list[str]:
+    """Returns the first exception that matters, and those that it has led to in the same traceback."""
+    found = [
+        index
+        for index, line in enumerate(lines)
+        if _EXCEPTION.search(line) and not _HARMLESS.match(line) and not _SECOND_HAND.search(line)
+    ]
+    # A process that dies logs why. A library may have printed a harmless traceback before that.
+    found = [index for index in found if _LOGGED_ERROR.match(lines[index])] or found
+    chain = found[:1]
+    for index in found[1:]:
+        if any(words in line for line in lines[chain[-1] : index] for words in _CHAINED):
+            chain.append(index)
+        else:
+            break
+    return [lines[index] for index in chain]
 
 
 def _plain_lines(output: bytes) -> list[str]:

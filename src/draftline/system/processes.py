@@ -12,7 +12,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FrameType
 
-from draftline.system.logs import error_excerpt
+import psutil
+
+from draftline.system.logs import RESTART_MARK, error_excerpt
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
@@ -25,6 +27,9 @@ class Child:
         self.name, self.log = name, log
         with ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
+            if output and output.tell():
+                output.write(f"\n{RESTART_MARK}\n".encode())
+                output.flush()
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", *module],  # -P keeps the working folder off sys.path.
                 env=env,
@@ -53,6 +58,14 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
+    def kill_with_descendants(self) -> None:
+        """Kills a process that hangs. Its descendants may hang too, and some are in other process groups."""
+        with suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.stop(grace_seconds=0)
+
     @property
     def ending(self) -> str:
         status = self.process.returncode
@@ -65,29 +78,47 @@ class Child:
 
 
 class Service:
-    """A child that is restarted when it ends, up to `restarts` times. It is not restarted if it was never ready."""
+    """A child that is restarted when it ends or hangs, up to `restarts` times, but not if it was never ready.
+
+    A server can hang and still pass its health check. So its clients judge that, and make the file `hang_report`.
+    """
 
     def __init__(
-        self, start: Callable[[], Child], is_ready: Callable[[], bool], restarts: int, say: Callable[[str], None]
+        self,
+        start: Callable[[], Child],
+        is_ready: Callable[[], bool],
+        restarts: int,
+        say: Callable[[str], None],
+        hang_report: Path | None = None,
     ) -> None:
         self._start, self._is_ready, self._restarts, self._log = start, is_ready, restarts, say
+        self._hang_report, self._is_loading = hang_report, True
         self.child, self.has_served = start(), False
 
     def has_ended(self) -> bool:
-        """Returns whether the service has ended permanently. If the child has ended and may be restarted, restarts it.
+        """Returns whether the service has ended permanently. If the child needs a restart and may have one, does that.
 
         Call this often, and from the main thread, because a child ends when the thread that started it ends.
         """
-        if self.child.exit_status is None:
-            self.has_served = self.has_served or self._is_ready()
-            return False
-        if not (self.has_served and self._restarts):
-            return True
-        self._restarts -= 1
-        self._log(f"{self.child.ending} Starting it again; server.restarts allows {self._restarts} more after this.")
-        self.child.stop(grace_seconds=0)
-        self.child = self._start()
+        if self.child.exit_status is not None:
+            if not (self.has_served and self._restarts):
+                return True
+            self._restart(self.child.ending)
+        elif self._is_loading:
+            if self._is_ready():
+                self.has_served, self._is_loading = True, False
+                if self._hang_report:  # Any report so far is about an earlier process.
+                    self._hang_report.unlink(missing_ok=True)
+        elif self._restarts and self._hang_report and self._hang_report.exists():
+            self.child.kill_with_descendants()
+            self._restart(f"{self.child.name} left a request unanswered for its whole time limit, and was killed.")
         return False
+
+    def _restart(self, cause: str) -> None:
+        self._restarts -= 1
+        self._log(f"{cause} Starting it again; server.restarts allows {self._restarts} more after this.")
+        self.child.stop(grace_seconds=0)
+        self.child, self._is_loading = self._start(), True
 
 
 def stop_with_parent() -> None:
