@@ -63,6 +63,18 @@ def test_packing_changes_neither_loss_nor_gradients(target, step, max_tokens, ma
     torch.testing.assert_close(loss_and_gradients(step, packs), whole, rtol=1e-4, atol=1e-4)
 
 
+def test_bucketed_packs_have_few_shapes_and_the_same_gradients(target, step):
+    spec = step.drafter.spec
+    packer = Packer(spec, 4096, 2048, sparse=True, bucketed=True)
+    packs = [packer.pack(random_examples(target, spec, [length, 30])) for length in range(60, 400, 20)]
+    assert len({tuple(tensor.shape for tensor in pack.tensors()) for pack in packs}) == 2
+    dense_masks = tuple(mask._replace(tiles=()) for mask in packs[0].masks)
+    plain = Packer(spec, 4096, 2048).pack(random_examples(target, spec, [60, 30]))
+    torch.testing.assert_close(
+        *(loss_and_gradients(step, [p]) for p in (packs[0]._replace(masks=dense_masks), plain)), rtol=1e-4, atol=1e-4
+    )
+
+
 def test_padding_to_tiles_changes_neither_loss_nor_gradients(target, step):
     spec = step.drafter.spec
     examples = random_examples(target, spec, [50, 31])
@@ -109,12 +121,14 @@ def test_tiles_are_those_of_the_dense_mask(target, lengths, block_size, layer):
         assert listed == [row.nonzero()[:, 0].tolist() for row in grid]
 
 
+@pytest.mark.parametrize(("biased", "top_k"), [(False, 1), (True, 1), (False, 5)])
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_the_fused_head_equals_the_plain_one(monkeypatch, loss):
+def test_the_fused_head_equals_the_plain_one(monkeypatch, loss, biased, top_k):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1000)
     torch.manual_seed(0)
-    hidden, weight, scale = torch.randn(37, 16, requires_grad=True), torch.randn(90, 16), torch.rand(37)
+    hidden, weight, scale = torch.randn(37, 16, requires_grad=True), torch.randn(90, 16) / 2, torch.rand(37)
     teacher = torch.randn(37, 16) if loss.needs_distribution else torch.randint(90, (37,))
+    bias = head.LowRankBias(*(torch.randn(rows, 3, requires_grad=True) for rows in (37, 90))) if biased else None
     rows = []
 
     def kernel(logits, wanted):
@@ -122,13 +136,24 @@ def test_the_fused_head_equals_the_plain_one(monkeypatch, loss):
         return head.loss_kernel(loss)(logits, wanted)
 
     results = []
-    for losses, choices in (
-        head.FusedHead(weight, loss, kernel)(hidden, teacher),
-        head.PlainHead(weight, loss)(hidden, teacher),
-    ):
-        results.append((losses, choices, torch.autograd.grad((losses * scale).sum(), hidden)))
+    for apply in (head.FusedHead(weight, loss, kernel), head.PlainHead(weight, loss)):
+        scores = apply(hidden, teacher, bias, top_k)
+        results.append((scores, torch.autograd.grad((scores.losses * scale).sum(), [hidden, *(bias or ())])))
     torch.testing.assert_close(*results)
     assert rows == [10, 9, 9, 9]
+
+
+@pytest.mark.parametrize("columns", [20, 97, 4096])
+def test_the_search_by_groups_finds_the_largest_logits(columns):
+    logits = torch.randn(50, columns, generator=torch.Generator().manual_seed(0))
+    logits[0, :16] += 100  # All of this row's winners are in one group.
+    assert torch.equal(head.top_tokens(logits, 16), logits.topk(16).indices)
+
+
+@pytest.mark.parametrize("loss", ["kl", "tv", "lk"])
+def test_a_slot_s_acceptance_is_the_chance_that_speculative_sampling_accepts_it(loss):
+    q, p = torch.tensor([[0.7, 0.2, 0.1]]), torch.tensor([[0.1, 0.5, 0.4]])
+    assert head.PlainHead(torch.eye(3), LOSSES[loss])(q.log(), p.log()).acceptance.item() == pytest.approx(0.4)
 
 
 def test_the_chain_skips_the_anchors_that_a_round_accepts():

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, random_drafter, small_spec
+from draftline.drafter.architectures.dflash2 import DFlash2
+from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.formats import format_for, read_spec, to_config
 from draftline.drafter.spec import LayerAttention
 from draftline.drafter.step import Objective, Step
@@ -76,6 +78,21 @@ def test_vllm_reads_the_attention_that_was_trained_and_others_configs_as_we_do(t
             folder = save_config(new_folder(), small_spec(target, layers=layers), target, form)
             assert vllm_s_reading(folder) == read_spec(folder, target).layers == layers
 
+    # vLLM looks for each architecture's settings in another place.
+    for architecture, layers, form in product(
+        (DFlash2(selector_rank=7), DSpark(markov_rank=7), DSpark(markov_rank=7, sample_from_anchor=False)),
+        ((SLIDING, FULL), (SLIDING_CAUSAL, SLIDING_CAUSAL)),
+        ("speculators", "z-lab"),
+    ):
+        spec = small_spec(target, layers=layers, architecture=architecture)
+        config = get_config(folder := save_config(new_folder(), spec, target, form), trust_remote_code=False)
+        settings = config.dflash_config if architecture.name == "dflash2" else vars(config)
+        assert architecture.model_dump().items() <= settings.items()
+        assert (settings["target_layer_ids"], settings["mask_token_id"]) == ([1, 3], 3)
+        assert config.architectures == [architecture.model_class]
+        assert tuple(LayerAttention(*qwen3_dflash._resolve_layer_attention(config, i)) for i in range(2)) == layers
+        assert read_spec(folder, target) == spec
+
     dflash = {"mask_token_id": 3, "target_layer_ids": [1, 3]}
     for layers, form, changes in [
         ((SLIDING, FULL), "speculators", {"sliding_window_non_causal": False}),
@@ -90,7 +107,9 @@ def test_vllm_reads_the_attention_that_was_trained_and_others_configs_as_we_do(t
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "architectures is"),
+        ({"architectures": ["Eagle3DraftModel"]}, "architectures is"),
+        ({"sample_from_anchor": True}, "sample_from_anchor is True"),
+        ({"architectures": ["Qwen3DSparkModel"], "markov_head_type": "rnn"}, "markov_head_type is rnn"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_type is yarn"),
         ({"partial_rotary_factor": 0.25}, "partial_rotary_factor is 0.25"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is yarn"),

@@ -39,10 +39,13 @@ def test_the_quantised_head_follows_the_plain_one(monkeypatch, loss):
     torch.manual_seed(0)
     hidden, weight = torch.randn(37, 64, requires_grad=True), torch.randn(480, 64) / 8
     teacher = torch.randn(37, 64) if loss.needs_distribution else torch.randint(480, (37,))
-    rough = head.FusedHead(weight, loss, head.loss_kernel(loss, in_fp8=True), fp8.Head(weight))(hidden, teacher)[0]
-    exact = head.PlainHead(weight, loss)(hidden, teacher)[0]
+    bias = head.LowRankBias(*((torch.randn(rows, 4) / 2).requires_grad_() for rows in (37, 480)))
+    fused = head.FusedHead(weight, loss, head.loss_kernel(loss, in_fp8=True), fp8.Head(weight))
+    rough, exact = (apply(hidden, teacher, bias).losses for apply in (fused, head.PlainHead(weight, loss)))
     assert 0 < relative_error(rough, exact) < 0.03
-    assert relative_error(*(torch.autograd.grad(losses.sum(), hidden)[0] for losses in (rough, exact))) < 0.08
+    gradients = (torch.autograd.grad(losses.sum(), [hidden, *bias]) for losses in (rough, exact))
+    # The gradient of the total variation jumps where q crosses p, so rounding moves it more.
+    assert max(map(relative_error, *gradients)) < (0.25 if loss.at_serving_temperature else 0.08)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import psutil
@@ -34,6 +34,7 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter import fp8, head
+from draftline.drafter.architectures import architecture_class
 from draftline.drafter.formats import read_spec
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
@@ -45,6 +46,7 @@ from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
+from draftline.train.graphs import GraphedStep, forward_backward
 from draftline.train.loop import learning_rate
 from draftline.train.plan import DataPlan
 
@@ -123,6 +125,35 @@ def test_fp8_follows_bf16_s_gradients_and_is_off_while_scoring(target, spec, los
     with torch.no_grad():
         scores = [step.eval()(next(packer.packs(examples)).to(step.head.device)).loss.item() for step in steps]
     assert scores[1] == pytest.approx(scores[0], rel=1e-6)
+
+
+@pytest.mark.parametrize(("architecture", "loss"), [("dflash2", "lk"), ("dspark", "ce")])
+def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_one(target, spec, architecture, loss):
+    torch.compiler.reset()
+    spec = replace(spec, architecture=architecture_class(architecture)())
+    drafter, scale = random_drafter(spec).to(torch.bfloat16), torch.ones((), device="cuda")
+    plain, tuned = (make_step(target, drafter, torch.bfloat16, fast, loss, fast) for fast in (False, True))
+    packer, graphed = Packer(spec, 8192, 512, sparse=True, bucketed=True), GraphedStep()
+    loss_and_gradients(tuned, [packer.blank(torch.bfloat16, 8192, 512)])
+
+    def run(how, pack):
+        tuned.zero_grad(set_to_none=False)
+        total = how(tuned, pack.to(scale.device), scale)[0].item()
+        return total, {name: weight.grad.clone() for name, weight in tuned.drafter.named_parameters()}
+
+    for seed in range(6):  # Each of two shapes is run as it is, then captured, and then replayed.
+        examples = random_examples(target, spec, [900, 41, 333][: 2 + seed % 2], dtype=torch.bfloat16, seed=seed)
+        (replayed_loss, replayed), (direct_loss, direct) = (
+            run(how, packer.pack(examples)) for how in (graphed, forward_backward)
+        )
+        assert replayed_loss == pytest.approx(direct_loss, rel=1e-4)
+        assert max((replayed[name] - g).norm() / g.norm().clamp(min=1e-9) for name, g in direct.items()) < 0.02
+    assert len(graphed._graphs) == 2
+    exact_loss, exact = loss_and_gradients(plain, Packer(spec, 8192, 512).packs(examples))
+    errors = {name: relative_error(replayed[name], gradient) for name, gradient in exact.items()}
+    print(architecture, replayed_loss / exact_loss, sorted(errors.items(), key=lambda pair: -pair[1])[:5])
+    assert replayed_loss == pytest.approx(exact_loss, rel=0.03)
+    assert relative_error(*(torch.cat([g.flatten() for g in side.values()]) for side in (replayed, exact))) < 0.5
 
 
 def test_the_cast_kernel_equals_torch_s_cast_in_both_layouts():

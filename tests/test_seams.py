@@ -32,22 +32,26 @@ from draftline.target.shared import load_shared
 from draftline.train.optimizers import OPTIMIZERS, OptimizerSpec
 
 CPU = torch.device("cpu")
-TOTAL_VARIATION = Loss(
+BRIER = Loss(
     needs_distribution=True,
-    value=lambda log_q, log_p: (log_q.exp() - log_p.exp()).abs().sum(-1) / 2,
-    gradient=lambda q, p: q * ((q - p).sign() - (q * (q - p).sign()).sum(-1, keepdim=True)) / 2,
-    confidence=lambda losses: 1 - losses,
+    value=lambda log_q, log_p: (log_q.exp() - log_p.exp()).square().sum(-1) / 2,
+    gradient=lambda q, p: q * (q - p - (q * (q - p)).sum(-1, keepdim=True)),
 )
-MOMENTUM = OptimizerSpec(lambda groups, config: torch.optim.SGD(groups, momentum=0.9), ("momentum_buffer",), 4)
+MOMENTUM = OptimizerSpec(lambda groups, config: torch.optim.SGD(groups, momentum=0.9), 4)
 
 
 @pytest.fixture
 def job(tmp_path, dense, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "toy", "toy_architecture.Toy")
-    monkeypatch.setitem(LOSSES, "tv", TOTAL_VARIATION)
+    monkeypatch.setitem(LOSSES, "brier", BRIER)
     monkeypatch.setitem(OPTIMIZERS, "sgd", MOMENTUM)
     drafter = {"architecture": "toy", "options": {"rank": 3}}
-    return small_job(tmp_path, dense, drafter=drafter, train={"loss": "tv", "optimizer": "sgd", "clip_norm": 1e9})
+    return small_job(
+        tmp_path,
+        dense,
+        drafter=drafter,
+        train={"loss": "brier", "optimizer": "sgd", "clip_norm": 1e9, "lr": 1, "upgrade_lr": 10},
+    )
 
 
 @pytest.fixture
@@ -93,7 +97,8 @@ def test_each_architecture_counts_its_weights_and_has_names_of_its_own(job, name
     assert [architecture_class(key).model_class for key in ARCHITECTURES].count(architecture.model_class) == 1
     shared = to_config(small_spec(target), target, "float32", "speculators")
     shared |= to_config(small_spec(target), target, "float32", "z-lab")["dflash_config"]
-    assert not architecture.model_fields.keys() & shared.keys()  # Its options are stored beside these keys.
+    # Its options are stored beside these keys.
+    assert not architecture.model_fields.keys() & shared.keys() - {"sample_from_anchor"}
 
 
 def test_an_architecture_that_inherits_its_names_is_refused():
@@ -106,7 +111,7 @@ def test_an_architecture_that_inherits_its_names_is_refused():
 def test_a_new_loss_has_the_same_gradient_in_the_fused_head_as_through_autograd():
     torch.manual_seed(0)
     hidden, weight, teacher = torch.randn(7, 16, requires_grad=True), torch.randn(90, 16) / 4, torch.randn(7, 16)
-    heads = FusedHead(weight, TOTAL_VARIATION, loss_kernel(TOTAL_VARIATION)), PlainHead(weight, TOTAL_VARIATION)
+    heads = FusedHead(weight, BRIER, loss_kernel(BRIER)), PlainHead(weight, BRIER)
     torch.testing.assert_close(*(torch.autograd.grad(head(hidden, teacher)[0].sum(), hidden) for head in heads))
 
 

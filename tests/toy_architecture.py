@@ -3,6 +3,8 @@
 It drafts from the anchor's slot too, and corrects each slot by a low-rank bias that depends on the anchor's token.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveInt
 from torch import nn
@@ -14,7 +16,7 @@ from draftline.drafter.model import Drafter
 
 class Toy(DFlash, frozen=True):
     name, title, model_class, vllm_method = "toy", "Toy", "ToyDraftModel", "toy_method"
-    sample_from_anchor = True
+    drafts_from_anchor: ClassVar[bool] = True
 
     rank: PositiveInt = 8
 
@@ -31,17 +33,13 @@ class ToyDrafter(Drafter):
         rank = spec.architecture.rank
         self.bias = nn.Sequential(nn.Embedding(spec.vocab_size, rank), nn.Linear(rank, spec.vocab_size, bias=False))
 
-    def corrected_logits(self, pack, hidden, head):
+    def corrected_logits(self, pack, drafted):
         bias = self.bias(pack.tokens[:: self.spec.block_size])
-        return hidden.detach() @ head.T + bias.repeat_interleave(self.spec.speculative_tokens, 0)
+        return drafted.hidden.detach() @ drafted.head.T + bias.repeat_interleave(self.spec.speculative_tokens, 0)
 
-    def extra_loss(self, pack, hidden, head, labels):
-        return F.cross_entropy(self.corrected_logits(pack, hidden, head), labels, reduction="none")
+    def extra_loss(self, pack, drafted, labels, acceptance):
+        return F.cross_entropy(self.corrected_logits(pack, drafted), labels, reduction="none")
 
     @torch.no_grad()
-    def propose(self, pack, hidden, head, greedy):
-        return self.corrected_logits(pack, hidden, head).argmax(-1)
-
-    def parameter_groups(self):
-        backbone = [weight for name, weight in self.named_parameters() if not name.startswith("bias.")]
-        return {1.0: backbone, 10.0: list(self.bias.parameters())}
+    def propose(self, pack, drafted):
+        return self.corrected_logits(pack, drafted).argmax(-1)

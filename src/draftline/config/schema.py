@@ -252,6 +252,7 @@ class HandoffConfig(Section):
     offline: Path | None = None
     quota: ByteSize = AUTO
     fp8: bool = False
+    gpu_cache: bool = True
     requests: PositiveInt = 32
     timeout_seconds: PositiveFloat = 600
     recovery_seconds: PositiveFloat = AUTO
@@ -275,11 +276,13 @@ class TrainConfig(Section):
     dpace_alpha: Share = 0.5
     optimizer: Annotated[str, _key_of(OPTIMIZERS)] = "adamw"
     lr: PositiveFloat = AUTO
+    upgrade_lr: PositiveFloat | None = None  # `jobs.warm_start` fills it in for an upgrade.
     warmup_share: Share = 0.04
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
     step: Literal["tuned", "plain"] = AUTO
     fp8: bool = AUTO
+    cuda_graphs: bool = AUTO
     pack_tokens: PositiveInt = AUTO
     pack_anchors: PositiveInt = 512
     validate_every: PositiveInt = 500

@@ -31,4 +31,4 @@ def label_mask(loss_mask: np.ndarray, anchors: np.ndarray, speculative_tokens: i
     Labels stop at the end of the turn, so they never go past the end of the document.
     """
     positions = anchors[:, None] + 1 + np.arange(speculative_tokens)
-    return np.logical_and.accumulate(np.pad(loss_mask, (0, speculative_tokens + 1))[positions], axis=1)
+    return np.logical_and.accumulate(np.append(loss_mask, False).take(positions, mode="clip"), axis=1)

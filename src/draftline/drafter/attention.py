@@ -48,11 +48,17 @@ def plan_mask(
 
 def _plan_tiles(runs: np.ndarray, keys: int) -> tuple[Tensor, ...]:
     """Sorts the tiles into fully masked, partly masked and unmasked ones, without building the mask itself."""
-    edges = np.arange(0, keys, TILE)
-    start, end = runs[:, 0::2, None], runs[:, 1::2, None]  # [slots, 2 runs, 1]
-    by_tile = (-1, TILE, len(edges))
-    overlap = (np.minimum(end, edges + TILE) - np.maximum(start, edges)).max(axis=1).reshape(by_tile)
-    touched, whole = overlap.max(axis=1) > 0, overlap.min(axis=1) == TILE  # [slot tiles, key tiles]
+    start, end = runs[:, 0::2], runs[:, 1::2]  # [slots, 2 runs]
+    slot_tiles, key_tiles = len(runs) // TILE, -(-keys // TILE)
+    row = (np.arange(len(runs)) // TILE * (key_tiles + 1))[:, None]
+
+    def count(first: np.ndarray, past: np.ndarray) -> np.ndarray:
+        """Returns how many runs include each tile: [slot tiles, key tiles]. A run has the tiles in [first, past)."""
+        is_run = (start < end) & (first < past)
+        opened, closed = (np.bincount((row + e)[is_run], minlength=slot_tiles * (key_tiles + 1)) for e in (first, past))
+        return (opened - closed).reshape(slot_tiles, -1).cumsum(1)[:, :-1]
+
+    touched, whole = count(start // TILE, -(-end // TILE)) > 0, count(-(-start // TILE), end // TILE) == TILE
     partial = touched & ~whole
     lists = []
     for grid in (partial, whole, partial.T, whole.T):  # by slot for the forward pass, by key for the backward

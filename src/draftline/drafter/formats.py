@@ -34,6 +34,7 @@ _FIXED = {
     "output_multiplier": 1,
     "final_logit_softcapping": 0,
     "use_aux_hidden_state": True,
+    "markov_head_type": "vanilla",
     **dict.fromkeys(("partial_rotary_factor", "logit_scale", "input_embedding_scale", "attention_value_scale"), 1),
     **dict.fromkeys(("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), False),
 }
@@ -67,20 +68,21 @@ class StoredDrafter(BaseModel, frozen=True):
         if config.get("draftline_format", FORMAT) > FORMAT:
             raise BadInput("This drafter is from a later version of draftline. Upgrade to read it.")
         if "speculators_model_type" in config:
-            settings = config["transformer_layer_config"] | config
+            settings = {"sample_from_anchor": False} | config["transformer_layer_config"] | config
             taps = from_state_ids(config["aux_hidden_state_layer_ids"])
             all_causal = not config.get("sliding_window_non_causal", True)
         else:
-            settings = config | config["dflash_config"]
+            # DSpark's own format has these settings at the top level.
+            nested = config.get("dflash_config", {}) if "target_layer_ids" in config else config["dflash_config"]
+            settings = config | nested
             taps = tuple(settings["target_layer_ids"])
-            all_causal = (
-                config["dflash_config"].get("causal") if config.get("is_causal") is None else config["is_causal"]
-            )
+            all_causal = nested.get("causal") if config.get("is_causal") is None else config["is_causal"]
         settings |= (settings.get("rope_parameters") or {}) | (settings.get("rope_scaling") or {})
         # `type` is the older name of `rope_type`.
         settings["rope_type"] = (settings.get("rope_scaling") or {}).get("type") or settings.get("rope_type")
-        architecture = _stored_architecture(settings.get("architectures"))
-        for key, supported in (_FIXED | {"sample_from_anchor": architecture.sample_from_anchor}).items():
+        architecture = _stored_architecture(settings.get("architectures"), config.get("speculators_model_type"))
+        options = architecture(**{key: settings[key] for key in architecture.model_fields if key in settings})
+        for key, supported in (_FIXED | {"sample_from_anchor": options.drafts_from_anchor}).items():
             if settings.get(key) not in (None, supported):
                 raise BadInput(f"This drafter's {key} is {settings[key]}, and draftline computes only {supported}.")
         if list(taps) != sorted({*taps}):
@@ -90,7 +92,6 @@ class StoredDrafter(BaseModel, frozen=True):
         sliding = marked_sliding if any(marked_sliding) else [bool(settings.get("use_swa"))] * len(marked_sliding)
         # A window of 0 is refused below if any layer slides.
         window = settings.get("swa_window_size") or settings.get("sliding_window") or 0
-        options = architecture(**{key: settings[key] for key in architecture.model_fields if key in settings})
         return cls(
             architecture=architecture.name,
             options=options.model_dump(mode="json"),
@@ -153,7 +154,9 @@ def _checkpoint_config(name: str, target: Target) -> dict[str, Any] | None:
     return to_config(spec, target, "float32")
 
 
-def _stored_architecture(model_classes: list[str] | None) -> type[DFlash]:
+def _stored_architecture(model_classes: list[str] | None, speculators_type: str | None) -> type[DFlash]:
+    if speculators_type in ARCHITECTURES.keys() - {DFlash.name}:  # vLLM goes by this too, whatever the class's name.
+        return architecture_class(str(speculators_type))
     known = []
     for architecture in map(architecture_class, ARCHITECTURES):
         if model_classes in (None, [architecture.model_class]):
@@ -207,7 +210,7 @@ def check_form(form: Form, spec: DrafterSpec, target: Target) -> None:
 def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None = None) -> dict[str, Any]:
     architecture, options = spec.architecture, spec.architecture.model_dump(mode="json")
     window = max(layer.window or 0 for layer in spec.layers) or None
-    causal = [layer.causal for layer in spec.layers]
+    causal, is_dflash_method = [layer.causal for layer in spec.layers], architecture.vllm_method == DFlash.vllm_method
     layers = {
         "model_type": "qwen3",
         "vocab_size": target.vocab_size,
@@ -227,7 +230,7 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
         "sliding_window": window,
         "tie_word_embeddings": False,
     }
-    common = {
+    common: dict[str, Any] = {
         "architectures": [architecture.model_class],
         "block_size": spec.block_size,
         "dtype": dtype,
@@ -235,11 +238,15 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
     }
     if (form or format_for(spec, target)) == "z-lab":
         dflash = {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)} | options
-        if architecture.sample_from_anchor:
+        if architecture.drafts_from_anchor:
             dflash["sample_from_anchor"] = True
+        if not is_dflash_method:  # vLLM's other methods read their settings from the top level.
+            common |= dflash
         # Without `is_causal`, only the sliding layers are causal. vLLM, SGLang and z-lab's own code all read it.
         causality = {"is_causal": causal[0]} if causal != [layer.window is not None for layer in spec.layers] else {}
         return common | layers | causality | {"num_target_layers": target.layers, "dflash_config": dflash}
+    if window and not any(causal) and not is_dflash_method:  # Only for DFlash does vLLM read speculators' own flag.
+        layers["is_causal"] = False
     return common | {
         **options,
         "speculators_model_type": architecture.name,
@@ -253,7 +260,7 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
         "aux_hidden_state_layer_ids": to_state_ids(spec.taps),
         "draft_vocab_size": spec.vocab_size,
         "mask_token_id": spec.mask_token_id,
-        "sample_from_anchor": architecture.sample_from_anchor,
+        "sample_from_anchor": architecture.drafts_from_anchor,
         "sliding_window_non_causal": not any(causal),
         "transformer_layer_config": layers,
     }
@@ -261,7 +268,9 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
 
 def read_spec(name: str, target: Target) -> DrafterSpec:
     """Returns the shape of a stored drafter, after checking that it suits this target."""
-    return _spec_of(StoredDrafter.read(name, target))
+    spec = _spec_of(StoredDrafter.read(name, target))
+    spec.architecture.check(spec, target.vocab_size)
+    return spec
 
 
 def _spec_of(stored: StoredDrafter) -> DrafterSpec:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 _MAX_GRADIENT = torch.finfo(GRADIENTS).max
+GRADIENT_SCALE = 1 / _MAX_GRADIENT  # of the gradient that `quantize` returns
 
 
 class Scaled(NamedTuple):
@@ -68,7 +69,7 @@ class Head:
     def __init__(self, weight: Tensor) -> None:
         self._dtype = weight.dtype
         self._rows, self._columns = Scaled.both_ways(weight, VALUES)
-        self._gradient_scale = torch.tensor(1 / _MAX_GRADIENT, device=weight.device)
+        self._gradient_scale = torch.tensor(GRADIENT_SCALE, device=weight.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return Scaled.of(hidden, VALUES).dot(self._rows, self._dtype, fast=True)

@@ -61,4 +61,8 @@ def _probe(step: Step, dtype: torch.dtype) -> Example:
 
 def _loss_and_gradients(step: Step, pack: Pack) -> tuple[float, tuple[Tensor, ...]]:
     loss = step(pack.to(step.head.device)).loss
-    return loss.item(), torch.autograd.grad(loss, list(step.parameters()))
+    # What an architecture adds is not in FP8, and may start with a gradient of zero, which has no relative error.
+    added = step.drafter.added_weights()
+    return loss.item(), torch.autograd.grad(
+        loss, [w for name, w in step.drafter.named_parameters() if name not in added]
+    )

@@ -4,22 +4,41 @@ Every layer attends from the slots of the blocks to the slots themselves, and to
 target's tapped hidden states, projected to one vector for each token.
 """
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from draftline.drafter import fp8
 from draftline.drafter.attention import AttentionMask, attend
+from draftline.drafter.head import LowRankBias
 from draftline.drafter.pack import Pack
 from draftline.drafter.spec import DrafterSpec
+
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Drafted(NamedTuple):
+    """What the step knows about each slot that drafts a token. Tokens are given as rows of `head`."""
+
+    hidden: Tensor  # [slots, hidden_size], from `Drafter.forward`
+    head: Tensor  # [vocabulary, hidden_size]
+    candidates: Tensor  # [slots, top_k]: the likeliest tokens, best first
+    tokens: Tensor | None = None  # the target's id for each row of `head`, if the drafter has a smaller vocabulary
 
 
 class Drafter(nn.Module):
     """This class implements DFlash, and is the base of the other architectures.
 
-    Another architecture adds its modules in a subclass, and overrides any of `build_layer`, `forward`, `extra_loss`,
-    `propose` and `parameter_groups`. Every weight must get a gradient from every pack, because ZeRO waits for them all.
+    Another architecture adds its modules in a subclass, and overrides any of `top_k`, `build_layer`, `forward`,
+    `logit_bias`, `extra_loss`, `propose` and `compile_with`. Its modules should start out changing nothing, so that a
+    DFlash drafter can be upgraded to it. A training step may be captured in a CUDA graph, so it must never wait for the
+    GPU, as `.item()` does.
     """
+
+    top_k = 1  # how many candidates the head finds for each slot
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
@@ -45,17 +64,35 @@ class Drafter(nn.Module):
     def build_layer(self) -> "Layer":
         return Layer(self.spec)
 
-    def extra_loss(self, pack: Pack, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor | None:
-        """Returns a loss to add to each slot's, or None. `hidden` is from `forward`, and labels are rows of `head`."""
+    def logit_bias(self, pack: Pack) -> LowRankBias | None:
+        """Returns a term to add to the logits, or None. It may depend on `pack.previous`."""
         return None
 
-    def propose(self, pack: Pack, hidden: Tensor, head: Tensor, greedy: Tensor) -> Tensor:
-        """Returns the row of `head` that vLLM would draft in each slot. `greedy` is each slot's own likeliest row."""
-        return greedy
+    def extra_loss(self, pack: Pack, drafted: Drafted, labels: Tensor, acceptance: Tensor) -> Tensor | None:
+        """Returns a loss to add to each slot's, or None. `acceptance` is each slot's chance of being accepted."""
+        return None
 
-    def parameter_groups(self) -> dict[float, list[nn.Parameter]]:
-        """Returns the parameters, by the factor with which their learning rate is multiplied."""
-        return {1.0: list(self.parameters())}
+    def propose(self, pack: Pack, drafted: Drafted) -> Tensor:
+        """Returns the row of the head that vLLM would draft in each slot. It must not read `pack.previous`."""
+        return drafted.candidates[:, 0]
+
+    def compile_with(self, compiled: Compiler) -> None:
+        """Replaces the costly functions with compiled ones. The first dimension of their arguments may vary."""
+        for layer in self.layers:
+            layer.forward = compiled(layer.forward)
+
+    def hidden_matrices(self) -> set[str]:
+        """Returns the names of the matrices that map between hidden vectors, which are those that Muon updates."""
+        return {
+            f"{name}.weight"
+            for name, module in self.named_modules()
+            if isinstance(module, nn.Linear) and module.out_features > 1
+        }
+
+    def added_weights(self) -> set[str]:
+        """Returns the names of the weights that a DFlash drafter does not have."""
+        with torch.device("meta"):
+            return self.state_dict().keys() - Drafter(self.spec).state_dict().keys()
 
     def train_in_fp8(self, on: bool = True) -> None:
         """Turns FP8 training on or off in the layers.

@@ -1,18 +1,19 @@
 """Concatenates documents and their blocks into a pack, which is the input of one forward pass."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from draftline.drafter.anchors import label_mask
 from draftline.drafter.attention import TILE, AttentionMask, plan_mask
 from draftline.drafter.spec import DrafterSpec
+
+_ROW_BUCKETS, _ANCHOR_BUCKETS = 8, 32  # Anchors cost far more than rows, so they are padded less.
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,23 @@ class Pack(NamedTuple):
     teacher_of: Tensor  # [anchors * speculative tokens], indices into teacher_rows
     labels: Tensor | None = None  # shaped like teacher_of; set if every example has labels
     sampled: Tensor | None = None  # shaped like teacher_of: the text's own tokens, if the target sampled them
+    previous: Tensor = torch.empty(0)  # shaped like teacher_of: the text's token just before each drafted one
 
     def to(self, device: torch.device) -> "Pack":
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), self)
+        return self if self.tokens.device == device else self.map(lambda t: t.to(device, non_blocking=True))
+
+    def tensors(self) -> list[Tensor]:
+        """Returns each tensor once, in a fixed order. Layers of the same kind share their mask."""
+        found: list[Tensor] = []
+        self.map(found.append)
+        return found
+
+    def map(self, function: Callable[[Tensor], Any]) -> "Pack":
+        """Applies a function once to each tensor."""
+        masks = {id(mask): mask for mask in self.masks}
+        masks = {key: AttentionMask(*(tuple(map(function, part)) for part in mask)) for key, mask in masks.items()}
+        fields: dict[str, Any] = {name: function(t) for name, t in self._asdict().items() if isinstance(t, Tensor)}
+        return self._replace(masks=tuple(masks[id(mask)] for mask in self.masks), **fields)
 
 
 @dataclass(frozen=True)
@@ -52,17 +67,22 @@ class Packer:
     max_anchors: int
     sparse: bool = False  # whether to pad to whole tiles and plan block-sparse attention
     pinned: bool = False
+    bucketed: bool = False  # whether to pad further, to one of a few shapes, so that CUDA graphs can be replayed
 
     def packs(self, examples: Iterable[Example]) -> Iterator[Pack]:
         """Yields packs that keep the order of the anchors. A document is split only if it has too many for one pack."""
         group: list[Example] = []
+        tokens = anchors = 0
         for example in examples:
             for first in range(0, len(example.anchors), self.max_anchors):
                 part = replace(example, anchors=example.anchors[first : first + self.max_anchors])
-                if group and not self._fits([*group, part]):
+                if group and (
+                    tokens + self._rows(part) > self.max_tokens or anchors + len(part.anchors) > self.max_anchors
+                ):
                     yield self.pack(group)
-                    group = []
+                    group, tokens, anchors = [], 0, 0
                 group.append(part)
+                tokens, anchors = tokens + self._rows(part), anchors + len(part.anchors)
         if group:
             yield self.pack(group)
 
@@ -70,8 +90,9 @@ class Packer:
         block, drafted = self.spec.block_size, self.spec.speculative_tokens
         lengths = [self._rows(example) for example in examples]
         offsets = np.cumsum([0, *lengths])
-        rows = self._padded(int(offsets[-1]), unit=1)
-        padding_anchors = self._padded(count := sum(len(e.anchors) for e in examples), unit=block) - count
+        rows = self._padded(int(offsets[-1]), unit=1, bucket=self.max_tokens // _ROW_BUCKETS)
+        count = sum(len(e.anchors) for e in examples)
+        padding_anchors = self._padded(count, unit=block, bucket=self.max_anchors // _ANCHOR_BUCKETS) - count
 
         def by_anchor(parts: list[np.ndarray]) -> np.ndarray:
             """Concatenates the parts and pads them with zeros. A padding anchor has no context and no labels."""
@@ -88,20 +109,15 @@ class Packer:
         # Slot k's label is what the target predicts one token earlier. Blocks that overlap share labels.
         predicting = anchors[:, None] + np.arange(drafted) * labelled
         teacher_rows, teacher_of = np.unique(predicting.ravel(), return_inverse=True)
+        if self.bucketed:
+            teacher_rows = np.resize(teacher_rows, min(rows, predicting.size))
         masks = {kind: plan_mask(starts, anchors, rows, block, kind, self.sparse) for kind in set(self.spec.layers)}
         known_labels = [e.labels[:length] for e, length in zip(examples, lengths, strict=True) if e.labels is not None]
         labels = np.concatenate(known_labels)[predicting.ravel()] if len(known_labels) == len(examples) else None
 
         text = np.concatenate([e.input_ids[:length] for e, length in zip(examples, lengths, strict=True)])
-        first_states = examples[0].states
-        states = torch.empty(
-            rows, *first_states.shape[1:], dtype=first_states.dtype, device=first_states.device, pin_memory=self.pinned
-        )
-        for example, start, length in zip(examples, offsets, lengths, strict=False):
-            states[start : start + length] = example.states[:length]
-        states[offsets[-1] :] = 0
         pack = Pack(
-            states=states,
+            states=self._joined([e.states[:length] for e, length in zip(examples, lengths, strict=True)], rows),
             positions=torch.from_numpy(np.concatenate(positions)),
             tokens=torch.from_numpy(tokens.ravel()),
             masks=tuple(masks[layer] for layer in self.spec.layers),
@@ -110,8 +126,18 @@ class Packer:
             teacher_of=torch.from_numpy(teacher_of),
             labels=None if labels is None else torch.from_numpy(labels).long(),
             sampled=torch.from_numpy(text[predicting.ravel() + 1]) if examples[0].is_sampled else None,
+            previous=torch.from_numpy(text[predicting.ravel()]),
         )
-        return tree_map_only(Tensor, Tensor.pin_memory, pack) if self.pinned else pack
+        return pack.map(lambda tensor: tensor if tensor.is_cuda else tensor.pin_memory()) if self.pinned else pack
+
+    def _joined(self, parts: list[Tensor], rows: int) -> Tensor:
+        """Concatenates the documents' states on their own device, and pads them with zeros."""
+        first, used = parts[0], sum(map(len, parts))
+        pinned = self.pinned and first.is_cpu
+        states = torch.empty(rows, *first.shape[1:], dtype=first.dtype, device=first.device, pin_memory=pinned)
+        torch._foreach_copy_(states[:used].split(list(map(len, parts))), parts)
+        states[used:] = 0
+        return states
 
     def blank(self, dtype: torch.dtype, tokens: int = 2, anchors: int = 1) -> Pack:
         """Returns a pack with no labels. Its loss is zero, but every weight still gets a gradient."""
@@ -119,20 +145,17 @@ class Packer:
         spread = np.linspace(tokens - 1, 0, anchors, dtype=int)[::-1].copy()
         return self.pack([Example(np.zeros(tokens, int), np.zeros(tokens, bool), states, spread)])
 
-    def _fits(self, examples: Sequence[Example]) -> bool:
-        tokens, anchors = sum(map(self._rows, examples)), sum(len(e.anchors) for e in examples)
-        return tokens <= self.max_tokens and anchors <= self.max_anchors
-
     def _rows(self, example: Example) -> int:
         """Returns how many of the document's rows the pack needs. The rows after the last block are never read."""
         return min(len(example.input_ids), int(example.anchors[-1]) + 1 + self.spec.speculative_tokens)
 
-    def _padded(self, count: int, unit: int) -> int:
-        """Rounds up a count of items, each of `unit` rows, so that they fill whole tiles.
+    def _padded(self, count: int, unit: int, bucket: int) -> int:
+        """Rounds up a count of items, each of `unit` rows, so that they fill whole tiles, and whole buckets if asked.
 
         They fill at least two tiles, because the compiler would specialize on a size of one.
         """
         if not self.sparse:
             return count
         step = TILE // math.gcd(TILE, unit)
+        step *= max(1, bucket // step) if self.bucketed else 1
         return step * math.ceil(max(count, 2 * TILE / unit) / step)

@@ -36,6 +36,7 @@ class DrafterSpec:
     mask_token_id: int
     vocab_size: int  # how many of the target's tokens it can propose
     architecture: DFlash = field(default_factory=DFlash)
+    target_vocab_size: int | None = field(default=None, compare=False)  # None means `vocab_size`.
 
     @classmethod
     def of(cls, config: Config, target: Target) -> Self:
@@ -55,12 +56,18 @@ class DrafterSpec:
             mask_token_id=drafter.mask_token_id,
             vocab_size=drafter.vocab_size,
             architecture=architecture_class(drafter.architecture or DFlash.name)(**drafter.options or {}),
+            target_vocab_size=target.vocab_size,
         )
 
     @property
     def speculative_tokens(self) -> int:
         """The most tokens that the drafter proposes at once, and so the largest `num_speculative_tokens` for vLLM."""
         return self.architecture.speculative_tokens(self)
+
+    @property
+    def input_vocab_size(self) -> int:
+        """How many tokens the drafter can read, which is all of the target's."""
+        return self.target_vocab_size or self.vocab_size
 
     @property
     def parameters(self) -> int:

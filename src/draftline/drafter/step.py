@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from draftline.config import Config
 from draftline.drafter import fp8
-from draftline.drafter.head import FusedHead, PlainHead, best_tokens, loss_kernel
+from draftline.drafter.head import FusedHead, HeadScores, PlainHead, best_tokens, loss_kernel
 from draftline.drafter.losses import LOSSES
-from draftline.drafter.model import Drafter
+from draftline.drafter.model import Drafted, Drafter
 from draftline.drafter.pack import Pack
 from draftline.target.shared import SharedWeights
 
@@ -24,15 +25,24 @@ class Objective:
     position_weights: Literal["dpace", "decay"] = "dpace"
     decay_gamma: float = 7.0
     dpace_alpha: float = 0.5
+    temperature: float | None = None  # at which the target is served
 
-    def weights(self, losses: Tensor, labelled: Tensor) -> Tensor:
-        """Returns weights through which no gradient flows. All three tensors are [anchors, speculative tokens]."""
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        train = config.train
+        return cls(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha, config.data.temperature)
+
+    def weights(self, losses: Tensor, labelled: Tensor, acceptance: Tensor | None = None) -> Tensor:
+        """Returns weights through which no gradient flows. All the tensors are [anchors, speculative tokens].
+
+        `acceptance` is each slot's chance of being accepted. Without it, the losses must be cross-entropies.
+        """
         if self.position_weights == "decay":
             return labelled * torch.exp(-torch.arange(losses.shape[1], device=losses.device) / self.decay_gamma)
         # Under D-PACE, a slot's weight is the expected number of accepted tokens from that slot on.
-        # A smoothed confidence serves as each slot's chance of acceptance.
-        confidence = self.dpace_alpha + (1 - self.dpace_alpha) * LOSSES[self.loss].confidence(losses.detach())
-        reached = confidence.cumprod(1) * labelled
+        # The chances are smoothed, so that the late slots of a poor drafter learn too.
+        acceptance = (-losses.detach()).exp() if acceptance is None else acceptance
+        reached = (self.dpace_alpha + (1 - self.dpace_alpha) * acceptance).cumprod(1) * labelled
         return reached.flip(1).cumsum(1).flip(1)
 
 
@@ -61,8 +71,7 @@ class Step(nn.Module):
         self._exact_head: PlainHead | FusedHead = PlainHead(self.head, self._loss)
         if tuned:
             self._exact_head = FusedHead(self.head, self._loss, _compiled(loss_kernel(self._loss)))
-            for layer in drafter.layers:
-                layer.forward = _compiled(layer.forward)
+            drafter.compile_with(_compiled)
         self.train_in_fp8(in_fp8)
 
     def train_in_fp8(self, on: bool) -> None:
@@ -84,14 +93,15 @@ class Step(nn.Module):
         labels = pack.labels
         if labels is None:
             labels = self.labels(pack.states[pack.teacher_rows, -1])[pack.teacher_of]
-        teacher = self._target_head_input(pack)[pack.teacher_of] if self._loss.needs_distribution else labels
-        losses, choices = (self._training_head if self.training else self._exact_head)(hidden, teacher)
+        losses, candidates, acceptance = self._score(pack, hidden, labels)
+        drafted = Drafted(hidden, self.head, candidates, self.draft_tokens)
         losses = losses.view_as(pack.labelled)
-        weights = self.objective.weights(losses, pack.labelled)
-        if (extra := self.drafter.extra_loss(pack, hidden, self.head, labels)) is not None:
+        weights = self.objective.weights(losses, pack.labelled, acceptance.view_as(losses))
+        if (extra := self.drafter.extra_loss(pack, drafted, labels, acceptance)) is not None:
             losses = losses + extra.view_as(losses)
+        choices = candidates[:, 0]
         if not self.training:
-            choices = self.drafter.propose(pack, hidden, self.head, choices)
+            choices = self.drafter.propose(pack, drafted)
             if self.draft_tokens is not None:
                 # Scoring compares with the target's true choice, which may be outside the draft vocabulary.
                 choices = self.draft_tokens[choices]
@@ -99,6 +109,15 @@ class Step(nn.Module):
             labels = labels if pack.sampled is None else pack.sampled
         correct = (choices == labels).view_as(pack.labelled) & pack.labelled
         return Scores((losses * weights).sum(), correct.cumprod(1).sum(1))
+
+    def _score(self, pack: Pack, hidden: Tensor, labels: Tensor) -> HeadScores:
+        teacher = self._target_head_input(pack)[pack.teacher_of] if self._loss.needs_distribution else labels
+        bias = self.drafter.logit_bias(pack)
+        if self._loss.at_serving_temperature and (temperature := self.objective.temperature):
+            # The logits are linear in these, so dividing them saves a pass over the logits.
+            hidden, teacher = hidden / temperature, teacher / temperature
+            bias = bias and bias._replace(inputs=bias.inputs / temperature)
+        return (self._training_head if self.training else self._exact_head)(hidden, teacher, bias, self.drafter.top_k)
 
     def _target_head_input(self, pack: Pack) -> Tensor:
         return self.shared.final_norm(pack.states[pack.teacher_rows, -1])

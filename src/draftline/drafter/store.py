@@ -79,17 +79,22 @@ def write_drafter(folder: Path, contents: Contents, target: Target, form: Form |
     publish(staging, folder)
 
 
-def load_drafter(name: str, spec: DrafterSpec, shared: SharedWeights | None = None) -> tuple[Drafter, Tensor | None]:
+def load_drafter(
+    name: str, spec: DrafterSpec, shared: SharedWeights | None = None, upgrade: bool = False
+) -> tuple[Drafter, Tensor | None]:
     """Returns the drafter on the CPU, and the ids of its draft vocabulary if it has one.
 
     If `shared` is given, a drafter whose embedding or head differs from the target's is refused. vLLM would use the
-    drafter's copy, while draftline uses the target's.
+    drafter's copy, while draftline uses the target's. With `upgrade`, a DFlash drafter gets the modules that the
+    spec's architecture adds, in the state in which they change nothing.
     """
     with torch.device("meta"):
         drafter = spec.build()
     try:
         tensors = _checkpoint_weights(Path(name)) if manifest_of(name) else _folder_weights(name)
         embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _TARGET_TENSORS)
+        if upgrade and not tensors.keys() & (added := drafter.added_weights()):
+            tensors |= {key: weight for key, weight in spec.build().state_dict().items() if key in added}
         drafter.load_state_dict(tensors, assign=True)
     except (SafetensorError, RuntimeError) as error:
         raise BadInput(f"The weights of {name} are damaged, or don't match its config.json: {error}") from error

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftline.drafter.model import Drafted
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.store import load_drafter
@@ -37,10 +38,13 @@ class Proposer:
         for pack in self._packer.packs([example]):
             pack = pack.to(self._head.device)
             hidden = self._drafter(pack, self._embedding)
-            top_tokens.append((hidden @ self._head.T).float().log_softmax(-1).topk(min(ranks, len(self._head))))
-            chains.append(self._drafter.propose(pack, hidden, self._head, top_tokens[-1].indices[:, 0]))
+            log_q, top_k = (hidden @ self._head.T).float().log_softmax(-1), self._drafter.top_k
+            best = log_q.topk(min(max(ranks, top_k), len(self._head)))
+            top_tokens.append((best.indices[:, :ranks], best.values[:, :ranks]))
+            drafted = Drafted(hidden, self._head, best.indices[:, :top_k], self._tokens)
+            chains.append(self._drafter.propose(pack, drafted))
         by_anchor = (len(anchors), self.spec.speculative_tokens)
-        tokens = self._tokens[torch.cat([best.indices for best in top_tokens])].view(*by_anchor, -1)
-        scores = torch.cat([best.values for best in top_tokens]).view(*by_anchor, -1)
+        rows, scores = (torch.cat(parts).view(*by_anchor, -1) for parts in zip(*top_tokens, strict=True))
+        tokens = self._tokens[rows]
         chain = self._tokens[torch.cat(chains)].view(by_anchor)
         return Candidates(tokens.cpu().numpy(), scores.cpu().numpy()), chain.cpu().numpy()

@@ -44,7 +44,7 @@ def tree_rounds(response: Sequence[int], candidates: Candidates, nodes: int) -> 
     return visit_chain(range(len(response) - 1), accepted)
 
 
-_PROMPTS_AT_ONCE, _TOKENS_AT_ONCE = 32, 32768
+_TOKENS_AT_ONCE = 32768
 
 
 def run_trials(
@@ -57,6 +57,8 @@ def run_trials(
     cuda = torch.cuda.is_available()
     device = torch.device("cuda" if cuda else "cpu")
     dtype = getattr(torch, options.dtype or ("bfloat16" if cuda else "float32"))
+    # cuDNN's attention builds a new plan for every length, and here nearly every call has a new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if not cuda:
         machine.reuse_freed_memory()
     shared = load_shared(target, device, dtype)
@@ -81,7 +83,7 @@ def run_trials(
 
     trials = []
     try:
-        for group in _batches(prompts, options.max_new_tokens):
+        for group in _batches(prompts, options.max_new_tokens, 128 if cuda else 32):
             sources, batch = zip(*group, strict=True)
             responses = model.generate(batch, [options.max_new_tokens] * len(batch), *options.sampling)
             for source, prompt, response in zip(sources, batch, responses, strict=True):
@@ -92,13 +94,13 @@ def run_trials(
     return trials
 
 
-def _batches(prompts: Sequence[tuple[str, list[int]]], new_tokens: int) -> Iterator[list[tuple[str, list[int]]]]:
+def _batches(
+    prompts: Sequence[tuple[str, list[int]]], new_tokens: int, max_prompts: int
+) -> Iterator[list[tuple[str, list[int]]]]:
     """Yields batches of prompts of similar length. Each is small enough to fit in memory beside a large target."""
     batch: list[tuple[str, list[int]]] = []
     for source, prompt in sorted(prompts, key=lambda entry: len(entry[1])):
-        if batch and (
-            len(batch) == _PROMPTS_AT_ONCE or (len(batch) + 1) * (len(prompt) + new_tokens) > _TOKENS_AT_ONCE
-        ):
+        if batch and (len(batch) == max_prompts or (len(batch) + 1) * (len(prompt) + new_tokens) > _TOKENS_AT_ONCE):
             yield batch
             batch = []
         batch.append((source, prompt))

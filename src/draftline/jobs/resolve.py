@@ -9,6 +9,7 @@ from draftline.config import Config
 from draftline.config.schema import DataConfig, DrafterConfig, HandoffConfig, Source, TrainConfig
 from draftline.drafter.architectures import architecture_class
 from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, VOLUME_OVER_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
 from draftline.jobs.placement import Placement
@@ -21,7 +22,8 @@ from draftline.target.serving import ServingSettings
 from draftline.target.taps import default_taps
 
 _KEPT_DATA_KEYS = ("deduplicate", "split", "replay_files", "replay_share")
-_KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "lr")
+_KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "lr", "upgrade_lr")
+_HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
 
 def resolve(config: Config, placement: Placement) -> Job:
@@ -91,7 +93,7 @@ def _with_original_defaults(config: Config) -> Config:
     return config.model_copy(
         update={
             "data": config.data.filled(**{key: getattr(data, key) for key in _KEPT_DATA_KEYS}),
-            "train": config.train.filled(**{key: stored["train"][key] for key in _KEPT_TRAIN_KEYS}),
+            "train": config.train.filled(**{key: stored["train"].get(key) for key in _KEPT_TRAIN_KEYS}),
         }
     )
 
@@ -108,7 +110,13 @@ def _resolve_train(job: Job, placement: Placement) -> TrainConfig:
         step="tuned" if cuda else "plain",
         pack_tokens=8192 if cuda else 512,
     )
-    return train.filled(fp8=train.step == "tuned" and not unfit_for_fp8(job))
+    tuned, pack_flops = (
+        train.step == "tuned",
+        DrafterSpec.of(config, job.target).flops(train.pack_anchors, train.pack_tokens),
+    )
+    if train.cuda_graphs and not tuned:
+        raise BadInput("train.cuda_graphs is part of the tuned step, which needs a GPU. Set it to false.")
+    return train.filled(fp8=tuned and not unfit_for_fp8(job), cuda_graphs=tuned and pack_flops < _HOST_BOUND_FLOPS)
 
 
 def _resolve_drafter(drafter: DrafterConfig, target: Target) -> DrafterConfig:
@@ -158,3 +166,5 @@ def _check_against_target(job: Job) -> None:
     ):
         if value > maximum:
             raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {maximum}.")
+    spec = DrafterSpec.of(config, target)
+    spec.architecture.check(spec, target.vocab_size)

@@ -7,6 +7,8 @@ from typing import Any
 
 from draftline.config import Config, load_config
 from draftline.config.schema import DataConfig, DrafterConfig, Source, as_source
+from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import StoredDrafter, manifest_of
 from draftline.errors import BadInput
 from draftline.runs.checkpoints import best_of
@@ -18,6 +20,7 @@ from draftline.target.files import read_weights
 
 # docs/performance.md has the sweep from which a warm start's defaults come.
 FROM_SCRATCH_LR, WARM_START_LR = 6e-4, 1e-4
+_UPGRADE_LR = 2e-3
 REPLAY_SHARE = 0.25
 _SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
 
@@ -51,7 +54,24 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
         ) from None
     stored = StoredDrafter.read(name, target)
     shape = {"target.layers": stored.taps} | {f"drafter.{key}": getattr(stored, key) for key in _SHAPE}
+    if stored.architecture == DFlash.name and config.drafter.architecture not in (None, DFlash.name):
+        config = _upgraded(config, target)
+        del shape["drafter.architecture"], shape["drafter.options"]
     return _fill(config, name, shape, name), None
+
+
+def _upgraded(config: Config, target: Target) -> Config:
+    """Keeps the starting drafter's proposals at step 0. The new modules are untrained, so they get a higher rate."""
+    architecture, given = architecture_class(config.drafter.architecture), config.drafter.options or {}
+    for key, value in architecture.upgrade_options.items():
+        if given.get(key, value) != value:
+            raise BadInput(f"A DFlash drafter upgrades to {architecture.title} only with {key}: {json.dumps(value)}.")
+    upgrade_lr = config.train.upgrade_lr or _for_width(_UPGRADE_LR, target)
+    return config.with_values({"drafter.options": architecture.upgrade_options | given, "train.upgrade_lr": upgrade_lr})
+
+
+def _for_width(lr: float, target: Target) -> float:
+    return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size):.2g}")
 
 
 def drafter_in(name: str) -> str:
@@ -77,8 +97,7 @@ def fill_training_defaults(config: Config, target: Target) -> tuple[Config, str 
     if data.replay_files is None and data.replay_share != 0 and init and (earlier := RunFolder.containing(init)):
         data, notice = _replay_of(earlier, data)
     data = data.filled(replay_files=()).filled(replay_share=REPLAY_SHARE if data.replay_files else 0.0)
-    warm_lr = float(f"{WARM_START_LR * min(1, _SWEPT_WIDTH / target.hidden_size):.2g}")
-    train = config.train.filled(lr=warm_lr if init else FROM_SCRATCH_LR)
+    train = config.train.filled(lr=_for_width(WARM_START_LR, target) if init else FROM_SCRATCH_LR)
     return config.model_copy(update={"data": data, "train": train}), notice
 
 
@@ -112,6 +131,8 @@ def _check_access(name: str) -> None:
 
 def _fill(config: Config, name: str, shape: dict[str, Any], source: str) -> Config:
     given = {f"drafter.{key}": getattr(config.drafter, key) for key in config.drafter.model_fields_set}
+    if config.drafter.options and "drafter.options" in shape:  # A config may give only some of the options.
+        given["drafter.options"] = shape["drafter.options"] | config.drafter.options
     given["target.layers"] = config.target.layers and tuple(sorted(config.target.layers))
     conflicts = [
         f"{key} is {json.dumps(given[key])}, and {source} has {json.dumps(value)}"

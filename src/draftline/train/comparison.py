@@ -29,10 +29,11 @@ _ANCHORS_AT_ONCE = 256  # The plain step holds all their logits, which take 7 Gi
 def compare(args: ComparisonArgs) -> None:
     job, config, corpus = args.job, args.job.config, Corpus(args.corpus, args.more_corpora)
     device, spec = torch.device(config.run.device), DrafterSpec.of(config, job.target)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a new plan for each document's length.
     shared = load_shared(job.target, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     steps = []
     for name in (str(config.drafter.init), str(job.folder.checkpoint(args.step))):
-        drafter, draft_tokens = load_drafter(name, spec, shared)
+        drafter, draft_tokens = load_drafter(name, spec, shared, upgrade=config.train.upgrade_lr is not None)
         steps.append(Step(drafter.to(shared.head), shared, Objective(), draft_tokens))
     packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, config.train.pack_anchors))
     clients = choose_source(config)(job).clients

@@ -32,6 +32,8 @@ class ControlGroup:
 
     def any_worker(self, *flags: bool) -> list[bool]:
         """Returns, for each flag, whether it is true on any worker."""
+        if self.size == 1:  # The loop calls this three times a step, and gloo takes long even for one worker.
+            return list(map(bool, flags))
         counts = torch.tensor(flags, dtype=torch.int32)
         distributed.all_reduce(counts, group=self._group)
         return counts.bool().tolist()

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from draftline.data.corpus import MAIN
 from draftline.drafter.anchors import label_mask
@@ -47,6 +47,16 @@ class BatchLoader:
         # On a GPU, copying and labelling run on their own streams, at a higher priority than the training step.
         cuda = self._device.type == "cuda"
         self._copy_stream, self._side_stream = (torch.cuda.Stream(self._device, -1) if cuda else None for _ in range(2))
+        self._cache: dict[str, Example] | None = None
+
+    def cache_on_gpu_if_it_fits(self) -> None:
+        """Keeps the window's states on the GPU between passes, if they take under half of its free memory.
+
+        With several workers this is not done, because a document goes to a different worker in each pass.
+        """
+        config = self.plan.job.config
+        if self._copy_stream and config.handoff.gpu_cache and config.train.workers == 1 and self.plan.passes > 1:
+            self._cache = {} if self.plan.window_bytes < torch.cuda.mem_get_info(self._device)[0] / 2 else None
 
     def batches(self, done: int, poll_seconds: float | None = None) -> Iterator[Batch | None]:
         """Yields the batches after step `done`.
@@ -95,13 +105,15 @@ class BatchLoader:
         """Copies a pack to the device. It waits only for the copy, and not for what the device is computing."""
         if self._copy_stream is None:
             return pack._replace(states=self._dequantized(pack.states))
-        if pack.states.is_cuda:
+        if pack.tokens.is_cuda:
             return pack
         with torch.cuda.stream(self._copy_stream):
             pack = pack.to(self._device)
             pack = pack._replace(states=self._dequantized(pack.states))
         self._copy_stream.synchronize()
-        tree_map_only(Tensor, lambda tensor: tensor.record_stream(torch.cuda.default_stream(self._device)), pack)
+        computing_stream = torch.cuda.default_stream(self._device)
+        for tensor in pack.tensors():
+            tensor.record_stream(computing_stream)
         return pack
 
     def admit(self, path: Path, input_ids: list[int]) -> None:
@@ -117,7 +129,11 @@ class BatchLoader:
     def _batch(self, step: int) -> Batch:
         planned, drafted = self.plan.training_tasks(step), self.packer.spec.speculative_tokens
         tasks = self._available(planned)
-        packs = list(self.packer.packs(map(self._read_labelled, self._share(tasks))))
+        if self._cache is None:
+            packs = list(self.packer.packs(map(self._read_labelled, self._share(tasks))))
+        else:
+            with torch.cuda.stream(self._copy_stream):
+                packs = list(self.packer.packs(map(partial(self._read_cached, self._cache), self._share(tasks))))
         # A worker with no documents must still join in the reduction of the gradients.
         first, *others = packs or [self.packer.blank(self.shape.dtype)]
         return Batch(
@@ -134,9 +150,12 @@ class BatchLoader:
 
         Each worker waits for all the tasks and not only for its share, so that all workers leave out the same ones.
         """
-        for task in tasks:
-            self.volume.wait_for(task.key)
-        return [task for task in tasks if not self.volume.is_skipped(task.key)]
+
+        def arrives(key: str) -> bool:
+            self.volume.wait_for(key)
+            return not self.volume.is_skipped(key)
+
+        return [task for task in tasks if task.key in (self._cache or ()) or arrives(task.key)]
 
     def _share(self, tasks: list[Task]) -> list[Task]:
         return share_out(tasks, self.plan.job.config.train.workers, self.packer.spec)[self.rank]
@@ -146,6 +165,15 @@ class BatchLoader:
         states = read_rows(path, ids) if self._is_quantized else read_states(path, ids, self.shape, seen_before=True)
         return Example(ids, task.document.loss_mask, states, task.anchors)
 
+    def _read_cached(self, cache: dict[str, Example], task: Task) -> Example:
+        if (example := cache.pop(task.key, None)) is None:
+            example = self._read(task)
+            example = replace(example, states=example.states.to(self._device))
+            example = replace(example, labels=self._labels(example))
+        if not task.is_last_visit:
+            cache[task.key] = example
+        return replace(example, anchors=task.anchors)
+
     def _read_labelled(self, task: Task) -> Example:
         """Reads an example with its labels, which are cached if there are several passes.
 
@@ -154,12 +182,17 @@ class BatchLoader:
         labels = read_labels(self.volume.labels(task.key))
         example = self._read(task)
         if labels is None and self._step and self.plan.passes > 1:
-            labels, rows = np.zeros(len(example.input_ids), np.int32), np.flatnonzero(example.loss_mask[1:])
-            last_layer = last_layer_of(example.states, self.shape.hidden_size)[rows]
             with self._on_side_stream():
-                labels[rows] = self._step.labels(last_layer.to(self._device)).cpu().numpy()
+                labels = self._labels(example)
             write_labels(self.volume.labels(task.key), labels)
         return replace(example, labels=labels)
+
+    def _labels(self, example: Example) -> np.ndarray:
+        assert self._step
+        labels, rows = np.zeros(len(example.input_ids), np.int32), np.flatnonzero(example.loss_mask[1:])
+        last_layer = last_layer_of(example.states, self.shape.hidden_size)[rows]
+        labels[rows] = self._step.labels(last_layer.to(self._device)).cpu().numpy()
+        return labels
 
     def _dequantized(self, states: Tensor) -> Tensor:
         return dequantize(states, self.shape.hidden_size) if states.dtype == torch.uint8 else states

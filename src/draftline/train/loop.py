@@ -102,18 +102,20 @@ class Loop:
         began = time.monotonic()
         batch, waited = self._await(next_batch), time.monotonic() - began
         lr = learning_rate(self.job.config.train, batch.step, self.plan.steps)
-        loss = accepted = computing = norm = math.nan
+        loss = accepted = computing = updating = norm = math.nan
         if batch.slots:  # There are none if all the step's documents were skipped.
             local_sums = self.engine.update(map(self.loader.upload, batch.packs), batch.slots, lr)
-            by_worker = self.engine.gather(*local_sums, waited, self.engine.computing_seconds)
-            (loss, accepted), (waited, computing) = by_worker[:2].sum(1).tolist(), by_worker[2:].amax(1).tolist()
+            seconds = waited, self.engine.computing_seconds, self.engine.updating_seconds
+            by_worker = self.engine.gather(*local_sums, *seconds)
+            (loss, accepted), (waited, computing) = by_worker[:2].sum(1).tolist(), by_worker[2:4].amax(1).tolist()
+            updating = by_worker[4].min().item()  # The other workers' times include their wait for the slowest.
             accepted, norm = accepted / batch.anchors, self.engine.gradient_norm
         checkpoints.step = batch.step
         if not math.isfinite(norm):
             checkpoints.skip_step(not_finite=batch.slots > 0)
         if self.provider:
             self.provider.release(batch.step)
-        timing = {"seconds": time.monotonic() - began, "waited": waited, "computing": computing}
+        timing = {"seconds": time.monotonic() - began, "waited": waited, "computing": computing, "updating": updating}
         self._record(batch, checkpoints, loss=loss, accepted_per_block=accepted, lr=lr, gradient_norm=norm, **timing)
 
     def _await(self, poll: Callable[[], Ready | None]) -> Ready:

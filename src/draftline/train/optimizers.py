@@ -19,9 +19,11 @@ _FP32_BYTES = 4
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    build: Callable[[list[dict[str, Any]], TrainConfig], torch.optim.Optimizer]  # takes torch's parameter groups
-    state_names: tuple[str, ...]  # its tensors for each parameter, which a checkpoint stores under these names
-    state_bytes: float  # their size for each element of a parameter
+    # It takes torch's parameter groups, each marked with `is_matrix`. A checkpoint stores the tensors in the
+    # optimizer's state under their own names. They must have their weight's shape, and exist after one step.
+    build: Callable[[list[dict[str, Any]], TrainConfig], torch.optim.Optimizer]
+    state_bytes: float  # the most that its state takes for each element of a weight
+    needs_whole_weights: bool = False  # If this is false, a weight may be split between two workers.
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -36,7 +38,15 @@ def _adamw(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Opt
     return torch.optim.AdamW(groups, config.lr, betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
 
 
+def _muon(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
+    from draftline.train.muon import Muon
+
+    return Muon(groups, config.lr, betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
+
+
 # The values of `train.optimizer`.
 OPTIMIZERS = {
-    "adamw": OptimizerSpec(_adamw, state_names=("exp_avg", "exp_avg_sq"), state_bytes=2 * _FP32_BYTES),
+    "adamw": OptimizerSpec(_adamw, state_bytes=2 * _FP32_BYTES),
+    # A matrix has half this state. But one worker may own mostly tables, which AdamW updates.
+    "muon": OptimizerSpec(_muon, state_bytes=2 * _FP32_BYTES, needs_whole_weights=True),
 }

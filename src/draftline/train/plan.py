@@ -29,6 +29,7 @@ class Task:
     document: Document
     anchors: np.ndarray
     group: int = 0  # the hash of its conversation, for validation
+    is_last_visit: bool = False
 
 
 class DataPlan:
@@ -66,6 +67,11 @@ class DataPlan:
         quota, probe = self.job.config.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
         return max(sum(self._bytes_needed()), quota - len(self.job.server_urls) * probe)
 
+    @property
+    def window_bytes(self) -> int:
+        """The most bytes of states that training holds at once."""
+        return self._bytes_needed()[0]
+
     def check_quota(self) -> None:
         quota, (training, validation) = self.job.config.handoff.quota, self._bytes_needed()
         if training + validation > quota:
@@ -81,7 +87,7 @@ class DataPlan:
         for visit in self.schedule.visits(step):
             document, seed = self.corpus[visit.document], (config.run.seed, visit.arrival)
             anchors = sample_anchors(document.loss_mask, config.train.anchors_per_token, seed, visit.pass_index)
-            tasks.append(Task(str(visit.arrival), document, anchors))
+            tasks.append(Task(str(visit.arrival), document, anchors, is_last_visit=visit.pass_index == self.passes - 1))
         return tasks
 
     def validation_tasks(self, name: str | None = None) -> list[Task]:

@@ -73,9 +73,8 @@ def assemble(args: WorkerArgs) -> Loop:
             f"WARNING: The starting drafter can propose only {len(draft_tokens):,} tokens, and {missed:.0%} of these "
             "responses' tokens are not among them. For a vocabulary that suits this data, set drafter.init=null."
         )
-    objective = Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha)
-    step = Step(drafter.to(device, dtype), shared, objective, draft_tokens, tuned)
-    packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda)
+    step = Step(drafter.to(device, dtype), shared, Objective.of(config), draft_tokens, tuned)
+    packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda, bucketed=train.cuda_graphs)
     loader = BatchLoader(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, args.rank, step)
 
     # On a GPU, warm up with the largest possible pack. Kernels are tuned for it, and a lack of memory shows at once.
@@ -86,6 +85,7 @@ def assemble(args: WorkerArgs) -> Loop:
     logger.status(precision=precision)
     engine = ZeroEngine(step, train)
     engine.warm_up(blank)
+    loader.cache_on_gpu_if_it_fits()
     if args.done:
         logger.advance(Phase.STARTING, f"loading the checkpoint of step {args.done:,}")
         load_checkpoint(job.folder.checkpoint(args.done), engine, args.done)
@@ -98,9 +98,9 @@ def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done
     If `done` is not 0, the weights don't matter, because the checkpoint's weights replace them.
     """
     config = plan.job.config
-    if config.drafter.init and not done:
-        return load_drafter(config.drafter.init, spec, shared)
     torch.manual_seed(config.run.seed)
+    if config.drafter.init and not done:
+        return load_drafter(config.drafter.init, spec, shared, upgrade=config.train.upgrade_lr is not None)
     with shared.head.device:
         drafter = spec.build()
     if done:

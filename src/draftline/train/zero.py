@@ -3,18 +3,24 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from functools import partial
+from itertools import product
+from typing import Any
 from urllib.parse import urlsplit
 
 import deepspeed
 import torch
-from deepspeed import utils as partitions
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 from draftline.config.schema import TrainConfig
+from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack
 from draftline.drafter.step import Step
+from draftline.errors import RunFailed
 from draftline.train.distributed import ControlGroup
+from draftline.train.graphs import GraphedStep, forward_backward
 from draftline.train.optimizers import OPTIMIZERS
+from draftline.train.partition import Layout, PartitionOptimizer
 
 
 def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str, patience_seconds: float) -> None:
@@ -42,51 +48,71 @@ class ZeroEngine:
 
     def __init__(self, step: Step, config: TrainConfig) -> None:
         self.step, self.device, self.group = step, step.head.device, ControlGroup()
-        self._began, self._computed = (_Timestamp(self.device) for _ in range(2))
-        optimizer = OPTIMIZERS[config.optimizer]
-        groups = [{"params": params, "lr_factor": factor} for factor, params in step.drafter.parameter_groups().items()]
-        self._optimizer, self._state_names = optimizer.build(groups, config), optimizer.state_names
-        settings = {
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_clipping": config.clip_norm,
-            # With this check, an update whose gradient is not finite is skipped. In fp32 that is the default.
-            "bf16": {"enabled": step.head.dtype == torch.bfloat16, "check_grad_overflow": True},
-            "data_types": {"grad_accum_dtype": "fp32"},
-            "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
-            "zero_optimization": {"stage": 2, "overlap_comm": False},  # Overlapping has produced NaNs.
-        }
-        self._engine, *_ = deepspeed.initialize(model=step, optimizer=self._optimizer, config=settings)
+        self._began, self._computed, self._updated = (_Timestamp(self.device) for _ in range(3))
+        self._forward_backward = GraphedStep() if config.cuda_graphs else forward_backward
+        self._loss_scale = torch.ones((), device=self.device)
+        self._weights = dict(step.drafter.named_parameters())
+        shapes = {name: weight.shape for name, weight in self._weights.items()}
+        self._layout = layout = Layout.of(shapes, self.group.size, OPTIMIZERS[config.optimizer].needs_whole_weights)
+
+        flat = step.head.new_zeros(layout.size)
+        for name, weight in self._weights.items():
+            weight.data = layout.view(flat, name).copy_(weight.data)
+        self._chunks = nn.ParameterList(layout.chunks(flat))
+        build = partial(_build_optimizer, step.drafter, config)
+        self._optimizer = PartitionOptimizer(list(self._chunks), layout, self.group.rank, build)
+        self._engine, *_ = deepspeed.initialize(
+            model=self._chunks, optimizer=self._optimizer, config=_settings(config, flat.dtype)
+        )
+        self._optimizer.attach()
+
+        # DeepSpeed has moved the chunks into its own buffer, and the weights must follow them there.
+        flat = self._chunks[0].data.as_strided([layout.size], [1])
+        if [chunk.data_ptr() for chunk in self._chunks] != [chunk.data_ptr() for chunk in layout.chunks(flat)]:
+            raise RunFailed(
+                f"DeepSpeed {deepspeed.__version__} reorders the weights. Install the version in constraints.txt."
+            )
+        for name, weight in self._weights.items():
+            weight.data = layout.view(flat, name)
+        self._gradients = torch.zeros_like(flat)
+        for name, weight in self._weights.items():
+            weight.grad = layout.view(self._gradients, name)
 
     def warm_up(self, blank: Pack) -> None:
         """Runs an update that changes no weight, in order to compile the step and allocate the optimizer's state."""
         self.update([blank], slots=1, lr=0.0)
-        # DeepSpeed links the optimizer's state to the parameters after the first group's step, and so misses the rest.
-        self._engine.optimizer._relink_hp_params_optimizer_state()
-        self._set_update_count(0)
+        self._optimizer.set_update_count(0)
 
     def update(self, packs: Iterable[Pack], slots: int, lr: float) -> tuple[Tensor, Tensor]:
         """Takes one optimizer step. The loss is a mean over the `slots` labelled slots of all workers together.
 
         Returns this worker's part of that mean, and its count of accepted slots.
         """
-        workers = distributed.get_world_size()  # DeepSpeed averages the workers' gradients, but we need their sum.
-        loss, accepted = torch.zeros(2, device=self.device)
+        sums = torch.zeros(2, device=self.device)
         self._began.record()
-        with self._engine.coalesce_grad_reduction():  # This reduces once, however many packs a worker has.
-            for pack in packs:
-                scores = self._engine(pack.to(self.device))
-                self._engine.backward(scores.loss * (workers / slots), scale_wrt_gas=False)
-                loss, accepted = loss + scores.loss.detach() / slots, accepted + scores.accepted.sum()
-            self._computed.record()
-        for group in self._optimizer.param_groups:
+        self._gradients.zero_()
+        self._loss_scale.fill_(self.group.size / slots)  # DeepSpeed averages the workers' gradients; we need their sum.
+        for pack in packs:
+            sums += self._forward_backward(self.step, pack.to(self.device), self._loss_scale)
+        self._computed.record()
+        with self._engine.coalesce_grad_reduction():  # It reduces the gradients when the block ends.
+            for chunk, gradient in zip(self._chunks, self._layout.chunks(self._gradients), strict=True):
+                chunk.grad = gradient
+        for group in self._optimizer.inner.param_groups:
             group["lr"] = lr * group["lr_factor"]
         self._engine.step()
-        return loss, accepted
+        self._updated.record()
+        return sums[0] / slots, sums[1]
 
     @property
     def computing_seconds(self) -> float:
         """The time of the last update's forward and backward passes, without the reduction and the optimizer."""
         return self._computed.since(self._began)
+
+    @property
+    def updating_seconds(self) -> float:
+        """The rest of the last update: reducing the gradients, the optimizer, and gathering the weights."""
+        return self._updated.since(self._computed)
 
     @property
     def gradient_norm(self) -> float:
@@ -111,25 +137,53 @@ class ZeroEngine:
 
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
         """Yields each master weight and optimizer state as a whole tensor. Every worker must iterate over them."""
-        for name, parameter in self.step.drafter.named_parameters():
-            yield f"weight/{name}", partitions.safe_get_full_fp32_param(parameter)
-            for state in self._state_names:
-                yield f"{state}/{name}", partitions.safe_get_full_optimizer_state(parameter, state)
+        own = self._optimizer.stored()
+        for key in sorted({key for keys in self.group.collect(list(own)) for key in keys}):
+            whole = torch.zeros(self._layout.shapes[key.partition("/")[2]], device=self.device)
+            if key in own:
+                piece, place = own[key]
+                whole.view(-1)[place] = piece.flatten()
+            distributed.all_reduce(whole)
+            yield key, whole
 
     def scatter_state(self, read: Callable[[str], Tensor], updates: int) -> None:
         """Loads what `gather_state` yielded, for any number of workers. Call it after `warm_up`."""
-        for name, parameter in self.step.drafter.named_parameters():
-            weight = read(f"weight/{name}")
-            parameter.data.copy_(weight)
-            partitions.safe_set_full_fp32_param(parameter, weight)
-            for state in self._state_names:
-                partitions.safe_set_full_optimizer_state(parameter, read(f"{state}/{name}"), state)
-        self._set_update_count(updates)
+        for name, weight in self._weights.items():
+            weight.data.copy_(read(f"weight/{name}"))
+        for key, (piece, place) in self._optimizer.stored().items():
+            piece.copy_(read(key).flatten()[place].view_as(piece))
+        self._optimizer.set_update_count(updates)
 
-    def _set_update_count(self, updates: int) -> None:
-        for state in self._optimizer.state.values():
-            if "step" in state:
-                state["step"].fill_(updates)
+
+def _settings(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": config.clip_norm,
+        # With this check, an update whose gradient is not finite is skipped. In fp32 that is the default.
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
+        "zero_optimization": {
+            "stage": 2,
+            "overlap_comm": False,  # Overlapping has produced NaNs.
+            # Each chunk is reduced to its owner alone. The default is an all-reduce, which moves twice the bytes.
+            "use_multi_rank_bucket_allreduce": False,
+            "reduce_bucket_size": 1,  # A chunk that is larger than the bucket is reduced in place, with no copy.
+        },
+    }
+
+
+def _build_optimizer(drafter: Drafter, config: TrainConfig, pieces: dict[str, Tensor]) -> torch.optim.Optimizer:
+    matrices, added = drafter.hidden_matrices(), drafter.added_weights()
+    groups = [
+        {
+            "params": [p for name, p in pieces.items() if (name in matrices, name in added) == (is_matrix, is_added)],
+            "is_matrix": is_matrix,
+            "lr_factor": config.upgrade_lr / config.lr if is_added and config.upgrade_lr else 1.0,
+        }
+        for is_matrix, is_added in product((False, True), repeat=2)
+    ]
+    return OPTIMIZERS[config.optimizer].build(groups, config)
 
 
 class _Timestamp:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 # The values of `drafter.architecture`. A file is imported only when it is needed, so it may import torch.
 ARCHITECTURES = {
     "dflash": "draftline.drafter.architectures.dflash.DFlash",
+    "dflash2": "draftline.drafter.architectures.dflash2.DFlash2",
+    "dspark": "draftline.drafter.architectures.dspark.DSpark",
 }
 
 

@@ -1,6 +1,6 @@
 """DFlash predicts a whole block in one forward pass, with each slot's token chosen on its own."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
@@ -23,13 +23,21 @@ class DFlash(BaseModel, frozen=True, extra="forbid"):
     title: ClassVar[str] = "DFlash"
     model_class: ClassVar[str] = "DFlashDraftModel"  # the entry of `architectures` in config.json
     vllm_method: ClassVar[str] = "dflash"  # the `method` in vLLM's --speculative-config
-    sample_from_anchor: ClassVar[bool] = False  # whether the anchor's own slot drafts a token too
+    upgrade_options: ClassVar[dict[str, Any]] = {}  # the options with which it can propose exactly what DFlash does
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: object) -> None:
         """Refuses inherited names, with which a stored drafter would be read and served as another architecture."""
         if missing := [key for key in ("name", "title", "model_class", "vllm_method") if key not in vars(cls)]:
             raise TypeError(f"The architecture {cls.__name__} must set its own {', '.join(missing)}.")
+
+    @property
+    def drafts_from_anchor(self) -> bool:
+        """Whether the anchor's own slot drafts a token too. vLLM calls this `sample_from_anchor`."""
+        return False
+
+    def check(self, spec: "DrafterSpec", target_vocab_size: int) -> None:
+        """Raises BadInput for a shape that this architecture can't have."""
 
     def build(self, spec: "DrafterSpec") -> "Drafter":
         """Returns the modules, with random weights."""
@@ -39,7 +47,7 @@ class DFlash(BaseModel, frozen=True, extra="forbid"):
 
     def speculative_tokens(self, spec: "DrafterSpec") -> int:
         """Returns how many tokens one block drafts. They come from its last slots."""
-        return spec.block_size if self.sample_from_anchor else spec.block_size - 1
+        return spec.block_size if self.drafts_from_anchor else spec.block_size - 1
 
     def parameters(self, spec: "DrafterSpec") -> int:
         norms = 2 * spec.head_dim + 2 * spec.hidden_size

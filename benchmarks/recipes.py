@@ -1,0 +1,180 @@
+"""Trains one drafter for each recipe, and prints its held-out acceptance lengths as a line of JSON.
+
+    echo 'spark drafter.architecture=dspark seconds=15' | python benchmarks/recipes.py job.yaml --temperature 0.7
+
+Each line of the input is a recipe: a name, and then KEY=VALUE overrides of the config. The config's data must be the
+target's own text, from `draftline regenerate`. A recipe uses the real data plan, step and optimizer, on hidden states
+that transformers computes once for all recipes.
+
+Several processes compile and load side by side, but they take turns on the GPU, so each step is timed alone. A
+recipe with `seconds=N` gets that much time in its steps, and makes as many passes as fit. Otherwise it takes the steps
+that its config gives it.
+"""
+
+import argparse
+import fcntl
+import json
+import multiprocessing
+import os
+import shlex
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from draftline.config import load_config
+from draftline.data.conversation import Document
+from draftline.data.corpus import MAIN, Corpus
+from draftline.data.prepare import prepare_corpus
+from draftline.drafter.acceptance import measure
+from draftline.drafter.anchors import all_anchors
+from draftline.drafter.pack import Example, Packer
+from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.step import Objective, Step
+from draftline.drafter.store import save_drafter
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.launch.prepare import _other_parts
+from draftline.target.model import TargetModel
+from draftline.target.shared import load_shared
+from draftline.train.loop import learning_rate
+from draftline.train.plan import DataPlan
+
+CUDA = torch.cuda.is_available()
+DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if CUDA else (torch.device("cpu"), torch.float32)
+MAX_PASSES = 200
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def examples_of(job: Job, path: Path, write: Callable[[TargetModel], list[Document]]) -> list[Example]:
+    """Returns the documents that `write` gives, with their states and labels. The first process to ask saves them."""
+    with locked(path):
+        if not path.exists():
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            model, rows = TargetModel(job.target, DEVICE, DTYPE), []
+            documents = write(model)
+            for first in range(0, len(documents), 128):
+                batch = documents[first : first + 128]
+                states = model.states([document.input_ids.tolist() for document in batch], job.served_layers)
+                rows.append((torch.cat(states).cpu(), torch.cat([model.next_tokens(s[:, -1]) for s in states]).cpu()))
+            torch.save((documents, rows), path)
+    documents, rows = torch.load(path, mmap=True, weights_only=False)
+    lengths = [[len(d.input_ids) for d in documents[first : first + 128]] for first in range(0, len(documents), 128)]
+    parts = (pair for row, sizes in zip(rows, lengths) for pair in zip(*(tensor.split(sizes) for tensor in row)))  # noqa: B905
+    return [
+        Example(document.input_ids, document.loss_mask, states, all_anchors(document.loss_mask), labels.numpy())
+        for document, (states, labels) in zip(documents, parts, strict=True)
+    ]
+
+
+def all_documents(corpus: Corpus, _model: TargetModel) -> list[Document]:
+    return [corpus[index] for index in range(len(corpus))]
+
+
+def sampled_again(job: Job, examples: list[Example], temperature: float, model: TargetModel) -> list[Document]:
+    prompts = [example.input_ids[: example.loss_mask.argmax()].tolist() for example in examples]
+    torch.manual_seed(0)
+    responses = model.generate(prompts, [job.config.data.max_new_tokens] * len(prompts), temperature)
+    pairs = zip(prompts, responses, strict=True)
+    return [Document(np.array(p + r), np.arange(len(p + r)) >= len(p)) for p, r in pairs if len(r) > 1]
+
+
+def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[str]) -> dict:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR=DEVICE.type)
+    from draftline.train.worker import first_drafter  # These import DeepSpeed, which reads the variables above.
+    from draftline.train.zero import ZeroEngine, join_workers
+
+    seconds = next((float(word.removeprefix("seconds=")) for word in overrides if word.startswith("seconds=")), None)
+    settings = [word for word in overrides if not word.startswith("seconds=")]
+    fixed = [f"run.dir={scratch}/run", f"run.device={DEVICE.type}", f"train.window_tokens={10**9}"]
+    fixed += [f"train.passes={MAX_PASSES}"] * bool(seconds)
+    job = resolve(load_config(given.config, [*fixed, *settings]), Placement((), ()))
+    config, spec = job.config.train, DrafterSpec.of(job.config, job.target)
+    seeded = job.with_values({"run.seed": 0})  # Every seed replays the same rows, so their states are computed once.
+    parts = {
+        part: prepare_corpus(of, None, lambda _: None)[0]
+        for part, of in ({MAIN: seeded} | _other_parts(seeded)).items()
+    }
+    plan = DataPlan(job, Corpus(parts[MAIN].folder, {part: parts[part].folder for part in parts if part != MAIN}))
+
+    join_workers(DEVICE, 0, 1, f"file://{scratch}/meet-{os.getpid()}", 600)
+    shared = load_shared(job.target, DEVICE, DTYPE)
+    drafter, draft_tokens = first_drafter(plan, spec, shared, done=0)
+    step = Step(drafter.to(DEVICE, DTYPE), shared, Objective.of(job.config), draft_tokens, CUDA, config.fp8)
+    packer = Packer(spec, config.pack_tokens, config.pack_anchors, CUDA, CUDA, config.cuda_graphs)
+    engine = ZeroEngine(step, config)
+    engine.warm_up(packer.blank(DTYPE, config.pack_tokens, config.pack_anchors))
+
+    examples = [e for c in parts.values() for e in examples_of(job, scratch / c.folder.name, partial(all_documents, c))]
+    if draft_tokens is not None:  # The saved labels are from the whole vocabulary.
+        examples = [replace(example, labels=None) for example in examples]
+    sets = {part: [examples[index] for index in indices] for part, indices in plan.validation_sets.items()}
+    if given.temperature:
+        write = partial(sampled_again, job, sets[MAIN], given.temperature)
+        sampled = examples_of(job, scratch / f"{parts[MAIN].folder.name}-sampled", write)
+        sets["sampled"] = [replace(example, labels=None, is_sampled=True) for example in sampled]
+
+    def scores() -> dict[str, float]:
+        return {part: round(measure(step, packer, held).acceptance_length, 3) for part, held in sets.items()}
+
+    result = {"name": name, "overrides": shlex.join(overrides)} | (
+        {"start": scores()} if job.config.drafter.init else {}
+    )
+    number, steps, times, visits = 0, plan.steps, [], 0
+    while (number := number + 1) <= steps:
+        pairs = zip(plan.schedule.visits(number), tasks := plan.training_tasks(number), strict=True)
+        packs = list(packer.packs(replace(examples[visit.document], anchors=task.anchors) for visit, task in pairs))
+        slots, packs = sum(int(pack.labelled.sum()) for pack in packs), [pack.to(DEVICE) for pack in packs]
+        with locked(scratch / "gpu"):
+            began = time.perf_counter()
+            engine.update(packs, slots, learning_rate(config, number, steps))[0].item()
+            times.append(time.perf_counter() - began)
+        visits += len(tasks)
+        if seconds and number % 20 == 0:  # The quicker steps are those that no other process disturbed.
+            steps = min(plan.steps, round(seconds / np.quantile(times, 0.25)))
+    if given.out:
+        save_drafter(given.out / name, step, job.target, serving=job.serving)
+    passes, ms = visits / len(plan.split.training), 1000 * np.quantile(times, 0.25)
+    return result | {"steps": number - 1, "passes": round(passes, 1), "ms": round(ms, 1), "scores": scores()}
+
+
+def run(given: argparse.Namespace, scratch: Path, line: str) -> None:
+    name, *overrides = shlex.split(line)
+    try:
+        print(json.dumps(train(given, scratch, name, overrides)), flush=True)
+    except Exception:
+        print(f"{name} failed: {traceback.format_exc()}", file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config")
+    parser.add_argument("--temperature", type=float, help="also score responses that are sampled at this temperature")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--out", type=Path, help="a folder for the drafters")
+    parser.add_argument("--folder", default="/dev/shm", help="in memory, with room for all the states")
+    given = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory(dir=given.folder) as scratch,
+        multiprocessing.get_context("spawn").Pool(given.processes, maxtasksperchild=1) as pool,
+    ):
+        list(pool.imap_unordered(partial(run, given, Path(scratch)), filter(str.strip, sys.stdin)))
+
+
+if __name__ == "__main__":
+    main()

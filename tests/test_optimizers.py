@@ -1,0 +1,71 @@
+"""Muon, the layout of the weights over the workers, and what the workers send each other."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from draftline.train.muon import Muon, orthogonalize
+from draftline.train.partition import Layout
+
+
+def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((48, 16), (48, 16), (16, 32), (90, 16), (16,))]
+    ours, theirs = ([weight.clone() for weight in start] for _ in range(2))
+    common = {"lr": 0.01, "weight_decay": 0.1}
+    optimizers = [
+        Muon([{"params": ours[:3], "is_matrix": True}, {"params": ours[3:], "is_matrix": False}], **common),
+        torch.optim.Muon(theirs[:3], adjust_lr_fn="match_rms_adamw", **common),
+        torch.optim.AdamW(theirs[3:], **common),
+    ]
+    for _ in range(5):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for own, other, first in zip(ours[:3], theirs, start, strict=False):
+        assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's iterates in bf16.
+    torch.testing.assert_close(ours[3:], theirs[3:], rtol=0, atol=0)
+    assert not orthogonalize(torch.zeros(1, 4, 4)).any()
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=8), st.integers(1, 9), st.booleans())
+def test_the_workers_pieces_make_up_each_weight_once(sizes, workers, whole):
+    layout = Layout.of({str(i): torch.Size([size]) for i, size in enumerate(sizes)}, workers, whole)
+    flat, found = torch.arange(layout.size), {name: [] for name in layout.shapes}
+    for rank, partition in enumerate(flat.split(layout.partition_size)):
+        for name, place, within in layout.pieces(rank):
+            assert torch.equal(partition[place], layout.view(flat, name)[within])
+            found[name].append(partition[place])
+    assert len(torch.cat([piece for pieces in found.values() for piece in pieces]).unique()) == sum(sizes)
+    assert not whole or all(len(pieces) == 1 for pieces in found.values())
+
+
+@pytest.mark.slow
+def test_three_workers_move_two_units_learn_as_one_and_restore_its_state_bit_for_bit(tmp_path, dense):
+    def train(workers):
+        command = [sys.executable, Path(__file__).with_name("zero_worker.py"), dense, tmp_path]
+        variables = os.environ | {"WORLD_SIZE": str(workers), "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+        ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(workers)]
+        processes = [subprocess.Popen(command, env=variables | rank) for rank in ranks]
+        assert [process.wait(200) for process in processes] == [0] * workers
+
+    train(1)
+    train(3)
+    for optimizer in ("adamw", "muon"):
+        one, three, restored = (load_file(tmp_path / f"{optimizer}-{name}") for name in ("1", "3", "3-restored"))
+        torch.testing.assert_close(restored, one, rtol=0, atol=0)
+        torch.testing.assert_close(three, one, rtol=0, atol=1e-4)
+        # A unit is the traffic of one reduce-scatter of the weights. The rest is padding.
+        assert 2 <= json.loads((tmp_path / f"{optimizer}-units").read_text()) < 2.05
+    assert {"momentum/fc.weight", "exp_avg/markov_head.markov_w1.weight"} < one.keys()
