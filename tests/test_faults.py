@@ -185,6 +185,20 @@ def test_a_full_checkpoint_disk_ends_the_run_and_the_earlier_checkpoints_stay(tm
         assert not any(map(damage, kept))
 
 
+def test_a_run_s_disk_that_fills_between_checkpoints_is_named_as_the_cause(tmp_path, rig):
+    log = tmp_path / "log"
+    with (
+        small_disk(tmp_path / "run", "9m") as run,
+        started(*rig.command(run, None, "train.epochs=500", "train.workers=1"), log=log) as trainer,
+    ):
+        wait_until(lambda: read_status(run).get("step"), trainer, log)
+        wait_until(lambda: fill(run) or trainer.poll() is not None, trainer, log, seconds=60)
+        status = RunFolder(run).observe()
+    assert (trainer.wait(), status.state, status.step > 0) == (1, "FAILED", True)
+    assert status.error.startswith("A disk or the shared volume is full")
+    assert "A disk or the shared volume is full" in log.read_text()
+
+
 def test_a_full_volume_heals_when_it_is_freed_and_else_ends_the_run_with_a_checkpoint(tmp_path, rig):
     log, run = tmp_path / "log", tmp_path / "run"
     overrides = ("train.epochs=500", "train.workers=1", "handoff.recovery_seconds=3", "handoff.retries=99")

@@ -235,9 +235,8 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
     parts += [job.target.name, weights, data.max_new_tokens] * regenerate
     parts += [[(1, None, None, {})], False, None, True, data.max_bad_share, 512]
     old = folder().rename(data.cache_dir / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24])
-    (old / "report.json").write_text('{"fingerprint": "misread"}')
     assert (folder() == old) == regenerate
-    save_manifest(job, "misread")
+    save_manifest(job, preparing.digest(old / "documents.arrow"))
     assert folder() == old
 
 

@@ -84,6 +84,7 @@ def save(folder, step, score=None, checksums=True):
 DAMAGE = {
     "no manifest": lambda path: (path / "manifest.json").unlink(),
     "empty manifest": lambda path: (path / "manifest.json").write_text(""),
+    "edited step": lambda path: (file := path / "manifest.json").write_text(file.read_text().replace('p":', 'p":1', 1)),
     "no part": lambda path: (path / "part-0.safetensors").unlink(),
     "cut": lambda path: (part := path / "part-0.safetensors").write_bytes(part.read_bytes()[:-1]),
     "zeroed": lambda path: (part := path / "part-0.safetensors").write_bytes(bytes(part.stat().st_size)),

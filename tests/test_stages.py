@@ -25,6 +25,7 @@ from draftline import api
 from draftline.commands.status import show_status
 from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.drafter.store import load_drafter
+from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.target.config import read_target
 
@@ -108,8 +109,7 @@ def check_evaluate(run, model, files, verdict, capsys):
 def check_an_earlier_best_step_is_exported(config, run, model):
     """An earlier checkpoint is given the best score. The run is then killed while it exports that one."""
     earlier = sorted(run.glob("checkpoints/step-*"))[-2]
-    manifest = json.loads((earlier / "manifest.json").read_text())
-    (earlier / "manifest.json").write_text(json.dumps(manifest | {"acceptance_length": 9}))
+    Manifest.read(earlier).model_copy(update={"acceptance_length": 9.0}).write(earlier)
     kill_when(lambda status: status["stage"] == "export", config, run)
     shutil.rmtree(run.parent / "earlier")  # The comparison is complete, and no longer needs the starting drafter.
     assert f'"model": "{run}/best"' in draftline("run", config).stdout

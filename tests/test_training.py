@@ -174,7 +174,7 @@ def test_other_settings_or_data_are_refused_and_the_results_stay(tmp_path, confi
 
 
 def test_a_diverging_run_fails_and_saves_nothing(tmp_path, config):
-    failed = draftline("train", config, f"run.dir={tmp_path}", "train.lr=1e30", status=1)
+    failed = draftline("train", config, f"run.dir={tmp_path}", "train.lr=1e30", "train.checkpoint_every=1", status=1)
     assert "is not finite at step" in failed.stderr
     assert read_status(tmp_path)["state"] == "FAILED"
     assert not (tmp_path / "drafter").exists()

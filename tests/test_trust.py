@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -102,3 +103,16 @@ def test_the_engine_refuses_more_than_its_queue_holds_and_then_recovers(engine, 
         assert "server.max_queue" in refused.text
         assert all(reply.result(30).states_path.exists() for reply in waiting)
         assert (first.result().status_code, ask().status_code) == (200, 200)
+
+
+def test_the_engine_answers_4xx_to_what_json_can_t_hold_and_serves_extreme_numbers(engine):
+    odd = (b"NaN", b"Infinity", b"-Infinity", b"1e999", rb'"\ud800"', b'"\xff\xfe"', b"[" * 9000, rb'{"\ud800": NaN}')
+    fields = (b'"prompt": [%b]', b'"prompt": %b', b'"max_tokens": %b', b'"temperature": %b', b'"top_p": %b')
+    bodies = [b'{"prompt": [5], ' + field % value + b"}" for field in fields for value in odd]
+    with TestClient(create_app(engine), raise_server_exceptions=False) as client:
+        for body, kind in product([*bodies, *odd], ("application/json", "text/plain")):
+            reply = client.post("/v1/completions", content=body, headers={"Content-Type": kind})
+            assert (reply.is_client_error, bool(reply.json()["detail"])) == (True, True), body
+        for extreme in ({"temperature": 1e-320}, {"temperature": 1e308}, {"top_k": 10**30}, {"top_p": 1e-320}):
+            request = {"prompt": [5], "max_tokens": 2, "temperature": 1} | extreme
+            assert client.post("/v1/completions", json=request).status_code == 200, extreme

@@ -1,6 +1,5 @@
 """Defines the command line. Each command imports what it needs when it runs, so that help and errors are quick."""
 
-import errno
 import json
 import os
 import sys
@@ -19,6 +18,7 @@ from draftline.runs.status import State
 from draftline.system import node
 from draftline.system.known_failures import explain
 from draftline.system.processes import interrupt_on_sigterm
+from draftline.system.storage import DISK_FULL
 
 if TYPE_CHECKING:
     from draftline.config import Config
@@ -31,6 +31,7 @@ Overrides = Annotated[
 ]
 TargetOption = Annotated[str, typer.Option("--target", metavar="MODEL", help="A Hub name or a folder.")]
 RunDir = Annotated[Path | None, typer.Argument(help="A run's folder. Default: the live or the last one in runs/.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 Paired = Annotated[bool, typer.Option("--paired", help="Run as part of the stack, and end with the other service.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 DtypeOption = Annotated[Literal["bfloat16", "float32"] | None, typer.Option(help="Default: bfloat16 on a GPU.")]
@@ -55,19 +56,33 @@ def options(
 
 
 @app.command()
-def run(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    detached: Annotated[bool, typer.Option("--detach", help="Return once the run has started.")] = False,
-) -> None:
+def run(config: ConfigFile, overrides: Overrides = None, detached: Detach = False) -> None:
     """Run the server and the trainer as local processes, until training ends."""
+    _run(_load(config, overrides), detached)
+
+
+@app.command("continue")
+def continue_run(
+    run_dir: Annotated[Path, typer.Argument(help="The run to go on from. It is not changed.")],
+    new_dir: Annotated[Path, typer.Argument(help="The new run's folder.")],
+    overrides: Overrides = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="How many steps. Default: as the data gives.")] = None,
+    detached: Detach = False,
+) -> None:
+    """Train a run's best drafter further in a new run, with more steps or on new data."""
+    from draftline.commands.continue_run import continued_config
+
+    _run(continued_config(run_dir, new_dir, steps, overrides or ()), detached)
+
+
+def _run(config: "Config", detached: bool) -> None:
     from draftline.launch.admission import admit
     from draftline.launch.doctor.run import doctor
     from draftline.launch.pipeline import launch
     from draftline.launch.supervisor import detach, supervise
 
     with _stoppable(_RESUMES):
-        job, placement = admit(_load(config, overrides), "own")
+        job, placement = admit(config, "own")
         doctor(job, placement, verbose=job.config.run.device == "cuda")
         if detached:
             detach(job.folder)
@@ -348,7 +363,7 @@ def main() -> None:
     except DraftlineError as error:
         _exit_with_message(str(error), error.exit_status)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
         _exit_with_message(str(error), 1)
 

@@ -27,6 +27,8 @@ class _Source:
     def choose(cls, folder: RunFolder, choice: str) -> Self:
         saved = {step_of(path): path for path in folder.checkpoints()}
         if not saved and choice == "last" and folder.drafter.is_dir():
+            if problem := folder.drafter_damage(folder.drafter):
+                raise BadInput(f"{problem} The run has no checkpoint to take the weights from.")
             return cls(load_config(folder.config), max(folder.metrics.validations(), default=0), None)
         best = best_of(folder.checkpoints())
         named = {"last": max(saved, default=-1), "best": best.step if best else -1}

@@ -58,7 +58,7 @@ def _await_start(run_dir: Path | None, seconds: float) -> RunFolder:
 def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
     status = snapshot.status
     facts = [f"{folder.path}: {status.state}"]
-    if status.stage and status.state != State.DONE:
+    if status.stage in status.stages and status.state != State.DONE:
         facts.append(f"stage {status.stages.index(status.stage) + 1} of {len(status.stages)} ({status.stage})")
     if status.state == State.STALLED:
         facts.append(f"no sign of life for {_duration(snapshot.silent_seconds)} after `{status.activity}`")

@@ -5,16 +5,19 @@ The row's text is for people and for other tools. Its tokens are in the object u
 
 import hashlib
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from pydantic_core import to_json
 
 from draftline.data.conversation import BadRow, Conversation, Document
 
 RECORD = "draftline"
 _EDITED = "were edited after they were regenerated, so their text is used in place of the target's own tokens"
+_DAMAGED = "have stored tokens that do not match their checksum, so their text is used in place of those"
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,16 @@ class GeneratedRow:
 
 def record_tokens(row: Mapping[str, Any], documents: Sequence[Document], renderer: str | None) -> dict[str, Any]:
     stored = [{"input_ids": doc.input_ids.tolist(), "responses": response_spans(doc)} for doc in documents]
-    return {"documents": stored, "renderer": renderer, "text": text_digest(row)}
+    return {"documents": stored, "checksum": _checksum(stored), "renderer": renderer, "text": text_digest(row)}
+
+
+def has_damaged_tokens(record: Mapping[str, Any]) -> bool:
+    """A record from before there were checksums is believed."""
+    return record.get("checksum") is not None and record["checksum"] != _checksum(record.get("documents"))
+
+
+def _checksum(documents: Any) -> int:
+    return zlib.crc32(to_json(documents))
 
 
 def as_regenerated(conversation: Conversation, row: Mapping[str, Any]) -> Conversation:
@@ -37,6 +49,8 @@ def as_regenerated(conversation: Conversation, row: Mapping[str, Any]) -> Conver
         return conversation
     if record.get("text") != text_digest(row):
         return replace(conversation, notes=(*conversation.notes, _EDITED))
+    if has_damaged_tokens(record):
+        return replace(conversation, notes=(*conversation.notes, _DAMAGED))
     return replace(conversation, record=record)
 
 

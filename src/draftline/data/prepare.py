@@ -6,6 +6,7 @@ import json
 import shutil
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -64,9 +65,11 @@ def prepare_corpus(job: Job, regenerate: Regenerate, on_progress: Callable[[int]
     def prepared(folder: Path, settings: Settings) -> tuple[Corpus, Report]:
         with (cache / f".{folder.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # a second run on the same data waits for the first one's result
-            if not folder.exists():
-                _write(folder, partial(_Preparation, job, settings, sources, regenerate, on_progress))
-        return Corpus(folder), _read_report(folder)
+            if not (report := _report_if_whole(folder, trained_on)):
+                damaged = printable(str(folder)) if folder.exists() else None
+                report = _write(folder, partial(_Preparation, job, settings, sources, regenerate, on_progress))
+                report.replaced = damaged
+        return Corpus(folder), report
 
     folder = _cache_folder(job, sources, renderer_for(settings), trained_on)
     current = prepared(folder, settings)
@@ -77,7 +80,7 @@ def prepare_corpus(job: Job, regenerate: Regenerate, on_progress: Callable[[int]
     return current
 
 
-def _write(folder: Path, start: Callable[[IO[str]], "_Preparation"]) -> None:
+def _write(folder: Path, start: Callable[[IO[str]], "_Preparation"]) -> Report:
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
@@ -91,6 +94,7 @@ def _write(folder: Path, start: Callable[[IO[str]], "_Preparation"]) -> None:
     report.fingerprint = digest(draft / "documents.arrow")
     (draft / "report.json").write_text(report.model_dump_json(indent=2), encoding="utf-8")
     publish(draft, folder)
+    return report
 
 
 def fit(documents: Sequence[Document], max_tokens: int, origin: str, report: Report) -> list[Document]:
@@ -244,13 +248,30 @@ def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer, trai
     # trained on it, or if it holds the target's responses, which took hours.
     had_no_settings = data.thinking is None and not is_mixed and not any(s.columns for s in data.sources)
     earlier = [path for path in (*[folder()] * had_no_settings, folder(*rest)) if path.exists()]
-    resumed = [path for path in earlier if _read_report(path).fingerprint in trained_on]
+    resumed = [
+        path for path in earlier if (report := _report_if_whole(path, trained_on)) and report.fingerprint in trained_on
+    ]
     current = folder(*rest, READER_VERSION, sorted(renderer.stop_tokens))
     return [*resumed, *earlier * data.regenerate, current][0]
 
 
-def _read_report(folder: Path) -> Report:
-    return Report.model_validate_json((folder / "report.json").read_bytes())
+def _report_if_whole(folder: Path, trained_on: set[str]) -> Report | None:
+    """Returns the report of a cached corpus, if its documents are still the ones that were written.
+
+    The fingerprint in a checkpoint shows that too, so a run does not lose its data with a damaged report.
+    """
+    if not (folder / "documents.arrow").is_file():
+        return None
+    fingerprint = digest(folder / "documents.arrow")
+    with suppress(FileNotFoundError, ValueError):
+        if (report := Report.model_validate_json((folder / "report.json").read_bytes())).fingerprint == fingerprint:
+            return report
+    if fingerprint not in trained_on:
+        return None
+    whole, report = Corpus(folder), Report(fingerprint=fingerprint)
+    for index in range(len(whole)):
+        fit([whole[index]], whole.lengths[index], str(folder), report)
+    return report.model_copy(update={"conversations": len(np.unique(whole.groups))})
 
 
 def digest(path: Path) -> str:

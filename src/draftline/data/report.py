@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from draftline.data.conversation import BadRow, Document
 from draftline.data.printable import printable
@@ -106,6 +106,7 @@ class Report(BaseModel):
     left_out: list[str] = []  # the origin of each document in which nothing was left to learn from
     sources: list[SourceReport] = []
     rejects: str | None = None  # the file that lists every dropped row
+    replaced: str | None = Field(default=None, exclude=True)  # the damaged folder that was just prepared again
 
     def __str__(self) -> str:
         text = (
@@ -120,7 +121,8 @@ class Report(BaseModel):
                 f"data.max_tokens; the first is {self.left_out[0]}."
             )
         rejects = [f"Every dropped row is listed in {self.rejects}"] if self.rejects else []
-        return printable("\n  ".join([text, *map(str, self.sources), *rejects]))
+        replaced = [f"WARNING: {self.replaced} was damaged, so the data was prepared again."] if self.replaced else []
+        return printable("\n  ".join([text, *map(str, self.sources), *rejects, *replaced]))
 
 
 def _extended(names: list[str], more: Iterable[str]) -> list[str]:

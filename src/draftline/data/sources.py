@@ -108,8 +108,10 @@ def _download(source: Source, cache_dir: Path) -> list[Path]:
 
 
 def _downloaded(source: Source, cache_dir: Path) -> list[Path]:
-    memo = _memo(source, cache_dir)
-    files = list(map(Path, json.loads(memo.read_text()))) if memo.exists() else []
+    try:
+        files = list(map(Path, json.loads(_memo(source, cache_dir).read_bytes())))
+    except (FileNotFoundError, ValueError):  # If the list is damaged, `datasets` finds the files in its own cache.
+        return []
     return files if all(path.is_file() for path in files) else []
 
 

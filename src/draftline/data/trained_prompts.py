@@ -3,6 +3,9 @@
 The record stays in the run's folder. It is not exported, because it lets anybody test whether a prompt was in the data.
 """
 
+import sys
+from tokenize import TokenError
+
 import numpy as np
 
 from draftline.jobs.job import Job
@@ -20,4 +23,11 @@ def record_trained_prompts(job: Job, groups: np.ndarray) -> None:
 def trained_prompts(drafter: str) -> np.ndarray:
     """Returns the hashes for a drafter or a checkpoint in a run's folder. For any other drafter, none is known."""
     folder = RunFolder.containing(drafter)
-    return np.load(folder.trained_prompts) if folder and folder.trained_prompts.is_file() else np.zeros(0, np.uint64)
+    if folder and folder.trained_prompts.is_file():
+        try:
+            return np.load(folder.trained_prompts)
+        except (ValueError, EOFError, SyntaxError, TokenError):  # numpy parses the file's header as Python.
+            print(
+                f"WARNING: {folder.trained_prompts} is damaged, so that run's prompts are not known.", file=sys.stderr
+            )
+    return np.zeros(0, np.uint64)

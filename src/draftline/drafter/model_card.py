@@ -35,7 +35,7 @@ def model_card(config: Config, spec: DrafterSpec, form: Form, step: int, metrics
     serving = ServingSettings.of(config)
     serving = serving.model_copy(update={"chat_template_file": _public(serving.chat_template_file or "")})
     serve = ["vllm", "serve", model, *speculative_config("THIS_DRAFTER", spec), *serving.vllm_flags()]
-    tokens = next((line["target_tokens"] for line in metrics if line["step"] == step and "loss" in line), None)
+    tokens = next((line.get("target_tokens") for line in metrics if line["step"] == step and "loss" in line), None)
     return "\n\n".join(
         [
             f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---",

@@ -1,12 +1,12 @@
 """Chooses the checkpoint to resume from, and checks that the current settings allow it."""
 
 import shlex
-import time
 from collections.abc import Callable
+from pathlib import Path
 
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
-from draftline.runs.checkpoints import Manifest, damage
+from draftline.runs.checkpoints import Manifest, damage, set_aside
 from draftline.runs.folder import RunFolder
 
 # Keys with these prefixes change neither the drafter nor its training data. The data is compared by its
@@ -15,24 +15,29 @@ HARMLESS_KEYS = (
     "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
     "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir", "data.max_bad_share",
     "target.chat_template", "data.validation_files", "data.replay_files", "data.comparison_tokens",
-    "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_",
+    "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_", "train.cuda_graphs",
     "train.validate_every", "train.checkpoint_", "train.keep_checkpoints", "train.max_skipped", "train.stall_seconds",
 )  # fmt: skip
 
 
-def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Manifest | None:
-    """Returns the last undamaged checkpoint. Damaged checkpoints after it are renamed, and not deleted."""
-    damaged, whole = {}, None
+def find_whole_checkpoint(folder: RunFolder) -> tuple[Manifest | None, dict[Path, str]]:
+    """Returns the last undamaged checkpoint, and what is wrong with each one after it."""
+    damaged: dict[Path, str] = {}
     for checkpoint in reversed(folder.checkpoints()):
         if not (problem := damage(checkpoint)):
-            whole = Manifest.read(checkpoint)
-            break
+            return Manifest.read(checkpoint), damaged
         damaged[checkpoint] = f"{checkpoint} is damaged: {problem}."
-    if damaged and not whole:
+    if damaged:
         advice = "No checkpoint is whole. Restore one, or choose another run.dir to start afresh."
         raise BadInput(" ".join([*damaged.values(), advice]))
+    return None, damaged
+
+
+def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Manifest | None:
+    """Returns the last undamaged checkpoint. Damaged checkpoints after it are renamed, and not deleted."""
+    whole, damaged = find_whole_checkpoint(folder)
     for checkpoint, problem in damaged.items():
-        aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time():.0f}"))
+        aside = set_aside(checkpoint, "damaged")
         say(f"WARNING: {problem} It is now {aside.name}, and the run falls back to an earlier one.")
     return whole
 
@@ -41,6 +46,8 @@ def check_settings(job: Job, checkpoint: Manifest) -> None:
     before = {key: checkpoint.setting(key) for key in job.config.flat() if not key.startswith(HARMLESS_KEYS)}
     before["drafter.norm_eps"] = before["drafter.norm_eps"] or job.target.norm_eps
     now = job.config.flat()
+    if job.folder.diverged.exists() and now["train.lr"] < before["train.lr"]:
+        del before["train.lr"]
     changes = [f"{key} was {value} and is {now[key]}" for key, value in before.items() if value != now[key]]
     if (limit := job.config.train.max_steps) and limit < checkpoint.step:
         changes.append(f"train.max_steps is only {limit}")
@@ -48,7 +55,7 @@ def check_settings(job: Job, checkpoint: Manifest) -> None:
         raise _refusal(job, checkpoint, "; ".join(changes))
 
 
-def check_data(job: Job, checkpoint: Manifest, fingerprint: str) -> None:
+def check_data(job: Job, checkpoint: Manifest, fingerprint: str | None) -> None:
     if fingerprint != checkpoint.data_fingerprint:
         raise _refusal(job, checkpoint, "the prepared data is not the same")
 
@@ -58,5 +65,6 @@ def _refusal(job: Job, checkpoint: Manifest, change: str) -> BadInput:
     return BadInput(
         f"{job.folder.path} has a checkpoint at step {checkpoint.step}, but {change}. "
         "Undo that to resume, or choose another run.dir to start afresh. To resume with the settings that it began "
-        f"with, run `draftline run {config}`, or `make train CONFIG={config}`."
+        f"with, run `draftline run {config}`, or `make train CONFIG={config}`. To train its drafter further with other "
+        f"settings or data, run `draftline continue {shlex.quote(str(job.folder.path))} NEW_RUN_DIR KEY=VALUE ...`."
     )

@@ -27,9 +27,9 @@ from draftline.launch.doctor.memory import text_layout
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Stage, State
 from draftline.system import machine, node
-from draftline.system.known_failures import explain
+from draftline.system.known_failures import explain, recognise
 from draftline.system.processes import Child
-from draftline.system.storage import locked_folder
+from draftline.system.storage import full_disk_error, locked_folder
 
 # Work that needs only text from the target needs no hidden states, and so no starting drafter to choose their layers.
 TEXT_ONLY = {"server.text_only": True, "handoff.offline": None, "drafter.init": None}
@@ -94,21 +94,27 @@ class StageContext:
         self.display.show(self.job.folder.status.read())
 
     def root_cause(self, error: RunFailed) -> RunFailed:
-        return (self._text_servers or [self.source])[-1].root_cause(error)
+        error = (self._text_servers or [self.source])[-1].root_cause(error)
+        # On a full disk, a child process can't even write to its log why it has ended.
+        if not recognise(str(error)) and (refusal := full_disk_error(self.job.folder.path)):
+            return RunFailed(f"Can't write in {self.job.folder.path}: {refusal.strerror}. {error}")
+        return error
 
 
 @contextmanager
-def open_context(job: Job, source: StateSource) -> Iterator[StageContext]:
+def open_context(job: Job, source: StateSource, **progress: Any) -> Iterator[StageContext]:
     """Locks the run's folder and yields its context.
 
     However the block ends, the source is stopped, the volume is emptied, and status.json records what happened.
+    `progress` holds the values that the status begins with.
     """
     folder, handoff = job.folder, job.config.handoff
     volume = Volume(handoff.dir, handoff.timeout_seconds)
     with folder.owned(), locked_folder(handoff.dir, "handoff.dir"), Display(job) as display:
         if source.is_child:
             preflight.check_port(job)
-        folder.start()
+        folder.start(**progress)
+        folder.status.reserve_space()
         folder.write_config(job.config)
         volume.sweep()
         context = StageContext(job, source, display)
@@ -133,6 +139,7 @@ def open_context(job: Job, source: StateSource) -> Iterator[StageContext]:
             context.stop_text_servers()
             source.stop()
             volume.sweep(and_remove=source.is_child)
+            folder.status.release_space()
 
 
 @contextmanager

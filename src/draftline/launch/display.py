@@ -123,7 +123,7 @@ class Display:
             write = self._print_and_record if self._bar.disable else self.record
             write(self._with_time(line))
 
-    def result(self, verdict: Verdict) -> None:
+    def result(self, verdict: Verdict | None) -> None:
         self._print_and_record("\n".join(["", *summary(self.job, verdict), ""]))
 
     def _say_rates(self) -> None:

@@ -1,28 +1,37 @@
 """Runs the last two stages: it compares the best step with the starting drafter, and exports that step."""
 
+from typing import Any
+
 from draftline.data.corpus import MAIN
 from draftline.drafter.formats import read_spec
 from draftline.errors import BadInput
 from draftline.hidden_states.volume import Volume
 from draftline.launch.context import StageContext
 from draftline.runs.checkpoints import best_of
+from draftline.runs.folder import RunFolder
 from draftline.runs.scores import Estimate, SetComparison, Verdict, estimate_in, sum_by_conversation
 from draftline.runs.status import Stage, State
 from draftline.train.args import ComparisonArgs
 from draftline.train.plan import DataPlan
 
+_COUNTS = ("tokens", "start_rounds", "best_rounds")
 
-def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict:
+
+def best_step(folder: RunFolder, last: int) -> int:
+    return best.step if (best := best_of(folder.checkpoints())) else last
+
+
+def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict | None:
     """Scores both drafters on the same held-out documents. Each document's result is saved, so this stage resumes."""
     job, folder, init = context.job, context.job.folder, context.job.config.drafter.init
-    step = best.step if (best := best_of(folder.checkpoints())) else plan.steps
+    step = best_step(folder, plan.steps)
     if not init:
         return _from_validations(context, step)
     context.enter_stage(Stage.COMPARE)
     documents = {name: indices.tolist() for name, indices in plan.split.comparison.items()}
     wanted = [index for indices in documents.values() for index in indices]
     folder.comparison.rewind(step)  # This drops a line that a kill has cut short.
-    if missing := sorted({*wanted} - {line["document"] for line in folder.comparison.read() if line["step"] == step}):
+    if missing := sorted({*wanted} - _compared(folder, step).keys()):
         try:
             read_spec(init, job.target)
         except BadInput as error:
@@ -41,10 +50,10 @@ def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, .
         )
         (path := folder.path / ".comparison-args.json").write_text(arguments.model_dump_json())
         context.run_child("compare", ["draftline.train.comparison", str(path)], gpus)
-    lines = {line["document"]: line for line in folder.comparison.read() if line["step"] == step}
+    lines = _compared(folder, step)
     sets = {}
     for name, indices in documents.items():
-        columns = ([lines[index][key] for index in indices] for key in ("tokens", "start_rounds", "best_rounds"))
+        columns = ([lines[index][key] for index in indices] for key in _COUNTS)
         tokens, start, trained = sum_by_conversation(plan.corpus.groups[indices].tolist(), *columns)
         sets[name] = SetComparison(
             conversations=len(tokens),
@@ -56,6 +65,12 @@ def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, .
     return Verdict(outcome=held_out.outcome, step=step, is_paired=True, held_out=held_out, others=sets)
 
 
+def _compared(folder: RunFolder, step: int) -> dict[int, dict[str, Any]]:
+    """Returns the lines by document. A document whose line is damaged is scored again."""
+    lines = (line for line in folder.comparison.read() if None not in map(line.get, ("document", *_COUNTS)))
+    return {line["document"]: line for line in lines if line["step"] == step}
+
+
 def export_best(context: StageContext, step: int) -> None:
     """The workers have already written the last step to drafter/, so only an earlier step needs an export."""
     folder = context.job.folder
@@ -64,13 +79,17 @@ def export_best(context: StageContext, step: int) -> None:
         context.run_child("export", ["draftline", "export", str(folder.checkpoint(step)), str(folder.best)])
 
 
-def _from_validations(context: StageContext, step: int) -> Verdict:
+def _from_validations(context: StageContext, step: int) -> Verdict | None:
     """Returns a verdict from the validation scores, for a run that has no starting drafter to compare with.
 
     The scores are not paired, so the ratio's interval is computed from the far ends of their two intervals.
     """
     lines = context.job.folder.metrics.validations()
-    first, line = lines[min(lines)], lines.get(step, lines[max(lines)])
+    if not ((first := lines.get(0)) and (line := lines.get(step))):
+        context.display.say(
+            f"WARNING: There is no verdict, because {context.job.folder.metrics.path} has lost its scores."
+        )
+        return None
     start, best = estimate_in(first), estimate_in(line)
     interval = None
     if start.interval and best.interval:

@@ -1,46 +1,90 @@
 """Runs the stages of a run in order."""
 
+import sys
+
 from draftline.config import Config
+from draftline.data.printable import printable
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.warm_start import is_local_start
 from draftline.launch.cluster import Cluster
-from draftline.launch.context import TEXT_ONLY, on_every_gpu, open_context, temporary_context
+from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, open_context, temporary_context
+from draftline.launch.divergence import recovering_from_divergence
 from draftline.launch.doctor.memory import text_layout
-from draftline.launch.finish import compare_with_start, export_best
+from draftline.launch.finish import best_step, compare_with_start, export_best
 from draftline.launch.prepare import PreparedData, prepare_data
 from draftline.launch.regenerate import Regenerator
+from draftline.launch.restart import Restart, finished_notice, record_sources
+from draftline.launch.summary import summary
 from draftline.launch.train import train
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
+from draftline.runs.scores import Verdict
 from draftline.runs.status import Stage, State
 
 
 def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster | None = None) -> None:
     """Runs a job that `admit` has passed."""
+    restart, folder = Restart.check(job), job.folder
+    if restart.is_finished and not cluster:  # The other ranks of a cluster wait for their workers to be started.
+        _report_finished(job)
+        return
     config, source = job.config, choose_source(job.config, serving)(job, placement.server)
     gpus = _gpus_to_watch(job, placement, source, in_cluster=cluster is not None)
-    gauges = heartbeat(job.folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota)
+    gauges = heartbeat(folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota)
     stages = [Stage.REGENERATE, Stage.TRAIN] if config.data.regenerate else [Stage.TRAIN]
     stages += [Stage.COMPARE, Stage.EXPORT] if config.drafter.init else [Stage.EXPORT]
-    with open_context(job, source) as context, gauges:
+    with open_context(job, source, **restart.progress) as context, gauges:
         shared_device = placement.shared or (config.run.device == "cpu" and source.is_local)
-        job.folder.status.update(stages=tuple(stages), stage=stages[0], shared_device=shared_device)
+        folder.status.update(stages=tuple(stages), stage=stages[0], shared_device=shared_device)
         context.display.banner()
-        if not config.data.regenerate:
-            source.start()  # The server loads while the data is prepared.
-        servers = source.text_servers(text_layout(job), placement.trainer) if config.data.regenerate else []
-        data = prepare_data(context, Regenerator(context, servers, job.folder))
+        _report_damage(context)
+        data = _prepare(context, placement, restart.data)
         context.enter_stage(Stage.TRAIN)
-        plan = train(context, data, placement.trainer, cluster)
+        with recovering_from_divergence(job):
+            plan = train(context, data, placement.trainer, cluster)
+        folder.diverged.unlink(missing_ok=True)
         verdict = compare_with_start(context, plan, placement.trainer[:1])
         context.enter_stage(Stage.EXPORT)
         source.stop()
-        export_best(context, verdict.step)
-        verdict.write(job.folder.verdict)
-        job.folder.status.update(state=State.DONE, activity="done", verdict=verdict.outcome, verdict_text=str(verdict))
+        if verdict:
+            verdict.write(folder.verdict)
+        export_best(context, best_step(folder, plan.steps))
+        folder.record_drafters()
+        outcome = {"verdict": verdict.outcome, "verdict_text": str(verdict)} if verdict else {}
+        folder.status.update(state=State.DONE, activity="done", **outcome)
         context.display.result(verdict)
+
+
+def _report_finished(job: Job) -> None:
+    job.folder.note_idle_start()
+    verdict = Verdict.read(job.folder.verdict) if job.folder.status.read().verdict else None
+    print(printable("\n".join(summary(job, verdict))), end="\n\n", flush=True)
+    print(printable(finished_notice(job)), file=sys.stderr)  # `--detach` passes on only this stream.
+
+
+def _report_damage(context: StageContext) -> None:
+    folder = context.job.folder
+    if damaged := folder.metrics.count_damaged():
+        context.display.say(f"WARNING: {damaged:,} damaged lines of {folder.metrics.path} are left out.")
+    for problem in folder.discard_damaged_drafters():
+        context.display.say(f"WARNING: {problem} It will be written again from its checkpoint.")
+
+
+def _prepare(context: StageContext, placement: Placement, data: PreparedData | None) -> PreparedData:
+    job, source = context.job, context.source
+    must_regenerate = job.config.data.regenerate and not data
+    if not must_regenerate:
+        source.start()  # The server loads while the data is prepared.
+    if data:
+        for report in data.reports:
+            context.display.say(report)
+    else:
+        servers = source.text_servers(text_layout(job), placement.trainer) if must_regenerate else []
+        data = prepare_data(context, Regenerator(context, servers, job.folder))
+    record_sources(job, data)
+    return data
 
 
 def prepare_only(config: Config) -> PreparedData:

@@ -2,42 +2,85 @@
 
 import hashlib
 import json
+import tempfile
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from draftline.config.schema import Source, as_source
 from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.mixing import shares
-from draftline.data.prepare import prepare_corpus
+from draftline.data.prepare import digest, prepare_corpus
 from draftline.data.sources import locate
+from draftline.hidden_states.sources import StateSource
 from draftline.jobs.job import Job
 from draftline.launch.context import StageContext
+from draftline.launch.display import Display
 from draftline.launch.regenerate import Regenerator
+from draftline.regeneration.work import Regeneration
 
 
 @dataclass(frozen=True)
 class PreparedData:
     corpus: Corpus
     fingerprint: str  # It covers all parts of the corpus.
+    reports: tuple[str, ...] = ()  # what became of each part's rows
 
 
 def prepare_data(context: StageContext, regenerator: Regenerator) -> PreparedData:
-    """Prepares every part of the corpus.
+    data = _prepare_parts(context.job, context, regenerator, context.display.say)
+    regenerator.hand_over()
+    return data
 
-    The job's own data comes last, so that the text-only servers can stop before the longest tokenising begins.
-    """
-    folders, fingerprints = dict[str, Path](), dict[str, str]()
-    for name, job in (_other_parts(context.job) | {MAIN: context.job}).items():
+
+def prepare_without_server(job: Job) -> PreparedData | None:
+    """Prepares the data, and leaves the run's folder as it is. Returns None if the target has responses to write."""
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch, suppress(_RowsMissing):
+        elsewhere = job.with_values({"run.dir": Path(scratch)})
+        context = StageContext(elsewhere, StateSource(elsewhere), Display(elsewhere))
+        context.display.record("checking the data")  # Progress is then printed only if this takes long.
+        return _prepare_parts(job, context, _StoredRows(context, [], job.folder), say=lambda _: None)
+    return None
+
+
+def sources_digest(job: Job) -> str:
+    """Returns a digest of all the job's data files. It does not depend on where they are."""
+    data = job.config.data
+    sources = map(as_source, (*data.files, *data.validation_files, *data.replay_files))
+    parts = [[s.count, s.weight, s.columns, *map(digest, locate(s, data.cache_dir).files)] for s in sources]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+class _RowsMissing(Exception):
+    pass
+
+
+class _StoredRows(Regenerator):
+    """Gives only the rows that were regenerated earlier."""
+
+    def complete(self, work: Regeneration, *_: Any, **__: Any) -> None:
+        if work.missing:
+            raise _RowsMissing
+
+
+def _prepare_parts(
+    whole_job: Job, context: StageContext, regenerator: Regenerator, say: Callable[[str], None]
+) -> PreparedData:
+    """The job's own data comes last, so that the text-only servers can stop before the longest tokenising begins."""
+    folders, fingerprints, reports = dict[str, Path](), dict[str, str](), list[str]()
+    for name, job in (_other_parts(whole_job) | {MAIN: whole_job}).items():
         context.report("preparing the data")
         regenerate = partial(regenerator.rows_for_training, is_last=name == MAIN)
         corpus, report = prepare_corpus(job, regenerate, lambda done: context.report(f"prepared {done:,} rows"))
-        context.display.say(str(report) if name == MAIN else f"For {name}: {report}")
+        reports.append(str(report) if name == MAIN else f"For {name}: {report}")
+        say(reports[-1])
         folders[name], fingerprints[name] = corpus.folder, report.fingerprint
-    regenerator.hand_over()
     joint = hashlib.sha256(json.dumps(list(fingerprints.values())).encode()).hexdigest()
-    return PreparedData(Corpus(folders.pop(MAIN), folders), joint if folders else fingerprints[MAIN])
+    return PreparedData(Corpus(folders.pop(MAIN), folders), joint if folders else fingerprints[MAIN], tuple(reports))
 
 
 def _other_parts(job: Job) -> dict[str, Job]:

@@ -45,7 +45,10 @@ def clean_up_killed_run(folder: RunFolder) -> None:
     with suppress(BadInput), folder.owned():
         if folder.status.read().state.is_final:
             return
-        folder.status.fail(KILLED)
+        with suppress(BadInput):  # A damaged status may be that of a run that has finished.
+            folder.status.read_strictly()
+            folder.status.fail(KILLED)
+        folder.status.release_space()
         handoff = load_config(folder.start_config if folder.start_config.exists() else folder.config).handoff
         if handoff.dir.is_dir():
             with locked_folder(handoff.dir, "handoff.dir"):

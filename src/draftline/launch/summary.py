@@ -9,10 +9,17 @@ from draftline.jobs.job import Job
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
 
 
-def summary(job: Job, verdict: Verdict) -> Iterator[str]:
-    init, scores = job.config.drafter.init, verdict.held_out
+def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
     if (status := job.folder.status.read()).skipped_documents or status.skipped_steps:
         yield f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped."
+    if verdict:
+        yield from _scores_and_advice(verdict, job.config.drafter.init)
+    if not verdict or verdict.outcome != "worse":
+        yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
+
+
+def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
+    scores = verdict.held_out
     start = "the starting drafter" if init else "untrained"
     yield f"Acceptance length on held-out documents: {scores.best.value:.2f} ({start}: {scores.start.value:.2f})."
     yield f"Verdict: {verdict}"
@@ -28,10 +35,8 @@ def summary(job: Job, verdict: Verdict) -> Iterator[str]:
         yield "To forget less, train again with a lower train.lr, or replay old data with data.replay_files."
     if verdict.outcome == "worse":
         yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
-        return
     if verdict.outcome == "can't tell" and init:
         yield "It is not shown to beat the starting drafter. More data, or a larger data.validation_share, may decide."
-    yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
 
 
 def serve_command(job: Job) -> list[str]:

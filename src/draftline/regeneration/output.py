@@ -40,16 +40,24 @@ def generation_settings(job: Job, model: str | None = None) -> dict[str, Any]:
 
 def has_settings(path: Path, settings: dict[str, Any]) -> bool:
     """Returns whether `draftline regenerate` wrote this file, with these settings."""
-    return path.is_file() and _sidecar(path, "settings").is_file() and not _changed_setting(path, settings)
+    with suppress(BadInput):
+        return path.is_file() and not _changed_setting(path, settings)
+    return False
 
 
 def _changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
     """Returns the name of a setting that was different when this file was begun, if there is one."""
     try:
         before = _IN_FORMAT_1 | json.loads(_sidecar(path, "settings").read_bytes())
-    except (OSError, ValueError) as error:
+        is_later = before["format"] > FORMAT
+    except OSError as error:
         raise BadInput(f"{path} exists, and regenerate did not write it. Choose another --out.") from error
-    if before["format"] > FORMAT:
+    except (ValueError, TypeError, KeyError) as error:
+        raise BadInput(
+            f"{_sidecar(path, 'settings')} is damaged, so it is not known how the rows of {path} were generated. "
+            "You can still train on that file. To regenerate more, choose another --out."
+        ) from error
+    if is_later:
         raise BadInput(f"{path} is from a later version of draftline. Upgrade to continue it.")
     return next((key for key, value in settings.items() if before.get(key) != value), None)
 
@@ -68,7 +76,7 @@ class Output:
         if has_rows and (changed := _changed_setting(path, settings)):
             raise BadInput(f"{path} was begun with another value of {changed}. Undo that, or choose another --out.")
         with ExitStack() as stack:
-            rejects = stack.enter_context(_sidecar(path, "rejects").open("a+", buffering=1, encoding="utf-8"))
+            rejects = stack.enter_context(_sidecar(path, "rejects").open("a+", 1, "utf-8", errors="replace"))
             if not try_lock(rejects.fileno(), fcntl.LOCK_EX):
                 raise BadInput(f"Another process is writing {path}.")
             if not has_rows:
@@ -82,7 +90,7 @@ class Output:
     def finish(self, work: Regeneration) -> str:
         """Puts the rows in the data's order, and lists the rejects. Returns a summary."""
         keys, refusals = [outcome for outcome in work.outcomes if isinstance(outcome, str)], work.refusals
-        with _sidecar(self.path, "rejects").open("r+", encoding="utf-8") as rejects:
+        with _sidecar(self.path, "rejects").open("r+", encoding="utf-8", errors="replace") as rejects:
             listed = {line["row"]: line.get("key") for line in _whole_lines(rejects)}
             rejects.truncate(rejects.seek(0))
             rejects.writelines(_reject_line(listed.get(row.origin), row) for row in refusals)
@@ -123,8 +131,9 @@ def _whole_lines(rejects: IO[str]) -> list[dict[str, Any]]:
     rejects.seek(0)
     lines = []
     for line in rejects:
-        with suppress(ValueError):  # A kill may have cut a line short. Its row is then tried again.
-            lines.append(json.loads(line))
+        with suppress(ValueError, AttributeError):  # If a line is damaged or cut short, its row is tried again.
+            if (reject := json.loads(line)).keys() >= {"row", "reason"}:
+                lines.append(reject)
     return lines
 
 

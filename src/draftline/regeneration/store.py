@@ -16,7 +16,7 @@ from typing import IO, Any
 from pydantic_core import from_json
 
 from draftline.data.conversation import BadRow, Conversation, Message
-from draftline.data.generated import RECORD
+from draftline.data.generated import RECORD, has_damaged_tokens
 
 
 class RowStore:
@@ -76,6 +76,8 @@ class RowStore:
     def _index_line(self, line: bytes, offset: int) -> bool:
         try:
             row = from_json(line)
+            if has_damaged_tokens(row.get(RECORD, {})):  # The row counts as missing, and so is regenerated.
+                return True
             if self._needs_tokens and "documents" not in row.get(RECORD, {}):
                 return True
             if key := row.get(RECORD, {}).get("key"):

@@ -1,7 +1,9 @@
 """Reads the manifests of a run's checkpoints, checks their files for damage, and deletes old checkpoints."""
 
 import json
+import re
 import shutil
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,15 +62,28 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     def read(cls, checkpoint: Path) -> Self | None:
         """Returns a checkpoint's manifest, or None if the manifest is missing or damaged."""
         try:
-            return cls.model_validate_json((checkpoint / "manifest.json").read_bytes())
+            manifest = cls.model_validate_json(text := (checkpoint / "manifest.json").read_bytes())
         except ValidationError as error:
             if any(problem["type"] == "less_than_equal" for problem in error.errors()):
                 raise BadInput(f"{checkpoint} is from a later version of draftline. Upgrade to use it.") from error
+            return None
         except PermissionError as error:
             raise BadInput(f"Can't read {error.filename}: {error.strerror}.") from error
         except OSError:
-            pass
-        return None
+            return None
+        values = json.loads(text)
+        stated = values.pop("manifest_checksum", None)  # Older manifests have none.
+        is_misnamed = re.fullmatch(r"step-\d{8}", checkpoint.name) and step_of(checkpoint) != manifest.step
+        return None if is_misnamed or stated not in (None, _checksum_of(values)) else manifest
+
+    def write(self, checkpoint: Path) -> None:
+        values = self.model_dump(mode="json")
+        text = json.dumps(values | {"manifest_checksum": _checksum_of(values)}, indent=2)
+        (checkpoint / "manifest.json").write_text(text + "\n")
+
+
+def _checksum_of(values: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
 def step_of(checkpoint: Path) -> int:
@@ -86,12 +101,12 @@ def checksum(path: Path) -> int:
 def damage(checkpoint: Path) -> str | None:
     """Reads a whole checkpoint, and returns a description of its damage, or None if it is intact."""
     if not (manifest := Manifest.read(checkpoint)):
-        return "its manifest.json is missing or unreadable"
+        return "its manifest.json is missing, unreadable or changed"
 
     def damage_to(name: str) -> str | None:
         part = checkpoint / name
         try:
-            intact = checksum(part) == manifest.checksums[name] if manifest.checksums else _has_expected_size(part)
+            intact = checksum(part) == manifest.checksums[name] if manifest.checksums else has_expected_size(part)
         except PermissionError as error:
             raise BadInput(f"Can't read {part}: {error.strerror}.") from error
         except OSError as error:
@@ -109,6 +124,11 @@ def best_of(checkpoints: list[Path]) -> Manifest | None:
     return max(scored, key=lambda manifest: (manifest.acceptance_length, manifest.step), default=None)
 
 
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Renames a checkpoint, so that the run neither uses nor deletes it."""
+    return checkpoint.rename(checkpoint.with_name(f"{reason}-{checkpoint.name}-{time.time():.0f}"))
+
+
 def prune(checkpoints: list[Path], keep: int) -> None:
     """Deletes all checkpoints except the last `keep` and the best one.
 
@@ -120,7 +140,7 @@ def prune(checkpoints: list[Path], keep: int) -> None:
             shutil.rmtree(old.rename(old.with_name(f".{old.name}")), ignore_errors=True)
 
 
-def _has_expected_size(part: Path) -> bool:
+def has_expected_size(part: Path) -> bool:
     """Returns whether a safetensors file is as long as its header says. Without a checksum, no more can be checked."""
     size = part.stat().st_size
     with part.open("rb") as file:

@@ -1,6 +1,7 @@
 """Defines where each file is in a run's folder, and finds and locks such folders."""
 
 import fcntl
+import json
 import os
 import shutil
 import time
@@ -8,13 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
-
-from pydantic import ValidationError
+from typing import TYPE_CHECKING, Any, Self
 
 from draftline import __version__
 from draftline.errors import BadInput
-from draftline.runs.checkpoints import Manifest
+from draftline.runs.checkpoints import Manifest, checksum, has_expected_size
 from draftline.runs.gauges import read_gauges
 from draftline.runs.metrics import MetricsFile
 from draftline.runs.status import State, Status, StatusFile
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 
 RUN_FORMAT = 1
 _LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
+_WEIGHTS = "model.safetensors"
 _ORPHAN_SECONDS = 30
 KILLED = (
     "The trainer was killed outright. If nobody killed it, the kernel did, because RAM ran out: see `dmesg`. "
@@ -94,11 +94,7 @@ class RunFolder:
 
     def observe(self) -> Status:
         """Returns the status, corrected for a run that was killed or is frozen and so can't update status.json."""
-        live = self.is_live
-        try:
-            status = self.status.read()
-        except ValidationError as error:
-            raise BadInput(f"{self.status.path} is damaged, or is not draftline's.") from error
+        live, status = self.is_live, self.status.read_strictly()
         if status.state.is_final:
             return status
         if live:
@@ -125,13 +121,54 @@ class RunFolder:
         return self.path / "best"
 
     def trained_drafter(self) -> Path | None:
-        """Returns the best drafter that this run has exported."""
-        return next((path for path in (self.best, self.drafter) if path.is_dir()), None)
+        """Returns the best drafter that this run has exported, after checking its weights."""
+        drafter = next((path for path in (self.best, self.drafter) if path.is_dir()), None)
+        if drafter and (problem := self.drafter_damage(drafter)):
+            raise BadInput(f"{problem} Start that run again, and it is written from its checkpoint.")
+        return drafter
+
+    @property
+    def drafter_checksums(self) -> Path:
+        return self.path / "checksums.json"
+
+    def record_drafters(self) -> None:
+        sums = {path.name: checksum(path / _WEIGHTS) for path in (self.drafter, self.best) if path.is_dir()}
+        write_atomically(self.drafter_checksums, json.dumps(sums) + "\n")
+
+    def drafter_damage(self, drafter: Path) -> str | None:
+        """Reads `drafter` or `best`, and says how it is damaged. Without a recorded checksum, only its form counts."""
+        recorded = None
+        with suppress(OSError, ValueError, AttributeError):
+            recorded = json.loads(self.drafter_checksums.read_bytes()).get(drafter.name)
+        with suppress(FileNotFoundError, ValueError):
+            json.loads((drafter / "config.json").read_bytes())
+            if has_expected_size(drafter / _WEIGHTS) if recorded is None else checksum(drafter / _WEIGHTS) == recorded:
+                return None
+        return f"{drafter} is damaged: a file is missing, changed or cut short."
+
+    def discard_damaged_drafters(self) -> list[str]:
+        """Deletes the drafters that are damaged and can be written again, and returns what was wrong with them."""
+        drafters = [path for path in (self.drafter, self.best) if path.is_dir() and self.checkpoints()]
+        problems = {path: problem for path in drafters if (problem := self.drafter_damage(path))}
+        for path in problems:
+            shutil.rmtree(path)
+        self.drafter_checksums.unlink(missing_ok=True)  # This start may replace the drafters.
+        return list(problems.values())
 
     @property
     def start_config(self) -> Path:
         """The resolved config of the latest start. It is copied to `config` once it is known to fit the checkpoints."""
         return self.path / ".start.yaml"
+
+    @property
+    def diverged(self) -> Path:
+        """This file exists from a divergence until the run finishes. It allows a resume with a lower learning rate."""
+        return self.path / ".diverged"
+
+    @property
+    def sources_digest(self) -> Path:
+        """A digest of the data files of a run that regenerates. It tells changed data from a cache that was lost."""
+        return self.path / ".sources"
 
     @property
     def regenerated(self) -> Path:
@@ -183,8 +220,21 @@ class RunFolder:
         with suppress(OSError), self.log("faults").open("a", encoding="utf-8") as log:
             log.write(text + "\n")
 
-    def start(self) -> None:
-        """Clears the status and logs of the previous start, so that nothing stale is read. The results are kept."""
+    def note_idle_start(self) -> None:
+        """Records the time of a start that found the run finished, without changing any file's contents."""
+        (self.path / _LOCK).touch()
+
+    def has_started_since(self, moment: float) -> bool:
+        """Returns whether the folder describes a start that was made since then, and not an earlier one."""
+        status, lock = self.status.read(), self.path / _LOCK
+        is_idle_start = status.state == State.DONE and lock.exists() and lock.stat().st_mtime >= moment
+        return status.started >= moment or is_idle_start
+
+    def start(self, **progress: Any) -> None:
+        """Clears the status and logs of the previous start, so that nothing stale is read. The results are kept.
+
+        `progress` holds the values that the new status begins with.
+        """
         outputs = [path for path in (self.config, self.drafter, self.best, self.metrics.path) if path.exists()]
         if outputs and not self.status.path.exists() and not self.checkpoints():
             raise BadInput(f"{self.path} is not a run's folder, and {outputs[0].name} would be lost. Change run.dir.")
@@ -204,7 +254,7 @@ class RunFolder:
             stale.unlink(missing_ok=True)
         for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
             shutil.rmtree(unfinished, ignore_errors=True)
-        self.status.reset()
+        self.status.reset(**progress)
 
     def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
         """Writes the resolved config, with the versions of the main packages.

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from draftline.system.storage import write_atomically
 
 OTHER_SET_PREFIX = "acceptance_length/"  # This is followed by the name of a separately scored validation set.
 _TAIL_BYTES = 2**17
+_LINE = TypeAdapter(dict[str, int | float | None], config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
 def position_keys(shares: Sequence[float]) -> dict[str, float]:
@@ -49,19 +50,32 @@ class MetricsFile:
         return list(self.lines_from(max(0, size - _TAIL_BYTES), mid_line=size > _TAIL_BYTES)[0])
 
     def lines_from(self, offset: int, mid_line: bool = False) -> tuple[Iterator[dict[str, Any]], int]:
-        """Returns the lines from a byte offset onwards, and the offset after them.
+        """Returns the lines from a byte offset onwards, and the offset after them. Damaged lines are left out."""
+        lines = self._complete_lines(offset)
+        return filter(None, map(_parse, lines[mid_line:])), offset + sum(map(len, lines)) + len(lines)
 
-        Only complete lines are returned, because a kill may leave part of a line, and a power failure may leave zeros.
-        """
-        try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                *lines, _ = file.read().partition(b"\0")[0].split(b"\n")
-        except FileNotFoundError:
-            lines = []
-        return map(from_json, lines[mid_line:]), offset + sum(map(len, lines)) + len(lines)
+    def count_damaged(self) -> int:
+        return sum(bool(line.strip()) and not _parse(line) for line in self._complete_lines(0))
 
     def rewind(self, step: int) -> None:
         """Removes the lines after a checkpoint's step, because those steps will be repeated. Step 0 removes all."""
         kept = [line for line in self.read() if step and line["step"] <= step]
         write_atomically(self.path, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def _complete_lines(self, offset: int) -> list[bytes]:
+        """Leaves out what follows the last line break, because that line is still being written, or never will be."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                return file.read().split(b"\n")[:-1]
+        except FileNotFoundError:
+            return []
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    """Returns the line's values, or None if it is not a line that `append` could have written."""
+    try:
+        line = _LINE.validate_json(text)
+    except ValidationError:
+        return None
+    return line if isinstance(line.get("step"), int) and line.get("acceptance_length", 1) else None

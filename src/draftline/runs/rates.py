@@ -7,13 +7,18 @@ from draftline.runs.folder import RunFolder
 
 WARM_UP_STEPS = 4  # The first steps of each start fill allocators and queues, so they are not typical.
 _BASELINE_WAITING = 0.1  # the share of the time that reading takes even when the states are ready
+_MEASUREMENTS = ("seconds", "waited", "computing", "tokens", "flops", "served_tokens", "serving_seconds")
 
 
 def measured_steps(folder: RunFolder, recent: bool = False) -> list[dict[str, Any]]:
     """Returns the metrics of the steps since the latest start. An earlier start may have used other GPUs."""
     resumed_after = folder.status.read().resumed_after
     lines = folder.metrics.tail() if recent else folder.metrics.read()
-    return [line for line in lines if line.get("computing") is not None and line["step"] > resumed_after]
+    return [line for line in lines if _is_measured(line) and line["step"] > resumed_after]
+
+
+def _is_measured(line: dict[str, Any]) -> bool:
+    return None not in map(line.get, _MEASUREMENTS)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from draftline.system.storage import write_atomically
+from draftline.errors import BadInput
+from draftline.system.storage import DISK_FULL, write_atomically
 
 STOP_GRACE_SECONDS = 600  # A run that is asked to stop has this long to save its checkpoint.
+_SPARE_BYTES = 2**15
 
 
 class State(StrEnum):
@@ -127,16 +129,40 @@ class StatusFile:
         self.path = path
 
     def read(self) -> Status:
+        """Returns a blank status if the file is missing or damaged, because training can go on without it."""
+        try:
+            return self.read_strictly()
+        except (BadInput, FileNotFoundError):
+            return Status()
+
+    def read_strictly(self) -> Status:
         while True:
             try:
                 return Status.model_validate_json(self.path.read_bytes())
+            except ValidationError as error:
+                raise BadInput(
+                    f"{self.path} is damaged, or is not draftline's. The checkpoints do not depend on it, and "
+                    "starting the run again writes a new one."
+                ) from error
             except OSError as error:
                 if error.errno != errno.ESTALE or not self.path.parent.exists():
                     raise
                 time.sleep(0.05)  # On NFS, this means that another host has just replaced the file.
 
-    def reset(self) -> None:
-        self._write(Status(pid=os.getpid(), started=(now := time.time()), stage_started=now))
+    def reset(self, **progress: Any) -> None:
+        self._write(Status(pid=os.getpid(), started=(now := time.time()), stage_started=now, **progress))
+
+    def reserve_space(self) -> None:
+        """Makes two spare files, so that a worker and then the launcher can record a failure even on a full disk."""
+        for number in range(2):
+            self.path.with_name(f".status.spare-{number}").write_bytes(b" " * _SPARE_BYTES)
+
+    def release_space(self) -> None:
+        for spare in self._spares():
+            spare.unlink()
+
+    def _spares(self) -> list[Path]:
+        return list(self.path.parent.glob(".status.spare-*"))
 
     def update(self, **changes: Any) -> None:
         """Updates the status, unless the run has failed. The first failure is kept, because it causes the others."""
@@ -163,4 +189,13 @@ class StatusFile:
                 self._write(status.model_copy(update={"progress": status.progress + progress} | changes))
 
     def _write(self, status: Status) -> None:
-        write_atomically(self.path, status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n")
+        text = status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n"
+        try:
+            write_atomically(self.path, text)
+        except OSError as error:
+            if not (error.errno in DISK_FULL and status.state.is_final and (spares := self._spares())):
+                raise
+            with spares[0].open("r+", encoding="utf-8") as file:  # Writing over a file takes no new space.
+                file.write(text)
+                file.truncate()
+            spares[0].replace(self.path)

@@ -8,7 +8,8 @@ import uuid
 from typing import Annotated, Any, Literal
 
 import uvicorn
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field, PositiveInt
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -19,8 +20,10 @@ from draftline.server.transformers_engine import Engine
 from draftline.system import node
 from draftline.target.serving import Sampling
 
+_LOWEST_TEMPERATURE = 1e-5  # As in vLLM, anything lower means greedy decoding.
 
-class CompletionRequest(BaseModel):
+
+class CompletionRequest(BaseModel, allow_inf_nan=False):
     prompt: Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1)]
     max_tokens: PositiveInt = 16
     temperature: Annotated[float, Field(ge=0)] = 0
@@ -38,6 +41,12 @@ def create_app(engine: Engine) -> FastAPI:
     target, max_tokens = engine.job.target, engine.job.config.data.max_tokens
     app = FastAPI(openapi_url=None)
     app.add_middleware(RequestGuard, key=node.api_key(), max_bytes=32 * max_tokens + 2**16)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse(_: Request, error: RequestValidationError) -> JSONResponse:
+        """FastAPI's own reply repeats the input, and so fails for what JSON can't hold, such as NaN."""
+        problems = [{key: problem[key] for key in ("type", "loc", "msg")} for problem in error.errors()]
+        return JSONResponse({"detail": problems}, 422)
 
     @app.get("/health")
     async def health() -> None:
@@ -59,7 +68,8 @@ def create_app(engine: Engine) -> FastAPI:
             raise HTTPException(400, f"Token {max(prompt)} is outside the vocabulary of {target.vocab_size}.")
         if engine.waiting >= (limit := engine.job.config.server.max_queue):
             raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
-        sampling = Sampling(request.temperature, request.top_p, request.top_k)
+        temperature = request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0
+        sampling = Sampling(temperature, request.top_p, request.top_k)
         try:
             completion = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens, sampling))
         except Exception as error:

@@ -1,8 +1,10 @@
 """Writes and locks files in ways that stay correct when a process dies."""
 
+import errno
 import fcntl
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +12,27 @@ from pathlib import Path
 
 from draftline.errors import BadInput
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 def write_atomically(path: Path, text: str) -> None:
     """Writes a file so that a reader sees either the old text or the new text, and never a part of it."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def full_disk_error(folder: Path) -> OSError | None:
+    """Tries to write a small file, and returns the error if there is no room for it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(2**16))
+    except OSError as error:
+        return error if error.errno in DISK_FULL else None
+    return None
 
 
 def flush(path: Path) -> None:

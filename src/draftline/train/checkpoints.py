@@ -51,8 +51,8 @@ def save_checkpoint(folder: RunFolder, engine: ZeroEngine, manifest: Manifest, k
         checksums = dict(group.collect((name, checksum(staging / name))))
         with writing():
             if group.is_rank_zero:
-                complete_manifest = manifest.model_copy(update={"checksums": checksums})
-                (staging / "manifest.json").write_text(complete_manifest.model_dump_json(indent=2))
+                manifest.model_copy(update={"checksums": checksums}).write(staging)
+                folder.metrics.path.touch()  # Training goes on even if somebody has deleted this file.
                 flush(folder.metrics.path)
                 publish(staging, final)
                 prune(folder.checkpoints(), keep)
@@ -79,6 +79,7 @@ class CheckpointManager:
         self._saved_step, self._saved_at = done, time.monotonic()
         self._best = (best and best.acceptance_length) or 0.0
         self._scores: dict[int, float] = {}
+        self._last_not_finite: int | None = None
 
     def skip_step(self, not_finite: bool) -> None:
         self.skipped_steps += 1
@@ -89,6 +90,7 @@ class CheckpointManager:
                 f"train.max_skipped ({limit}) allows. Try a lower train.lr, or train.fp8=false."
             )
         if not_finite:
+            self._last_not_finite = self.step
             self._logger.fault(f"Skipping step {self.step}: its loss or gradient is not finite.")
 
     def note_score(self, acceptance_length: float) -> None:
@@ -97,6 +99,8 @@ class CheckpointManager:
     def is_due(self) -> bool:
         """Returns True if the step count or any worker's clock calls for a checkpoint, or if this is the best step."""
         config = self._job.config.train
+        if self.step == self._last_not_finite and self.step not in self._scores:
+            return False  # These weights may have diverged, and saving them would delete a good checkpoint.
         is_overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
         is_best = self._scores.get(self.step, 0) > self._best
         return any(self._engine.group.any_worker(self.step % config.checkpoint_every == 0, is_overdue, is_best))

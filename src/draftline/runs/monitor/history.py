@@ -35,7 +35,9 @@ class History:
         validations = [*self._validations[:-1:every], *self._validations[-1:]]
         return {
             "loss": [[span[-1, 0], span[:, 1].mean()] for span in spans],
-            "validation_loss": [[line["step"], line["validation_loss"]] for line in validations],
+            "validation_loss": [
+                [line["step"], line["validation_loss"]] for line in validations if line.get("validation_loss")
+            ],
             "acceptance": [[line["step"], line["acceptance_length"]] for line in validations],
             "by_position": by_position(validations[-1]) if validations else [],
             "by_position_at_start": by_position(validations[0]) if validations else [],

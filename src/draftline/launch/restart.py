@@ -1,0 +1,105 @@
+"""Checks a start against the run's earlier work, before anything in the run's folder is changed.
+
+So a start that is refused, or that finds nothing to do, leaves the status, the logs and the results as they were.
+"""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftline.config import load_config
+from draftline.errors import BadInput
+from draftline.jobs import resume
+from draftline.jobs.job import Job
+from draftline.launch.finish import best_step
+from draftline.launch.prepare import PreparedData, prepare_without_server, sources_digest
+from draftline.runs.checkpoints import Manifest
+from draftline.runs.folder import RunFolder
+from draftline.runs.metrics import by_other_set
+from draftline.runs.scores import Verdict, estimate_in
+from draftline.runs.status import State
+from draftline.system.storage import write_atomically
+from draftline.train.plan import DataPlan
+
+
+@dataclass(frozen=True)
+class Restart:
+    """What a start finds. For a run that has no checkpoint, every field has its default."""
+
+    data: PreparedData | None = None  # None if the data still has to be prepared
+    progress: dict[str, Any] = field(default_factory=dict)  # the status as of the checkpoint
+    is_finished: bool = False
+
+    @classmethod
+    def check(cls, job: Job) -> "Restart":
+        folder = job.folder
+        folder.check_free()
+        checkpoint, damaged = resume.find_whole_checkpoint(folder)
+        if not checkpoint:
+            return cls()
+        resume.check_settings(job, checkpoint)
+        if not (data := prepare_without_server(job)):
+            # Regenerating takes hours, and is only worth it if the cache was lost, and not if the data has changed.
+            if _recorded_sources(folder) not in (None, sources_digest(job).encode()):
+                resume.check_data(job, checkpoint, None)
+            return cls(None, _progress(folder, checkpoint, folder.status.read().steps))
+        resume.check_data(job, checkpoint, data.fingerprint)
+        plan = DataPlan(job, data.corpus)
+        if not (is_finished := checkpoint.step == plan.steps and not damaged and _has_its_results(job, plan.steps)):
+            plan.check_quota()
+        return cls(data, _progress(folder, checkpoint, plan.steps), is_finished)
+
+
+def record_sources(job: Job, data: PreparedData) -> None:
+    """Notes which files the data of a run that regenerates has come from, unless that data is about to be refused."""
+    checkpoint = job.folder.latest_checkpoint()
+    if job.config.data.regenerate and (not checkpoint or checkpoint.data_fingerprint == data.fingerprint):
+        write_atomically(job.folder.sources_digest, f"{sources_digest(job)}\n" * 2)
+
+
+def _recorded_sources(folder: RunFolder) -> bytes | None:
+    """The digest is stored twice, so that damage to this file is not taken for a change of the data."""
+    copies = folder.sources_digest.read_bytes().split(b"\n") if folder.sources_digest.exists() else []
+    return copies[0] if len(copies) == 3 and copies[0] == copies[1] else None
+
+
+def finished_notice(job: Job) -> str:
+    steps, limit = job.folder.status.read().step, job.config.train.max_steps
+    notice = f"{job.folder.path} has already finished, at step {steps:,}, so nothing was trained or changed."
+    more = steps
+    if limit and limit > steps:
+        notice += f" train.max_steps={limit} is only an upper limit, and the run's data and passes end before it."
+        more = limit - steps
+    command = f"draftline continue {shlex.quote(str(job.folder.path))} {shlex.quote(f'{job.folder.path}-more')}"
+    return (
+        f"{notice} To train its drafter further in a new run, with more steps or on new data:\n\n"
+        f"  {command} --steps {more}\n  {command} 'data.files=[NEW_DATA]'"
+    )
+
+
+def _has_its_results(job: Job, steps: int) -> bool:
+    """Returns whether the run is done, and all that it has produced is whole and up to date."""
+    folder, status, best = job.folder, job.folder.status.read(), best_step(job.folder, steps)
+    try:
+        compared_alike = load_config(folder.config).data.comparison_tokens == job.config.data.comparison_tokens
+        has_verdict = not status.verdict or Verdict.read(folder.verdict).step == best
+    except (BadInput, FileNotFoundError):
+        return False
+    drafters = [folder.drafter, folder.best] if status.verdict and best != steps else [folder.drafter]
+    is_done = (status.state, status.step) == (State.DONE, steps)
+    return is_done and compared_alike and has_verdict and not any(map(folder.drafter_damage, drafters))
+
+
+def _progress(folder: RunFolder, checkpoint: Manifest, steps: int | None) -> dict[str, Any]:
+    step, progress = checkpoint.step, dict[str, Any]()
+    for line in folder.metrics.read():
+        if line["step"] <= step and "acceptance_length" in line:
+            progress |= {
+                "acceptance_length": line["acceptance_length"],
+                "acceptance_interval": estimate_in(line).interval,
+                "other_acceptance": by_other_set(line),
+                "validated_step": line["step"],
+            }
+        elif line["step"] <= step:
+            progress["loss"] = line.get("loss")
+    return progress | {"step": step, "steps": steps, "resumed_after": step, "skipped_steps": checkpoint.skipped_steps}
