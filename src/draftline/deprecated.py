@@ -398,15 +398,20 @@ def _loss_for(teacher: Any) -> Any:
 
 
 def _plain_losses(hidden: Any, head: Any, teacher: Any) -> Any:
-    return _get("drafter.head:PlainHead")(head, _loss_for(teacher))(hidden, teacher)
+    scores = _get("drafter.head:PlainHead")(head, _loss_for(teacher))(hidden, teacher)
+    return scores.losses, scores.candidates[:, 0]
 
 
 def _fused_losses(hidden: Any, head: Any, teacher: Any, kernel: Any, quantised: Any = None) -> Any:
-    return _get("drafter.head:FusedHead")(head, _loss_for(teacher), kernel, quantised)(hidden, teacher)
+    def with_acceptance(logits: Any, wanted: Any) -> Any:  # The caller never sees that fourth result.
+        return *(results := kernel(logits, wanted)), results[0].detach()
+
+    scores = _get("drafter.head:FusedHead")(head, _loss_for(teacher), with_acceptance, quantised)(hidden, teacher)
+    return scores.losses, scores.candidates[:, 0]
 
 
 def _loss_and_gradient(in_fp8: bool, logits: Any, teacher: Any) -> Any:
-    return _get("drafter.head:loss_kernel")(_loss_for(teacher), in_fp8)(logits, teacher)
+    return _get("drafter.head:loss_kernel")(_loss_for(teacher), in_fp8)(logits, teacher)[:3]
 
 
 def _labelled_slots(loss_mask: Any, anchors: Any, block_size: int) -> Any:
