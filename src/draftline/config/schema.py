@@ -25,7 +25,7 @@ from pydantic import (
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.losses import LOSSES
 from draftline.system import node
-from draftline.train.optimizers import OPTIMIZERS
+from draftline.train.optimizers import OPTIMIZERS, OptimizerSpec
 
 # A default that depends on the target or the machine. `jobs.resolve` fills in every one.
 AUTO: Any = None
@@ -224,6 +224,8 @@ class ServerConfig(Section):
     tensor_parallel: PositiveInt = AUTO
     dtype: Literal["bfloat16", "float32"] = AUTO
     batch_tokens: PositiveInt = 8192
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    take_turns: bool = AUTO
     text_only: bool = False
     text_sequences: PositiveInt | None = None
     startup_seconds: PositiveFloat = 3600
@@ -291,6 +293,10 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 2
     max_skipped: NonNegativeInt = 10
     stall_seconds: PositiveFloat = 300
+
+    @property
+    def optimizer_spec(self) -> OptimizerSpec:
+        return OPTIMIZERS[self.optimizer]
 
 
 class BenchConfig(Section):

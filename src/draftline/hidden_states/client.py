@@ -4,7 +4,7 @@ import ssl
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import PurePath
 from typing import Any
@@ -21,8 +21,8 @@ _BUSY_SECONDS = 60  # A request that is answered with 429 is sent again for this
 class Client:
     """A client of one server. It is safe to share between threads."""
 
-    def __init__(self, url: str, timeout_seconds: float) -> None:
-        self.url, self.timeout_seconds = url, timeout_seconds
+    def __init__(self, url: str, timeout_seconds: float, on_timeout: Callable[[], None] = lambda: None) -> None:
+        self.url, self.timeout_seconds, self._on_timeout = url, timeout_seconds, on_timeout
         self._key = node.api_key()
         self._thread_local = threading.local()
 
@@ -100,6 +100,7 @@ class Client:
         try:
             return self._http.request(method, path, json=body, timeout=seconds)
         except httpx.TimeoutException as error:
+            self._on_timeout()
             raise RetryableError(
                 f"The server at {self.url} gave no answer in {seconds:g} s. "
                 "If it is only slow, raise handoff.timeout_seconds."

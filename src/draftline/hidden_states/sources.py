@@ -18,6 +18,7 @@ from draftline.config import Config, load_config
 from draftline.errors import RunFailed, ServerFault
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.pool import StateClient
+from draftline.hidden_states.recovery import hang_report, report_hang
 from draftline.jobs import preflight
 from draftline.jobs.job import DEFAULT_PORT, Job
 from draftline.jobs.placement import Placement, environment
@@ -81,7 +82,10 @@ class StateSource:
 
     @cached_property
     def _servers(self) -> list[Client]:
-        return [Client(url, self.job.config.handoff.timeout_seconds) for url in self.job.server_urls]
+        job, seconds = self.job, self.job.config.handoff.timeout_seconds
+        if not self.is_local:
+            return [Client(url, seconds) for url in job.server_urls]
+        return [Client(job.own_url(port), seconds, partial(report_hang, job.folder, port)) for port in job.ports]
 
     def check_job(self) -> None:
         """Refuses a resolved job that the source can't serve."""
@@ -296,6 +300,6 @@ def start_server(folder: RunFolder, environment: Mapping[str, str], *overrides: 
     server = load_config(folder.start_config, overrides).server
     command = ["draftline", "serve", str(folder.start_config), *overrides]
     start = partial(Child, "The server", command, environment, folder.log("server"))
-    client = Client(machine.local_url(server.host, server.port or DEFAULT_PORT), 5)
+    client = Client(machine.local_url(server.host, port := server.port or DEFAULT_PORT), 5)
     restarts = server.restarts if server.replicas == 1 else 0  # The child restarts its replicas itself.
-    return Service(start, client.is_ready, restarts, folder.report_fault)
+    return Service(start, client.is_ready, restarts, folder.report_fault, hang_report(folder, port))

@@ -19,6 +19,7 @@ from draftline.jobs import preflight
 from draftline.server.vllm_engine import DETERMINISTIC_FLAGS, start_vllm
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
+from draftline.system.logs import error_excerpt
 from draftline.system.storage import locked_folder
 from draftline.target.serving import Sampling
 
@@ -95,7 +96,7 @@ def _serve_and_measure(
         while not client.is_ready():
             check_alive()
             if time.monotonic() > deadline:
-                raise RunFailed(f"vLLM was not ready in server.startup_seconds. See {log}.")
+                raise RunFailed(f"vLLM was not ready in server.startup_seconds.{error_excerpt(log)}")
             time.sleep(0.2)
         for concurrency in sorted({*config.bench.concurrency}):
             yield (
