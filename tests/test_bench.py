@@ -81,7 +81,7 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
 def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, layer):
     drafter = train(tmp_path, dense, (layer, layer))
     said = draftline("bench", write_config(tmp_path, dense, server={"env": SMALL_VLLM}, bench=LOAD)).stdout
-    *alone, _, served = rows = rows_of(tmp_path)
+    *alone, _, served = rows = [row for row in rows_of(tmp_path) if row["arm"] != "the serve line"]
     (evaluated,) = compare([drafter], str(dense), ["sample:code"], Options(96, 12))
     print(said, evaluated)
     assert [(row["speed_up"], row["acceptance_length"]) for row in alone] == [(1, None)] * 2
@@ -99,7 +99,7 @@ def test_a_hybrid_is_benched_with_its_mtp_head_and_then_served_with_its_drafter(
         tmp_path, model, server={"port": port}, bench=LOAD | {"mtp_tokens": [2], "max_new_tokens": 32}
     )
     print(draftline("bench", config).stdout)
-    accepted = {row["arm"]: row["acceptance_length"] for row in rows_of(tmp_path)}
+    accepted = {row["arm"]: row["acceptance_length"] for row in rows_of(tmp_path) if row["arm"] != "the serve line"}
     assert list(accepted) == ["no speculation", "the target's MTP head", drafter]
     assert accepted["the target's MTP head"] >= 1
     assert accepted[drafter] > 1.05

@@ -1,9 +1,9 @@
 """`draftline serve-drafter` serves the target with its drafter, for real requests."""
 
 import shlex
+from collections.abc import Iterator
 
 from draftline.config import Config
-from draftline.drafter.formats import serving_flags
 from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
 from draftline.evaluation.bench.report import Report
@@ -24,11 +24,7 @@ def serve_drafter(config: Config) -> None:
     setup = Setup.of(config.with_values({"drafter.init": None}))
     job, drafter = setup.job.with_values({"server.replicas": 1}), next(iter(setup.drafters))
     preflight.check_port(job)
-    flags = [
-        "--max-model-len=auto" if job.config.run.device == "cuda" else f"--max-model-len={job.config.data.max_tokens}"
-    ]
-    flags += [*job.serving.vllm_flags(), *serving_flags(job.target)]
-    arguments = setup.arguments(Arm("dflash", speculative_tokens(setup, drafter), drafter), *flags)
+    arguments = setup.serving_arguments(choose_arm(setup, drafter))
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
     if job.config.run.device == "cpu":
         print(f"WARNING: {GREEDY_ONLY} Send a temperature of 0 with each request.", flush=True)
@@ -40,12 +36,27 @@ def serve_drafter(config: Config) -> None:
         server.stop(grace_seconds=20)
 
 
+def choose_arm(setup: Setup, drafter: str) -> Arm:
+    """Follows the advice of the drafter's newest benchmark, if that has any."""
+    newest = next((report for report in _reports(setup) if any(row.arm == drafter for row in report.rows)), None)
+    if newest and (advice := newest.advice) and advice.drafter == drafter:
+        print(advice.verdict() if advice.pays_up_to else f"WARNING: {advice.verdict()}", flush=True)
+        if advice.pays_up_to and advice.tokens <= setup.drafters[drafter]:
+            return Arm.advised(advice)
+    return Arm("dflash", speculative_tokens(setup, drafter), drafter)
+
+
+def _reports(setup: Setup) -> Iterator[Report]:
+    """Yields the run's benchmarks, the newest first."""
+    return filter(None, map(Report.read, sorted(setup.job.folder.bench.glob("*"), reverse=True)))
+
+
 def speculative_tokens(setup: Setup, drafter: str) -> int:
     """Returns the number of speculative tokens that did best at the lowest concurrency of the newest benchmark.
 
     If the drafter has not been benchmarked, returns the number for its whole block.
     """
-    for report in filter(None, map(Report.read, sorted(setup.job.folder.bench.glob("*"), reverse=True))):
+    for report in _reports(setup):
         if rows := [row for row in report.best() if row.arm == drafter]:
             return min(setup.drafters[drafter], min(rows, key=lambda row: row.concurrency).speculative_tokens)
     return setup.drafters[drafter]

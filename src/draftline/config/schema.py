@@ -226,6 +226,8 @@ class ServerConfig(Section):
     batch_tokens: PositiveInt = 8192
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     take_turns: bool = AUTO
+    tool_call_parser: Name | None = None
+    reasoning_parser: Name | None = None
     text_only: bool = False
     text_sequences: PositiveInt | None = None
     startup_seconds: PositiveFloat = 3600
@@ -307,6 +309,7 @@ class BenchConfig(Section):
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
     temperature: NonNegativeFloat = AUTO
     speculative_tokens: Counts = ()
+    prefix_caching: bool = True
     mtp_tokens: Counts = (1, 2, 3)
     extra_args: Arguments = ()
 

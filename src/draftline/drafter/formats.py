@@ -280,10 +280,11 @@ def _spec_of(stored: StoredDrafter) -> DrafterSpec:
     return DrafterSpec(layers=layers, architecture=architecture, **stored.model_dump(include=common_names))
 
 
-def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = None) -> list[str]:
+def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = None, **more: Any) -> list[str]:
     """Returns the flag with which `vllm serve` uses a drafter. By default it drafts a whole block."""
     method, tokens = spec.architecture.vllm_method, tokens or spec.speculative_tokens
-    return ["--speculative-config", json.dumps({"method": method, "model": drafter, "num_speculative_tokens": tokens})]
+    settings = {"method": method, "model": drafter, "num_speculative_tokens": tokens}
+    return ["--speculative-config", json.dumps(settings | more)]
 
 
 def read_serving_settings(name: str) -> ServingSettings:

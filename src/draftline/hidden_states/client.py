@@ -62,21 +62,26 @@ class Client:
         return path
 
     def generate(
-        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
+        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0, **more: Any
     ) -> tuple[list[int], str | None]:
         """Returns the generated tokens, and the path of the hidden states if the server has written those too."""
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling
+        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling | more
         reply = self._call("POST", "/v1/completions", body, timeout_factor=6)
         return reply["choices"][0]["token_ids"], _states_path(reply)
 
     def counters(self) -> Counter[str]:
-        """Returns vLLM's Prometheus counters by name. Each one is summed over its labels."""
+        """Returns vLLM's Prometheus counters by name, each summed over its labels.
+
+        A histogram of seconds gives its sum, in milliseconds, under its own name.
+        """
         totals: Counter[str] = Counter()
         for family in text_string_to_metric_families(self._send("GET", "/metrics", None, 1).text):
             if family.type == "counter":
                 for sample in family.samples:
                     totals[sample.name] += int(sample.value)
+            elif family.type == "histogram" and family.name.endswith("_seconds"):
+                totals[family.name] += round(1000 * sum(s.value for s in family.samples if s.name.endswith("_sum")))
         return totals
 
     def _call(self, method: str, path: str, body: Any = None, timeout_factor: int = 1) -> Any:

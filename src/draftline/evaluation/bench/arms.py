@@ -3,11 +3,15 @@
 import json
 import os
 from dataclasses import dataclass
-from typing import Literal, Self
+from itertools import product
+from typing import Any, Literal, Self
 
 from draftline.config import Config
-from draftline.drafter.formats import read_spec, speculative_config
+from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.formats import read_spec, serving_flags, speculative_config
 from draftline.errors import BadInput
+from draftline.evaluation.bench.advice import Advice, SampleMethod, Schedule
+from draftline.evaluation.bench.parsers import parser_flags
 from draftline.jobs import placement, preflight
 from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
@@ -25,10 +29,25 @@ class Arm:
     method: Literal["none", "mtp", "dflash"]
     tokens: int = 0  # vLLM's num_speculative_tokens
     drafter: str | None = None
+    sample_method: SampleMethod = "greedy"
+    schedule: Schedule = ()
+
+    @classmethod
+    def advised(cls, advice: Advice) -> Self:
+        return cls("dflash", advice.tokens, advice.drafter, advice.sample_method, advice.schedule)
 
     @property
     def name(self) -> str:
-        return self.drafter or {"none": "no speculation", "mtp": "the target's MTP head"}[self.method]
+        if self.schedule:
+            return "the serve line"
+        name = self.drafter or {"none": "no speculation", "mtp": "the target's MTP head"}[self.method]
+        return name + ", sampling its drafts" * (self.sample_method == "probabilistic")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The entries of vLLM's speculative config that differ from its defaults."""
+        sampling = {"draft_sample_method": self.sample_method} if self.sample_method != "greedy" else {}
+        return sampling | ({"num_speculative_tokens_per_batch_size": self.schedule} if self.schedule else {})
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,8 @@ class Setup:
         if not names:
             notes.append(f"{job.folder.path} has no drafter yet.")
         for name, spec in specs.items():
+            if job.config.run.device == "cpu" and spec.architecture.name != DFlash.name:
+                raise BadInput(f"{name} is a {spec.architecture.title} drafter, which vLLM's CPU build can't serve.")
             if job.config.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
                 raise BadInput(f"{name} mixes sliding and full layers, which vLLM's CPU build can't serve.")
         drafters = {name: spec.speculative_tokens for name, spec in specs.items()}
@@ -73,21 +94,30 @@ class Setup:
         bench, arms = self.job.config.bench, [Arm("none")]
         if self.job.target.mtp_layers:
             arms += [Arm("mtp", tokens) for tokens in sorted({*bench.mtp_tokens})]
-        for name, most in self.drafters.items():
+        methods: tuple[SampleMethod, ...] = ("greedy", "probabilistic") if bench.temperature else ("greedy",)
+        for (name, most), method in product(self.drafters.items(), methods):
             counts = {min(most, tokens) for tokens in bench.speculative_tokens or (3, 7, most)}
-            arms += [Arm("dflash", tokens, name) for tokens in sorted(counts)]
+            arms += [Arm("dflash", tokens, name, method) for tokens in sorted(counts)]
         return arms
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
         """Returns the arguments of `vllm serve`. bench.extra_args come last, so they override the others."""
-        flags = vllm_engine.common_arguments(self.job)
-        if self.job.config.run.device == "cpu" and self.job.target.hybrid:
-            flags.append("--no-enable-prefix-caching")  # For a hybrid, prefix caching needs Triton.
+        config, flags = self.job.config, vllm_engine.common_arguments(self.job)
+        # For a hybrid, prefix caching needs Triton, which the CPU build lacks.
+        caches = config.bench.prefix_caching and not (config.run.device == "cpu" and self.job.target.hybrid)
+        flags.append("--enable-prefix-caching" if caches else "--no-enable-prefix-caching")
         if arm.drafter:
-            flags += speculative_config(arm.drafter, read_spec(arm.drafter, self.job.target), arm.tokens)
+            flags += speculative_config(arm.drafter, read_spec(arm.drafter, self.job.target), arm.tokens, **arm.options)
         elif arm.method == "mtp":
             flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
         return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]
+
+    def serving_arguments(self, arm: Arm) -> list[str]:
+        """Returns the arguments for real requests, which have a chat template, tools and any length."""
+        job = self.job
+        length = "auto" if job.config.run.device == "cuda" else job.config.data.max_tokens
+        flags = [*job.serving.vllm_flags(), *parser_flags(job), *serving_flags(job.target)]
+        return self.arguments(arm, f"--max-model-len={length}", *flags)
 
     def environment(self) -> dict[str, str]:
         # server.env may choose the other model runner as a workaround for extracting hidden states.

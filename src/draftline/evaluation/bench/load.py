@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +21,8 @@ class Measurement(NamedTuple):
     ms_per_token: float  # the median over the requests, including the prefill
     acceptance_length: float | None  # by vLLM's counters
     responses: list[list[int]]
+    queued_share: float = 0  # of the requests' time, in which vLLM had not yet admitted them
+    preemptions: int = 0
 
 
 def measure(
@@ -33,7 +36,9 @@ def measure(
 ) -> Measurement:
     def ask(limit: int, index: int) -> tuple[list[int], float]:
         began = time.perf_counter()
-        tokens, _ = client.generate(prompts[index % len(prompts)], limit, config.temperature or 0, top_p, top_k)
+        # The prompts are sent more than once. With a new salt, none of them is answered from the prefix cache.
+        sampling = (config.temperature or 0, top_p, top_k)
+        tokens, _ = client.generate(prompts[index % len(prompts)], limit, *sampling, cache_salt=uuid.uuid4().hex)
         return tokens, time.perf_counter() - began
 
     def send(count: int, limit: int) -> list[tuple[list[int], float]]:
@@ -52,4 +57,6 @@ def measure(
         ms_per_token=statistics.median(1000 * latency / len(tokens) for tokens, latency in replies),
         acceptance_length=1 + accepted / rounds if rounds else None,
         responses=[tokens for tokens, _ in replies],
+        queued_share=counted["vllm:request_queue_time_seconds"] / 1000 / sum(seconds),
+        preemptions=counted["vllm:num_preemptions_total"],
     )

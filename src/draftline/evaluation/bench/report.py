@@ -1,14 +1,17 @@
 """Holds a benchmark's results, and writes them as JSON and as a Markdown table."""
 
+import shlex
 from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from draftline.evaluation.bench.advice import Advice
 from draftline.system.storage import write_atomically
 
 FORMAT = 1
+_NOTABLE_QUEUE = 0.15  # Waiting for the prefill of other requests takes less than this.
 _COLUMNS = (
     "arm",
     "num_speculative_tokens",
@@ -33,6 +36,13 @@ class Row(BaseModel, frozen=True):
     ms_per_token: float
     acceptance_length: float | None
     same_text: float | None  # the share of the responses that equal those with no speculation; None at a temperature
+    queued_share: float = 0
+    preemptions: int = 0
+
+    @property
+    def lacked_memory(self) -> bool:
+        """vLLM may run as many sequences as are sent, so a long wait means that its KV cache had no room for them."""
+        return self.preemptions > 0 or self.queued_share > _NOTABLE_QUEUE
 
 
 class Report(BaseModel):
@@ -41,6 +51,7 @@ class Report(BaseModel):
     setting: str  # in words: the machine, the prompts and the decoding
     rows: list[Row] = []
     failures: dict[str, str] = {}
+    advice: Advice | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -72,6 +83,12 @@ class Report(BaseModel):
             winner = max(rows, key=lambda row: row.tokens_per_second)
             tokens = f", with num_speculative_tokens {winner.speculative_tokens}" if winner.speculative_tokens else ""
             lines += ["", f"Fastest: {_cell(winner.arm)}{tokens}."]
+            lines += [f"\n{_queue_warning(row)}" for row in rows if row.lacked_memory]
+        if self.advice:
+            lines += ["", f"## Serving {_cell(self.advice.drafter)}", "", self.advice.verdict()]
+            lines += ["", *(f"    {line}" for line in shlex.join(self.advice.command).splitlines())] * bool(
+                self.advice.pays_up_to
+            )
         for arm, cause in self.failures.items():
             lines += ["", f"## Failed: {_cell(arm)}", "", *(f"    {line}" for line in cause.splitlines())]
         return "\n".join(lines) + "\n"
@@ -96,6 +113,15 @@ def _line(row: Row, is_best: bool) -> str:
         f"{row.same_text:.0%}" if row.same_text is not None else "",
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def _queue_warning(row: Row) -> str:
+    tokens = f", with {row.speculative_tokens} speculative tokens" * bool(row.speculative_tokens)
+    return (
+        f"WARNING: For {_cell(row.arm)}{tokens}, requests spent {row.queued_share:.0%} of their time in vLLM's queue, "
+        f"and {row.preemptions:,} were preempted. The KV cache is too small for this load. Fewer speculative tokens, "
+        "or more GPUs, make room."
+    )
 
 
 def _cell(text: str) -> str:

@@ -2,8 +2,10 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from draftline.config import Config
@@ -11,18 +13,20 @@ from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
 from draftline.errors import BadInput, RunFailed
+from draftline.evaluation.bench.advice import Advice
 from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
 from draftline.evaluation.bench.load import Measurement, measure
 from draftline.evaluation.bench.report import Report, Row
 from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
-from draftline.server.vllm_engine import DETERMINISTIC_FLAGS, start_vllm
+from draftline.server.vllm_engine import start_vllm
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
 from draftline.system.logs import error_excerpt
 from draftline.system.storage import locked_folder
 from draftline.target.serving import Sampling
 
+_OWN_SAMPLING = "--generation-config=vllm"  # A checkpoint's own penalties would change the text.
 _SEEN_WARNING = (
     " WARNING: The run's drafter was trained on these prompts, so its results are too good. Set bench.prompts."
 )
@@ -39,35 +43,64 @@ def bench(config: Config) -> Report:
     preflight.require("train", "matplotlib")
     from draftline.evaluation.bench.plot import plot
 
-    prompts, arms, folder = _prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
+    prompts, arms, folder = choose_prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
     report = Report(target=setup.job.target.name, setting=_setting(setup, len(prompts)))
     baseline: dict[int, Measurement] = {}
+    numbers = count(1)
+
+    def run(arm: Arm) -> dict[int, float]:
+        """Adds an arm to the report, and returns its speed-ups by concurrency."""
+        label = arm.name + f", {arm.tokens} speculative tokens" * bool(arm.tokens)
+        log, speed_ups = folder / f"vllm-{(number := next(numbers))}.log", {}
+        print(f"{number} of {len(arms) + 1}: {label}", flush=True)
+        try:
+            with serving(setup, arm, prompts, log) as measure_at:
+                for concurrency in sorted({*config.bench.concurrency}):
+                    alone = baseline.setdefault(concurrency, measured := measure_at(concurrency))
+                    report.rows.append(_row(arm, concurrency, measured, alone, config.bench.temperature))
+                    speed_ups[concurrency] = report.rows[-1].speed_up
+                    print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
+        except RunFailed as error:
+            if arm.method == "none":
+                raise
+            report.failures[label], speed_ups = explain(str(error)), {}
+            print(f"  It failed, and the others go on. See {log}.", flush=True)
+        report.write(folder)
+        plot(report, folder / "bench.png")
+        return speed_ups
+
     for note in setup.notes:
         print(note)
     with locked_folder(setup.job.folder.bench, "run.dir"):
         folder.mkdir(exist_ok=True)
-        for number, arm in enumerate(arms, 1):
-            label = arm.name + f", {arm.tokens} speculative tokens" * bool(arm.tokens)
-            print(f"{number} of {len(arms)}: {label}", flush=True)
-            try:
-                for concurrency, measured in _serve_and_measure(setup, arm, prompts, folder / f"vllm-{number}.log"):
-                    alone = baseline.setdefault(concurrency, measured)
-                    report.rows.append(_row(arm, concurrency, measured, alone, config.bench.temperature))
-                    print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
-            except RunFailed as error:
-                if arm.method == "none":
-                    raise
-                report.failures[label] = explain(str(error))
-                print(f"  It failed, and the others go on. See {folder}/vllm-{number}.log.", flush=True)
-            report.write(folder)
-            plot(report, folder / "bench.png")
+        report.advice = _advice(setup, {arm: run(arm) for arm in arms}, run)
+        report.write(folder)
     print(f"\n{report.table()}\nThis table, its data and a plot are in {folder}")
     if report.failures:
-        raise RunFailed(f"{len(report.failures)} of {len(arms)} arms failed, for the reasons above.")
+        raise RunFailed(f"{len(report.failures)} of {next(numbers) - 1} arms failed, for the reasons above.")
     return report
 
 
-def _prompts(setup: Setup) -> list[list[int]]:
+def _advice(
+    setup: Setup, results: dict[Arm, dict[int, float]], run: Callable[[Arm], dict[int, float]]
+) -> Advice | None:
+    """Derives the serve line for the first drafter, and measures it as one more arm."""
+    drafter = next(iter(setup.drafters))
+    speed_ups = {
+        (arm.sample_method, arm.tokens, concurrency): speed_up
+        for arm, by_concurrency in results.items()
+        for concurrency, speed_up in by_concurrency.items()
+        if arm.drafter == drafter
+    }
+    if not speed_ups:
+        return None
+    if not (advice := Advice.derive(drafter, speed_ups)).tokens:
+        return advice
+    command = ["vllm", "serve", *setup.serving_arguments(arm := Arm.advised(advice))]
+    return advice.model_copy(update={"command": command, "speed_ups": run(arm)})
+
+
+def choose_prompts(setup: Setup) -> list[list[int]]:
     config, target, bench = setup.job.config, setup.job.target, setup.job.config.bench
     renderer = Renderer.of(target, setup.job.serving)
     room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
@@ -76,33 +109,32 @@ def _prompts(setup: Setup) -> list[list[int]]:
     return prompts
 
 
-def _serve_and_measure(
-    setup: Setup, arm: Arm, prompts: list[list[int]], log: Path
-) -> Iterator[tuple[int, Measurement]]:
+@contextmanager
+def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iterator[Callable[[int], Measurement]]:
+    """Starts vLLM, and yields a function that waits until it is ready and then measures it at a concurrency."""
     setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
     config, client = setup.job.config, Client(setup.job.server_url, setup.job.config.handoff.timeout_seconds)
     length = min(
         setup.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
     )
-    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", *DETERMINISTIC_FLAGS)
+    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", _OWN_SAMPLING)
     server = start_vllm(setup.arguments(arm, *flags), setup.environment(), log)
+    deadline = time.monotonic() + config.server.startup_seconds
 
     def check_alive() -> None:
         if server.exit_status is not None:
             raise RunFailed(server.exit_message())
 
-    try:
-        deadline = time.monotonic() + config.server.startup_seconds
+    def measure_at(concurrency: int) -> Measurement:
         while not client.is_ready():
             check_alive()
             if time.monotonic() > deadline:
                 raise RunFailed(f"vLLM was not ready in server.startup_seconds.{error_excerpt(log)}")
             time.sleep(0.2)
-        for concurrency in sorted({*config.bench.concurrency}):
-            yield (
-                concurrency,
-                measure(client, prompts, concurrency, config.bench, check_alive, config.data.top_p, config.data.top_k),
-            )
+        return measure(client, prompts, concurrency, config.bench, check_alive, config.data.top_p, config.data.top_k)
+
+    try:
+        yield measure_at
     finally:
         server.stop(grace_seconds=20)
 

@@ -1,0 +1,163 @@
+"""Races draftline against speculators on one GPU, and then scores both drafters in vLLM.
+
+    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3 --epochs 12'
+
+One vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
+training documents and the same drafter shape. Each one's clock counts its steps, with any wait for data, and leaves out
+starting, compiling, validating and saving. The same code scores both curves, on the same held-out documents.
+A stage whose results are in the folder is not repeated.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+from itertools import accumulate
+from pathlib import Path
+
+import datasets
+import torch
+from matplotlib.figure import Figure
+
+from draftline.config import load_config
+from draftline.data.prepare import prepare_corpus
+from draftline.drafter.acceptance import measure
+from draftline.drafter.formats import read_spec
+from draftline.drafter.pack import Example, Packer
+from draftline.drafter.step import Objective, Step
+from draftline.drafter.store import load_drafter
+from draftline.evaluation.bench.arms import Arm, Setup
+from draftline.evaluation.bench.run import choose_prompts, serving
+from draftline.hidden_states.files import read_unchecked
+from draftline.hidden_states.offline import states_file
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.target.shared import load_shared
+from draftline.target.taps import to_state_ids
+from draftline.train.plan import DataPlan
+
+Curve = list[tuple[float, float]]  # seconds, and the held-out acceptance length
+
+
+def draftline(*arguments: str) -> None:
+    subprocess.run([sys.executable, "-m", "draftline", *arguments], check=True)
+
+
+def train_peer(plan: DataPlan, states: Path, folder: Path, flags: list[str]) -> None:
+    """Gives speculators a data set of draftline's training documents, with links to their states."""
+    config, rows, data = plan.job.config, plan.split.training, folder / "data"
+    if not data.exists():
+        datasets.load_from_disk(str(states)).select(rows).save_to_disk(str(data))
+        states_file(data, 0).parent.mkdir()
+        for new, row in enumerate(rows):
+            states_file(data, new).symlink_to(states_file(states, row))
+    supervised = sum(plan.corpus[row].loss_mask.sum() for row in rows) / plan.corpus.lengths[rows].sum()
+    anchors = 8 * round(config.train.batch_tokens * supervised * config.train.anchors_per_token / 8)
+    settings = {
+        **{
+            "verifier-name-or-path": plan.job.target.name,
+            "data-path": data,
+            "save-path": folder,
+            "on-missing": "raise",
+        },
+        **{"num-layers": config.drafter.layers, "block-size": config.drafter.block_size},
+        **{"mask-token-id": config.drafter.mask_token_id, "train-data-ratio": 1 - 1 / len(rows)},
+        **{"total-seq-len": config.train.batch_tokens, "max-anchors": anchors, "log-freq": 100},
+    }
+    command = [sys.executable, Path(__file__).with_name("race_peer.py"), *(f"--{k}={v}" for k, v in settings.items())]
+    command += ["--target-layer-ids", *to_state_ids(config.target.layers)]
+    command += ["--full-attention-indices", *range(config.drafter.layers), "--sliding-window-non-causal", *flags]
+    subprocess.run(list(map(str, command)), check=True)
+
+
+def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    shared, curve = load_shared(plan.job.target, torch.device("cuda"), torch.bfloat16), []
+    examples = [
+        Example(
+            task.document.input_ids, task.document.loss_mask, read_unchecked(states_file(states, row))[1], task.anchors
+        )
+        for row, task in zip(plan.validated, plan.validation_tasks(), strict=True)
+    ]
+    for line in map(json.loads, (folder / "clock.jsonl").open()):
+        spec = read_spec(name := str(folder / str(line["epoch"])), plan.job.target)
+        step = Step(load_drafter(name, spec)[0].to(shared.head), shared, Objective())
+        curve.append((line["seconds"], measure(step, Packer(spec, 0, 256), examples).acceptance_length))
+    return curve
+
+
+def own_curve(plan: DataPlan) -> Curve:
+    metrics = plan.job.folder.metrics
+    clock = [0.0, *accumulate(line["seconds"] for line in metrics.read() if "seconds" in line)]
+    return [(clock[step], line["acceptance_length"]) for step, line in metrics.validations().items()]
+
+
+def plot(curves: dict[str, Curve], path: Path) -> None:
+    axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
+    for name, curve in curves.items():
+        axes.plot([seconds / 60 for seconds, _ in curve], [length for _, length in curve], marker=".", label=name)
+    axes.set(xlabel="Minutes of training on one GPU", ylabel="Held-out acceptance length", xlim=0, ylim=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=120)
+
+
+def served(setup: Setup, drafters: dict[str, str], folder: Path) -> dict[str, dict[int, dict]]:
+    """Starts a vLLM for each arm side by side, and measures them in turn."""
+    arms = {"no speculation": Arm("none")}
+    arms |= {name: Arm("dflash", setup.drafters[path], path) for name, path in drafters.items()}
+    prompts, results = choose_prompts(setup), {name: {} for name in arms}
+    with ExitStack() as stack:
+        servers = {n: stack.enter_context(serving(setup, arm, prompts, folder / f"{n}.log")) for n, arm in arms.items()}
+        for measure_at in servers.values():  # No server may still be compiling while another is timed.
+            measure_at(1)
+        for concurrency in setup.job.config.bench.concurrency:
+            for name, measure_at in servers.items():
+                measured = measure_at(concurrency)
+                results[name][concurrency] = {
+                    "tokens/s": measured.tokens_per_second,
+                    "acceptance": measured.acceptance_length,
+                }
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--out", type=Path, required=True, help="with room for all the hidden states")
+    parser.add_argument("--peer", default="", help="further flags for speculators' trainer")
+    parser.add_argument("--until", choices=("draftline", "speculators", "curves"), help="stop after this stage")
+    given = parser.parse_args()
+    out = given.out.resolve()
+    states, peer = out / "states", out / "speculators"
+    settings = [f"run.dir={out}/draftline", f"handoff.offline={states}", *given.overrides]
+    if not (states / "draftline.json").exists() or (states / ".incoming").exists():
+        draftline("extract", given.config, *settings)
+    job = resolve(load_config(given.config, settings), Placement((), ("0",)))
+    plan = DataPlan(job, prepare_corpus(job, None, print)[0])
+    if not job.folder.drafter.exists():
+        draftline("run", given.config, *settings)
+    if given.until != "draftline" and not (peer / "clock.jsonl").exists():
+        train_peer(plan, states, peer, shlex.split(given.peer))
+    if given.until in ("draftline", "speculators"):
+        return
+
+    ours, theirs = own_curve(plan), peer_curve(plan, states, peer)
+    plot(curves := {"draftline": ours, "speculators 0.9.0": [(0, 1), *theirs]}, out / "race.png")
+    print(json.dumps(curves), flush=True)
+    if caught_up := next((seconds for seconds, length in ours if length >= theirs[-1][1]), None):
+        print(
+            f"draftline reached speculators' final {theirs[-1][1]:.2f} in {caught_up / theirs[-1][0]:.2f} of its time."
+        )
+    if not given.until:
+        drafters = {"draftline": str(job.folder.drafter), "speculators": str(peer / str(len(theirs) - 1))}
+        config = load_config(given.config, settings).with_values({"bench.drafters": tuple(drafters.values())})
+        print(json.dumps(served(Setup.of(config), drafters, out)))
+
+
+if __name__ == "__main__":
+    main()
