@@ -8,7 +8,10 @@ from functools import cache
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn import functional as F
 from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -124,9 +127,9 @@ def _save(model, folder, template, **saving):
     return folder
 
 
-def save_reference_config(folder):
+def save_reference_config(folder, state_dtype="float32"):
     """Qwen3.6-27B's config, with no weights."""
-    text = deepcopy(_HYBRID) | REFERENCE_WIDTH | {"num_hidden_layers": 64}
+    text = deepcopy(_HYBRID) | REFERENCE_WIDTH | {"num_hidden_layers": 64, "mamba_ssm_dtype": state_dtype}
     Qwen3_5Config(text_config=text, architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(folder)
     return folder
 
@@ -152,3 +155,47 @@ def sharpen(folder, copy):
     sharper = {name: its * (16 if name == "lm_head.weight" else 1) for name, its in weights.items()}
     save_file(sharper, copy / "model.safetensors", {"format": "pt"})
     return copy
+
+
+def save_experts(folder, family="qwen3_moe", **saving):
+    """Saves a mixture of experts. By default, transformers stores each expert apart, as most published models do."""
+    shape = {"vocab_size": VOCAB, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "eos_token_id": END}
+    shape |= {"num_experts_per_tok": 2, "max_position_embeddings": 2048}
+    shape |= {"num_local_experts": 4} if family == "mixtral" else {"num_experts": 4, "moe_intermediate_size": 128}
+    if family == "qwen3_5_moe_text":
+        shape = deepcopy(_HYBRID) | shape | {"head_dim": 256, "shared_expert_intermediate_size": 128}
+    torch.manual_seed(0)
+    return _save(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape)), folder, PLAIN_TEMPLATE, **saving
+    )
+
+
+def quantize_to_fp8(folder, copy, form="block"):
+    """Copies a target with its layers' products in FP8, and leaves the values that those stand for in `folder`."""
+    weights, stored = {n: w.clone() for n, w in load_file(folder / "model.safetensors").items()}, {}
+    for name, weight in weights.items():
+        stored[name] = weight
+        if ".layers." in name and weight.ndim == 2 and min(weight.shape) >= 64:
+            rows, columns = {"block": (128, 128), "channel": (1, weight.shape[1]), "tensor": weight.shape}[form]
+            scale = F.max_pool2d(weight.float().abs()[None], (rows, columns), ceil_mode=True)[0] / 448
+            spread = torch.kron(scale, torch.ones(rows, columns))[: weight.shape[0], : weight.shape[1]]
+            stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+            stored[name + ("_scale_inv" if form == "block" else "_scale")] = scale[0, 0] if form == "tensor" else scale
+            weights[name] = stored[name].float() * spread
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    save_file(stored, shutil.copytree(folder, copy) / "model.safetensors", {"format": "pt"})
+    group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
+    settings = {
+        "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        "tensor": {"quant_method": "fp8", "activation_scheme": "dynamic"},
+        "channel": {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"0": group}},
+    }
+    return edit_config(copy, quantization_config=settings[form])
+
+
+def edit_config(folder, **changes):
+    """A value of None removes its key."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if changes.get(k, 0) is not None}))
+    return folder

@@ -137,11 +137,11 @@ def test_other_weights_fail_and_so_does_a_final_norm_that_we_read_wrongly(real, 
 @pytest.mark.slow
 def test_a_quantised_target_must_at_least_predict_its_text_and_the_check_can_be_skipped(real, tmp_path):
     job, folder = real[2], shutil.copytree(real[2].target.name, tmp_path / "target")
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "awq"}}
     (folder / "config.json").write_text(json.dumps(config))
     job = replace(job, target=read_target(str(folder)))
     with pytest.raises(
-        ServerFault, match=r"does not predict the text.* No exact check was made, because"
+        ServerFault, match=r"does not predict the text.* No exact check was made, because .* awq"
     ):  # as no random model does
         check_servers(real, job=job)
     shared = load_shared(job.target, CPU, torch.float32)

@@ -10,6 +10,8 @@ from draftline.errors import BadInput
 from draftline.jobs.job import Job, unfit_for_fp8
 from draftline.jobs.placement import Placement
 from draftline.system import machine
+from draftline.target.config import Target
+from draftline.target.files import tensor_names
 
 ANOTHER_PORT = "Choose another server.port."
 
@@ -58,6 +60,8 @@ def check_engine(job: Job) -> None:
     if server.engine == "transformers" and (server.tensor_parallel > 1 or server.extra_args):
         key = "extra_args" if server.extra_args else "tensor_parallel"
         raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
+    if job.target.quantization:
+        job.target.quantization.check_engine(job.target.name, server.engine)
 
 
 def check_port(job: Job) -> None:
@@ -80,6 +84,7 @@ def check_trainer(job: Job) -> None:
     config = job.config
     if config.server.text_only:
         raise BadInput("server.text_only is for a server that only writes responses. Set it to false for training.")
+    _check_shared_weights(job.target)
     if config.train.step == "tuned" and config.run.device == "cpu":
         raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
     require("boards", *(name for name in ("tensorboard", "wandb") if getattr(config.monitor, name)))
@@ -100,6 +105,21 @@ def check_trainer(job: Job) -> None:
             f"handoff.quota is {quota.human_readable()}, but the file system of {config.handoff.dir} holds "
             f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
         )
+
+
+def _check_shared_weights(target: Target) -> None:
+    """Checks that the trainer will be able to read the embedding and the head, which the drafter uses too."""
+    if not (names := tensor_names(target.locator)):
+        return
+    for module in ("embed_tokens", *["lm_head"] * (not target.tied_head)):
+        stored = {name.rpartition(".")[2] for name in names if name.split(".")[-2:-1] == [module]} - {"bias"}
+        if not stored:
+            raise BadInput(f"The weights of {target.name} have no {module}.weight. Check its tie_word_embeddings.")
+        if stored != {"weight"} and target.quantization and not target.quantization.is_fp8:
+            raise BadInput(
+                f"{module} of {target.name} is quantised with {target.quantization}, and the drafter needs it in 16 "
+                "bits or FP8. Use a checkpoint that leaves it unquantised."
+            )
 
 
 def _check_fp8(job: Job) -> None:

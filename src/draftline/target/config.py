@@ -1,12 +1,19 @@
 """Reads a target's description from its small files, without importing torch or loading weights."""
 
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 from draftline.errors import BadInput
 from draftline.target import files
+from draftline.target.quantization import Quantization
+from draftline.target.size import count_experts, feed_forward_weights, mixer_weights
 
 # In these families, RMSNorm multiplies by 1 + w rather than by w.
 _ZERO_CENTRED_NORM = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma", "gemma2", "gemma3"}
+# A config.json may leave these to the defaults of its model's class, as Gemma's do.
+_NEEDED_KEYS = {"num_attention_heads", "vocab_size", "max_position_embeddings", "rms_norm_eps"}
+_OTHER_DEFAULTED_KEYS = {"num_key_value_heads", "head_dim", "layer_types"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,20 @@ class Target:
     trust_remote_code: bool = False  # whether the model's own Python code may run
     mtp_layers: int = 0  # the number of layers in the model's own multi-token prediction head
     revision: str | None = None
+    sliding_layers: int = 0  # how many of the attention layers have a sliding window
+    linear_head_dims: tuple[int, int] = (128, 128)  # the sizes of DeltaNet's key and value heads
+    linear_conv_size: int = 4
+    linear_state_in_fp32: bool = True  # If not, DeltaNet's recurrent state has the model's own dtype.
+    experts: int = 0  # in each layer; 0 in a dense model
+    layer_parameters: int = 0  # all but the embedding and the head
+    active_parameters: int = 0  # those of `layer_parameters` through which one token passes
+    quantization: Quantization | None = None
+
+    @property
+    def kind(self) -> str:
+        """Describes the target in a few words, such as `hybrid, 256 experts, FP8`."""
+        words = ["hybrid"] * self.hybrid + [f"{self.experts} experts"] * bool(self.experts) or ["dense"]
+        return ", ".join(words + [str(self.quantization)] * bool(self.quantization))
 
     @property
     def locator(self) -> str:
@@ -46,10 +67,14 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
         raise BadInput(f"{name} has no config.json, so it is not a transformers checkpoint.")
     if "speculators_config" in outer or "dflash_config" in outer:
         raise BadInput(f"{name} is a drafter. The target is the large model that it drafts for.")
-    text = outer.get("text_config") or outer
+    text = _text_settings(outer)
     kinds = text.get("layer_types") or ()
     try:
         hidden_size, heads = text["hidden_size"], text["num_attention_heads"]
+        kv_heads, head_dim = text.get("num_key_value_heads") or heads, text.get("head_dim") or hidden_size // heads
+        attention_layers = sum(kind != "linear_attention" for kind in kinds)
+        attention_layers = attention_layers or text["num_hidden_layers"] // text.get("full_attention_interval", 1)
+        mixers = mixer_weights(text, attention_layers, head_dim, kv_heads)
         return Target(
             name=name,
             architectures=tuple(outer.get("architectures") or ()),
@@ -57,8 +82,8 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
             hidden_size=hidden_size,
             ffn_size=text.get("intermediate_size") or 3 * hidden_size,  # A mixture of experts may not set it.
             heads=heads,
-            kv_heads=text.get("num_key_value_heads") or heads,
-            head_dim=text.get("head_dim") or hidden_size // heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             vocab_size=text["vocab_size"],
             max_positions=text["max_position_embeddings"],
             rope_theta=float((text.get("rope_parameters") or text).get("rope_theta", 10_000)),
@@ -67,18 +92,50 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
             tied_head=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
             hybrid="linear_attention" in kinds or "linear_key_head_dim" in text,
             multimodal="vision_config" in outer,
-            attention_layers=sum(kind != "linear_attention" for kind in kinds)
-            or text["num_hidden_layers"] // text.get("full_attention_interval", 1),
+            attention_layers=attention_layers,
             linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
             trust_remote_code=trust_remote_code,
             revision=revision,
             mtp_layers=text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers") or 0,
+            sliding_layers=kinds.count("sliding_attention"),
+            linear_head_dims=(text.get("linear_key_head_dim", 128), text.get("linear_value_head_dim", 128)),
+            linear_conv_size=text.get("linear_conv_kernel_dim", 4),
+            linear_state_in_fp32=text.get("mamba_ssm_dtype") == "float32",
+            experts=count_experts(text),
+            layer_parameters=mixers + feed_forward_weights(text, active_only=False),
+            active_parameters=mixers + feed_forward_weights(text, active_only=True),
+            quantization=_quantization(files.at_revision(name, revision), outer, text),
         )
     except KeyError as error:
         raise BadInput(
             f"{name} is not a supported target: its config.json has no {error}. "
             "Targets are decoders with RMSNorm, such as Llama, Qwen3 and the Qwen3.5 and 3.6 hybrids."
         ) from None
+
+
+def _text_settings(outer: dict[str, Any]) -> dict[str, Any]:
+    """Returns the language model's part of a config, with its class's defaults for the keys that it leaves out."""
+    text = outer.get("text_config") or outer
+    if text.keys() >= _NEEDED_KEYS and "tie_word_embeddings" in text | outer:
+        return text
+    from transformers import CONFIG_MAPPING  # The import takes seconds, so a complete config avoids it.
+
+    if outer.get("model_type") not in CONFIG_MAPPING:
+        return text
+    try:
+        defaults = CONFIG_MAPPING[outer["model_type"]].from_dict(deepcopy(outer)).get_text_config().to_dict()
+    except Exception as error:  # Each class validates its settings in its own way.
+        raise BadInput(f"transformers refuses the target's config.json: {error}") from error
+    keys = {"model_type", "tie_word_embeddings", *_NEEDED_KEYS, *_OTHER_DEFAULTED_KEYS}
+    return {key: defaults[key] for key in keys & defaults.keys()} | text
+
+
+def _quantization(model: str, outer: dict[str, Any], text: dict[str, Any]) -> Quantization | None:
+    settings = outer.get("quantization_config") or text.get("quantization_config")
+    # Older checkpoints from NVIDIA's ModelOpt keep the settings in a file of their own.
+    if not settings and (beside := files.read_json(model, "hf_quant_config.json").get("quantization")):
+        settings = beside | {"quant_method": "modelopt"}
+    return Quantization.parse(settings) if settings else None
 
 
 def default_mask_token(target: Target) -> int:

@@ -73,6 +73,21 @@ def shard_names(model: str) -> list[str]:
     return sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]
 
 
+def tensor_names(model: str) -> list[str]:
+    """Returns the names of a model's tensors, or none if that would need a download of its weights."""
+    if index := read_json(model, "model.safetensors.index.json"):
+        return list(index["weight_map"])
+    if not (path := _local(model, "model.safetensors")):
+        return []
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as weights:
+            return list(weights.keys())
+    except SafetensorError:  # Whatever loads the file reports the damage.
+        return []
+
+
 @dataclass(frozen=True)
 class Weights:
     size: int = 0  # bytes

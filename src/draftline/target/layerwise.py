@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from draftline.target import files
 from draftline.target.config import Target
+from draftline.target.loading import empty_model, fill, missing_weights
 from draftline.target.shared import Tensors
 
 
@@ -29,15 +28,13 @@ def reference_states(
     decoder, tensors = _meta_decoder(target), Tensors(target)
     parts = {f"layers.{n}": layer for n, layer in enumerate(decoder.layers)}
     parts = {"embed_tokens": decoder.embed_tokens, **parts, "norm": decoder.norm}
-    if absent := [name for name, _ in decoder.named_parameters() if name not in tensors]:
+    if absent := missing_weights(decoder, tensors):
         raise Unsupported(f"its checkpoint stores {absent[0]} in another form")
     states: list[Tensor] = []
 
     def load_weights(name: str, part: nn.Module, _inputs: Any) -> None:
         on_layer(len(states))
-        stored = [key for key in part.state_dict() if f"{name}.{key}" in tensors]
-        weights = {key: tensors.read(f"{name}.{key}").to(device).float() for key in stored}
-        part.load_state_dict(weights, strict=False, assign=True)
+        fill(part, f"{name}.", tensors, device)
 
     def record_and_unload(part: nn.Module, _inputs: Any, output: Any) -> None:
         states.append((output[0] if isinstance(output, tuple) else output)[0].cpu())
@@ -53,18 +50,12 @@ def reference_states(
 
 
 def _meta_decoder(target: Target) -> Any:
-    if files.read_json(target.locator, "config.json").get("quantization_config"):
-        raise Unsupported("it is quantised")
+    if target.quantization and not target.quantization.is_fp8:
+        raise Unsupported(f"it is quantised with {target.quantization}, and only FP8 can be read here")
     # A reference must not share a fast kernel with the code that it checks.
     sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    trust = {"trust_remote_code": target.trust_remote_code}
     try:
-        config = AutoConfig.from_pretrained(target.name, revision=target.revision, **trust).get_text_config()
-        with init_empty_weights(include_buffers=False):
-            decoder = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust).get_decoder()
+        return empty_model(target, torch.float32, experts_implementation="eager").get_decoder()
     except (OSError, ValueError, ImportError) as error:
         first_line = str(error).strip().partition("\n")[0]
         raise Unsupported(f"transformers can't build it ({type(error).__name__}: {first_line})") from error
-    return decoder.eval()

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from draftline.errors import BadInput
+from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.decoding import ATTENTION, decode
+from draftline.target.loading import empty_model, fill, missing_weights
+from draftline.target.shared import Tensors
 
 
 class TargetModel:
@@ -75,6 +78,9 @@ class TargetModel:
 
 
 def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
+    if target.quantization:
+        target.quantization.check_engine(target.name, "transformers")
+        return _load_dequantized(target, device, dtype)
     model, report = AutoModelForCausalLM.from_pretrained(
         target.name,
         revision=target.revision,
@@ -88,3 +94,18 @@ def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values.
         raise BadInput(f"The weights of {target.name} lack {len(missing)} tensors, such as {missing[0]}.")
     return model
+
+
+def _load_dequantized(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
+    """Loads an FP8 checkpoint in `dtype`. It then takes as much memory as the 16-bit model does."""
+    model, tensors = empty_model(target, dtype, attn_implementation=ATTENTION), Tensors(target)
+    if missing := missing_weights(model.get_decoder(), tensors):
+        raise BadInput(f"The weights of {target.name} lack {len(missing)} tensors, such as {missing[0]}.")
+    fill(model.get_decoder(), "", tensors, device)
+    if target.tied_head:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    else:
+        fill(model.get_output_embeddings(), "lm_head.", tensors, device)
+    if settings := files.read_json(target.locator, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_dict(settings)
+    return model.to(device)

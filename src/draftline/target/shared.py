@@ -14,6 +14,7 @@ from draftline.target import files
 from draftline.target.config import Target
 
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Despite its name, the first is a factor too.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Tensors:
 
     def __init__(self, target: Target) -> None:
         self._model, self._shards = target.locator, _shard_of_each_tensor(target.locator)
+        self._quantization = target.quantization
 
     def __contains__(self, name: str) -> bool:
         return any(prefix + name in self._shards for prefix in _PREFIXES)
@@ -47,19 +49,31 @@ class Tensors:
             tensor: Tensor = shard.get_tensor(key)
         return tensor[rows] if tensor.ndim else tensor
 
+    def read_weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Returns a tensor's real values. An FP8 tensor is multiplied by its scales."""
+        tensor = self.read(name).to(device)
+        if not dtype.is_floating_point or (tensor.is_floating_point() and tensor.itemsize > 1):
+            return tensor.to(dtype)
+        scale_name = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in self), None)
+        if not (scale_name and tensor.is_floating_point() and self._quantization and self._quantization.is_fp8):
+            raise BadInput(f"{name} of {self._model} is quantised, and not as FP8. Use a 16-bit or an FP8 checkpoint.")
+        return _dequantize(tensor, self.read(scale_name).to(device), self._quantization.block).to(dtype)
+
+
+def _dequantize(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
+    """Applies one scale for the whole weight, one for each row, or one for each block. Leading sizes are experts."""
+    scale = scale.float().view(*scale.shape, *[1] * (weight.ndim - scale.ndim))
+    for dim, size in zip((-2, -1), block or (1, 1), strict=True):
+        if scale.shape[dim] not in (1, weight.shape[dim]):  # The last block may be smaller than the others.
+            scale = scale.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
+    return weight.float() * scale
+
 
 def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> SharedWeights:
     tensors = Tensors(target)
-
-    def read(name: str) -> Tensor:
-        tensor = tensors.read(name)
-        if tensor.itemsize < 2 or not tensor.is_floating_point():
-            raise BadInput(f"{name} of {target.name} is quantised. Use a checkpoint that keeps it in 16 bits.")
-        return tensor.to(device)
-
-    embedding = read("embed_tokens.weight").to(dtype)
-    head = embedding if target.tied_head else read("lm_head.weight").to(dtype)
-    gain = read("norm.weight").float() + (1 if target.zero_centred_norm else 0)
+    embedding = tensors.read_weight("embed_tokens.weight", device, dtype)
+    head = embedding if target.tied_head else tensors.read_weight("lm_head.weight", device, dtype)
+    gain = tensors.read_weight("norm.weight", device, torch.float32) + (1 if target.zero_centred_norm else 0)
     return SharedWeights(embedding, head, gain, target.norm_eps)
 
 
