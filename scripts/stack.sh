@@ -131,7 +131,7 @@ case $command in
 build)
     prepare
     ;;
-doctor | plan | export)
+doctor | plan | export | compare)
     prepare
     run_once
     ;;

@@ -105,7 +105,7 @@ source scripts/stack/mounts.sh
 run_in_container() {
     local compose_files=("$STATE/mounts.yml") ports=()
     write_mounts
-    [[ $device == cpu || $command == plan ]] || compose_files+=(docker/compose.doctor.yml) # It shows every GPU.
+    [[ $device == cpu || $command =~ ^(plan|compare)$ ]] || compose_files+=(docker/compose.doctor.yml) # It shows every GPU.
     [[ $command != serve ]] || ports=(--publish "127.0.0.1:$port:$port")
     compose --progress quiet run --rm --no-deps -T "${ports[@]}" trainer "${arguments[@]}" "$@" </dev/null
 }

@@ -50,7 +50,7 @@ class LastStart:
 def run_begun_since(run_dir: Path, since: float) -> RunFolder | None:
     """Returns the folder if a run has begun in it since that time. Until then, the folder describes an earlier run."""
     folder = RunFolder(run_dir)
-    return folder if folder.status.path.exists() and folder.observe().started >= since else None
+    return folder if folder.has_started_since(since) else None
 
 
 def last_run() -> RunFolder | None:

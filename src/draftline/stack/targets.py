@@ -58,7 +58,7 @@ def _arguments(name: str, config: Path, overrides: list[str]) -> list[str]:
     # A run's own config.yaml names the server's container as its host, and only the trainer's container can reach that.
     job = [_CONFIG_IN_CONTAINER, "server.host=127.0.0.1", *overrides] if in_docker else [str(config), *overrides]
     match name:
-        case "evaluate" | "export":
+        case "evaluate" | "export" | "compare":
             return [name, *(_split("ARGS") or ["--help"])]
         case "serve":
             return ["serve-drafter", *job, *(["server.host=0.0.0.0"] if in_docker else [])]
