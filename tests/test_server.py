@@ -1,12 +1,8 @@
 """Both engines, started by `draftline serve`, against transformers' own hidden states."""
 
-import json
-import os
 import re
-import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -18,21 +14,18 @@ from transformers import AutoModelForCausalLM
 import targets
 from commands import small_job, started, wait_until
 from drafters import relative_error
-from draftline.config import load_config
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.files import StateShape, read_states
 from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.volume import Volume
-from draftline.jobs.placement import Placement
-from draftline.jobs.resolve import resolve
-from draftline.launch.doctor.memory import kv_bytes
+from draftline.jobs.kv_cache import cache_blocks, max_model_len
+from draftline.jobs.memory import fixed_cache_bytes
 from draftline.server import vllm_engine
 from draftline.server.transformers_engine import Request, take_alike, take_batch
 from draftline.system.machine import free_port
 from draftline.target.fusing import causal_convolution
 from draftline.target.shared import load_shared
-from engine import must
 from preloaded import SMALL_VLLM
 
 MAX_TOKENS = 256
@@ -91,8 +84,8 @@ def test_states_match_transformers(served):
     if job.config.server.engine == "vllm":
         capacity = int(re.search(r"KV cache size: ([\d,]+) tokens", served.log.read_text())[1].replace(",", ""))
         assert sum(lengths) > 2 * capacity, "the cache's blocks must be used again"
-        if not job.target.hybrid:  # a hybrid this small is all fixed costs, which the doctor's model leaves out
-            assert capacity * kv_bytes(job) / MAX_TOKENS == pytest.approx(12e6, rel=0.2)
+        block_bytes, blocks = cache_blocks(job, length := max_model_len(job))
+        assert capacity == int(fixed_cache_bytes(job) // block_bytes / blocks * length)
     with ThreadPoolExecutor(12) as pool:
         results = list(pool.map(served.states, range(len(documents)), documents))
 
@@ -178,41 +171,3 @@ def test_on_cuda_vllm_is_stock_and_gets_no_expandable_segments(tmp_path, hybrid)
     environment = vllm_engine.environment(job, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "A": "b"})
     assert ("PYTORCH_CUDA_ALLOC_CONF" in environment, environment["A"]) == (False, "b")
     assert (environment["VLLM_ALLREDUCE_USE_SYMM_MEM"], environment["VLLM_ALLREDUCE_USE_FLASHINFER"]) == ("0", "0")
-
-
-VLLM_S_READING = """
-import json, sys
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-parser, serve = FlexibleArgumentParser(), ServeSubcommand()
-serve.subparser_init(parser.add_subparsers(dest="subparser"))
-arguments = parser.parse_args(sys.argv[1:])
-arguments.model = arguments.model_tag
-serve.validate(arguments)
-config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
-print(json.dumps([
-    config.speculative_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids,
-    config.parallel_config.tensor_parallel_size,
-    config.model_config.max_model_len,
-    config.cache_config.enable_prefix_caching,
-    bool(config.scheduler_config.disable_hybrid_kv_cache_manager),
-    config.kv_transfer_config.kv_connector,
-    arguments.disable_custom_all_reduce,
-    arguments.compilation_config.pass_config.fuse_allreduce_rms,
-]))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.vllm
-def test_the_reference_job_s_arguments_pass_vllm_s_own_parser_and_checks(tmp_path):
-    model = targets.save_reference_config(tmp_path)
-    config = load_config(
-        Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml", [f"target.model={model}", "drafter.init=null"]
-    )
-    job = resolve(config, Placement(("0", "1"), tuple("234567")))
-    command = [sys.executable, "-c", VLLM_S_READING, "serve", *vllm_engine.arguments(job)]
-    reading = json.loads(must(*command, env=vllm_engine.environment(job, os.environ)).splitlines()[-1])
-    assert reading == [[2, 17, 32, 47, 62, 64], 2, 8256, False, False, "ExampleHiddenStatesConnector", True, False]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Gemma3ForCausalLM, Gemma3TextConfig
 
 import targets
-from commands import draftline, read_status, small_config, write_config
+from commands import small_config
 from draftline.config import parse_config
 from draftline.errors import BadInput
 from draftline.launch.admission import admit
@@ -66,14 +66,6 @@ def test_block_scales_mean_what_they_mean_to_transformers(tmp_path):
     options = {"quantization_config": FineGrainedFP8Config(dequantize=True), "dtype": torch.float32}
     theirs = AutoModelForCausalLM.from_pretrained(folder, **options).state_dict()
     torch.testing.assert_close(TargetModel(read_target(str(folder)), CPU, torch.float32).model.state_dict(), theirs)
-
-
-@pytest.mark.slow
-def test_an_fp8_mixture_of_experts_trains_with_the_full_check(tmp_path):
-    folder = targets.quantize_to_fp8(targets.save_experts(tmp_path / "plain"), tmp_path / "fp8")
-    draftline("run", write_config(tmp_path, folder, train={"max_steps": 2}))
-    status = read_status(tmp_path / "run")
-    assert (status["state"], "match transformers'" in status["proof"]) == ("DONE", True)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from draftline.hidden_states.pool import Answer, StateClient
 from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import PROBE_TOKENS, Job
+from draftline.jobs.memory import computes_in_fp8
 from draftline.target.layerwise import Unsupported, reference_states
 from draftline.target.shared import SharedWeights
 from draftline.target.taps import to_state_ids
@@ -92,7 +93,7 @@ def _typical_error(given: Tensor, expected: Tensor) -> float:
 
 
 # These limits come from the measured noise, which docs/performance.md lists.
-LIMITS = {"float32": 0.02, "bfloat16": 0.35}
+LIMITS = {"float32": 0.02, "bfloat16": 0.35, "float8": 0.6}
 MOST_DIVERGENCE = 0.25  # in nats per token
 _RETRY_SECONDS = (0.2, 1, 4)  # the pause before each new try
 _PAST_THE_WINDOW = 128  # tokens
@@ -156,7 +157,7 @@ class ParityCheck:
 
     @property
     def _limit(self) -> float:
-        return LIMITS[self.job.config.server.dtype]
+        return LIMITS["float8" if computes_in_fp8(self.job) else self.job.config.server.dtype]
 
     def _request(self, client: StateClient, input_ids: list[int]) -> Tensor:
         handoff, checked = self.job.config.handoff, len(_checked_ids(self.job, self.input_ids))

@@ -17,6 +17,7 @@ class Placement:
     server: tuple[str, ...]
     trainer: tuple[str, ...]
     shared: bool = False
+    gpu_bytes: int | None = None  # the memory of the server's smallest GPU, if it is known
 
     @classmethod
     def of(cls, config: Config, together: bool) -> Self:
@@ -34,13 +35,14 @@ class Placement:
             trainer = trainer or tuple(gpu for gpu in gpus if gpu not in server)
         else:
             server, trainer = server or gpus, trainer or gpus
-        return cls(server, trainer, shared=together and bool({*server} & {*trainer}))
+        return cls(server, trainer, together and bool({*server} & {*trainer}), machine.gpu_memory(server))
 
     @classmethod
     def in_container(cls, config: Config) -> Self:
         """A container sees only its own service's GPUs, numbered from 0."""
         gpus = _usable(config)
-        return cls(gpus, gpus, shared=bool(gpus and {*(config.server.gpus or ())} & {*(config.train.gpus or ())}))
+        shared = bool(gpus and {*(config.server.gpus or ())} & {*(config.train.gpus or ())})
+        return cls(gpus, gpus, shared, machine.gpu_memory(gpus) if gpus else None)
 
 
 def environment(gpus: tuple[str, ...]) -> dict[str, str]:

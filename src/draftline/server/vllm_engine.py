@@ -7,6 +7,8 @@ from pathlib import Path
 
 from draftline.errors import RunFailed
 from draftline.jobs.job import Job
+from draftline.jobs.kv_cache import max_model_len
+from draftline.jobs.memory import chosen_share
 from draftline.system.processes import Child
 from draftline.target.taps import to_state_ids
 
@@ -51,12 +53,14 @@ def arguments(job: Job) -> list[str]:
     caches_prefixes = server.text_only and not (job.target.hybrid and config.run.device == "cpu")
     flags = [
         *common_arguments(job),
-        f"--max-model-len={_max_model_len(job)}",
+        f"--max-model-len={max_model_len(job)}",
         f"--max-num-batched-tokens={server.batch_tokens}",
         f"--max-num-seqs={min(sequences, server.batch_tokens)}",
         "--generation-config=vllm",  # A checkpoint's own penalties would change the text.
         "--enable-prefix-caching" if caches_prefixes else "--no-enable-prefix-caching",
     ]
+    if share := chosen_share(job):
+        flags.append(f"--gpu-memory-utilization={share}")
     if config.run.device == "cpu":
         transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.server.cpu_connector"}
     if not server.text_only:
@@ -86,17 +90,6 @@ def common_arguments(job: Job) -> list[str]:
     elif server.tensor_parallel > 1:
         flags += _NCCL_ONLY_FLAGS
     return flags
-
-
-def _max_model_len(job: Job) -> int:
-    """Returns a length that is just above the longest document, so that vLLM refuses no document.
-
-    The model's own context length is far larger, and does not fit in memory in this mode.
-
-    The length must also be a round number. For a hybrid, the number of tokens whose states share a cache block is a
-    divisor of the length. At 4,097 that number is one, so each token would take a whole block.
-    """
-    return min(job.target.max_positions, (job.config.data.max_tokens // 64 + 1) * 64)
 
 
 def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:

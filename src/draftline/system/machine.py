@@ -5,7 +5,7 @@ import ipaddress
 import os
 import platform
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -55,6 +55,16 @@ def visible_gpus() -> tuple[str, ...]:
     present = list(map(str, range(count)))
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).replace(" ", "").split(",")
     return tuple(gpu for gpu in chosen if gpu in present or gpu.startswith(("GPU-", "MIG-")))
+
+
+def gpu_memory(gpus: Iterable[str]) -> int | None:
+    """Returns the bytes of the smallest of these GPUs, less what the driver reserves, or None if NVML can't tell."""
+    try:
+        with nvml():
+            readings = [pynvml.nvmlDeviceGetMemoryInfo(gpu_handle(gpu), version=pynvml.nvmlMemory_v2) for gpu in gpus]
+    except pynvml.NVMLError:
+        return None
+    return min((reading.used + reading.free for reading in readings), default=None)
 
 
 def cores() -> int:

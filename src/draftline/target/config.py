@@ -54,6 +54,11 @@ class Target:
         words = ["hybrid"] * self.hybrid + [f"{self.experts} experts"] * bool(self.experts) or ["dense"]
         return ", ".join(words + [str(self.quantization)] * bool(self.quantization))
 
+    def splits_over(self, gpus: int) -> bool:
+        """Returns whether tensor parallelism can divide the heads among so many GPUs."""
+        kv_heads = self.kv_heads % gpus == 0 or gpus % self.kv_heads == 0  # vLLM can replicate KV heads.
+        return kv_heads and all(heads % gpus == 0 for heads in (self.heads, *self.linear_heads))
+
     @property
     def locator(self) -> str:
         """The name with any revision, in the form that the functions of `target.files` take."""

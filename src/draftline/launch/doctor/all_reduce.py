@@ -1,4 +1,4 @@
-"""Runs a short all-reduce on each service's GPUs. On some PCIe nodes, the first all-reduce never ends."""
+"""Runs a short all-reduce on each service's GPUs, and times it. On some PCIe nodes, the first one never ends."""
 
 import os
 import tempfile
@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftline.drafter.spec import DrafterSpec
 from draftline.jobs import placement as placements
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
+from draftline.jobs.traffic import step_bytes
 from draftline.launch.doctor.finding import Finding
 from draftline.system.logs import error_excerpt
 from draftline.system.processes import Child
@@ -46,7 +48,15 @@ class Probe:
                     "Set NCCL_P2P_DISABLE=1, in .env or in the environment. Or turn off ACS and the IOMMU.",
                 )
             time.sleep(0.05)
-        return Finding(f"An all-reduce on {self.name} gave the right sum.")
+        speed = f", at {self.bandwidth / 1e9:.3g} GB/s" if self.bandwidth else ""
+        return Finding(f"An all-reduce on {self.name} gave the right sum{speed}.")
+
+    @property
+    def bandwidth(self) -> float | None:
+        """The slowest rank's bytes a second. It is None for a single GPU, and unless every rank has succeeded."""
+        if any(rank.exit_status != 0 for rank in self.ranks):
+            return None
+        return min((float(path.read_text()) for path in self.folder.glob("*.bandwidth")), default=None)
 
     def stop(self) -> None:
         for rank in self.ranks:
@@ -56,16 +66,26 @@ class Probe:
 def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
     """Checks each group of GPUs. For a single GPU, this still shows that this build of torch can compute on it."""
     groups = {placement.server: job.config.server.env, placement.trainer: {}}
-    probes = []
+    probes = {}
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         try:
             for gpus, extra_env in groups.items():
                 if gpus:
                     env = dict(os.environ) | placements.environment(gpus) | extra_env
                     folder = Path(tempfile.mkdtemp(dir=scratch))
-                    probes.append(Probe.start(f"GPU {','.join(gpus)}", folder, len(gpus), "cuda", env))
-            findings = [probe.finding() for probe in probes]
+                    probes[gpus] = Probe.start(f"GPU {','.join(gpus)}", folder, len(gpus), "cuda", env)
+            findings = [probe.finding() for probe in probes.values()]
+            if (trainer := probes.get(placement.trainer)) and trainer.bandwidth and job.config.train.workers > 1:
+                findings.append(traffic_finding(job, trainer.bandwidth))
         finally:
-            for probe in probes:
+            for probe in probes.values():
                 probe.stop()
     yield from findings
+
+
+def traffic_finding(job: Job, bandwidth: float) -> Finding:
+    size = step_bytes(DrafterSpec.of(job.config, job.target), job.config.train.workers)
+    return Finding(
+        f"Each step sends {size / 1e9:.3g} GB over each of the trainer's links, in about {size / bandwidth:.2g} s. "
+        f"`draftline plan --gpu` takes this speed as --bandwidth {bandwidth / 1e9:.3g}."
+    )

@@ -41,9 +41,10 @@ def read_gpu(gpu: str) -> Gpu:
 def check_gpus(job: Job, placement: Placement) -> Iterator[Finding]:
     if job.config.run.device == "cpu":
         return
-    if (both := [gpu for gpu in placement.server if gpu in placement.trainer]) and len(machine.visible_gpus()) > 1:
+    both = [gpu for gpu in placement.server if gpu in placement.trainer]
+    if both and len(machine.visible_gpus()) > 1 and not job.config.server.take_turns:
         text = f"The server and the trainer both have GPU {','.join(both)}."
-        yield Finding(text, "Give each its own: SERVER_GPUS and TRAINER_GPUS in .env.")
+        yield Finding(text, "Give each its own: SERVER_GPUS and TRAINER_GPUS in .env. Or set server.take_turns=true.")
     gpus = {number: read_gpu(number) for number in dict.fromkeys(placement.server + placement.trainer)}
     busy = {number: gpu for number, gpu in gpus.items() if gpu.holders or gpu.used > _IDLE_BYTES}
     for number, gpu in busy.items():

@@ -8,7 +8,6 @@ from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.launch.doctor.finding import Finding, gib, judge
 from draftline.system import machine
-from draftline.target.config import Target
 from draftline.target.files import read_weights
 
 
@@ -28,8 +27,8 @@ def check_vllm(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 def check_heads(job: Job, _placement: Placement) -> Iterator[Finding]:
     if (size := job.config.server.tensor_parallel) > 1:
-        fits = _splits(job.target, size)
-        sizes = ", ".join(str(n) for n in range(1, 17) if _splits(job.target, n))
+        fits = job.target.splits_over(size)
+        sizes = ", ".join(str(n) for n in range(1, 17) if job.target.splits_over(n))
         text = f"The target's heads {'split' if fits else 'do not split'} over {size} GPUs."
         yield judge(fits, text, f"Give the server one of these numbers of GPUs: {sizes}.")
 
@@ -41,8 +40,3 @@ def check_access(job: Job, _placement: Placement) -> Iterator[Finding]:
     else:
         where = f"{gib(weights.to_download)} is still to download" if weights.to_download else "all are here"
         yield Finding(f"The target's weights take {gib(weights.size)}, and {where}.")
-
-
-def _splits(target: Target, size: int) -> bool:
-    kv_heads = target.kv_heads % size == 0 or size % target.kv_heads == 0  # vLLM can replicate KV heads.
-    return kv_heads and all(heads % size == 0 for heads in (target.heads, *target.linear_heads))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -19,8 +20,21 @@ def main(folder: Path, device: str, rank: int, size: int) -> None:
     distributed.all_reduce(values)
     if not (values == size * (size + 1) / 2).all():
         sys.exit("The sum is wrong: the copies between these GPUs corrupt data.")
+    if size > 1:
+        (folder / f"{rank}.bandwidth").write_text(str(measure_bandwidth(values.zero_(), size)))
     distributed.barrier()
     os._exit(0)
+
+
+def measure_bandwidth(zeros: torch.Tensor, size: int) -> float:
+    """Returns the bytes a second that each link carries in an all-reduce, which nccl-tests call the bus bandwidth."""
+    rounds = 8 if zeros.is_cuda else 1
+    zeros[0].item()  # Reading a value waits for the GPU.
+    began = time.perf_counter()
+    for _ in range(rounds):
+        distributed.all_reduce(zeros)
+    zeros[0].item()
+    return rounds * zeros.nbytes * 2 * (size - 1) / size / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":
