@@ -17,7 +17,7 @@ export GIVEN
 # Shells and conda set these two for their own purposes, so only the command line's values count.
 unexport $(filter-out $(GIVEN),HOST PORT)
 
-.PHONY: help test-run train plan regenerate extract evaluate export bench serve status monitor logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
+.PHONY: help test-run train plan regenerate extract evaluate compare export bench serve status monitor logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -29,6 +29,7 @@ plan:  ## Turn the last test run's rates into the job's hours and its best setti
 regenerate:  ## Write the data anew with the target's own responses, on every GPU; it resumes
 extract:  ## Write the states to handoff.offline, on every GPU; it resumes
 evaluate:  ## Run `draftline evaluate ARGS` where the job runs
+compare:  ## Run `draftline compare ARGS` where the job runs
 export:  ## Run `draftline export ARGS` where the job runs
 bench:  ## Time vLLM with no speculation, the target's MTP head, and each drafter
 serve:  ## Serve the target with the trained drafter, on loopback
@@ -39,7 +40,7 @@ down:  ## Stop the run with a checkpoint, and remove the containers and the volu
 doctor:  ## Only check the node
 build:  ## Only build the image, or with DOCKER=0 install its lock
 deploy:  ## Copy the project to HOST over ssh
-test-run train plan regenerate extract evaluate export bench serve status monitor logs down doctor build deploy:
+test-run train plan regenerate extract evaluate compare export bench serve status monitor logs down doctor build deploy:
 	@scripts/stack.sh $@
 
 demo: setup  ## Train a drafter for SmolLM2-135M on the CPU, in runs/demo

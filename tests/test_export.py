@@ -1,6 +1,8 @@
 """Exports, and z-lab's own code on them."""
 
 import json
+import os
+import shlex
 import shutil
 from itertools import product
 
@@ -9,6 +11,8 @@ import pytest
 import torch
 import yaml
 from dflash.model import DFlashDraftModel, dflash_generate, extract_context_feature
+from hub import TOKEN, Repository, local_hub
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -16,12 +20,15 @@ from commands import draftline, small_job
 from drafters import FULL, SLIDING_CAUSAL, random_drafter, save_random_drafter, save_trained_drafter
 from draftline.commands.export import export
 from draftline.drafter.formats import read_spec
+from draftline.drafter.model_card import public_name
 from draftline.drafter.spec import DrafterSpec, LayerAttention
-from draftline.errors import BadInput
+from draftline.errors import BadInput, RunFailed
+from draftline.evaluation.bench.report import Report, Row
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.evaluation.trials import run_trials
 from draftline.runs.checkpoints import Manifest
+from draftline.runs.scores import Estimate, SetComparison, Verdict
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 
@@ -120,3 +127,106 @@ def test_what_a_format_can_t_say_is_refused_and_nothing_is_written(tmp_path, den
     export(run, tmp_path / "out")
     with pytest.raises(BadInput, match="is not an empty folder"):
         export(run, tmp_path / "out")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with local_hub() as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # The stand-in takes large files by LFS only.
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield hub
+
+
+def save_bench(run, name, arm, speed_up):
+    def row(concurrency, tokens, factor):
+        times = dict.fromkeys(("median_seconds", "p95_seconds", "ms_per_token", "acceptance_length", "same_text"), 1)
+        speeds = {"tokens_per_second": 100 * factor, "speed_up": factor}
+        return Row(arm=str(arm), speculative_tokens=tokens, concurrency=concurrency, **speeds, **times)
+
+    (folder := run.bench / name).mkdir(parents=True)
+    rows = [row(1, 2, speed_up), row(1, 3, speed_up - 0.1), row(8, 3, 1.1)]
+    Report(target="any", setting="vLLM on a made-up machine.", rows=rows).write(folder)
+    return folder / "bench.json"
+
+
+def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_local_path(tmp_path, hybrid, hub):
+    model = shutil.copytree(hybrid, tmp_path / "the-target")
+    (model / "README.md").write_text("---\nlicense: mit\n---\n")
+    template = shutil.copy(model / "chat_template.jinja", tmp_path / "mine.jinja")
+    first, _ = make_run(tmp_path / "first", model, run={"dir": str(tmp_path / "base")})
+    first.folder.write_config(first.config, "its fingerprint")
+    sections = {"drafter": {"init": str(first.folder.checkpoint(5))}, "target": {"chat_template": str(template)}}
+    run = make_run(tmp_path, model, data={"files": [str(tmp_path / "traffic.jsonl")]}, **sections)[0].folder
+    ratio = Estimate(1.25, (1.2, 1.3))
+    scores = SetComparison(conversations=40, start=Estimate(1.4, None), best=Estimate(1.75, None), ratio=ratio)
+    Verdict(outcome="better", step=5, is_paired=True, held_out=scores, others={str(tmp_path / "b.csv"): scores}).write(
+        run.verdict
+    )
+    export(run.path, run.best, checkpoint="best")
+    save_bench(run, "1", run.best, 1.5)
+    save_bench(run, "2", run.checkpoint(9), 1.7)  # This is of other weights,
+    os.utime(save_bench(run, "3", run.best, 1.9), (0, 0))  # and this is of those that were in best/ earlier.
+
+    said = export(run.path, out := tmp_path / "out", checkpoint="best", push="me/mine")
+    assert "where it is private" in said
+    assert hub.repositories == {"me/mine": Repository(True, {path.name: path.read_bytes() for path in out.iterdir()})}
+    files = hub.repositories["me/mine"].files
+    assert files.keys() == {"README.md", "config.json", "model.safetensors", "chat_template.jinja"}
+    assert [
+        name for name in files if str(tmp_path.parent).encode() in files[name] or TOKEN.encode() in files[name]
+    ] == []
+    assert read_spec(str(out), first.target) == DrafterSpec.of(first.config, first.target)
+    card = files["README.md"].decode()
+    assert yaml.safe_load(card.split("---")[1])["license"] == "mit"
+    expected = [
+        "1. Random weights.\n2. The run `base`: 5 steps on `sample:code`.\n",
+        "3. This drafter: 5 steps on `traffic.jsonl`, with a replay of `sample:code`.",
+        "against the starting drafter: better. Step 5 has 1.250 (1.200 to 1.300) times",
+        "On `b.csv`: better",
+        "| 1 | 2 | 150.0 | 1.50 |\n| 8 | 3 | 110.0 | 1.10 |",
+    ]
+    assert [words for words in expected if words not in card] == []
+    _, _, target, _, speculation, *flags = shlex.split(next(line for line in card.splitlines() if "vllm serve" in line))
+    assert (target, json.loads(speculation)) == (
+        "the-target",
+        {"method": "dflash", "model": "me/mine", "num_speculative_tokens": 2},
+    )
+    assert flags == ["--chat-template", "chat_template.jinja", "--max-num-seqs=64"]
+
+    shutil.rmtree(first.folder.path)
+    export(run.path, out := tmp_path / "named", base_model="their/target", licence="apache-2.0")
+    card, config = (out / "README.md").read_text(), json.loads((out / "config.json").read_text())
+    assert config["speculators_config"]["verifier"]["name_or_path"] == "their/target"
+    assert {"base_model": "their/target", "license": "apache-2.0"}.items() <= yaml.safe_load(
+        card.split("---")[1]
+    ).items()
+    assert all(
+        words in card for words in ("1. The drafter `base/checkpoints/step-00000005`.", "is from step 9", "1.70")
+    )
+    assert public_name("/home/me/.cache/huggingface/hub/models--Qwen--Qwen3-8B/snapshots/12ab") == "Qwen/Qwen3-8B"
+
+
+def test_an_upload_that_can_t_be_made_as_asked_is_refused_before_anything_is_written(tmp_path, dense, hub, monkeypatch):
+    run, out = make_run(tmp_path, dense)[0].folder.path, tmp_path / "out"
+    hub.repositories |= {"me/open": Repository(False), "me/closed": Repository(True)}
+    for options, message in (
+        ({"push": "me/open"}, "exists and is public"),
+        ({"push": "me/closed", "public": True}, "exists and is private"),
+        ({"push": "../a/b"}, "as owner/name"),
+        ({"public": True}, "Name the repository with --push"),
+    ):
+        with pytest.raises(BadInput, match=message):
+            export(run, out, **options)
+    with monkeypatch.context() as wrong, pytest.raises(BadInput, match=r"401.*set HF_TOKEN") as refusal:
+        wrong.setenv("HF_TOKEN", "hf_wrong")
+        export(run, out, push="me/new")
+    assert ("hf_wrong" in str(refusal.value), out.exists()) == (False, False)
+
+    export(run, tmp_path / "public", push="me/new", public=True)
+    assert (hub.repositories["me/new"].private, len(hub.repositories["me/new"].files)) == (False, 3)
+    hub.refuses_commits = True
+    with pytest.raises(RunFailed, match=r"storage is full.*hf upload me/closed"):
+        export(run, out, push="me/closed")
+    assert (out / "model.safetensors").exists()

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
 
 import httpx
@@ -30,13 +31,15 @@ from commands import (
 from draftline.commands.status import show_status, wait_for
 from draftline.errors import BadInput, RunFailed
 from draftline.launch.trackers import trackers
+from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import Gauges, GpuReading
 from draftline.runs.heartbeat import gpu_labels
 from draftline.runs.monitor.history import POINTS, History
 from draftline.runs.monitor.web import Monitor
-from draftline.runs.status import Phase, State
+from draftline.runs.status import Phase, Stage, State
 from draftline.system.known_failures import explain
+from draftline.system.logs import error_excerpt
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
 STEP = {
@@ -59,6 +62,7 @@ def made_up_run(path, steps=50, **status):
                 file.write(json.dumps({"step": step, "loss": 1 + 9 / step, **STEP}) + "\n")
             if step % 25 == 0:
                 scores = {"acceptance_length": 2 + step / steps, "validation_loss": 2.0, "accepted_at_1": 0.7}
+                scores |= {f"accepted_at_{slot}": 0.7**slot for slot in range(2, 16) if steps < 1000}
                 file.write(json.dumps({"step": step, **scores}) + "\n")
     known = {
         "state": State.TRAINING,
@@ -72,9 +76,15 @@ def made_up_run(path, steps=50, **status):
     return folder
 
 
-def beat(folder, age=0):
+def save_best(folder, step):
+    folder.checkpoint(step).mkdir(parents=True)
+    score = folder.metrics.validations()[step]["acceptance_length"]
+    Manifest(step=step, data_fingerprint="", settings={}, acceptance_length=score).write(folder.checkpoint(step))
+
+
+def beat(folder, age=0, volume_bytes=2**30):
     gpu = GpuReading(label="2 (trainer)", name="A card", used_bytes=2**35, total_bytes=2**36, load=0.97)
-    gauges = Gauges(time=time.time() - age, host="", gpus=[gpu], volume_bytes=2**30, quota_bytes=2**32)
+    gauges = Gauges(time=time.time() - age, host="", gpus=[gpu], volume_bytes=volume_bytes, quota_bytes=2**32)
     folder.gauges("trainer").parent.mkdir(exist_ok=True)
     folder.gauges("trainer").write_text(gauges.model_dump_json())
 
@@ -88,9 +98,31 @@ def test_status_has_the_rates_the_time_left_the_volume_and_the_gpus(tmp_path, ca
         show_status(folder, as_json=False)
     said = capsys.readouterr().out
     assert "TRAINING, step 50 of 100, about 2 min left" in said
-    assert "50 tokens/s, waiting 50%: the server is the bottleneck" in said
+    assert "50 tokens/s, waiting 50%: the server is the bottleneck over the last 46 steps" in said
     assert all(words in said for words in ("1.0 GiB of 4.0 GiB", "2 (trainer): 32.0 GiB of 64.0 GiB, 97% busy"))
     assert ("loading  Loading shards: 60%" in said, "\x1b" in said) == (True, False)
+
+
+def test_a_run_that_has_ended_is_judged_by_all_its_steps_and_says_what_to_do_next(tmp_path, capsys, monkeypatch):
+    save_best(folder := made_up_run(tmp_path / "my run", steps=300, state=State.STOPPED), 275)
+    for step in range(301, 401):  # The last steps replay states, and so never wait.
+        folder.metrics.append(step=step, loss=1, **STEP | {"waited": 0})
+    folder.report_fault("The server was killed by SIGKILL. Starting it again.")
+
+    def said(**changes):
+        folder.status.update(**changes)
+        show_status(folder, as_json=False)
+        return capsys.readouterr().out
+
+    stopped = said()
+    assert "waiting 38%: the server is the bottleneck over the whole run" in stopped
+    assert "acceptance length 2.92, in the checkpoint of step 275" in stopped
+    assert "fault    The server was killed" in stopped
+    assert f"Resume it: draftline run '{folder.config}'" in stopped
+    assert f"draftline export '{folder.path}' '{folder.path}-drafter' --checkpoint best" in said(state=State.DONE)
+    assert "Do not serve it" in said(verdict="worse")
+    monkeypatch.setenv("DRAFTLINE_VOLUME", "/states")
+    assert f"Resume it: make train CONFIG='{folder.config}'" in said(state=State.STOPPED)
 
 
 @pytest.mark.parametrize(
@@ -139,13 +171,16 @@ def test_a_long_run_is_read_once_and_thinned_and_a_resumed_one_is_read_anew(tmp_
     assert len(json.dumps(curves)) < 30_000
     assert (history.curves(started=1), offsets) == (curves, [0, size])
     assert 100 < len(folder.metrics.tail()) < 2000
+    for step in (200_001, 200_002, 200_003):
+        folder.metrics.append(step=step, acceptance_length=9 if step == 200_002 else 1)
+    assert [200_002, 9] in history.curves(started=1)["acceptance"]
     folder.metrics.rewind(30)
     assert history.curves(started=1)["loss"][-1] == [30, 1.3]
 
 
 @contextmanager
-def monitoring(folder):
-    with Monitor(folder, "127.0.0.1", 0) as server:
+def monitoring(folder, *others):
+    with Monitor(folder, "127.0.0.1", 0, others) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
@@ -222,6 +257,65 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
         assert max(map(int, re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor")))) < 40
         page.route("**/state.json", lambda route: route.abort())
         expect(page.locator("#state")).to_have_text("UNKNOWN")
+
+
+@pytest.mark.slow
+def test_a_live_page_stays_still_keeps_a_selection_and_overlays_another_run(tmp_path, dense, browser):
+    job = small_job(tmp_path, dense)
+    folder, other = made_up_run(job.folder.path, steps=300, acceptance_length=3), made_up_run(tmp_path / "<b>other")
+    folder.write_config(job.config)
+    save_best(folder, 275)
+    folder.log("run").write_text("The first line\n")
+    with folder.owned(), monitoring(folder, other) as server, opened(browser, server.url) as page:
+        expect(page.locator("#figures")).to_contain_text("Best checkpoint2.92 at step 275")
+        expect(page.locator("#acceptance circle.best title")).to_contain_text("at step 275")
+        expect(page.locator("#acceptance polyline.other-0, #loss polyline.other-0")).to_have_count(2)
+        expect(page.locator("#acceptance-keys")).to_contain_text("<b>other")
+        expect(page.locator("#span")).to_have_text("over the last 100 steps")
+        expect(page.locator("#bottleneck")).to_have_text(re.compile(r"^The server: .* More passes would"))
+        marks = page.locator("#loss text[text-anchor=end]:not(.remark)").all_text_contents()
+        assert max(map(float, marks)) < 3  # The first loss is 10.
+
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('#figures div:nth-child(2) dd'))")
+        top = page.locator("#acceptance").bounding_box()["y"]
+        folder.status.update(step=301, phase=Phase.WAITING, activity="waiting for states " * 30)
+        folder.report_fault("The server was killed by SIGKILL. Starting it again.")
+        expect(page.locator("#figures")).to_contain_text("301")
+        expect(page.locator("#faults")).to_contain_text("Starting it again")
+        assert (page.evaluate("String(getSelection())"), page.locator("#acceptance").bounding_box()["y"]) == (
+            "3.00 from 2.00",
+            top,
+        )
+
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('#run-log'))")
+        folder.log("run").write_text("The first line\nThe second line\n")
+        beat(folder, volume_bytes=25 * 2**20)
+        expect(page.locator("#sides")).to_contain_text("25 MiB of 4 GiB")
+        assert page.evaluate("String(getSelection())") == "The first line"
+
+
+@pytest.mark.slow
+def test_at_320_pixels_no_labels_collide_and_a_crash_shows_its_cause(tmp_path, browser):
+    save_best(folder := made_up_run(tmp_path, steps=950, stages=tuple(Stage), stage=Stage.REGENERATE), 950)
+    folder.log("server").write_text("Loading\nModuleNotFoundError: No module named 'flashinfer'\nShutting down\n")
+    folder.status.fail("The server ended with status 1." + error_excerpt(folder.log("server")))
+    with monitoring(folder) as server, opened(browser, server.url, viewport={"width": 320, "height": 640}) as page:
+        cause = "The server ended with status 1. Its log says: ModuleNotFoundError: No module named 'flashinfer'"
+        expect(page.locator("#cause")).to_have_text(cause)
+        boxes = page.locator("svg text, #phases li, .key, .meter span, dt").evaluate_all(
+            """labels => labels.map(label => {
+                const range = document.createRange();
+                range.selectNodeContents(label);
+                return [label.textContent, range.getBoundingClientRect().toJSON()];
+            })"""
+        )
+        assert (len(boxes) > 40, page.evaluate("document.documentElement.scrollWidth")) == (True, 320)
+    assert [
+        (one, other)
+        for (one, a), (other, b) in combinations(boxes, 2)
+        if min(a["right"], b["right"]) + 2 > max(a["left"], b["left"])
+        and min(a["bottom"], b["bottom"]) - 2 > max(a["top"], b["top"])
+    ] == []
 
 
 @pytest.mark.slow

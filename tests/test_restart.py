@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import targets
 from commands import assert_same_bits, draftline, read_metrics, read_status, write_config, write_rows
 from drafters import save_random_drafter
+from draftline.commands.compare import compare
 from draftline.commands.continue_run import continued_config
 from draftline.commands.export import export
 from draftline.commands.status import show_logs, show_status
@@ -154,6 +155,7 @@ def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(origina
         (lambda: check_page(RunFolder.find(run.path)), [run.status.path]),
         (lambda: show_status(RunFolder.find(run.path), as_json=False), [run.status.path]),
         (lambda: show_logs(RunFolder.find(run.path), follow=False), [run.status.path]),
+        (lambda: str(compare([run.path, original[1] / "run"])), [run.status.path]),
         (run.trained_drafter, [run.drafter_checksums, *run.trained_drafter().iterdir()]),
         (lambda: Measured.of(RunFolder.find(run.path)), stored),  # The run may have too few steps for a plan.
     )

@@ -4,9 +4,9 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -120,12 +120,13 @@ def monitor(
     run_dir: RunDir = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8600,
     host: Annotated[str, typer.Option(help="The page has no login, and shows the logs.")] = "127.0.0.1",
+    others: Annotated[list[Path] | None, typer.Argument(help="More runs, whose curves are drawn too.")] = None,
 ) -> None:
     """Serve a live page about a run, and its metrics for Prometheus."""
     from draftline.runs.monitor.web import monitor
 
     with suppress(KeyboardInterrupt):
-        monitor(RunFolder.find(run_dir), host, port)
+        monitor(RunFolder.find(run_dir), host, port, list(map(RunFolder.find, others or ())))
 
 
 @app.command()
@@ -214,12 +215,18 @@ def needs(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
+def prepare(config: ConfigFile, overrides: Overrides = None, as_json: JsonOption = False) -> None:
     """Turn the data into tokens and loss masks, and cache them for a later run."""
     from draftline.launch.pipeline import prepare_only
 
-    with _stoppable("Any responses that were regenerated are kept."):
-        prepare_only(_load(config, overrides))
+    with (
+        _stoppable("Any responses that were regenerated are kept."),
+        redirect_stdout(sys.stderr if as_json else sys.stdout),
+    ):
+        data = prepare_only(_load(config, overrides))
+    if as_json:
+        more = {name: str(folder) for name, folder in data.corpus.more.items()}
+        print(json.dumps({"folder": str(data.corpus.folder), "more": more, "fingerprint": data.fingerprint}))
 
 
 @app.command()
@@ -315,11 +322,43 @@ def export(
     target: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The target, if it has moved since the run.")
     ] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Upload it to the Hub, as owner/name.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let everybody see the upload. Default: private.")] = False,
+    licence: Annotated[
+        str | None, typer.Option("--license", metavar="ID", help="Such as apache-2.0. Default: the target's.")
+    ] = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="REPO", help="The Hub's name for a target that is in a folder.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
     from draftline.commands.export import export
 
-    print(export(run_dir, out, form, checkpoint, dtype, target))
+    publishing: dict[str, Any] = {"push": push, "public": public, "licence": licence, "base_model": base_model}
+    print(printable(export(run_dir, out, form, checkpoint, dtype, target, **publishing)))
+
+
+@app.command()
+def compare(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR RUN_DIR...", help="The runs' folders.")],
+    as_json: JsonOption = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: a PNG beside the first run, or none with --json.")
+    ] = None,
+) -> None:
+    """Show runs side by side: the settings that differ, the scores, the time and the curves."""
+    from draftline.commands.compare import compare
+
+    comparison = compare(run_dirs)
+    print(json.dumps(comparison.as_json()) if as_json else comparison, flush=True)
+    if plot or not as_json:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            try:
+                print(printable(f"\nThe curves are in {comparison.plot(plot)}"))
+            except BadInput as error:
+                if plot:
+                    raise
+                print(printable(f"\nThe curves were not drawn. {error}"))
 
 
 @app.command()

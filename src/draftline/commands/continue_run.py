@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from draftline.config import Config, load_config
 from draftline.config.load import load_for_node
@@ -40,5 +40,8 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
     """Writes values, by dotted key, as the KEY=VALUE overrides that the command line takes."""
-    plain = to_jsonable_python(values)
+    try:
+        plain = to_jsonable_python(values)
+    except PydanticSerializationError as error:
+        raise BadInput(f"An override should be a number, a text, a path, a list or a dict. {error}.") from error
     return [f"{key}={yaml.safe_dump(value, default_flow_style=True)}" for key, value in plain.items()]

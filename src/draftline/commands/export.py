@@ -1,12 +1,13 @@
 """`draftline export` writes a checkpoint's weights as a drafter's folder, with a model card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
+from draftline.commands.publish import card_facts, check_hub_name, open_repository, upload
 from draftline.config import Config, load_config, parse_config
 from draftline.drafter.formats import Form, check_form, format_for, read_spec
-from draftline.drafter.model_card import model_card
+from draftline.drafter.model_card import TEMPLATE_FILE, model_card, public_name
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
@@ -51,11 +52,21 @@ def export(
     checkpoint: str = "last",
     dtype: Literal["bfloat16", "float32"] | None = None,
     model: str | None = None,
+    *,
+    push: str | None = None,
+    public: bool = False,
+    licence: str | None = None,
+    base_model: str | None = None,
 ) -> str:
     """Exports a checkpoint, and returns a message that says what was done.
 
     `run_dir` is a run's folder or one of its checkpoints. `model` is the target's new location, if it has moved.
+    `push` names a repository on the Hub, and `base_model` is the Hub's name for a target that is in a folder.
     """
+    check_hub_name(push, "--push")
+    check_hub_name(base_model, "--base-model")
+    if public and not push:
+        raise BadInput("--public applies only to an upload. Name the repository with --push.")
     run_dir, out = node.place(run_dir).resolve(), node.place(out)
     _check_folders(run_dir, out)
     if (run_dir / "manifest.json").is_file():
@@ -82,12 +93,25 @@ def export(
     weight_dtype = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), weight_dtype).head[tokens]
     weights = {name: weight.to(weight_dtype) for name, weight in weights.items()}
-    card = model_card(config, spec, form, source.step, folder.metrics.read())
-    contents = Contents(
-        spec, weights, tokens, head, card=card, serving=ServingSettings.of(config), trained_steps=source.step
-    )
-    write_drafter(out.resolve(), contents, target, form)
-    return f"Exported step {source.step:,} to {out}, in the {form} format."
+    facts, serving = card_facts(folder, source.step, target, push, base_model, licence), ServingSettings.of(config)
+    card = model_card(config, spec, form, source.step, folder.metrics.read(), facts)
+    contents = Contents(spec, weights, tokens, head, card=card, serving=serving, trained_steps=source.step)
+    if push:
+        open_repository(push, public)
+    # speculators' format names the target, and its library loads it from there. So only an upload drops a local path.
+    named = replace(target, name=base_model or (public_name(target.name) if push else target.name))
+    write_drafter(out.resolve(), contents, named, form)
+    if serving.chat_template_file and serving.chat_template:
+        (out / TEMPLATE_FILE).write_text(serving.chat_template, encoding="utf-8")
+    said = [f"Exported step {source.step:,} to {out}, in the {form} format."]
+    if push:
+        upload(out, push, f"Add a {spec.architecture.title} drafter from step {source.step}")
+        said.append(f"Uploaded it to {push} on the Hub, where it is {'public' if public else 'private'}.")
+    elif form == "speculators" and named.name.startswith("/"):
+        said.append("Its config.json names the target's folder. Before you publish it, export it with --base-model.")
+    if (best := best_of(folder.checkpoints())) and best.step != source.step:
+        said.append(f"Step {best.step:,} scored best, and `--checkpoint best` exports that one.")
+    return "\n".join(said)
 
 
 def _check_folders(run_dir: Path, out: Path) -> None:

@@ -27,6 +27,9 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
         return
     lines = [_headline(folder, snapshot), *filter(None, [snapshot.status.error])]
     lines += [f"  {label:9}{text}" for label, text in _details(snapshot)]
+    if snapshot.status.state.is_final and (damaged := folder.metrics.count_damaged()):
+        lines.append(f"WARNING: {damaged:,} damaged lines of {folder.metrics.path} are left out.")
+    lines += [f"{step.purpose}: {step.command}" for step in snapshot.next_steps]
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))
 
 
@@ -61,7 +64,7 @@ def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
     if status.stage in status.stages and status.state != State.DONE:
         facts.append(f"stage {status.stages.index(status.stage) + 1} of {len(status.stages)} ({status.stage})")
     if status.state == State.STALLED:
-        facts.append(f"no sign of life for {_duration(snapshot.silent_seconds)} after `{status.activity}`")
+        facts.append(f"no sign of life for {format_duration(snapshot.silent_seconds)} after `{status.activity}`")
     elif not status.state.is_final and status.phase != Phase.STEPPING:
         facts.append(status.activity)
     if (progress := status.stage_progress) and status.state != State.DONE:
@@ -69,7 +72,7 @@ def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
     elif status.steps:
         facts.append(f"step {status.step:,} of {status.steps:,}")
     if snapshot.seconds_left is not None:
-        facts.append(f"about {_duration(snapshot.seconds_left)} left")
+        facts.append(f"about {format_duration(snapshot.seconds_left)} left")
     return ", ".join(facts)
 
 
@@ -83,10 +86,12 @@ def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         interval = " ({:.2f} to {:.2f})".format(*status.acceptance_interval) if status.acceptance_interval else ""
         yield (
             "held out",
-            f"acceptance length {status.acceptance_length:.2f} at step {status.validated_step:,}{interval}",
+            f"acceptance length {status.acceptance_length:.2f} at step {status.validated_step or 0:,}{interval}",
         )
     for name, length in status.other_acceptance.items():
         yield "", f"{length:.2f} on {name}"
+    if best := snapshot.best:
+        yield "best", f"acceptance length {best.acceptance_length:.2f}, in the checkpoint of step {best.step:,}"
     if status.verdict_text:
         yield "verdict", status.verdict_text
     if rates:
@@ -94,10 +99,13 @@ def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
             yield "server", f"{rates.server:,.0f} tokens/s while it has work"
         yield (
             "trainer",
-            f"{rates.trainer:,.0f} tokens/s, waiting {rates.waiting:.0%}: the {rates.bottleneck} is the bottleneck",
+            f"{rates.trainer:,.0f} tokens/s, waiting {rates.waiting:.0%}: "
+            f"the {rates.bottleneck} is the bottleneck {rates.span}",
         )
     if status.skipped_documents or status.skipped_steps:
         yield "skipped", f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps"
+    for fault in snapshot.faults:
+        yield "fault", fault
     if snapshot.volume_bytes is not None and snapshot.quota_bytes:
         yield "volume", _share(snapshot.volume_bytes, snapshot.quota_bytes)
     for gpu in snapshot.gpus:
@@ -109,7 +117,7 @@ def _share(used: int, total: int) -> str:
     return f"{ByteSize(used).human_readable(separator=' ')} of {ByteSize(total).human_readable(separator=' ')}"
 
 
-def _duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{seconds:.0f} s" if seconds < 90 else f"{hours} h {minutes} min" if hours else f"{minutes} min"
 

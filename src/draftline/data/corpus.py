@@ -1,8 +1,9 @@
 """Stores the prepared documents in one Arrow file, which all workers map into memory and share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -66,6 +67,26 @@ class Corpus:
             document = self[index]
             np.add.at(counts, document.input_ids[document.loss_mask], 1)
         return counts
+
+
+class Documents(Sequence[Document]):
+    """Some of a corpus's documents. Each is read from the file when it is asked for."""
+
+    def __init__(self, corpus: Corpus, indices: np.ndarray) -> None:
+        self._corpus, self._indices = corpus, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Documents(self._corpus, self._indices[at]) if isinstance(at, slice) else self._corpus[self._indices[at]]
+
+
+@dataclass(frozen=True)
+class PreparedDocuments:
+    train: Sequence[Document]
+    validation: Sequence[Document]
+    other_validation: Mapping[str, Sequence[Document]]  # data.validation_files and the replayed data, by name
 
 
 def choose_probe(corpus: Corpus, among: np.ndarray) -> list[int]:

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
+from draftline.runs.rates import Rates
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
 
 
 def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
     if (status := job.folder.status.read()).skipped_documents or status.skipped_steps:
         yield f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped."
+    if rates := Rates.of_whole_run(job.folder):
+        yield f"The {rates.bottleneck} was the bottleneck: the trainer waited {rates.waiting:.0%} of its time."
     if verdict:
         yield from _scores_and_advice(verdict, job.config.drafter.init)
     if not verdict or verdict.outcome != "worse":

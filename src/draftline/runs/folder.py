@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -274,3 +274,11 @@ class RunFolder:
         write_atomically(self.start_config, text)
         if data_fingerprint or not self.checkpoints():
             write_atomically(self.config, text)
+
+
+def short_names(folders: Sequence[RunFolder]) -> list[str]:
+    """Returns a name for each run, with as many of its path's last parts as are needed to tell the runs apart."""
+    parts = 1
+    while len({folder.path.parts[-parts:] for folder in folders}) < len({*folders}):
+        parts += 1
+    return [str(Path(*folder.path.parts[-parts:])) for folder in folders]

@@ -1,9 +1,12 @@
 """Computes the throughput of a run's server and trainer from its metrics."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from draftline.runs.folder import RunFolder
+from draftline.runs.metrics import MetricsFile
 
 WARM_UP_STEPS = 4  # The first steps of each start fill allocators and queues, so they are not typical.
 _BASELINE_WAITING = 0.1  # the share of the time that reading takes even when the states are ready
@@ -28,17 +31,33 @@ class Rates:
     waiting: float  # the share of the time in which the trainer waits for states
     tflops: float  # useful TFLOP/s, summed over all workers
     step_seconds: float = 0
+    window: int | None = None  # the number of recent steps that these rates are from; None means the whole run
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self | None:
         """Returns the rates over the last hundred steps, or None if no step has been measured."""
         measured = measured_steps(folder, recent=True)
-        if not (steps := measured[WARM_UP_STEPS:][-100:] or measured):
+        steps = measured[WARM_UP_STEPS:][-100:] or measured
+        return cls._over(steps, window=len(steps))
+
+    @classmethod
+    def of_whole_run(cls, folder: RunFolder) -> "Rates | None":
+        """Returns the rates over all steps. A run's last steps only replay states, so they never wait for any."""
+        path = folder.metrics.path
+        return _whole_run(path, path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+    @classmethod
+    def _over(cls, steps: list[dict[str, Any]], window: int | None) -> Self | None:
+        if not (seconds := sum(line["seconds"] for line in steps)):
             return None
-        seconds, last = sum(line["seconds"] for line in steps), steps[-1]
         tokens, waited, flops = (sum(line[key] for line in steps) / seconds for key in ("tokens", "waited", "flops"))
-        server = last["served_tokens"] / last["serving_seconds"] if last["served_tokens"] else None
-        return cls(server, tokens, waited, flops / 1e12, seconds / len(steps))
+        served = next((line for line in reversed(steps) if line["served_tokens"] and line["serving_seconds"]), None)
+        server = served["served_tokens"] / served["serving_seconds"] if served else None
+        return cls(server, tokens, waited, flops / 1e12, seconds / len(steps), window)
+
+    @property
+    def span(self) -> str:
+        return f"over the last {self.window:,} steps" if self.window else "over the whole run"
 
     @property
     def bottleneck(self) -> Literal["server", "trainer"]:
@@ -48,5 +67,11 @@ class Rates:
         server = f"the server gives {self.server:,.0f} tokens/s while it has work; " if self.server else ""
         return (
             f"{server}the trainer takes {self.trainer:,.0f} tokens/s, at {self.tflops:,.3g} useful TFLOP/s, "
-            f"and waits {self.waiting:.0%} of the time"
+            f"and waits {self.waiting:.0%} of the time, {self.span}"
         )
+
+
+@lru_cache(maxsize=8)
+def _whole_run(path: Path, _size: int, _modified: int) -> Rates | None:
+    """The monitor asks every two seconds, so the file is read again only when it has changed."""
+    return Rates._over(list(filter(_is_measured, MetricsFile(path).read())), window=None)

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,7 @@ class History:
                 self._steps.extend((line["step"], line["loss"]))
         steps = np.array(self._steps).reshape(-1, 2)
         spans = np.array_split(steps, min(POINTS, len(steps))) if len(steps) else []
-        every = max(1, math.ceil(len(self._validations) / POINTS))
-        validations = [*self._validations[:-1:every], *self._validations[-1:]]
+        validations = _thinned(self._validations)
         return {
             "loss": [[span[-1, 0], span[:, 1].mean()] for span in spans],
             "validation_loss": [
@@ -42,3 +42,13 @@ class History:
             "by_position": by_position(validations[-1]) if validations else [],
             "by_position_at_start": by_position(validations[0]) if validations else [],
         }
+
+
+def _thinned(validations: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keeps the first line, the last one, and the best of each span between them, so that the curve keeps its peak."""
+    if len(validations) <= POINTS:
+        return validations
+    first, *between, last = validations
+    size = math.ceil(len(between) / (POINTS - 2))
+    spans = (between[start : start + size] for start in range(0, len(between), size))
+    return [first, *(max(span, key=itemgetter("acceptance_length", "step")) for span in spans), last]

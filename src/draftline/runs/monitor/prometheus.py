@@ -20,6 +20,7 @@ def exposition(snapshot: Snapshot) -> bytes:
         ("steps", "Optimizer steps in the whole run", status.steps),
         ("loss", "The loss of the last step", status.loss),
         ("acceptance_length", "Acceptance length on the held-out documents", status.acceptance_length),
+        ("best_acceptance_length", "That of the best checkpoint", snapshot.best and snapshot.best.acceptance_length),
         ("left_seconds", "Time left in this stage at the recent rate", snapshot.seconds_left),
         ("updated_timestamp_seconds", "When the run last updated its status", status.updated),
         ("skipped_documents", "Documents skipped since the latest start", status.skipped_documents),

@@ -1,14 +1,19 @@
-"""Collects the state of a run at one moment. It reads only a few small files, however long the run is."""
+"""Collects the state of a run at one moment. For a live run, it reads only the ends of a few files."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from draftline.runs.checkpoints import Manifest, best_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import GpuReading, read_gauges
+from draftline.runs.monitor.next_steps import NextStep, next_steps
 from draftline.runs.rates import Rates
 from draftline.runs.status import Stage, State, Status
 from draftline.system.logs import tail
+
+_FAULTS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,9 @@ class Snapshot:
     volume_bytes: int | None
     quota_bytes: int | None
     loading: str | None  # the last line of the server's log, until the server is ready
+    best: Manifest | None = None  # the checkpoint with the highest validation score
+    faults: Sequence[str] = ()  # the latest faults of this start, such as a server's restart
+    next_steps: Sequence[NextStep] = ()
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
@@ -27,11 +35,14 @@ class Snapshot:
         launcher, lines = services.get("trainer"), tail(folder.log("server"), 2**12)
         return cls(
             status=status,
-            rates=Rates.of(folder) if status.step > status.resumed_after and status.startup_seconds else None,
+            rates=_rates(folder, status),
             gpus=[gpu for gauges in services.values() if gauges.is_fresh for gpu in gauges.gpus],
             volume_bytes=launcher.volume_bytes if launcher else None,
             quota_bytes=launcher.quota_bytes if launcher else None,
             loading=lines[-1][-200:] if lines and status.state == State.LOADING and not status.stage_progress else None,
+            best=best_of(folder.checkpoints()),
+            faults=[line[:300] for line in tail(folder.log("faults"), 2**13)[-_FAULTS_SHOWN:]],
+            next_steps=next_steps(folder, status),
         )
 
     @property
@@ -58,4 +69,13 @@ class Snapshot:
             "volume_bytes": self.volume_bytes,
             "quota_bytes": self.quota_bytes,
             "loading": self.loading,
+            "best_checkpoint": self.best and self.best.model_dump(include={"step", "acceptance_length"}),
+            "faults": list(self.faults),
+            "next_steps": [step._asdict() for step in self.next_steps],
         }
+
+
+def _rates(folder: RunFolder, status: Status) -> Rates | None:
+    if status.state.is_final or status.step == status.steps:
+        return Rates.of_whole_run(folder)
+    return Rates.of(folder) if status.step > status.resumed_after and status.startup_seconds else None

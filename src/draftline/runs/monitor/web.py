@@ -4,8 +4,10 @@ It serves only a fixed list of its own files, and never looks up a file by the p
 """
 
 import json
+import re
 import socket
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,7 +20,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from draftline.config import load_config
 from draftline.errors import BadInput
 from draftline.runs.checkpoints import step_of
-from draftline.runs.folder import RunFolder
+from draftline.runs.folder import RunFolder, short_names
 from draftline.runs.monitor.history import History
 from draftline.runs.monitor.prometheus import exposition
 from draftline.runs.monitor.snapshot import Snapshot
@@ -32,6 +34,7 @@ _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/dom.js": ("dom.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
 }
 _HEADERS = {
@@ -41,10 +44,10 @@ _HEADERS = {
 }
 
 
-def monitor(folder: RunFolder, host: str, port: int) -> None:
-    """Serves the page until the process is interrupted."""
+def monitor(folder: RunFolder, host: str, port: int, others: Sequence[RunFolder] = ()) -> None:
+    """Serves the page until the process is interrupted. The curves of `others` are drawn with the run's own."""
     try:
-        server = Monitor(folder, host, port)
+        server = Monitor(folder, host, port, others)
     except OSError as error:
         raise BadInput(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from error
     with server:
@@ -57,32 +60,45 @@ def monitor(folder: RunFolder, host: str, port: int) -> None:
 
 
 class Monitor(ThreadingHTTPServer):
-    def __init__(self, folder: RunFolder, host: str, port: int) -> None:
+    def __init__(self, folder: RunFolder, host: str, port: int, others: Sequence[RunFolder] = ()) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Request)
         self.folder, self.url, self.is_private = folder, local_url(host, self.server_port), machine.is_loopback(host)
         self._history, self._history_lock = History(folder.metrics), threading.Lock()
+        self._others = {other: History(other.metrics) for other in others if other != folder}
 
     def state(self) -> dict[str, Any]:
         """Returns all the data that the page shows."""
         folder, snapshot = self.folder, Snapshot.of(self.folder)
         with self._history_lock:
             curves = self._history.curves(snapshot.status.started)
-        about: dict[str, Any] = {"name": folder.path.name, "target": None, "init": None}
+            others = [history.curves(other.status.read().started) for other, history in self._others.items()]
+        name, *other_names = short_names([folder, *self._others])
+        about: dict[str, Any] = {"name": name, "target": None, "init": None, "device": None}
         with suppress(BadInput):
             config = load_config(folder.config)
-            about |= {"target": config.target.model, "init": config.drafter.init}
+            about |= {"target": config.target.model, "init": config.drafter.init, "device": config.run.device}
         error, saved = snapshot.status.error, folder.checkpoints()
         return (
             snapshot.as_json()
             | about
             | {
                 "curves": curves,
-                "failure": error and dict(zip(("cause", "remedy", "details"), split_explanation(error), strict=True)),
+                "others": [{"name": name, "curves": drawn} for name, drawn in zip(other_names, others, strict=True)],
+                "failure": error and _failure(error),
                 "last_checkpoint": step_of(saved[-1]) if saved else None,
                 "logs": {name: "\n".join(tail(folder.log(name), 2**14)[-100:]) for name in ("run", "server")},
             }
         )
+
+
+def _failure(error: str) -> dict[str, str | None]:
+    """Splits an error for the page. If its first line only introduces a log, the cause is taken from that log."""
+    cause, remedy, details = split_explanation(error)
+    if (introduction := re.fullmatch(r"(.*?) ?(From /.*:)", cause)) and (lines := details.strip().splitlines()):
+        telling = next((line for line in lines if re.search(r"\w(Error|Exception)\b", line)), lines[-1])
+        cause, details = f"{introduction[1]} Its log says: {telling.strip()[:500]}", f"{introduction[2]}\n{details}"
+    return {"cause": cause, "remedy": remedy, "details": details}
 
 
 class _Request(BaseHTTPRequestHandler):

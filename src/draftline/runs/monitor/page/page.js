@@ -1,27 +1,18 @@
-// Fetches the run's state every two seconds, and shows it. Data from the run is always inserted as text, never as markup.
+// Fetches the run's state every two seconds, and shows it.
 
 import { drawCurves, drawShares } from "./charts.js";
+import { make, update } from "./dom.js";
 
 const byId = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
 const percent = (share) => `${Math.round(100 * share)}%`;
+const isOver = (run) => ["DONE", "FAILED", "STOPPED"].includes(run.state);
 
-function make(tag, className, ...children) {
-  const element = Object.assign(document.createElement(tag), { className });
-  element.append(...children);
-  return element;
-}
-
-/**
- * Sets an element's text. Unchanged text is not replaced, so that the reader can select it.
- * In a paragraph, words between backticks are shown as code.
- */
+/** Sets an element's text. In a paragraph, words between backticks are shown as code. */
 function setText(id, text) {
   const element = byId(id);
-  if (element.dataset.text === text) return;
-  element.dataset.text = text;
   const parts = element.matches("p") ? text.split(/`([^`]+)`/) : [text];
-  element.replaceChildren(...parts.map((part, index) => (index % 2 ? make("code", "", part) : part)));
+  update(element, ...parts.map((part, index) => (index % 2 ? make("code", "", part) : part)));
 }
 
 function duration(seconds) {
@@ -31,8 +22,10 @@ function duration(seconds) {
 }
 
 function ofBytes(used, total) {
-  const [unit, name] = total >= 2 ** 30 ? [2 ** 30, "GiB"] : [2 ** 20, "MiB"];
-  return `${(used / unit).toFixed(1)} of ${(total / unit).toFixed(0)} ${name}`;
+  const unit = (bytes) => (bytes >= 2 ** 30 ? [2 ** 30, "GiB"] : [2 ** 20, "MiB"]);
+  const [[usedSize, usedName], [totalSize, totalName]] = [unit(used || total), unit(total)];
+  const amount = usedName === totalName ? (used / usedSize).toFixed(1) : `${count(Math.max(1, used / usedSize))} ${usedName}`;
+  return `${amount} of ${Number((total / totalSize).toFixed(1))} ${totalName}`;
 }
 
 function meter(label, value, share) {
@@ -54,7 +47,8 @@ function showStages(run) {
   const current = run.state === "DONE" ? stages.length : Math.max(0, stages.indexOf(run.stage));
   const progress = run.stage_progress;
   const share = progress ? progress.done / progress.total : stages[current] === "train" ? run.step / run.steps : 0;
-  byId("phases").replaceChildren(
+  update(
+    byId("phases"),
     ...stages.map((stage, index) => {
       const item = make("li", "", STAGES[stage]);
       item.style.setProperty("--filled", percent(index < current ? 1 : index === current ? Math.max(0.01, share || 0) : 0));
@@ -67,12 +61,12 @@ function showStages(run) {
   const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
   const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last activity was: ${run.activity}.`;
   setText("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
-  byId("activity").hidden = run.state === "TRAINING" ? run.phase === "stepping" : ["DONE", "FAILED", "STOPPED"].includes(run.state);
+  byId("activity").title = byId("activity").textContent;
+  byId("activity").hidden = isOver(run);
 }
 
 function showFigures(run, start) {
-  const isOver = ["DONE", "FAILED", "STOPPED"].includes(run.state);
-  const acceptance = run.acceptance_length ?? run.curves.acceptance.at(-1)?.[1];
+  const { acceptance_length: acceptance, best_checkpoint: best } = run;
   const progress = run.state !== "DONE" && run.stage_progress;
   const figures = [
     progress
@@ -81,24 +75,38 @@ function showFigures(run, start) {
     ["Acceptance length", acceptance?.toFixed(2), start && `from ${start.toFixed(2)}`],
     ...Object.entries(run.other_acceptance).map(([name, length]) => [`On ${name}`, length.toFixed(2)]),
     ["Loss", run.loss?.toFixed(3)],
-    isOver
+    isOver(run)
       ? ["This start took", duration(run.updated - run.started)]
       : ["Time left in this stage", run.seconds_left && duration(run.seconds_left)],
+    ["Best checkpoint", best?.acceptance_length.toFixed(2), best && `at step ${count(best.step)}`],
     ["Last checkpoint", run.last_checkpoint && count(run.last_checkpoint)],
     ["Skipped", count(run.skipped_documents), `documents, ${count(run.skipped_steps)} steps`],
   ];
-  byId("figures").replaceChildren(
+  update(
+    byId("figures"),
     ...figures.map(([label, value, note]) =>
       make("div", "", make("dt", "", label), make("dd", "", value || "–", make("small", "", note ? ` ${note}` : ""))),
     ),
   );
 }
 
-function showBottleneck({ rates, volume_bytes: used, quota_bytes: quota }) {
+function showNextSteps(steps) {
+  byId("next").hidden = !steps.length;
+  update(byId("next"), ...steps.flatMap(({ purpose, command }) => [make("dt", "", purpose), make("dd", "", make("code", "", command))]));
+}
+
+function showFaults(faults) {
+  byId("recovered").hidden = !faults.length;
+  update(byId("faults"), ...faults.map((fault) => make("li", "", fault)));
+}
+
+function showBottleneck({ rates, device, volume_bytes: used, quota_bytes: quota }) {
+  const remedy = device === "cuda" ? "More passes, or another GPU for the server," : "More passes";
   const verdicts = {
-    server: "The server: the trainer waits for states. More passes, or another GPU for the server, would use that time.",
+    server: `The server: the trainer waits for states. ${remedy} would use that time.`,
     trainer: "The trainer: states are ready when it needs them.",
   };
+  setText("span", rates ? (rates.window ? `over the last ${count(rates.window)} steps` : "over the whole run") : "");
   setText("bottleneck", rates ? verdicts[rates.bottleneck] : "The bottleneck is shown after the first steps.");
   const meters = [];
   if (rates) {
@@ -108,12 +116,13 @@ function showBottleneck({ rates, volume_bytes: used, quota_bytes: quota }) {
     meters.push(meter("Trainer's time spent waiting", percent(rates.waiting), rates.waiting));
   }
   if (quota) meters.push(meter("Volume", ofBytes(used, quota), used / quota));
-  byId("sides").replaceChildren(...meters);
+  update(byId("sides"), ...meters);
 }
 
 function showGpus(gpus) {
   byId("hardware").hidden = !gpus.length;
-  byId("gpus").replaceChildren(
+  update(
+    byId("gpus"),
     ...gpus.map((gpu) =>
       make(
         "div",
@@ -136,29 +145,50 @@ function showFailure({ failure, last_checkpoint: saved }) {
   byId("details").hidden = !failure.details;
 }
 
-/** Shows a log and scrolls to its end, unless the reader has scrolled away from the end. */
+/** Shows a log and scrolls to its end, unless the reader has scrolled away from the end or selected some of it. */
 function showLog(id, text) {
   const log = byId(id);
+  if (!getSelection().isCollapsed && log.contains(getSelection().anchorNode)) return;
   const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
   setText(id, text);
   if (follows) log.scrollTop = log.scrollHeight;
 }
 
-function show(run) {
-  const { loss, validation_loss: heldOut, acceptance, by_position: shares, by_position_at_start: first } = run.curves;
-  const start = acceptance[0]?.[1];
+function showKeys(id, series) {
+  update(byId(id), ...series.filter(({ label }) => label).map(({ className, label }) => make("span", `key ${className}`, label)));
+}
+
+function showCurves(run, start) {
+  const { curves, best_checkpoint: best, others } = run;
+  const overlay = (key) =>
+    others.map(({ name, curves }, index) => ({ className: `other-${index % 4}`, points: curves[key], label: name }));
+  const own = others.length ? run.name : "";
+  const acceptance = [{ className: "first", points: curves.acceptance, dots: true, label: own }, ...overlay("acceptance")];
   const level = start && { value: start, label: `${run.init ? "starting drafter" : "untrained"}: ${start.toFixed(2)}` };
+  drawCurves(byId("acceptance"), acceptance, { level, best: best && [best.step, best.acceptance_length] });
+  showKeys("acceptance-keys", [...acceptance, { className: "best", label: best && "best checkpoint" }]);
+  const losses = [
+    { className: "first", points: curves.loss, label: "training" },
+    { className: "second", points: curves.validation_loss, dots: true, label: "held out" },
+    ...overlay("validation_loss").map((curve) => ({ ...curve, label: `${curve.label}, held out` })),
+  ];
+  drawCurves(byId("loss"), losses, { skipsSteepStart: true });
+  showKeys("loss-keys", losses);
+  drawShares(byId("positions"), curves.by_position, curves.by_position_at_start);
+}
+
+function show(run) {
+  const [firstStep, firstScore] = run.curves.acceptance[0] ?? [];
+  const start = firstStep === 0 ? firstScore : undefined;
   showState(run.state, run.name);
   setText("name", run.name);
   setText("target", run.target ? `A drafter for ${run.target}${run.init ? `, from ${run.init}` : ""}` : "");
   showFailure(run);
   showStages(run);
   showFigures(run, start);
-  drawCurves(byId("acceptance"), [{ className: "first", points: acceptance, dots: true }], level);
-  // An untrained drafter's first losses are left out, because they are so large that the rest would look flat.
-  const settled = (points) => points.filter(([step]) => step > (run.init ? -1 : run.step / 100));
-  drawCurves(byId("loss"), [{ className: "first", points: settled(loss) }, { className: "second", points: settled(heldOut), dots: true }]);
-  drawShares(byId("positions"), shares, first);
+  showNextSteps(run.next_steps);
+  showCurves(run, start);
+  showFaults(run.faults);
   showBottleneck(run);
   showGpus(run.gpus);
   showLog("run-log", run.logs.run || "Nothing yet.");

@@ -1,0 +1,218 @@
+"""`draftline compare` shows runs side by side. It reads only their folders, and loads no model."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Self
+
+from draftline.commands.status import format_duration
+from draftline.config import load_config, parse_config
+from draftline.data.printable import printable
+from draftline.errors import BadInput
+from draftline.jobs import preflight
+from draftline.runs.checkpoints import best_of
+from draftline.runs.folder import RunFolder, short_names
+from draftline.runs.monitor.history import History
+from draftline.runs.rates import Rates
+from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
+from draftline.system import node
+
+_ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port")
+# Together with the prepared data, these decide which documents are validated, and how they are scored.
+_VALIDATION_KEYS = ("data.split", "data.validation_share", "data.validation_tokens", "data.temperature")
+
+
+@dataclass(frozen=True)
+class Score:
+    step: int
+    acceptance_length: float
+    interval: tuple[float, float] | None  # at 95%
+    conversations: int | None  # An older run did not record this, or the interval.
+
+    @classmethod
+    def of(cls, line: dict[str, Any] | None) -> Self | None:
+        if not line:
+            return None
+        return cls(
+            line["step"], line["acceptance_length"], estimate_in(line).interval, line.get("validated_conversations")
+        )
+
+    def __str__(self) -> str:
+        return str(Estimate(self.acceptance_length, self.interval))
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    name: str
+    path: str
+    state: str
+    step: int
+    steps: int | None
+    start: Score | None
+    best: Score | None  # of the best checkpoint, which is the one that can be exported
+    last: Score | None
+    verdict: str | None
+    training_seconds: float  # the time in steps, over all starts
+    tokens_per_second: float | None
+    waiting: float | None
+    data_fingerprint: str | None
+    settings: dict[str, Any]
+    curves: dict[str, list[list[float]]]
+
+    @classmethod
+    def read(cls, folder: RunFolder, name: str) -> Self:
+        status, checkpoint, best = folder.observe(), folder.latest_checkpoint(), best_of(folder.checkpoints())
+        config = parse_config(checkpoint.sections()) if checkpoint else load_config(folder.config)
+        validations, rates = folder.metrics.validations(), Rates.of_whole_run(folder)
+        seconds = {line["step"]: line["seconds"] for line in folder.metrics.read() if line.get("seconds")}
+        elapsed = {0: 0.0} | dict(zip(seconds, accumulate(seconds.values()), strict=True))
+        curves = History(folder.metrics).curves(status.started)
+        by_minute = [[elapsed[step] / 60, length] for step, length in curves["acceptance"] if step in elapsed]
+        best_line = best and validations.get(
+            best.step, {"step": best.step, "acceptance_length": best.acceptance_length}
+        )
+        return cls(
+            name=name,
+            path=str(folder.path),
+            state=status.state,
+            step=status.step,
+            steps=status.steps,
+            start=Score.of(validations.get(0)),
+            best=Score.of(best_line or None),
+            last=Score.of(validations.get(max(validations, default=0))),
+            verdict=status.verdict,
+            training_seconds=sum(seconds.values()),
+            tokens_per_second=rates.trainer if rates else None,
+            waiting=rates.waiting if rates else None,
+            data_fingerprint=checkpoint.data_fingerprint if checkpoint else None,
+            settings=config.flat(),
+            curves={key: curves[key] for key in ("acceptance", "loss", "validation_loss")}
+            | {"acceptance_by_minute": by_minute},
+        )
+
+    @property
+    def held_out(self) -> str:
+        """Runs for which this is equal were scored on the same documents, in the same way."""
+        keys = ["target.model", *_VALIDATION_KEYS, *["run.seed"] * (self.settings["data.split"] == "seeded")]
+        return json.dumps([self.data_fingerprint, *(self.settings[key] for key in keys)])
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: list[ComparedRun]
+
+    @property
+    def settings(self) -> dict[str, list[Any]]:
+        """The settings that differ, each with its value in every run."""
+        keys = [key for key in self.runs[0].settings if key not in _ALWAYS_DIFFERENT]
+        by_key = {key: [run.settings[key] for run in self.runs] for key in keys}
+        return {key: values for key, values in by_key.items() if values.count(values[0]) < len(values)}
+
+    @property
+    def same_held_out(self) -> bool:
+        return len({run.held_out for run, _ in self._ranking()}) <= 1
+
+    @property
+    def best(self) -> ComparedRun | None:
+        """The run with the highest score, if at least two have scores that can be compared."""
+        return ranking[0][0] if len(ranking := self._ranking()) > 1 and self.same_held_out else None
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the best run's interval lies wholly above those of all the others."""
+        scores = [score for _, score in self._ranking()]
+        intervals = [s.interval for s in scores if s.interval and (s.conversations or 0) >= FEWEST_CONVERSATIONS]
+        if not self.best or len(intervals) < len(scores):
+            return False
+        return all(high < intervals[0][0] for _, high in intervals[1:])
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "runs": [{key: value for key, value in asdict(run).items() if key != "settings"} for run in self.runs],
+            "settings": self.settings,
+            "same_held_out": self.same_held_out,
+            "best": self.best and self.best.path,
+            "is_clear": self.is_clear,
+        }
+
+    def plot(self, path: Path | str | None = None) -> Path:
+        """Draws the curves in one picture, and returns its path. By default it is beside the first run's folder."""
+        preflight.require("train", "matplotlib")
+        from draftline.commands.compare_plot import plot_curves
+
+        names = re.sub(r"[^\w.]+", "-", " ".join(run.name for run in self.runs), flags=re.ASCII)[:200]
+        default = Path(self.runs[0].path).with_name(f"compare-{names}.png")
+        file = node.place(path) if path else default
+        try:
+            plot_curves({printable(run.name): run.curves for run in self.runs}, file)
+        except (OSError, ValueError) as error:
+            raise BadInput(f"Can't write {file}: {error}. Choose another --plot.") from error
+        return file
+
+    def __str__(self) -> str:
+        rows = [("", [run.name for run in self.runs])]
+        rows += [(key, list(map(_setting, values))) for key, values in self.settings.items()]
+        rows += [("", [""] * len(self.runs))] * bool(self.settings)
+        rows += [(label, [str(show(run) or "-") for run in self.runs]) for label, show in _ROWS.items()]
+        cells = [[printable(cell).replace("\n", " ") for cell in (label, *values)] for label, values in rows]
+        widths = [min(_WIDEST, max(map(len, column))) for column in zip(*cells, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        return "\n".join([*table, "", *map(printable, self._conclusion())])
+
+    def _ranking(self) -> list[tuple[ComparedRun, Score]]:
+        return sorted(((run, run.best) for run in self.runs if run.best), key=lambda pair: -pair[1].acceptance_length)
+
+    def _conclusion(self) -> Iterator[str]:
+        if not self.settings:
+            yield "The runs have the same settings."
+        scored = [run for run, _ in self._ranking()]
+        if len(scored) < 2:
+            yield "Fewer than two of the runs have a validated checkpoint, so there is nothing to rank yet."
+            return
+        if not self.best:
+            yield "WARNING: The runs were scored on different held-out data, so their scores can't be ranked."
+        elif self.is_clear:
+            yield f"{self.best.name} scores best, and its 95% interval lies above the others."
+        else:
+            yield f"{self.best.name} scores best, but these held-out conversations do not show that the lead is real."
+        if not self.is_clear:
+            drafters, target = (run.path for run in self.runs if run.best), scored[0].settings["target.model"]
+            command = shlex.join(["draftline", "evaluate", *drafters, "--target", target, "--prompts", "NEW_PROMPTS"])
+            yield f"For a paired test on prompts that no run has seen:\n  {command}"
+        if self.best:
+            yield f"To export it:\n  draftline export {shlex.quote(self.best.path)} OUT --checkpoint best"
+
+
+_WIDEST = 48  # A longer cell is shown whole, and pushes the rest of its row to the right.
+_ROWS: dict[str, Callable[[ComparedRun], object]] = {
+    "state": lambda run: run.state,
+    "steps": lambda run: run.steps and f"{run.step:,} of {run.steps:,}",
+    "acceptance at the start": lambda run: run.start,
+    "acceptance, best": lambda run: run.best,
+    "  at step": lambda run: run.best and f"{run.best.step:,}",
+    "  on conversations": lambda run: run.best and run.best.conversations,
+    "acceptance, last": lambda run: run.last,
+    "verdict against its start": lambda run: run.verdict,
+    "time in training steps": lambda run: run.training_seconds and format_duration(run.training_seconds),
+    "tokens/s": lambda run: run.tokens_per_second and f"{run.tokens_per_second:,.0f}",
+    "waiting for states": lambda run: run.waiting is not None and f"{run.waiting:.0%}",
+}
+
+
+def compare(run_dirs: Sequence[Path | str]) -> Comparison:
+    if isinstance(run_dirs, str | Path) or len(run_dirs) < 2:
+        raise BadInput("Name at least two runs' folders to compare.")
+    folders = [RunFolder.find(Path(path)) for path in run_dirs]
+    if repeated := [folder.path for folder in folders if folders.count(folder) > 1]:
+        raise BadInput(f"{repeated[0]} is named twice. Name each run once.")
+    return Comparison(list(map(ComparedRun.read, folders, short_names(folders))))
+
+
+def _setting(value: Any) -> str:
+    """Paths under the working folder are shown relative to it, which keeps the table narrow."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return re.sub(rf'(^|"){re.escape(str(Path.cwd()))}/', r"\1", text)
