@@ -1,35 +1,63 @@
 """Models the reference job's hours on eight GPUs, for draftline and for speculators, from the other benchmarks' rates.
 
-    python benchmarks/hours.py --server 10784 --speculators 248.4 --labelled 151.1 --cached 132.8 --overhead 68
+    python benchmarks/hours.py --server 10800 --speculators 248.4 --labelled 151.1 --cached 132.8 --optimizer 62 \\
+        --overhead 13 --generation 3700 --bandwidth 15
 
-The job is 900M tokens, three quarters supervised, each trained on six times. Both get the same server, the same
-anchors and the same overhead. speculators runs the target in each of six epochs, and draftline once.
+The job is the shipped config's: 100,000 rows of 3,300 tokens, of which the target writes 3,000, each trained on six
+times. Both get the same regeneration, server, anchors, optimizer and traffic, with none of the traffic overlapped.
+speculators runs the target in each of six epochs, and draftline once. Starts, validation and checkpoints are left out.
 """
 
 import argparse
 
+from draftline.jobs.traffic import step_bytes
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
 from reference import DOCUMENTS, SPEC, TOKENS
 
-WORK = Workload(SPEC, tokens=900e6, supervised=0.75, documents=900e3, tokens_per_step=49_152)
+GPUS, ROWS, PROMPT, RESPONSE = 8, 100_000, 300, 3000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--server", type=float, required=True, help="tokens/s on one GPU, from engine.py")
+    parser.add_argument("--server", type=float, required=True, help="states a second on one GPU")
     for name in ("speculators", "labelled", "cached"):
         parser.add_argument(f"--{name}", type=float, required=True, help="ms at 512 anchors, from step.py")
-    parser.add_argument("--overhead", type=float, required=True, help="ms a step besides those, from loop.py")
+    parser.add_argument(
+        "--overhead", type=float, required=True, help="ms a step that workers don't share, from loop.py"
+    )
+    parser.add_argument("--optimizer", type=float, default=0, help="ms of the optimizer on one worker, from loop.py")
+    parser.add_argument("--generation", type=float, help="generated tokens a second on one GPU. Default: no such stage")
+    parser.add_argument("--bandwidth", type=float, default=15, help="GB/s on each link, from the doctor")
+    parser.add_argument("--batch-tokens", type=int, default=49_152)
     given = parser.parse_args()
+    length = PROMPT + RESPONSE
+    work = Workload(
+        SPEC,
+        tokens=ROWS * length,
+        supervised=RESPONSE / length,
+        documents=ROWS,
+        tokens_per_step=given.batch_tokens - length / 2,
+        generated_tokens=ROWS * RESPONSE,
+    )
     for name, ms, epochs, passes in (
         ("speculators", given.speculators, 6, 1),
         ("draftline", (given.labelled + 5 * given.cached) / 6, 1, 6),
     ):
-        costs = Costs(1 / given.server, ms / 1000 / SPEC.flops(512, DOCUMENTS * TOKENS), given.overhead / 1000)
-        setup = Setup(server_gpus=2, workers=6, epochs=epochs, passes=passes, anchors_per_token=0.125)
-        for its in (forecast(costs, WORK, setup), best_split(costs, WORK, setup, gpus_per_server=1)):
-            split = f"{its.setup.server_gpus} + {its.setup.workers}"
-            print(f"{name:12} {split}  {its.hours:5.1f} modelled hours; the trainer waits {its.waiting:.0%}")
+        costs = Costs(
+            served_token=1 / given.server,
+            flop=ms / 1000 / SPEC.flops(512, DOCUMENTS * TOKENS),
+            step=given.overhead / 1000,
+            optimizer=given.optimizer / 1000,
+            traffic=2 * step_bytes(SPEC, workers=2) / (given.bandwidth * 1e9),  # Two workers send half of the most.
+            generated_token=1 / (GPUS * given.generation) if given.generation else 0,
+        )
+        setup = Setup(server_gpus=2, workers=GPUS - 2, epochs=epochs, passes=passes, anchors_per_token=0.125)
+        for estimate in (forecast(costs, work, setup), best_split(costs, work, setup, gpus_per_server=1)):
+            print(
+                f"{name:12} {estimate.setup.server_gpus} + {estimate.setup.workers}  {estimate.hours:5.1f} modelled "
+                f"hours: {estimate.regeneration_hours:.1f} to regenerate, {estimate.stages['train']:.1f} to train. "
+                f"The trainer waits {estimate.traffic:.0%} for traffic, and {estimate.waiting:.0%} for states."
+            )
 
 
 if __name__ == "__main__":

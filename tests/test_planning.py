@@ -69,7 +69,7 @@ def test_epochs_are_traded_for_at_most_the_passes_that_were_measured():
     assert [(setup.epochs, setup.passes) for setup in traded] == [(1, 6), (2, 6), (7, 1), (2, 12)]
 
 
-def write_run(job, steps, shared=False):
+def write_run(job, steps, shared=False, **more):
     """A run whose server takes 1 ms a token, and whose trainer takes 0.1 s a step and 0.3 s for 1e9 FLOPs."""
     folder, serving, served = job.folder, 0.0, 0
     folder.path.mkdir(parents=True)
@@ -82,7 +82,7 @@ def write_run(job, steps, shared=False):
         seconds = computing + 0.1 + 0.1 * busy
         serving, served = serving + busy * (seconds if shared else 0.6), served + 600 * busy
         line = {"seconds": seconds, "waited": 0.1 * busy, "computing": computing, "flops": 1e9, "tokens": 600}
-        folder.metrics.append(step=step, loss=1, served_tokens=served, serving_seconds=serving, **line)
+        folder.metrics.append(step=step, loss=1, served_tokens=served, serving_seconds=serving, **line, **more)
     return folder
 
 
@@ -90,6 +90,15 @@ def write_run(job, steps, shared=False):
 def test_costs_leave_out_the_warm_up_and_the_other_side_s_turns(tmp_path, dense, shared):
     costs = Measured.of(write_run(small_job(tmp_path, dense), 20, shared)).costs
     assert (costs.served_token, costs.flop, costs.step) == pytest.approx((1e-3, 3e-10, 0.1))
+
+
+def test_a_run_s_time_for_updates_is_counted_as_traffic_that_grows_with_the_workers(tmp_path, dense):
+    costs = Measured.of(write_run(small_job(tmp_path, dense, train={"workers": 2}), 20, updating=0.06)).costs
+    costs = replace(costs, served_token=0, flop=0, startup=0)
+    for workers, traffic in ((2, 0.06), (6, 0.1)):  # Each worker sends all but its own share.
+        estimate = forecast(costs, WORK, replace(SETUP, workers=workers))
+        assert estimate.hours * 3600 / estimate.steps == pytest.approx(0.04 + traffic, rel=1e-3)
+        assert estimate.traffic == pytest.approx(traffic / (0.04 + traffic))
 
 
 def test_rates_are_of_the_steps_after_warm_up(tmp_path, dense):

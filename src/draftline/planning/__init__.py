@@ -1,1 +1,1 @@
-"""`draftline plan` uses the measured costs of a short run to estimate a job's hours and to find faster settings."""
+"""`draftline plan` estimates a job's hours and finds faster settings, from a short run or from a card's name."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from draftline.drafter.spec import DrafterSpec
+from draftline.jobs.job import Job
 
 MOST_PASSES = 6  # Up to this many passes were measured to train as well as the same number of epochs.
 
@@ -13,12 +14,18 @@ class Costs:
 
     served_token: float  # on one of the server's GPUs
     flop: float  # one useful FLOP on one worker
-    step: float  # a step without its forward and backward passes: the reduction, the optimizer and the bookkeeping
+    step: float  # the part of a step that is the same for any number of workers, such as the bookkeeping
     validated_anchor: float = 0  # on one worker
     checkpoint: float = 0
     startup: float = 0
     shared: bool = False  # whether the server and the trainer take turns on one device
     generated_token: float = 0  # while all GPUs regenerate
+    generation_startup: float = 0
+    traffic: float = 0  # Among n workers, a step's traffic takes (n - 1) / n of this. None of it is overlapped.
+    optimizer: float = 0  # a step of the optimizer, which the workers divide
+    checked_token: float = 0  # Worker 0 checks every new token's states, however many servers there are.
+    turn_token: float = 0  # the starts and the checkpoints of taking turns, for each served token
+    comparison: float = 0  # the whole compare stage
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,15 @@ class Forecast:
     steps: int
     hours: float
     waiting: float  # the share of its time in which the trainer waits for states
-    regeneration_hours: float = 0  # These are part of `hours`.
+    regeneration_hours: float = 0  # These are part of `hours`, and so are the next.
+    comparison_hours: float = 0
+    traffic: float = 0  # the share of its time in which the trainer waits for the traffic between its workers
+
+    @property
+    def stages(self) -> dict[str, float]:
+        """The hours of each stage. An export takes seconds."""
+        training = self.hours - self.regeneration_hours - self.comparison_hours
+        return {"regenerate": self.regeneration_hours, "train": training, "compare": self.comparison_hours}
 
 
 def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
@@ -59,14 +74,36 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
     trained = steps * work.tokens_per_step
     # Each document's count of anchors is rounded up.
     anchors = trained * (work.supervised * setup.anchors_per_token + work.documents / work.tokens / 2)
-    training = steps * costs.step + work.spec.flops(anchors, trained) * costs.flop / setup.workers
-    serving = trained / setup.passes * costs.served_token / setup.server_gpus
+    traffic = steps * costs.traffic * (setup.workers - 1) / setup.workers
+    divided = steps * costs.optimizer + work.spec.flops(anchors, trained) * costs.flop
+    training = steps * costs.step + traffic + divided / setup.workers
+    served = trained / setup.passes
+    serving = served * (max(costs.served_token / setup.server_gpus, costs.checked_token) + costs.turn_token)
     validation = work.held_out_tokens * work.supervised * costs.validated_anchor / setup.workers
     pauses = (steps // work.validate_every + 1) * validation + (steps // work.checkpoint_every + 1) * costs.checkpoint
     busy = training + serving if costs.shared else max(training, serving)
-    regeneration = work.generated_tokens * costs.generated_token
-    seconds = regeneration + costs.startup + busy + pauses
-    return Forecast(setup, round(steps), seconds / 3600, 1 - training / busy, regeneration / 3600)
+    regeneration = work.generated_tokens * costs.generated_token + costs.generation_startup * bool(
+        work.generated_tokens
+    )
+    seconds = regeneration + costs.startup + busy + pauses + costs.comparison
+    return Forecast(
+        setup,
+        round(steps),
+        hours=seconds / 3600,
+        waiting=1 - training / busy,
+        regeneration_hours=regeneration / 3600,
+        comparison_hours=costs.comparison / 3600,
+        traffic=traffic / busy,
+    )
+
+
+def turn_seconds_per_token(job: Job, work: Workload, seconds_a_turn: float) -> float:
+    """Spreads the fixed cost of a turn over the new tokens that it brings. It is 0 if the services take no turns."""
+    config = job.config
+    if not config.server.take_turns:
+        return 0
+    room = config.handoff.quota / job.held_bytes_per_token - config.train.window_tokens - work.held_out_tokens
+    return seconds_a_turn / max(room, work.tokens_per_step / config.train.passes)
 
 
 def best_split(costs: Costs, work: Workload, setup: Setup, gpus_per_server: int, fewest_workers: int = 1) -> Forecast:

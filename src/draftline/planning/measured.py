@@ -16,6 +16,7 @@ from draftline.runs.rates import WARM_UP_STEPS, measured_steps
 
 FEWEST_STEPS = 10
 _ADVICE = "`make test-run` takes enough steps, and so does any run with train.min_steps=24."
+_WITHOUT_A_RUN = "Or plan with no run: give --gpu NAME --gpus N."
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Measured:
                         return cls.of(folder)
                     except BadInput as error:
                         errors.append(error)
-        raise next(iter(errors), BadInput(f"No run of {model} has measured this machine yet. {_ADVICE}"))
+        raise next(
+            iter(errors), BadInput(f"No run of {model} has measured this machine yet. {_ADVICE} {_WITHOUT_A_RUN}")
+        )
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
@@ -54,19 +57,25 @@ class Measured:
             )
         flop = computing[steady].sum() / flops[steady].sum()
         step = max(0, (seconds - waited - computing)[steady].mean())
+        # A run of release 0.1.0 did not time its updates apart.
+        updating = min(step, np.array([line.get("updating") or 0 for line in lines])[steady].mean())
         busy = serving.sum()
-        if status.shared_device:  # Part of the time counted for the server was really used by the trainer.
+        if status.shared_device and not config.server.take_turns:
+            # Part of the time counted for the server was really used by the trainer.
             busy = max(busy / 4, busy - ((step + flop * flops) * np.minimum(1, serving / seconds)).sum())
         workers = config.train.workers
         costs = Costs(
             served_token=float(busy / lines[-1]["served_tokens"]) * server_gpus(config),
             flop=float(flop) * workers,
-            step=float(step),
+            step=float(step - updating),
             validated_anchor=workers / status.validation_rate if status.validation_rate else 0,
             checkpoint=status.checkpoint_seconds or 0,
             startup=status.startup_seconds or 0,
             shared=status.shared_device,
             generated_token=1 / status.generation_rate if status.generation_rate else 0,
+            # Among several workers, the update is mostly traffic.
+            traffic=float(updating) * workers / (workers - 1) if workers > 1 else 0,
+            optimizer=float(updating) if workers == 1 else 0,
         )
         return cls(folder, config, costs, int(steady.sum()))
 

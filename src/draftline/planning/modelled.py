@@ -1,0 +1,128 @@
+"""Models a job's costs on a card with no run, by scaling what was measured on one H200.
+
+Products scale with the card's TFLOP/s, and everything else with its memory bandwidth.
+"""
+
+from dataclasses import dataclass
+
+from draftline.drafter.spec import DrafterSpec
+from draftline.jobs import memory
+from draftline.jobs.job import Job
+from draftline.jobs.kv_cache import recurrent_state_bytes
+from draftline.jobs.traffic import step_bytes
+from draftline.planning.cards import Card, find_card
+from draftline.planning.hours import Costs, Workload, turn_seconds_per_token
+
+# These were measured on one H200, for Qwen3.6-27B's shape and its drafter. docs/performance.md has the benchmarks.
+_H200 = find_card("H200")
+_PRODUCT_FLOPS = {"bf16": 698e12, "fp8": 1291e12}  # the rate of large matrix products
+_STATES_A_SECOND = 10_800  # from vLLM in bf16
+_TARGET_PARAMETERS, _TARGET_STATE_SIZE = 24.33e9, 64 * 5120  # the weights in its layers; its layers times its width
+_STEP_SECONDS = {"bf16": 0.224, "fp8": 0.136}  # forward and backward; in FP8, the mean over six passes
+_STEP_FLOPS = 1.245e14
+_OPTIMIZER_SECONDS, _DRAFTER_PARAMETERS = 0.062, 1.73e9
+_LOOP_SECONDS = 0.013  # the rest of a step
+_READ_BYTES_A_SECOND = 3.2e9  # Worker 0 checks every new file.
+_MOST_GENERATED_A_SECOND = 18_000  # One vLLM's processes can do no more, however small the target is.
+
+# These are assumed.
+_DECODE_BANDWIDTH_SHARE = 0.7
+_DISK_BYTES_A_SECOND = 1e9
+_START_SECONDS = 240  # for the server's and the workers' imports and compilation
+
+MEASURED = (
+    f"On one H200, for Qwen3.6-27B's shape: {_STATES_A_SECOND:,} states a second from vLLM in bf16, a training step of "
+    f"{_STEP_SECONDS['fp8'] * 1000:.0f} ms in FP8 and {_STEP_SECONDS['bf16'] * 1000:.0f} in bf16, and the optimizer."
+)
+MODELLED = (
+    "The hours and the memory. The rates are scaled to this job by its FLOPs, and to this card by its data sheet.",
+    "The traffic between workers, from its counted bytes. None of it overlaps with computing.",
+)
+MODELLED_GENERATION = "The rate of regeneration, from the card's memory bandwidth. It has not been held to a real run."
+ASSUMED = (
+    f"A start takes {_START_SECONDS // 60} minutes besides loading, and the disk moves "
+    f"{_DISK_BYTES_A_SECOND / 1e9:g} GB/s. Downloads and tokenising are left out."
+)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    job: Job
+    card: Card
+    bandwidth: float  # bytes a second on each link between the GPUs
+
+    def costs(self, work: Workload, gpus: int, shared: bool) -> Costs:
+        config, spec = self.job.config, DrafterSpec.of(self.job.config, self.job.target)
+        served_token = self._served_token()
+        validated_anchor = spec.flops(1, 1) * self._flop_seconds("bf16") / 2  # There is no backward pass.
+        compared_token = 2 * work.supervised * validated_anchor + served_token / config.server.tensor_parallel
+        loading = _START_SECONDS + memory.weight_bytes(self.job) * config.server.tensor_parallel / _DISK_BYTES_A_SECOND
+        checkpoint = spec.parameters * config.train.optimizer_spec.checkpoint_bytes / _DISK_BYTES_A_SECOND
+        generating_servers = gpus // config.server.tensor_parallel
+        return Costs(
+            served_token=served_token,
+            flop=self._flop_seconds("fp8" if config.train.fp8 else "bf16"),
+            step=_LOOP_SECONDS,
+            validated_anchor=validated_anchor,
+            checkpoint=checkpoint,
+            startup=loading,
+            shared=shared,
+            generated_token=self._generated_token(work) / generating_servers if work.generated_tokens else 0,
+            generation_startup=loading,
+            traffic=2 * step_bytes(spec, workers=2) / self.bandwidth,  # Two workers send half of the most.
+            optimizer=self._optimizer_seconds(spec),
+            checked_token=self.job.bytes_per_token / _READ_BYTES_A_SECOND,
+            turn_token=turn_seconds_per_token(self.job, work, loading + 2 * checkpoint),
+            comparison=min(config.data.comparison_tokens, work.tokens * config.data.validation_share) * compared_token
+            if config.drafter.init
+            else 0,
+        )
+
+    def _served_token(self) -> float:
+        """Returns the seconds that one token's states take, summed over a server's GPUs."""
+        target = self.job.target
+        other_on_h200 = 1 / _STATES_A_SECOND - 2 * _TARGET_PARAMETERS / _PRODUCT_FLOPS["bf16"]
+        other = other_on_h200 * target.layers * target.hidden_size / _TARGET_STATE_SIZE * self._memory_slowdown
+        return self._target_products() + other + self.job.config.server.tensor_parallel * self._all_reduces()
+
+    def _generated_token(self, work: Workload) -> float:
+        """Returns the seconds that a full server takes for each token that it generates."""
+        job, target, size = self.job, self.job.target, self.job.config.server.tensor_parallel
+        context = work.tokens / work.documents * (1 - work.supervised / 2)
+        keys_and_values = context * target.attention_layers * 4 * target.head_dim * max(1, target.kv_heads // size)
+        state = (target.layers - target.attention_layers) * recurrent_state_bytes(job)
+        allowed = job.config.server.text_sequences or memory.text_sequences(job, self.card.memory_bytes)
+        sequences = max(
+            1, min(allowed, memory.text_cache_bytes(job, self.card.memory_bytes) // (keys_and_values + state))
+        )
+        # Each step reads all the weights and each sequence's cache, and writes its recurrent state back.
+        moved = memory.weight_bytes(job) / sequences + keys_and_values + 2 * state
+        seconds = moved / (_DECODE_BANDWIDTH_SHARE * self.card.memory_gb_per_second * 1e9)
+        return max(seconds + self._target_products() / size + self._all_reduces(), 1 / _MOST_GENERATED_A_SECOND)
+
+    def _target_products(self) -> float:
+        precision = "fp8" if memory.computes_in_fp8(self.job) and self.card.fp8_tflops else "bf16"
+        return 2 * self.job.target.active_parameters / _PRODUCT_FLOPS[precision] * self._compute_slowdown(precision)
+
+    def _all_reduces(self) -> float:
+        """Returns the seconds of tensor parallelism's two all-reduces a layer, for one token in bf16."""
+        target, size = self.job.target, self.job.config.server.tensor_parallel
+        return 2 * target.layers * (2 * target.hidden_size) * 2 * (size - 1) / size / self.bandwidth
+
+    def _optimizer_seconds(self, spec: DrafterSpec) -> float:
+        seconds = _OPTIMIZER_SECONDS * spec.parameters / _DRAFTER_PARAMETERS * self._memory_slowdown
+        if self.job.config.train.optimizer == "muon":  # Its iteration takes about 25 products by the width.
+            seconds += 25 * spec.hidden_size * spec.parameters / _PRODUCT_FLOPS["bf16"] * self._compute_slowdown("bf16")
+        return seconds
+
+    def _flop_seconds(self, precision: str) -> float:
+        return _STEP_SECONDS[precision] / _STEP_FLOPS * self._compute_slowdown(precision)
+
+    def _compute_slowdown(self, precision: str) -> float:
+        if precision == "fp8" and self.card.fp8_tflops and _H200.fp8_tflops:
+            return _H200.fp8_tflops / self.card.fp8_tflops
+        return _H200.bf16_tflops / self.card.bf16_tflops
+
+    @property
+    def _memory_slowdown(self) -> float:
+        return _H200.memory_gb_per_second / self.card.memory_gb_per_second

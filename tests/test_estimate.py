@@ -1,0 +1,122 @@
+"""`draftline plan --gpu`, which needs no GPU, no run, and of the target only its config."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import targets
+from commands import small_config, small_job
+from draftline.commands.plan import plan
+from draftline.config import load_config, parse_config
+from draftline.data.prepare import prepare_corpus
+from draftline.errors import BadInput
+from draftline.planning.cards import CARDS, find_card
+from draftline.planning.modelled import CostModel
+from draftline.train.plan import DataPlan
+
+
+@pytest.fixture
+def planned(tmp_path):
+    model = targets.save_reference_config(tmp_path / "model")
+    fixed = [
+        f"target.model={model}",
+        "drafter.init=null",
+        f"run.dir={tmp_path}/run",
+        f"data.cache_dir={tmp_path}/cache",
+    ]
+
+    def planned(gpu, gpus, *overrides, **options):
+        return plan(load_config("qwen3.6-27b", [*fixed, *overrides]), gpu=gpu, gpus=gpus, **options)
+
+    return planned
+
+
+def test_the_reference_job_gets_a_split_stages_a_cost_and_its_basis(planned, tmp_path):
+    estimate = planned("rtx-pro-6000", 8, price=2)
+    result = json.loads(json.dumps(estimate.as_json()))
+    assert (result["fits"], result["cost"]) == (True, pytest.approx(16 * result["hours"]))
+    assert result["hours"] == pytest.approx(sum(result["stages"].values()))
+    assert result["hours"] == min(split["hours"] for split in result["splits"])
+    assert sorted(result["settings"]["server.gpus"] + result["settings"]["train.gpus"]) == list(range(8))
+    assert result["stages"]["regenerate"] > 0 == result["stages"]["compare"]
+    assert result["tokens"] == 100_000 * 3300 * 0.99
+    assert all(words in str(estimate) for words in ("Measured:", "Modelled:", "A row has 3,300 tokens", "15 GB/s"))
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planned):
+    estimate = planned("H200", 8, "drafter.architecture=dflash", "train.optimizer=adamw")
+    costs = CostModel(estimate.best.job, estimate.card, 15e9).costs(estimate.work, 8, shared=False)
+    assert 1 / costs.served_token == pytest.approx(10_800, rel=0.005)
+    assert costs.flop * estimate.work.spec.flops(512, 8192) == pytest.approx(0.136, rel=0.005)
+
+
+def test_a_slow_link_costs_each_step_the_time_of_its_bytes(planned):
+    slow, fast = (planned("H200", 8, bandwidth=speed).splits[4].forecast for speed in (10, 20))
+    assert (slow.setup.workers, slow.waiting, fast.waiting) == (3, 0, 0)
+    sent = 2 * 2 * planned("H200", 8).work.spec.parameters * 2 / 3
+    assert (slow.hours - fast.hours) * 3600 / slow.steps == pytest.approx(sent / 10e9 - sent / 20e9, rel=1e-3)
+
+
+def test_fewer_or_smaller_gpus_take_turns_split_the_target_or_do_not_fit(planned):
+    by_count = [planned("RTX PRO 6000", count) for count in (1, 2, 4, 8)]
+    assert [estimate.best.name for estimate in by_count[:2]] == ["in turns", "1 + 1"]
+    assert [estimate.hours for estimate in by_count] == sorted((e.hours for e in by_count), reverse=True)
+    assert planned("RTX PRO 6000", 1, "handoff.quota=1TiB").hours < 0.8 * by_count[0].hours
+    assert planned("L40S", 8, "train.pack_anchors=256").best.settings["server.tensor_parallel"] == 2
+    too_small = planned("RTX 4090", 1, price=1)
+    assert [too_small.as_json()[key] for key in ("fits", "hours", "cost")] == [False, None, None]
+    assert "does not fit" in str(too_small) and "The server needs about" in str(too_small)
+
+
+def test_an_fp8_target_and_fewer_active_weights_are_faster(planned):
+    estimate = planned("H100", 8)
+    job = estimate.best.job
+    jobs = [
+        job,
+        job.with_values({"server.extra_args": ("--quantization=fp8",)}),
+        replace(job, target=replace(job.target, active_parameters=3 * 10**9)),
+    ]
+    bf16, fp8, sparse = (
+        CostModel(one, estimate.card, 1e11).costs(estimate.work, 8, False).served_token for one in jobs
+    )
+    assert bf16 / 2 < fp8 < bf16 and sparse < fp8
+
+
+def test_data_that_is_here_is_measured(tmp_path, dense):
+    sections = {"data": {"max_samples": None}, "train": {"passes": 6}}
+    job = small_job(tmp_path, dense, **sections)
+    estimate = plan(parse_config(small_config(tmp_path, dense, **sections)), gpu="A100", gpus=2)
+    steps = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]).steps
+    assert estimate.best.forecast.steps == pytest.approx(steps, rel=0.03)
+    assert "A row has" not in str(estimate)
+
+
+def test_a_card_is_found_by_any_of_its_names():
+    assert [find_card(card.name) for card in CARDS] == list(CARDS)
+    names = {
+        "NVIDIA RTX PRO 6000 Blackwell Server Edition": "RTX PRO 6000",
+        "NVIDIA H100 80GB HBM3": "H100",
+        "h100-pcie": "H100 PCIe",
+        "NVIDIA A100-SXM4-40GB": "A100 40GB",
+        "NVIDIA A100-PCIE-40GB": "A100 40GB",
+        "4090": "RTX 4090",
+    }
+    assert {name: find_card(name).name for name in names} == names
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "RTX A6000", "gpus": 8}, "not a known GPU. Choose from: RTX PRO 6000, "),
+        ({"gpu": "H100", "gpus": 0}, "--gpus is 0"),
+        ({"gpu": "H100", "gpus": None}, "give the number of GPUs"),
+        ({"gpu": None, "gpus": 8}, "Name its card with --gpu"),
+        ({"gpu": "H100", "gpus": 8, "price": float("nan")}, "--price is nan"),
+        ({"gpu": "H100", "gpus": 8, "bandwidth": 0}, "--bandwidth is 0"),
+    ],
+)
+def test_bad_options_are_refused(planned, options, message):
+    with pytest.raises(BadInput, match=message):
+        planned(**options)
