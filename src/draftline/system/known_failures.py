@@ -65,7 +65,7 @@ KNOWN = (
         "Set NCCL_P2P_DISABLE=1, in .env or in the environment: peer-to-peer copies hang on some PCIe nodes.",
     ),
     Failure(
-        r"was not ready in (?s:.*)(?i:nccl).*\Z",  # The server's log ends with a line about NCCL.
+        r"was not ready in(?s:.*)(?i:nccl).*$",  # The server's log ends with a line about NCCL.
         "The server's GPUs hung while they were connecting to each other. Waiting longer will not help.",
         "Set NCCL_P2P_DISABLE=1, in .env or in the environment. Or run a server on each GPU, with "
         "server.tensor_parallel=1.",

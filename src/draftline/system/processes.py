@@ -12,8 +12,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FrameType
 
-import psutil
-
 from draftline.system.logs import RESTART_MARK, error_excerpt
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -60,6 +58,8 @@ class Child:
 
     def kill_with_descendants(self) -> None:
         """Kills a process that hangs. Its descendants may hang too, and some are in other process groups."""
+        import psutil  # `draftline status` imports this module, and must start quickly.
+
         with suppress(psutil.NoSuchProcess):
             for process in psutil.Process(self.process.pid).children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
