@@ -22,6 +22,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -161,6 +162,11 @@ def run(given: argparse.Namespace, scratch: Path, line: str) -> None:
         print(f"{name} failed: {traceback.format_exc()}", file=sys.stderr, flush=True)
 
 
+def in_new_process(*arguments: object) -> None:
+    (process := multiprocessing.get_context("spawn").Process(target=run, args=arguments)).start()
+    process.join()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config")
@@ -171,9 +177,9 @@ def main() -> None:
     given = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(dir=given.folder) as scratch,
-        multiprocessing.get_context("spawn").Pool(given.processes, maxtasksperchild=1) as pool,
+        ThreadPoolExecutor(given.processes) as pool,
     ):
-        list(pool.imap_unordered(partial(run, given, Path(scratch)), filter(str.strip, sys.stdin)))
+        list(pool.map(partial(in_new_process, given, Path(scratch)), filter(str.strip, sys.stdin)))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
     "target.template_kwargs": {},
     "train.min_steps": 1,
     "train.optimizer": "adamw",
+    "train.upgrade_lr": None,
 }
 
 

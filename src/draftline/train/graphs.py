@@ -3,6 +3,8 @@
 A small drafter's kernels finish sooner than the host can launch them. A graph launches all of them at once.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,19 @@ class _Graph(NamedTuple):
     inputs: list[Tensor]
     result: Tensor
 
+    @classmethod
+    def capture(cls, inputs: list[Tensor], run: Callable[[], Tensor], pool: Any) -> "_Graph":
+        # The loader's thread goes on using the GPU during the capture.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
+            result = run()
+        return cls(graph, inputs, result)
+
+    def replay(self, tensors: list[Tensor]) -> Tensor:
+        for static, tensor in zip(self.inputs, tensors, strict=True):
+            static.copy_(tensor)
+        self.graph.replay()
+        return self.result
+
 
 class GraphedStep:
     """Does the same as `forward_backward`. The weights, their gradients and `scale` must stay where they are."""
@@ -47,11 +62,7 @@ class GraphedStep:
                 self._seen.add(shapes)
                 return forward_backward(step, pack, scale)
             self._graphs[shapes] = self._capture(step, pack, scale)
-        graph, inputs, result = self._graphs[shapes]
-        for static, tensor in zip(inputs, tensors, strict=True):
-            static.copy_(tensor)
-        graph.replay()
-        return result
+        return self._graphs[shapes].replay(tensors)
 
     def _capture(self, step: Step, pack: Pack, scale: Tensor) -> _Graph:
         inputs: list[Tensor] = []
@@ -60,8 +71,20 @@ class GraphedStep:
             inputs.append(self._inputs.setdefault((len(inputs), tensor.shape, tensor.dtype), tensor.clone()))
             return inputs[-1]
 
-        pack, graph = pack.map(static), torch.cuda.CUDAGraph()
-        # The loader's thread goes on using the GPU during the capture.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            result = forward_backward(step, pack, scale)
-        return _Graph(graph, inputs, result)
+        return _Graph.capture(inputs, partial(forward_backward, step, pack.map(static), scale), self._pool)
+
+
+class GraphedFunction:
+    """Wraps a function of one tensor, and replays one graph for each shape. A result is valid until the next call."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function, self._pool = function, torch.cuda.graph_pool_handle()
+        self._graphs: dict[torch.Size, _Graph] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.shape not in self._graphs:
+            self._function(tensor)  # Libraries set themselves up in the first call, which can't be captured.
+            self._graphs[tensor.shape] = _Graph.capture(
+                [static := tensor.clone()], partial(self._function, static), self._pool
+            )
+        return self._graphs[tensor.shape].replay([tensor])

@@ -52,7 +52,7 @@ class Loop:
     provider: StateProvider | None = None  # only on worker 0
 
     def __post_init__(self) -> None:
-        self._group = self.engine.group
+        self._group, self._recording_seconds = self.engine.group, 0.0
         self._logger = RankZeroLogger(self.job.folder, self._group.is_rank_zero)
 
     def run(self, done: int) -> None:
@@ -105,8 +105,8 @@ class Loop:
         loss = accepted = computing = updating = norm = math.nan
         if batch.slots:  # There are none if all the step's documents were skipped.
             local_sums = self.engine.update(map(self.loader.upload, batch.packs), batch.slots, lr)
-            seconds = waited, self.engine.computing_seconds, self.engine.updating_seconds
-            by_worker = self.engine.gather(*local_sums, *seconds)
+            times = waited, self.engine.computing_seconds, self.engine.updating_seconds
+            by_worker = self.engine.gather(*local_sums, *times)
             (loss, accepted), (waited, computing) = by_worker[:2].sum(1).tolist(), by_worker[2:4].amax(1).tolist()
             updating = by_worker[4].min().item()  # The other workers' times include their wait for the slowest.
             accepted, norm = accepted / batch.anchors, self.engine.gradient_norm
@@ -115,8 +115,10 @@ class Loop:
             checkpoints.skip_step(not_finite=batch.slots > 0)
         if self.provider:
             self.provider.release(batch.step)
-        timing = {"seconds": time.monotonic() - began, "waited": waited, "computing": computing, "updating": updating}
+        seconds = (finished := time.monotonic()) - began + self._recording_seconds  # A step can't time its own record.
+        timing = {"seconds": seconds, "waited": waited, "computing": computing, "updating": updating}
         self._record(batch, checkpoints, loss=loss, accepted_per_block=accepted, lr=lr, gradient_norm=norm, **timing)
+        self._recording_seconds = time.monotonic() - finished
 
     def _await(self, poll: Callable[[], Ready | None]) -> Ready:
         """Polls until every worker is ready, and returns this worker's result.

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftline.train.graphs import GraphedFunction
+
 _MOMENTUM, _ADAMW_UPDATE_RMS = 0.95, 0.2
 _NEWTON_SCHULZ_STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 _BATCH_SIZE = 2**25  # elements. Small matrices of one shape are orthogonalized together, to launch fewer kernels.
@@ -16,6 +18,10 @@ _BATCH_SIZE = 2**25  # elements. Small matrices of one shape are orthogonalized 
 
 class Muon(torch.optim.AdamW):
     """Updates the groups that are marked `is_matrix` with Muon, and the others with AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], cuda_graphs: bool = False, **settings: Any) -> None:
+        super().__init__(groups, **settings)
+        self._orthogonalize = GraphedFunction(orthogonalize) if cuda_graphs else orthogonalize
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -38,7 +44,7 @@ class Muon(torch.optim.AdamW):
         momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # This is Nesterov's look-ahead.
-        updates = orthogonalize(torch.stack(gradients))
+        updates = self._orthogonalize(torch.stack(gradients))
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_add_(weights, updates.unbind(), alpha=-lr * _ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5)
 
