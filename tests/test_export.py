@@ -23,6 +23,7 @@ from draftline.drafter.formats import read_spec
 from draftline.drafter.model_card import public_name
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput, RunFailed
+from draftline.evaluation.bench.advice import Advice
 from draftline.evaluation.bench.report import Report, Row
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
@@ -193,9 +194,15 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
         "the-target",
         {"method": "dflash", "model": "me/mine", "num_speculative_tokens": 2},
     )
-    assert flags == ["--chat-template", "chat_template.jinja", "--max-num-seqs=64"]
+    assert (flags[:2], flags[-1]) == (["--chat-template", "chat_template.jinja"], "--max-num-seqs=64")
+    assert "--reasoning-parser=deepseek_r1" in flags
 
     shutil.rmtree(first.folder.path)
+    measured, advised = Report.read(run.bench / "2"), Report.read(save_bench(run, "4", "the serve line", 1.6).parent)
+    schedule = {"schedule": ((1, 1, 2), (2, 9, 0)), "speed_ups": {1: 1.6, 8: 1.1}}
+    advised.rows += measured.rows
+    advised.advice = Advice(drafter=str(run.checkpoint(9)), sample_method="greedy", **schedule)
+    advised.write(run.bench / "4")
     export(run.path, out := tmp_path / "named", base_model="their/target", licence="apache-2.0")
     card, config = (out / "README.md").read_text(), json.loads((out / "config.json").read_text())
     assert config["speculators_config"]["verifier"]["name_or_path"] == "their/target"
@@ -203,7 +210,14 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
         card.split("---")[1]
     ).items()
     assert all(
-        words in card for words in ("1. The drafter `base/checkpoints/step-00000005`.", "is from step 9", "1.70")
+        words in card
+        for words in (
+            "1. The drafter `base/checkpoints/step-00000005`.",
+            "is from step 9",
+            "| 8 | 0 | 110.0 |",
+            "| 1.60 |",
+            "[[1, 1, 2], [2, 9, 0]]",
+        )
     )
     assert public_name("/home/me/.cache/huggingface/hub/models--Qwen--Qwen3-8B/snapshots/12ab") == "Qwen/Qwen3-8B"
 

@@ -10,12 +10,12 @@ from draftline.drafter.formats import Form, check_form, format_for, read_spec
 from draftline.drafter.model_card import TEMPLATE_FILE, model_card, public_name
 from draftline.errors import BadInput
 from draftline.jobs import preflight
+from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
 from draftline.runs.folder import RunFolder
 from draftline.system import node
 from draftline.system.storage import make_folder
 from draftline.target.config import read_target
-from draftline.target.serving import ServingSettings
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ def export(
     weight_dtype = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), weight_dtype).head[tokens]
     weights = {name: weight.to(weight_dtype) for name, weight in weights.items()}
-    facts, serving = card_facts(folder, source.step, target, push, base_model, licence), ServingSettings.of(config)
+    job = Job(config, target)
+    facts, serving = card_facts(job, folder, source.step, push, base_model, licence), job.serving
     card = model_card(config, spec, form, source.step, folder.metrics.read(), facts)
     contents = Contents(spec, weights, tokens, head, card=card, serving=serving, trained_steps=source.step)
     if push:

@@ -9,9 +9,13 @@ from pathlib import Path
 import yaml
 
 from draftline.drafter.formats import serving_flags
-from draftline.drafter.model_card import CardFacts, SpeedUp
+from draftline.drafter.model_card import Benchmark, CardFacts, SpeedUp
 from draftline.errors import BadInput, DraftlineError, RunFailed
+from draftline.evaluation.bench.advice import Advice
+from draftline.evaluation.bench.arms import Arm
+from draftline.evaluation.bench.parsers import parser_flags
 from draftline.evaluation.bench.report import Report
+from draftline.jobs.job import Job
 from draftline.runs.folder import RunFolder
 from draftline.runs.scores import Verdict
 from draftline.target import files
@@ -21,21 +25,19 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def card_facts(
-    folder: RunFolder, step: int, target: Target, repository: str | None, base_model: str | None, licence: str | None
+    job: Job, folder: RunFolder, step: int, repository: str | None, base_model: str | None, licence: str | None
 ) -> CardFacts:
     verdict = None
     with suppress(BadInput, FileNotFoundError):  # The card then says that there is none.
         verdict = Verdict.read(folder.verdict)
-    speed_ups, setting = _measured_speed(folder, step)
     return CardFacts(
         repository=repository,
         target=base_model,
-        licence={"license": licence} if licence else _licence_of(target),
+        licence={"license": licence} if licence else _licence_of(job.target),
         licence_is_targets=not licence,
         verdict=verdict,
-        speed_ups=speed_ups,
-        bench_setting=setting,
-        serving_flags=serving_flags(target),
+        benchmark=_newest_benchmark(folder, step),
+        serving_flags=[*parser_flags(job), *serving_flags(job.target)],
     )
 
 
@@ -50,24 +52,41 @@ def _licence_of(target: Target) -> dict[str, str]:
     return {}
 
 
-def _measured_speed(folder: RunFolder, step: int) -> tuple[list[SpeedUp], str]:
-    """Returns the figures of the run's newest benchmark of this step, and the setting that they were measured in."""
-    written = {str(folder.checkpoint(step)): 0.0}  # when each copy of these weights was written
+def _newest_benchmark(folder: RunFolder, step: int) -> Benchmark | None:
+    """Returns the run's newest benchmark of this step's weights."""
+    written = {str(folder.checkpoint(step)): 0.0}  # when each copy of those weights was written
     for drafter in (folder.drafter, folder.best):
         with suppress(BadInput):
             if files.read_json(str(drafter), "config.json").get("draftline_step") == step:
                 written[str(drafter)] = (drafter / "config.json").stat().st_mtime
     for path in sorted(folder.bench.glob("*/bench.json"), reverse=True):
-        report = Report.read(path.parent)
-        arm = next((arm for arm, time in written.items() if time <= path.stat().st_mtime and _rows(report, arm)), None)
-        if report and arm:
-            return _rows(report, arm), report.setting
-    return [], ""
+        if report := Report.read(path.parent):
+            for name, time in written.items():
+                if time <= path.stat().st_mtime and _speed_ups(report, name):
+                    return _benchmark_of(report, name)
+    return None
 
 
-def _rows(report: Report | None, arm: str) -> list[SpeedUp]:
-    rows = [row for row in report.best() if row.arm == arm] if report else []
-    return sorted(SpeedUp(*(getattr(row, key) for key in SpeedUp._fields)) for row in rows)
+def _benchmark_of(report: Report, drafter: str) -> Benchmark:
+    """Gives the serve line that the benchmark advises. Without one, it gives what did best at the lowest load."""
+    advice = report.advice if report.advice and report.advice.drafter == drafter else None
+    setting = f"{report.setting} {advice.verdict()}" if advice else report.setting
+    if advice and advice.pays_up_to:
+        arm = Arm.advised(advice)
+        rows = [
+            row._replace(speculative_tokens=_scheduled(advice, row.concurrency)) for row in _speed_ups(report, arm.name)
+        ]
+        return Benchmark(setting, rows, arm.tokens, arm.options)
+    rows = _speed_ups(report, drafter)
+    return Benchmark(setting, rows, rows[0].speculative_tokens, {})
+
+
+def _scheduled(advice: Advice, concurrency: int) -> int:
+    return [tokens for first, _, tokens in advice.schedule if first <= concurrency][-1]
+
+
+def _speed_ups(report: Report, arm: str) -> list[SpeedUp]:
+    return sorted(SpeedUp(*(getattr(row, key) for key in SpeedUp._fields)) for row in report.best() if row.arm == arm)
 
 
 def check_hub_name(name: str | None, option: str) -> None:

@@ -40,6 +40,14 @@ class SpeedUp(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Benchmark:
+    setting: str  # in words: the machine, the prompts and the decoding
+    speed_ups: Sequence[SpeedUp]
+    tokens: int  # num_speculative_tokens, for the serve line
+    options: dict[str, Any]  # further entries of its speculative config
+
+
+@dataclass(frozen=True)
 class CardFacts:
     """What the card says that is not in the run's config or its metrics."""
 
@@ -48,8 +56,7 @@ class CardFacts:
     licence: dict[str, str] = field(default_factory=dict)  # the Hub's keys: license, license_name and license_link
     licence_is_targets: bool = False
     verdict: Verdict | None = None
-    speed_ups: Sequence[SpeedUp] = ()  # by rising concurrency
-    bench_setting: str = ""
+    benchmark: Benchmark | None = None
     serving_flags: Sequence[str] = ()
 
 
@@ -83,7 +90,7 @@ def model_card(
             f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It works only together with its target.",
             _serving(config, spec, model, facts),
             "## Speed-up",
-            _speed_ups(facts),
+            _speed_ups(facts.benchmark),
             "## Scores",
             _scores(metrics, step),
             _verdict(facts.verdict, step, is_warm_start=bool(config.drafter.init)),
@@ -117,22 +124,23 @@ def _serving(config: Config, spec: DrafterSpec, model: str, facts: CardFacts) ->
         if facts.repository:  # vLLM takes a template only from a local file.
             commands.append(["hf", "download", name, TEMPLATE_FILE, "--local-dir", "."])
             serving = serving.model_copy(update={"chat_template_file": TEMPLATE_FILE})
-    speculation = speculative_config(name, spec, facts.speed_ups[0].speculative_tokens if facts.speed_ups else None)
+    tokens, options = (facts.benchmark.tokens, facts.benchmark.options) if facts.benchmark else (None, {})
+    speculation = speculative_config(name, spec, tokens, **options)
     commands.append(["vllm", "serve", model, *speculation, *serving.vllm_flags(), *facts.serving_flags])
     block = "\n".join(["```sh", *map(shlex.join, commands), "```"])
     return block if facts.repository else f"{block}\n\nReplace `{name}` with this folder, or with its name on the Hub."
 
 
-def _speed_ups(facts: CardFacts) -> str:
-    if not facts.speed_ups:
+def _speed_ups(benchmark: Benchmark | None) -> str:
+    if not benchmark:
         return "Its speed-up has not been measured. `draftline bench` measures it in vLLM."
     rows = [
         f"| {row.concurrency} | {row.speculative_tokens} | {row.tokens_per_second:,.1f} | {row.speed_up:.2f} |"
-        for row in facts.speed_ups
+        for row in benchmark.speed_ups
     ]
     return "\n".join(
         [
-            f"The speed-up is over the same server with no speculation. {facts.bench_setting}",
+            f"The speed-up is over the same server with no speculation. {benchmark.setting}",
             "",
             "| requests at a time | num_speculative_tokens | tokens/s | speed-up |",
             "|---|---|---|---|",

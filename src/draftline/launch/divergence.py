@@ -1,8 +1,10 @@
 """Prepares a run whose loss has diverged, so that it can be resumed with a lower learning rate."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import median
 
 from draftline.errors import RunFailed
 from draftline.jobs.job import Job
@@ -10,7 +12,8 @@ from draftline.runs.checkpoints import set_aside, step_of
 from draftline.runs.folder import RunFolder
 
 _DIVERGED = re.compile(r"(.* is not finite at step [1-9].*?) Try a lower train\.lr")
-_BLOWN_UP = 3  # A loss that is this many times the first step's comes from weights that have already diverged.
+# A loss that is this many times the median of the recent sound ones comes from weights that have already diverged.
+_BLOWN_UP, _RECENT_STEPS = 3, 100
 _HIGHEST_ADVISED_LR = 6e-4
 
 
@@ -33,10 +36,13 @@ def recovering_from_divergence(job: Job) -> Iterator[None]:
 def _set_aside_diverged(folder: RunFolder) -> list[int]:
     """Renames the checkpoints after which no step had a sound loss. Returns their steps."""
     losses = {line["step"]: line["loss"] for line in folder.metrics.read() if line.get("loss") is not None}
-    if 1 not in losses:  # Without it, nothing shows which losses are sound.
+    if not losses:
         return []
-    # A step's loss is computed before its update, so it tells about the weights of the step before.
-    last_sound = max(step for step, loss in losses.items() if loss <= _BLOWN_UP * abs(losses[1])) - 1
+    sound, last_sound = deque[float](maxlen=_RECENT_STEPS), 0
+    for step, loss in losses.items():
+        if not sound or loss <= _BLOWN_UP * median(sound):
+            sound.append(abs(loss))
+            last_sound = step - 1  # A step's loss is computed before its update, with the weights of the step before.
     diverged = [path for path in folder.checkpoints() if step_of(path) > last_sound]
     for path in diverged:
         set_aside(path, "diverged")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.drafter.spec import DrafterSpec
+from draftline.evaluation.bench.parsers import parser_flags
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
@@ -44,5 +45,5 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
 
 def serve_command(job: Job) -> list[str]:
     drafter, spec = job.folder.trained_drafter() or job.folder.drafter, DrafterSpec.of(job.config, job.target)
-    flags = [*speculative_config(str(drafter), spec), *job.serving.vllm_flags(), *serving_flags(job.target)]
-    return ["vllm", "serve", job.target.name, *flags]
+    flags = [*speculative_config(str(drafter), spec), *job.serving.vllm_flags(), *parser_flags(job)]
+    return ["vllm", "serve", job.target.name, *flags, *serving_flags(job.target)]
