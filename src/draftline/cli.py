@@ -169,13 +169,26 @@ def plan(
     run_dir: Annotated[
         Path | None, typer.Option("--from", help="A run to plan from. Default: the job's own, or the target's latest.")
     ] = None,
+    gpu: Annotated[str | None, typer.Option(help="Plan for this card, such as H100, with no GPU and no run.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="How many such cards the node has.")] = None,
+    price: Annotated[float | None, typer.Option(help="The price of one GPU for one hour.")] = None,
+    bandwidth: Annotated[float | None, typer.Option(help="GB/s between the GPUs, as the doctor reports.")] = None,
+    row_tokens: Annotated[int | None, typer.Option(help="A row's mean length, with its response.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Estimate the job's hours from a test run, and find its best GPU split, passes and anchor budget."""
+    """Estimate the job's hours and find its best settings, from a test run or for a named GPU."""
     from draftline.commands.plan import plan
 
     with redirect_stdout(sys.stderr):
-        advice = plan(_load(config, overrides), run_dir)
+        advice = plan(
+            _load(config, overrides),
+            run_dir,
+            gpu=gpu,
+            gpus=gpus,
+            price=price,
+            bandwidth=bandwidth,
+            row_tokens=row_tokens,
+        )
     print(json.dumps(advice.as_json()) if as_json else advice)
 
 

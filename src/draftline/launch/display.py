@@ -61,11 +61,10 @@ class Display:
 
     def banner(self) -> None:
         config, target = self.job.config, self.job.target
-        kind = "hybrid" if target.hybrid else "dense"
         parameters = DrafterSpec.of(config, target).parameters
         self._print_and_record(
             f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
-            f"({kind}, {target.layers} layers of width {target.hidden_size})\n"
+            f"({target.kind}, {target.layers} layers of width {target.hidden_size})\n"
         )
         sections = config.model_dump(mode="json", exclude={"bench"})
         sections["handoff"]["quota"] = config.handoff.quota.human_readable()
