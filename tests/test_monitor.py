@@ -51,6 +51,22 @@ STEP = {
     "served_tokens": 70,
     "serving_seconds": 1,
 }
+# A heartbeat wrote this while a small job's server and trainer shared a real GPU.
+RECORDED_GAUGES = {
+    "format": 1,
+    "host": "vm",
+    "gpus": [
+        {
+            "label": "0 (shared)",
+            "name": "NVIDIA H100 80GB HBM3",
+            "used_bytes": 20117454848,
+            "total_bytes": 85017493504,
+            "load": 0.14,
+        }
+    ],
+    "volume_bytes": 95297520,
+    "quota_bytes": 4294967296,
+}
 
 
 def made_up_run(path, steps=50, **status):
@@ -82,9 +98,9 @@ def save_best(folder, step):
     Manifest(step=step, data_fingerprint="", settings={}, acceptance_length=score).write(folder.checkpoint(step))
 
 
-def beat(folder, age=0, volume_bytes=2**30):
+def beat(folder, age=0):
     gpu = GpuReading(label="2 (trainer)", name="A card", used_bytes=2**35, total_bytes=2**36, load=0.97)
-    gauges = Gauges(time=time.time() - age, host="", gpus=[gpu], volume_bytes=volume_bytes, quota_bytes=2**32)
+    gauges = Gauges(time=time.time() - age, host="", gpus=[gpu], volume_bytes=2**30, quota_bytes=2**32)
     folder.gauges("trainer").parent.mkdir(exist_ok=True)
     folder.gauges("trainer").write_text(gauges.model_dump_json())
 
@@ -260,7 +276,7 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
 
 
 @pytest.mark.slow
-def test_a_live_page_stays_still_keeps_a_selection_and_overlays_another_run(tmp_path, dense, browser):
+def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_run(tmp_path, dense, browser):
     job = small_job(tmp_path, dense)
     folder, other = made_up_run(job.folder.path, steps=300, acceptance_length=3), made_up_run(tmp_path / "<b>other")
     folder.write_config(job.config)
@@ -289,8 +305,10 @@ def test_a_live_page_stays_still_keeps_a_selection_and_overlays_another_run(tmp_
 
         page.evaluate("getSelection().selectAllChildren(document.querySelector('#run-log'))")
         folder.log("run").write_text("The first line\nThe second line\n")
-        beat(folder, volume_bytes=25 * 2**20)
-        expect(page.locator("#sides")).to_contain_text("25 MiB of 4 GiB")
+        folder.gauges("trainer").parent.mkdir()
+        folder.gauges("trainer").write_text(json.dumps(RECORDED_GAUGES | {"time": time.time()}))
+        expect(page.locator("#gpus")).to_have_text("0 (shared) NVIDIA H100 80GB HBM3Load14%Memory18.7 of 79.2 GiB")
+        expect(page.locator("#sides")).to_contain_text("91 MiB of 4 GiB")
         assert page.evaluate("String(getSelection())") == "The first line"
 
 
