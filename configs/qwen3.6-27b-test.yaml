@@ -25,7 +25,7 @@ data:
   max_new_tokens: 7168
 server:
   engine: vllm
-  tensor_parallel: 2  # SERVER_GPUS in .env overrides this
+  gpus: [0, 1]  # Each gets its own server. SERVER_GPUS in .env overrides this.
   port: 8000
   extra_args: []
   env: {}

@@ -35,7 +35,7 @@ data:
   validation_tokens: 131072
 server:
   engine: vllm
-  tensor_parallel: 2  # SERVER_GPUS in .env overrides this
+  gpus: [0, 1]  # Each gets its own server. SERVER_GPUS in .env overrides this.
   port: 8000
   extra_args: []
   env: {}

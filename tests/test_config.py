@@ -96,6 +96,7 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
     job = resolve(parse_config({"target": {"model": str(dense)}, "run": {"dir": tmp_path}}), Placement((), ()))
     unset = {key for key, value in job.config.flat().items() if value is None}
     assert unset == {
+        "server.gpu_memory_utilization",
         *("target.chat_template", "target.revision", "server.text_sequences", "data.temperature"),
         *("drafter.init", "data.max_samples", "data.thinking", "server.port", "server.gpus", "handoff.offline"),
         *("train.gpus", "train.max_steps", "monitor.wandb"),
@@ -122,7 +123,7 @@ def test_vllm_leaves_room_on_a_lone_gpu(tmp_path, monkeypatch, dense):
     monkeypatch.setattr(machine, "visible_gpus", lambda: ("3",))
     config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server={"engine": "vllm"}))
     together, alone = (resolve(config, Placement.of(config, flag)).config for flag in (True, False))
-    assert (together.server.extra_args, alone.server.extra_args) == (("--gpu-memory-utilization=0.4",), ())
+    assert (together.server.gpu_memory_utilization, alone.server.gpu_memory_utilization) == (0.4, None)
 
 
 def test_the_node_s_settings_stand_between_the_config_and_the_command_line(tmp_path, monkeypatch, dense):

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import socket
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import httpx
 import huggingface_hub
@@ -15,14 +17,16 @@ import pytest
 import torch
 
 import targets
-from commands import draftline, write_config
-from draftline.config import load_config
+from commands import draftline, small_config, write_config
+from draftline.config import load_config, parse_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
+from draftline.jobs.layout import fit_to_gpus
 from draftline.launch.admission import admit
 from draftline.launch.doctor import gpus, host, memory
-from draftline.launch.doctor.all_reduce import Probe
+from draftline.launch.doctor.all_reduce import Probe, traffic_finding
 from draftline.launch.doctor.run import doctor
+from draftline.server import vllm_engine
 from draftline.system import machine
 from draftline.system.processes import Child
 from draftline.target import files
@@ -82,7 +86,7 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
     doctor(*admitted(), verbose=True)
     report = capsys.readouterr().out
     assert "0,1 for the server and 2,3,4,5,6,7 for the trainer, all free" in report
-    assert len(re.findall(r"^ok ", report, re.M)) == 12
+    assert len(re.findall(r"^ok ", report, re.M)) == 11
     assert "warn all_reduce     Not checked." in report
 
 
@@ -92,14 +96,14 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
         ({"gpus": 4}, ["train.gpus=[2,3,4,5]"], "names GPU 4,5, and this machine offers 0,1,2,3", "TRAINER_GPUS"),
         ({"gpus": 0}, ["train.gpus=[2]"], "none is usable here", "make demo"),
         ({}, ["server.gpus=[0,1]", "train.gpus=[1,2]"], "both have GPU 1", "its own"),
-        ({}, ["server.gpus=[0,1,2]"], "lists more than server.tensor_parallel", "null"),
+        ({}, ["server.gpus=[0,1,2]", "server.tensor_parallel=2"], "lists more than server.tensor_parallel", "null"),
         ({"used": {3: 40 * GIB}}, [], r"GPU 3 has 40.0 GiB in use, by process \d+ \(.+\)", "End that"),
         ({"cuda": 12080}, [], "runs CUDA 12, and torch is built for CUDA 13", "driver 580"),
         ({"vllm": "0.20.1"}, [], "refuses a hybrid", "make build"),
-        ({"vllm": "0.30.0+cu130"}, [], "leaks cache blocks", "make build"),
-        ({}, ["server.tensor_parallel=3"], "do not split over 3", "GPUs: 1, 2, 4, 8."),
+        ({"vllm": "0.30.0+cu130"}, ["server.replicas=1"], "leaks cache blocks", "make build"),
+        ({}, ["server.gpus=[0,1,2]", "server.tensor_parallel=3"], "do not split over 3", "GPUs: 1, 2, 4, 8."),
         ({"gpu": 32 * GIB}, [], "server needs about .* 26.0 GiB of weights", "more GPUs"),
-        ({}, ["data.max_tokens=32000"], "GiB of KV cache for data.max_tokens", "lower data.max_tokens"),
+        ({"gpu": 48 * GIB}, ["data.max_tokens=32000"], "GiB of KV cache for data.max_tokens", "lower data.max_tokens"),
         ({}, ["train.pack_anchors=8192"], "trainer needs about", "Lower train.pack_anchors"),
         ({"ram": 64 * GIB}, [], "64.0 GiB of it for states", "Lower handoff.quota"),
         ({"free": {"draftline": GIB}}, [], "for a quota of 64.0 GiB", "on a fast disk"),
@@ -126,12 +130,63 @@ def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):
     assert (job.config.server.tensor_parallel, job.config.train.workers) == (1, 6)
 
 
-def test_the_kv_model_covers_what_vllm_needs_for_the_reference_job(admitted):
-    """On one GPU, vLLM 0.32 reported that a cache of 16G holds 14,890 tokens of this target in extraction mode."""
-    job, _ = admitted("server.gpus=[0]", "server.tensor_parallel=1", "data.max_tokens=4160")
-    measured = 4160 * 16e9 / 14_890
-    # With less, the doctor passes a server that can't start. With much more, it refuses one that can.
-    assert measured <= memory.kv_bytes(job) < 2.5 * measured
+@pytest.mark.parametrize(
+    ("gpu", "overrides", "layout"),
+    [
+        (96, [], (2, 1, 6)),
+        (96, ["data.max_tokens=16384"], (2, 1, 6)),
+        (96, ["server.gpus=[0,1,2]"], (3, 1, 5)),
+        (96, ["server.replicas=1"], (1, 2, 6)),
+        (64, ["server.gpus=[0,1,2,3]"], (2, 2, 4)),
+        (64, ["server.extra_args=[--quantization=fp8]"], (2, 1, 6)),
+    ],
+)
+def test_each_server_takes_the_fewest_gpus_that_hold_it(node, admitted, gpu, overrides, layout):
+    node.gpu = gpu * GIB
+    job, placement = admitted(*overrides)
+    doctor(job, placement, verbose=False)
+    assert (job.config.server.replicas, job.config.server.tensor_parallel, job.config.train.workers) == layout
+
+
+@pytest.mark.parametrize(
+    ("count", "gpu", "workers", "take_turns"),
+    [(1, 96, 1, True), (1, 140, 1, False), (2, 96, 1, False), (4, 96, 3, False)],
+)
+def test_the_reference_job_suits_one_two_and_four_gpus(node, admitted, capsys, count, gpu, workers, take_turns):
+    node.gpus, node.gpu = count, gpu * GIB
+    job, placement = admitted("server.gpus=[0]")
+    doctor(job, placement, verbose=False)
+    assert (job.config.train.workers, job.config.server.take_turns) == (workers, take_turns)
+    assert ("raise handoff.quota" in capsys.readouterr().out) == take_turns
+    flags = [flag for flag in vllm_engine.arguments(job) if flag.startswith("--gpu-memory")]
+    assert flags == {(1, 96): ["--gpu-memory-utilization=0.92"], (1, 140): [ANY]}.get((count, gpu), [])
+    assert "--gpu-memory" not in str(vllm_engine.arguments(job.with_values(memory.text_layout(job))))
+
+
+def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_refused(node, admitted):
+    node.gpus = 1
+    job, placement = admitted("server.gpus=[0]")
+    asked = job.config.with_values({"server.gpu_memory_utilization": None, "drafter.init": "owner/drafter"})
+    warm = fit_to_gpus(replace(job, config=asked), asked, placement)
+    doctor(warm, placement, verbose=False)
+    assert 0.7 < warm.config.server.gpu_memory_utilization < 0.8
+    with pytest.raises(BadInput, match=r"(?s)The trainer needs .* server\.take_turns=true"):
+        doctor(*admitted("server.gpus=[0]", "server.take_turns=false"), verbose=False)
+
+
+def test_a_small_target_keeps_its_share_of_one_gpu_in_every_stage_if_its_cache_is_fixed(node, tmp_path, dense):
+    node.gpus, server = 1, {"engine": "vllm", "extra_args": ["--kv-cache-memory-bytes=4G"]}
+    job, _ = admit(parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server=server)), "own")
+    assert not job.config.server.take_turns
+    for stage in (job, job.with_values(memory.text_layout(job))):
+        assert "--gpu-memory-utilization=0.4" in vllm_engine.arguments(stage)
+
+
+def test_a_measured_bandwidth_becomes_the_time_of_a_step_s_traffic(admitted):
+    """The drafter's 1.73B weights are reduced and gathered in bf16, and each of six workers owns a sixth."""
+    assert (
+        "sends 5.77 GB over each of the trainer's links, in about 0.38 s" in traffic_finding(admitted()[0], 15e9).text
+    )
 
 
 def test_the_disk_is_checked_for_the_checkpoints_that_exist_at_once(node, admitted):
@@ -183,4 +238,5 @@ def test_a_real_all_reduce_passes_hangs_or_fails(tmp_path, ranks, size, device, 
     finally:
         probe.stop()
     assert text in finding.text
+    assert bool(re.search(r"at [\d.]+ GB/s", finding.text)) == (text == "right sum")
     assert ("NCCL_P2P_DISABLE=1" in finding.fix) == (text != "right sum")

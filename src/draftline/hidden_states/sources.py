@@ -269,8 +269,8 @@ class PairedServer(StateSource):
             self._started = True
 
     def stop(self) -> None:
-        """Stops a text-only server, and waits until it has left the port that the hidden-state server will use."""
-        if self._started and self._overrides:
+        """Stops a server that is text-only or takes turns, and waits until it has left its port to the next one."""
+        if self._started and (self._overrides or self.job.config.server.take_turns):
             self._send_request("")
             deadline = time.monotonic() + PATIENCE_SECONDS
             while any(client.is_ready() for client in self._servers) and time.monotonic() < deadline:

@@ -12,6 +12,7 @@ from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, VOLUME_OVER_DEFAULT_QUOTA, Job, unfit_for_fp8, volume_dir
+from draftline.jobs.layout import fit_to_gpus
 from draftline.jobs.placement import Placement
 from draftline.jobs.warm_start import adopt_init, fill_training_defaults
 from draftline.runs.folder import RunFolder
@@ -30,15 +31,13 @@ def resolve(config: Config, placement: Placement) -> Job:
     target = read_target(config.target_name, config.target.trust_remote_code, config.target.revision)
     config, init_notice = adopt_init(_with_original_defaults(config), target)
     config, replay_notice = fill_training_defaults(config, target)
+    asked = config
     notice, serving = " ".join(filter(None, (init_notice, replay_notice))) or None, ServingSettings.of(config)
     device = config.run.device or ("cuda" if placement.server or placement.trainer else "cpu")
     cuda = device == "cuda"
     engine = config.server.engine or ("vllm" if cuda and machine.installed("vllm") else "transformers")
     in_bf16 = cuda or (engine == "vllm" and target.hybrid)  # vLLM has no fp32 kernels for DeltaNet.
     replicas, tensor_parallel = config.server.split(can_share_a_target=cuda and engine == "vllm")
-    extra_args = config.server.extra_args
-    if engine == "vllm" and placement.shared and not any(arg.startswith("--gpu-memory") for arg in extra_args):
-        extra_args += ("--gpu-memory-utilization=0.4",)  # By default, vLLM leaves no memory for the trainer.
     cache_dir = config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftline")
     config = config.model_copy(
         update={
@@ -69,13 +68,12 @@ def resolve(config: Config, placement: Placement) -> Job:
             "server.engine": engine,
             "server.tensor_parallel": tensor_parallel,
             "server.replicas": replicas if cuda else config.server.replicas or 1,
-            "server.extra_args": extra_args,
             "server.dtype": config.server.dtype or ("bfloat16" if in_bf16 else "float32"),
         }
     )
     job = Job(config.model_copy(update={"train": _resolve_train(Job(config, target), placement)}), target, notice)
     _check_against_target(job)
-    return job
+    return fit_to_gpus(job, asked, placement)
 
 
 def _resolve_path(entry: str | Source) -> str | Source:

@@ -44,7 +44,11 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         done=done,
     )
     with trackers(job, done):
-        if cluster:
+        if job.config.server.take_turns:
+            from draftline.launch.turns import train_in_turns  # It imports torch, which takes seconds.
+
+            train_in_turns(context, plan, args, gpus)
+        elif cluster:
             _run_on_cluster(context, cluster, args, gpus)
         else:
             run_workers(args, gpus, context.tick, display.say)

@@ -31,6 +31,7 @@ from draftline.train.loader import BatchLoader
 from draftline.train.loop import Loop
 from draftline.train.plan import DataPlan
 from draftline.train.provider import StateProvider
+from draftline.train.turn import TurnProvider
 from draftline.train.zero import ZeroEngine, join_workers
 
 
@@ -63,7 +64,9 @@ def assemble(args: WorkerArgs) -> Loop:
     plan, dtype = DataPlan(job, Corpus(Path(args.corpus), args.more_corpora)), torch.bfloat16 if cuda else torch.float32
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
-    provider = StateProvider(plan, shared) if args.rank == 0 else None
+    provider, stop_requested = None, Event()
+    if args.rank == 0:
+        provider = TurnProvider(args.turn, stop_requested) if args.turn else StateProvider(plan, shared)
 
     logger.advance(Phase.STARTING, "building the drafter")
     spec = DrafterSpec.of(config, job.target)
@@ -89,7 +92,7 @@ def assemble(args: WorkerArgs) -> Loop:
     if args.done:
         logger.advance(Phase.STARTING, f"loading the checkpoint of step {args.done:,}")
         load_checkpoint(job.folder.checkpoint(args.done), engine, args.done)
-    return Loop(job, plan, loader, engine, args.data_fingerprint, Event(), provider)
+    return Loop(job, plan, loader, engine, args.data_fingerprint, stop_requested, provider)
 
 
 def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:

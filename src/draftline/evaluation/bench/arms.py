@@ -65,6 +65,8 @@ class Setup:
         config = config.with_values(
             {"server.engine": "vllm", "server.urls": (), "handoff.offline": None, "drafter.init": None}
         )
+        if not config.server.tensor_parallel:  # Only one server is started, so it takes all the listed GPUs.
+            config = config.with_values({"server.replicas": config.server.replicas or 1})
         where = placement.Placement.of(config, together=False)
         preflight.check_server_machine(config, where)
         job, notes = resolve(config, where), []
