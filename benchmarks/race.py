@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="with room for all the hidden states")
     parser.add_argument("--peer", default="", help="further flags for speculators' trainer")
     parser.add_argument("--until", choices=("draftline", "speculators", "curves"), help="stop after this stage")
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     out = given.out.resolve()
     states, peer = out / "states", out / "speculators"
     settings = [f"run.dir={out}/draftline", f"handoff.offline={states}", *given.overrides]
