@@ -33,6 +33,8 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
                 cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), f"replica-{index}").expanduser()
                 env = node.without_settings(os.environ) | placement.environment(replica_gpus)
                 env["VLLM_CACHE_ROOT"] = str(cache)
+                if volume := node.volume():  # By this, a replica knows that it is inside the stack.
+                    env["DRAFTLINE_VOLUME"] = str(volume)
                 command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
                 start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
                 report = hang_report(job.folder, port)
