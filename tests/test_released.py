@@ -19,6 +19,8 @@ from safetensors.torch import load_file
 from commands import draftline, read_metrics, small_job
 from drafters import small_spec
 from draftline import api
+from draftline.commands.continue_run import continued_config
+from draftline.launch.restart import Restart
 from draftline.config.load import KEYS
 from draftline.jobs.resume import HARMLESS_KEYS, check_settings
 from draftline.launch.admission import admit
@@ -70,6 +72,11 @@ def test_a_released_run_is_shown_exported_and_evaluated_on_its_regenerated_file(
     (original,) = api.evaluate(["run/drafter"], model="./target", **options)
     assert exported.prompts == 8
     assert (exported.tokens, exported.rounds) == (original.tokens, original.rounds)
+
+
+def test_a_released_run_that_has_finished_is_left_alone_and_continues_with_its_own_split(stored):
+    assert Restart.check(admit(api.load_config("job.yaml"), "own")[0]).is_finished
+    assert continued_config(Path("run"), Path("more"), None, []).data.split == "seeded"
 
 
 def test_a_key_that_a_checkpoint_lacks_means_the_behaviour_of_its_release(stored, monkeypatch):

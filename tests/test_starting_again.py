@@ -211,15 +211,13 @@ def test_a_resumed_run_shows_its_checkpoint_s_figures_while_it_loads(config, run
 def test_after_a_divergence_the_advice_resumes_from_the_last_sound_checkpoint(config, run):
     job, _ = admit(load_config(config), "own")
     *_, sound, spoilt = run.checkpoints()
-    lines = [
-        line | {"loss": 1e9} if "loss" in line and line["step"] > step_of(sound) + 2 else line
-        for line in run.metrics.read()
-    ]
+    lines = run.metrics.read()  # The loss blows up once, and then looks ordinary again, as that of a dead network does.
+    next(line for line in lines if line["step"] == step_of(sound) + 2)["loss"] = 1e9
     write_rows(run.metrics.path, lines)
     with pytest.raises(BadInput, match=r"train\.lr was"):
         check_settings(job.with_values({"train.lr": 1e-4}), run.latest_checkpoint())
     with pytest.raises(RunFailed, match=f"from step {step_of(spoilt)} on") as failure, recovering_from_divergence(job):
-        raise RunFailed("The held-out loss is not finite at step 99. Try a lower train.lr.")
+        raise RunFailed(f"The held-out loss is not finite at step {step_of(spoilt) + 9}. Try a lower train.lr.")
     with pytest.raises(BadInput, match=r"train\.lr was"):
         check_settings(job.with_values({"train.lr": 1}), run.latest_checkpoint())
 

@@ -11,6 +11,7 @@ from draftline.config import Config, load_config
 from draftline.config.load import load_for_node
 from draftline.errors import BadInput
 from draftline.jobs.job import volume_dir
+from draftline.runs.checkpoints import BEHAVIOUR_BEFORE_KEY
 from draftline.runs.folder import RunFolder
 from draftline.system import node
 
@@ -32,6 +33,8 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
     values |= {"train.min_steps": steps, "train.max_steps": steps}
     if old.handoff.dir == volume_dir(old.with_values({"handoff.dir": None})):
         values["handoff.dir"] = None
+    if not old.data.split and not any(override.startswith("data.files=") for override in overrides):
+        values["data.split"] = BEHAVIOUR_BEFORE_KEY["data.split"]  # The same conversations then stay held out.
     is_sampled = old.data.max_samples or any(source.count or source.weight for source in old.data.sources)
     if old.data.split == "content" and not is_sampled:  # The seed then chooses only the order and the anchors.
         values["run.seed"] = old.run.seed + 1

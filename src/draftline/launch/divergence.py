@@ -5,15 +5,16 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
+from typing import Any
 
 from draftline.errors import RunFailed
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import set_aside, step_of
 from draftline.runs.folder import RunFolder
 
-_DIVERGED = re.compile(r"(.* is not finite at step [1-9].*?) Try a lower train\.lr")
-# A loss that is this many times the median of the recent sound ones comes from weights that have already diverged.
-_BLOWN_UP, _RECENT_STEPS = 3, 100
+_DIVERGED = re.compile(r"(.* is not finite at step ([1-9]\d*).*?) Try a lower train\.lr")
+_BLOWN_UP = 3  # A step is bad if its loss is this many times the median of the recent good ones.
+_RECOVERY_STEPS = 100  # A run has recovered from a bad step after this many good ones.
 _HIGHEST_ADVISED_LR = 6e-4
 
 
@@ -26,24 +27,38 @@ def recovering_from_divergence(job: Job) -> Iterator[None]:
             raise
         job.folder.diverged.touch()
         cause, train = found[1], job.config.train
-        if steps := _set_aside_diverged(job.folder):
+        if steps := _set_aside_diverged(job.folder, int(found[2])):
             cause += f" The checkpoints from step {steps[0]:,} on had already diverged, and are now named diverged-*."
         remedy = f"Add train.lr={min(train.lr / 3, _HIGHEST_ADVISED_LR):.2g} to the command, or another lower rate."
         remedy += " If it fails again, add train.fp8=false too." * train.fp8
         raise RunFailed(f"{cause}\nWhat to do: {remedy}") from None
 
 
-def _set_aside_diverged(folder: RunFolder) -> list[int]:
-    """Renames the checkpoints after which no step had a sound loss. Returns their steps."""
-    losses = {line["step"]: line["loss"] for line in folder.metrics.read() if line.get("loss") is not None}
-    if not losses:
-        return []
-    sound, last_sound = deque[float](maxlen=_RECENT_STEPS), 0
-    for step, loss in losses.items():
-        if not sound or loss <= _BLOWN_UP * median(sound):
-            sound.append(abs(loss))
-            last_sound = step - 1  # A step's loss is computed before its update, with the weights of the step before.
-    diverged = [path for path in folder.checkpoints() if step_of(path) > last_sound]
+def _set_aside_diverged(folder: RunFolder, failed_at: int) -> list[int]:
+    """Renames the checkpoints that hold diverged weights, and returns their steps."""
+    # A step's loss is computed before its update, so the weights of the step before it were already bad.
+    first_bad = _start_of_divergence(folder.metrics.read(), failed_at) - 1
+    diverged = [path for path in folder.checkpoints() if step_of(path) >= first_bad]
     for path in diverged:
         set_aside(path, "diverged")
     return list(map(step_of, diverged))
+
+
+def _start_of_divergence(metrics: list[dict[str, Any]], failed_at: int) -> int:
+    """Returns the first of the bad steps that led to the failure.
+
+    A few ordinary losses between them are no recovery, because weights that overflow give a uniform guess.
+    """
+    recent, bad = deque[float](maxlen=_RECOVERY_STEPS), []
+    for line in metrics:
+        if "loss" not in line or (line["loss"] is None and line.get("skipped_documents")):
+            continue
+        loss = line["loss"]
+        if loss is None or not line.get("gradient_norm") or (recent and loss > _BLOWN_UP * median(recent)):
+            bad.append(line["step"])
+        else:
+            recent.append(abs(loss))
+    start = failed_at
+    while bad and start - bad[-1] <= _RECOVERY_STEPS:
+        start = bad.pop()
+    return start
