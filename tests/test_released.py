@@ -20,10 +20,10 @@ from commands import draftline, read_metrics, small_job
 from drafters import small_spec
 from draftline import api
 from draftline.commands.continue_run import continued_config
-from draftline.launch.restart import Restart
 from draftline.config.load import KEYS
 from draftline.jobs.resume import HARMLESS_KEYS, check_settings
 from draftline.launch.admission import admit
+from draftline.launch.restart import Restart
 from draftline.runs.checkpoints import BEHAVIOUR_BEFORE_KEY
 from draftline.target.config import read_target
 from draftline.train.optimizers import OPTIMIZERS
