@@ -125,13 +125,25 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_
     assert format_for(DrafterSpec.of(job.config, job.target), job.target) == "z-lab"
 
 
-def test_a_warm_start_has_its_own_rate_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
-    def rate(name, **drafter):
-        return small_job(tmp_path / name, dense, drafter=drafter, train={"lr": None}).config.train.lr
+def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
+    def recipe(name, train=(), **drafter):
+        train = small_job(tmp_path / name, dense, drafter=drafter, train={"lr": None, **dict(train)}).config.train
+        return train.optimizer, train.lr
 
-    assert rate("warm", init=init) < rate("scratch") == 6e-4
+    assert recipe("scratch") == ("muon", 3e-3)
+    assert recipe("scratch", {"optimizer": "adamw"}) == ("adamw", 6e-4)
+    assert recipe("scratch", {"lr": 5e-4}) == ("adamw", 5e-4)
+    assert recipe("warm", init=init) == ("adamw", 1e-4)
     save_manifest(small_job(tmp_path / "begun", dense, drafter={"init": init}, train={"lr": 6e-4}))
-    assert rate("begun", init=init) == 6e-4
+    assert recipe("begun", init=init) == ("adamw", 6e-4)
+    save_manifest(small_job(tmp_path / "with-muon", dense, train={"lr": None}))
+    assert recipe("with-muon", {"lr": 1e-3}) == ("muon", 1e-3)
+
+
+def test_a_wider_drafter_gets_a_lower_rate_for_muon(tmp_path, dense):
+    config = parse_config(small_config(tmp_path, dense, train={"lr": None}))
+    target = replace(read_target(str(dense)), hidden_size=5120)
+    assert fill_training_defaults(config, target)[0].train.lr == 1e-3
 
 
 @pytest.mark.parametrize(("width", "rate"), [(64, 1e-4), (576, 1e-4), (5120, 1.1e-5)])

@@ -278,7 +278,7 @@ class TrainConfig(Section):
     position_weights: Literal["dpace", "decay"] = "dpace"
     decay_gamma: PositiveFloat = AUTO
     dpace_alpha: Share = 0.5
-    optimizer: Annotated[str, _key_of(OPTIMIZERS)] = "adamw"
+    optimizer: Annotated[str, _key_of(OPTIMIZERS)] = AUTO
     lr: PositiveFloat = AUTO
     upgrade_lr: PositiveFloat | None = None  # `jobs.warm_start` fills it in for an upgrade.
     warmup_share: Share = 0.04

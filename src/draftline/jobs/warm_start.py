@@ -18,8 +18,9 @@ from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.files import read_weights
 
-# docs/performance.md has the sweep from which a warm start's defaults come.
+# docs/performance.md has the sweeps from which these defaults come.
 FROM_SCRATCH_LR, WARM_START_LR = 6e-4, 1e-4
+_MUON_FROM_SCRATCH_LR = 3e-3
 _UPGRADE_LR = 2e-3
 REPLAY_SHARE = 0.25
 _SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
@@ -70,8 +71,8 @@ def _upgraded(config: Config, target: Target) -> Config:
     return config.with_values({"drafter.options": architecture.upgrade_options | given, "train.upgrade_lr": upgrade_lr})
 
 
-def _for_width(lr: float, target: Target) -> float:
-    return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size):.2g}")
+def _for_width(lr: float, target: Target, power: float = 1) -> float:
+    return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size) ** power:.2g}")
 
 
 def drafter_in(name: str) -> str:
@@ -92,13 +93,23 @@ def is_local_start(config: Config) -> bool:
 
 
 def fill_training_defaults(config: Config, target: Target) -> tuple[Config, str | None]:
-    """Chooses the learning rate and the old data to replay. Returns the config, and what the user should be told."""
+    """Chooses the optimizer, its rate and the old data to replay. Returns the config, and any notice for the user."""
     data, init, notice = config.data, config.drafter.init, None
     if data.replay_files is None and data.replay_share != 0 and init and (earlier := RunFolder.containing(init)):
         data, notice = _replay_of(earlier, data)
     data = data.filled(replay_files=()).filled(replay_share=REPLAY_SHARE if data.replay_files else 0.0)
-    train = config.train.filled(lr=_for_width(WARM_START_LR, target) if init else FROM_SCRATCH_LR)
+    # A rate that is given with no optimizer is taken to be AdamW's, because the two optimizers need different rates.
+    train = config.train.filled(optimizer="adamw" if init or config.train.lr else "muon")
+    train = train.filled(lr=_default_lr(train.optimizer, target, is_warm=bool(init)))
     return config.model_copy(update={"data": data, "train": train}), notice
+
+
+def _default_lr(optimizer: str, target: Target, is_warm: bool) -> float:
+    if is_warm:
+        return _for_width(WARM_START_LR, target)
+    if optimizer == "muon":  # The spectral norm of its update grows with the square root of the width.
+        return _for_width(_MUON_FROM_SCRATCH_LR, target, power=0.5)
+    return FROM_SCRATCH_LR
 
 
 def _replay_of(earlier: RunFolder, data: DataConfig) -> tuple[DataConfig, str | None]:
