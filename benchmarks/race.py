@@ -1,8 +1,8 @@
 """Races draftline against speculators on one GPU, and then scores both drafters in vLLM.
 
-    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3 --epochs 12'
+    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3 --epochs 8'
 
-One vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
+vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
 training documents and the same drafter shape. Each one's clock counts its steps, with any wait for data, and leaves out
 starting, compiling, validating and saving. The same code scores both curves, on the same held-out documents.
 A stage whose results are in the folder is not repeated.
@@ -133,9 +133,10 @@ def main() -> None:
     parser.add_argument("--until", choices=("draftline", "speculators", "curves"), help="stop after this stage")
     given = parser.parse_intermixed_args()
     out = given.out.resolve()
-    states, peer = out / "states", out / "speculators"
-    settings = [f"run.dir={out}/draftline", f"handoff.offline={states}", *given.overrides]
+    text, states, peer = out / "regenerated.jsonl", out / "states", out / "speculators"
+    settings = [*given.overrides, f"run.dir={out}/draftline", f"handoff.offline={states}", f"data.files=[{text}]"]
     if not (states / "draftline.json").exists() or (states / ".incoming").exists():
+        draftline("regenerate", given.config, *given.overrides, f"--out={text}")
         draftline("extract", given.config, *settings)
     job = resolve(load_config(given.config, settings), Placement((), ("0",)))
     plan = DataPlan(job, prepare_corpus(job, None, print)[0])

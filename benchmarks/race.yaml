@@ -1,0 +1,23 @@
+# The job of race.py. The files are GSM8K's training and test questions, by Cobbe and others at OpenAI.
+target:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+drafter:
+  architecture: dflash2
+  layers: 5
+  block_size: 16
+data:
+  files: [gsm8k_train.jsonl]
+  max_tokens: 640
+  max_new_tokens: 256
+train:
+  passes: 8
+  batch_tokens: 8192
+  pack_tokens: 12288
+  pack_anchors: 1024
+  validate_every: 200
+  checkpoint_every: 100000
+bench:
+  prompts: [gsm8k_test.jsonl]
+  concurrency: [1, 32]
+  requests_per_stream: 16
+  extra_args: [--kv-cache-memory-bytes=2G, --gpu-memory-utilization=0.05]  # The servers share the GPU.
