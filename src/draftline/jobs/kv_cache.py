@@ -61,7 +61,8 @@ def recurrent_state_bytes(job: Job) -> int:
     target, itemsize = job.target, _itemsize(job)
     (key_heads, value_heads), (key_dim, value_dim) = target.linear_heads or (0, 0), target.linear_head_dims
     convolution = (2 * key_heads * key_dim + value_heads * value_dim) * target.linear_conv_size * itemsize
-    recurrence = value_heads * key_dim * value_dim * (4 if target.linear_state_in_fp32 else itemsize)
+    is_fp32 = target.linear_state_in_fp32 or job.config.run.device == "cpu"
+    recurrence = value_heads * key_dim * value_dim * (4 if is_fp32 else itemsize)
     return (convolution + recurrence) // job.config.server.tensor_parallel
 
 

@@ -87,6 +87,8 @@ def common_arguments(job: Job) -> list[str]:
         flags.append("--language-model-only")
     if job.config.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
+        if job.target.hybrid:  # vLLM forces this on some processors, so the cache is given that layout on all of them.
+            flags.append("--mamba-ssm-cache-dtype=float32")
     elif server.tensor_parallel > 1:
         flags += _NCCL_ONLY_FLAGS
     return flags
