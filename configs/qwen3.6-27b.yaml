@@ -21,7 +21,8 @@ data:
     - {hub: theblackcat102/evol-codealpaca-v1}
     # Tool calls: Glaive's, some 100,000 rows. Apache-2.0.
     - {hub: hiyouga/glaive-function-calling-v2-sharegpt}
-  # This many take about half a day. To train from scratch on all of them, set this and drafter.init to null.
+  # `draftline plan` models the hours that this many take on your node.
+  # To train from scratch on all of them, set this and drafter.init to null.
   max_samples: 100000
   # These say how the model is served, and are Qwen's own settings for thinking. Every stage follows them.
   thinking: true
