@@ -99,7 +99,8 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
         "server.gpu_memory_utilization",
         *("target.chat_template", "target.revision", "server.text_sequences", "data.temperature"),
         *("drafter.init", "data.max_samples", "data.thinking", "server.port", "server.gpus", "handoff.offline"),
-        *("train.gpus", "train.max_steps", "monitor.wandb"),
+        *("train.gpus", "train.max_steps", "train.upgrade_lr", "monitor.wandb"),
+        *("server.tool_call_parser", "server.reasoning_parser"),
     }
     job.folder.write_config(job.config)
     assert resolve(load_config(job.folder.config), Placement((), ())).config.flat() == job.config.flat()

@@ -97,7 +97,7 @@ def test_top_k_is_applied_before_top_p(top_p, top_k, kept):
 
 
 def test_at_a_temperature_validation_holds_drafts_to_the_sampled_text(job, step):
-    step.drafter.propose = lambda pack, hidden, head, greedy: torch.full_like(greedy, 9)
+    step.drafter.propose = lambda pack, drafted: torch.full_like(drafted.candidates[:, 0], 9)
     mask, states = np.ones(21, bool), torch.randn(21, 3, job.target.hidden_size)
     lengths = [
         measure(step, Packer(step.drafter.spec, 99, 99), [example]).acceptance_length

@@ -29,6 +29,8 @@ def join_workers(device: torch.device, rank: int, workers: int, rendezvous: str,
         torch.cuda.set_device(device)
     # We use none of DeepSpeed's own kernels. By default it probes for each, and compiles one of them on a CPU.
     deepspeed.ops.__compatible_ops__ = {}
+    # DeepSpeed warns of any optimizer that is not on its own list. Our tests hold ours to a plain training loop.
+    deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
     timeout = timedelta(seconds=patience_seconds)
     if (address := urlsplit(rendezvous)).scheme == "tcp":  # torchrun or the launcher hosts this store.
         store = distributed.TCPStore(str(address.hostname), int(address.port or 0), timeout=timeout)
