@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from draftline.commands.status import format_duration
-from draftline.config import load_config, parse_config
+from draftline.config import parse_config
 from draftline.data.printable import printable
 from draftline.errors import BadInput
 from draftline.jobs import preflight
@@ -66,7 +66,7 @@ class ComparedRun:
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
         status, checkpoint, best = folder.observe(), folder.latest_checkpoint(), best_of(folder.checkpoints())
-        config = parse_config(checkpoint.sections()) if checkpoint else load_config(folder.config)
+        config = parse_config(checkpoint.sections()) if checkpoint else folder.read_config()
         validations, rates = folder.metrics.validations(), Rates.of_whole_run(folder)
         seconds = {line["step"]: line["seconds"] for line in folder.metrics.read() if line.get("seconds")}
         elapsed = {0: 0.0} | dict(zip(seconds, accumulate(seconds.values()), strict=True))

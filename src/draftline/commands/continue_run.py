@@ -7,13 +7,16 @@ from typing import Any
 import yaml
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from draftline.config import Config, load_config
+from draftline.config import Config
 from draftline.config.load import load_for_node
 from draftline.errors import BadInput
 from draftline.jobs.job import volume_dir
 from draftline.runs.checkpoints import BEHAVIOUR_BEFORE_KEY
 from draftline.runs.folder import RunFolder
 from draftline.system import node
+
+# The earlier run has resolved these for itself, so the new one starts from their defaults.
+_CHOSEN_AGAIN = ("train.lr", "train.upgrade_lr", "data.replay_files", "data.replay_share", "server.host", "server.port")
 
 
 def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides: Sequence[str]) -> Config:
@@ -27,9 +30,9 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
     if new_dir == earlier.path:
         raise BadInput(f"The new run needs a folder of its own, such as {earlier.path}-more.")
     earlier.check_free()
-    old = load_config(earlier.config)
+    old = earlier.read_config()
     values: dict[str, Any] = {"run.dir": new_dir, "drafter": {"init": earlier.path}}
-    values |= dict.fromkeys(("train.lr", "data.replay_files", "data.replay_share", "server.host", "server.port"))
+    values |= dict.fromkeys(_CHOSEN_AGAIN)
     values |= {"train.min_steps": steps, "train.max_steps": steps}
     if old.handoff.dir == volume_dir(old.with_values({"handoff.dir": None})):
         values["handoff.dir"] = None

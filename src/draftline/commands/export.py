@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from draftline.commands.publish import card_facts, check_hub_name, open_repository, upload
-from draftline.config import Config, load_config, parse_config
+from draftline.config import Config, parse_config
 from draftline.drafter.formats import Form, check_form, format_for, read_spec
 from draftline.drafter.model_card import TEMPLATE_FILE, model_card, public_name
 from draftline.errors import BadInput
@@ -30,7 +30,7 @@ class _Source:
         if not saved and choice == "last" and folder.drafter.is_dir():
             if problem := folder.drafter_damage(folder.drafter):
                 raise BadInput(f"{problem} The run has no checkpoint to take the weights from.")
-            return cls(load_config(folder.config), max(folder.metrics.validations(), default=0), None)
+            return cls(folder.read_config(), max(folder.metrics.validations(), default=0), None)
         best = best_of(folder.checkpoints())
         named = {"last": max(saved, default=-1), "best": best.step if best else -1}
         if (step := int(choice) if choice.isdecimal() else named.get(choice, -1)) not in saved:

@@ -19,6 +19,7 @@ from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput
 from draftline.runs.checkpoints import Manifest, damage
+from draftline.runs.folder import RunFolder
 from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.serving import ServingSettings
@@ -115,6 +116,7 @@ class StoredDrafter(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, name: str, target: Target) -> Self:
+        RunFolder.check_if_recorded(name)
         try:
             drafter = cls.parse(_checkpoint_config(name, target) or files.read_json(files.locate(name), "config.json"))
         except KeyError as error:

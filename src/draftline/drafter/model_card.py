@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from draftline import __version__
-from draftline.config import Config, load_config
+from draftline.config import Config
 from draftline.config.schema import Source, as_source
 from draftline.drafter.formats import Form, manifest_of, speculative_config
 from draftline.drafter.spec import DrafterSpec
@@ -205,7 +205,7 @@ def _lineage(config: Config, step: int) -> Iterator[str]:
 def _earlier_stage(drafter: str) -> tuple[Config, str] | None:
     with suppress(BadInput):
         if run := RunFolder.containing(drafter):
-            config, manifest = load_config(run.config), manifest_of(drafter)
+            config, manifest = run.read_config(), manifest_of(drafter)
             step = manifest.step if manifest else read_json(drafter, "config.json").get("draftline_step")
             steps = f"{step:,} steps" if step else "trained"
             return config, f"The run {_code(run.path.name)}: {steps} {_data(config)}."

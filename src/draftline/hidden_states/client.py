@@ -111,7 +111,7 @@ class Client:
                 "If it is only slow, raise handoff.timeout_seconds."
             ) from error
         except httpx.TransportError as error:
-            raise RetryableError(f"Lost the server at {self.url}: {error}") from error
+            raise RetryableError(f"Lost the server at {self.url}: {str(error).rstrip('.')}.") from error
 
 
 @cache

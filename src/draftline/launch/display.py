@@ -103,7 +103,7 @@ class Display:
             line += "" if status.loss is None else f", loss {status.loss:.3f}"
             self._bar.update(self._task, description=line, completed=status.step, total=status.steps)
             line = f"step {status.step}/{status.steps}: {line}" if status.step else line
-        if status.precision != self._precision:
+        if status.precision and status.precision != self._precision:
             self._precision = status.precision
             self.say(f"Training in {status.precision}.")
         if status.agreement is not None and self._agreement is None:
@@ -112,7 +112,7 @@ class Display:
             data = self.job.config.data
             if status.agreement < _LOW_AGREEMENT and not (data.regenerate or data.temperature):
                 self.say("That is low. A drafter learns best from the target's own text: set data.regenerate=true.")
-        if status.validated_step != self._validated_step:
+        if status.validated_step not in (None, self._validated_step):
             self._validated_step = status.validated_step
             score = Estimate(status.acceptance_length or 0, status.acceptance_interval)
             others = "".join(f"; {length:.3f} on {name}" for name, length in status.other_acceptance.items())

@@ -7,7 +7,6 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from draftline.config import load_config
 from draftline.errors import BadInput
 from draftline.jobs import resume
 from draftline.jobs.job import Job
@@ -42,7 +41,10 @@ class Restart:
             # Regenerating takes hours, and is only worth it if the cache was lost, and not if the data has changed.
             if _recorded_sources(folder) not in (None, sources_digest(job).encode()):
                 resume.check_data(job, checkpoint, None)
-            return cls(None, _progress(folder, checkpoint, folder.status.read().steps))
+            limit, step = job.config.train.max_steps, checkpoint.step
+            may_go_further = checkpoint.setting("train.max_steps") == step != limit
+            is_finished = not (damaged or may_go_further) and _has_its_results(job, step)
+            return cls(None, _progress(folder, checkpoint, folder.status.read().steps), is_finished)
         resume.check_data(job, checkpoint, data.fingerprint)
         plan = DataPlan(job, data.corpus)
         if not (is_finished := checkpoint.step == plan.steps and not damaged and _has_its_results(job, plan.steps)):
@@ -81,7 +83,7 @@ def _has_its_results(job: Job, steps: int) -> bool:
     """Returns whether the run is done, and all that it has produced is whole and up to date."""
     folder, status, best = job.folder, job.folder.status.read(), best_step(job.folder, steps)
     try:
-        compared_alike = load_config(folder.config).data.comparison_tokens == job.config.data.comparison_tokens
+        compared_alike = folder.read_config().data.comparison_tokens == job.config.data.comparison_tokens
         has_verdict = not status.verdict or Verdict.read(folder.verdict).step == best
     except (BadInput, FileNotFoundError):
         return False

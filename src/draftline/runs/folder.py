@@ -122,10 +122,19 @@ class RunFolder:
 
     def trained_drafter(self) -> Path | None:
         """Returns the best drafter that this run has exported, after checking its weights."""
-        drafter = next((path for path in (self.best, self.drafter) if path.is_dir()), None)
-        if drafter and (problem := self.drafter_damage(drafter)):
-            raise BadInput(f"{problem} Start that run again, and it is written from its checkpoint.")
+        if drafter := next((path for path in (self.best, self.drafter) if path.is_dir()), None):
+            self._check_drafter(drafter)
         return drafter
+
+    @classmethod
+    def check_if_recorded(cls, drafter: str) -> None:
+        """Refuses a drafter that lies in a run's folder, if it no longer has the checksum that the run recorded."""
+        if (folder := cls.containing(drafter)) and folder._recorded_checksum(Path(drafter)) is not None:
+            folder._check_drafter(Path(drafter))
+
+    def _check_drafter(self, drafter: Path) -> None:
+        if problem := self.drafter_damage(drafter):
+            raise BadInput(f"{problem} Start that run again, and it is written from its checkpoint.")
 
     @property
     def drafter_checksums(self) -> Path:
@@ -137,14 +146,17 @@ class RunFolder:
 
     def drafter_damage(self, drafter: Path) -> str | None:
         """Reads `drafter` or `best`, and says how it is damaged. Without a recorded checksum, only its form counts."""
-        recorded = None
-        with suppress(OSError, ValueError, AttributeError):
-            recorded = json.loads(self.drafter_checksums.read_bytes()).get(drafter.name)
+        recorded = self._recorded_checksum(drafter)
         with suppress(FileNotFoundError, ValueError):
             json.loads((drafter / "config.json").read_bytes())
             if has_expected_size(drafter / _WEIGHTS) if recorded is None else checksum(drafter / _WEIGHTS) == recorded:
                 return None
         return f"{drafter} is damaged: a file is missing, changed or cut short."
+
+    def _recorded_checksum(self, drafter: Path) -> int | None:
+        with suppress(OSError, ValueError, AttributeError):
+            return json.loads(self.drafter_checksums.read_bytes()).get(drafter.name)
+        return None
 
     def discard_damaged_drafters(self) -> list[str]:
         """Deletes the drafters that are damaged and can be written again, and returns what was wrong with them."""
@@ -255,6 +267,19 @@ class RunFolder:
         for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
             shutil.rmtree(unfinished, ignore_errors=True)
         self.status.reset(**progress)
+
+    def read_config(self) -> "Config":
+        """Returns the resolved config. A file that was cut short may be valid YAML, but it lacks its last section."""
+        from draftline.config import load_config
+
+        advice = "Start that run again with the command that began it, and the file is written again."
+        try:
+            config = load_config(self.config)
+        except BadInput as error:
+            raise BadInput(f"{self.config} is damaged. {advice}\n{error}") from None
+        if not config.recorded:
+            raise BadInput(f"{self.config} has been cut short, or was not written by a run. {advice}")
+        return config
 
     def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
         """Writes the resolved config, with the versions of the main packages.

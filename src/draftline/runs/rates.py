@@ -57,6 +57,8 @@ class Rates:
 
     @property
     def span(self) -> str:
+        if self.window == 1:
+            return "over the last step"
         return f"over the last {self.window:,} steps" if self.window else "over the whole run"
 
     @property

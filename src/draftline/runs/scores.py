@@ -85,8 +85,10 @@ class Verdict(BaseModel, frozen=True):
     def read(cls, path: Path) -> "Verdict":
         try:
             return cls.model_validate_json(path.read_bytes())
-        except ValidationError as error:
-            raise BadInput(f"{path} is damaged, or was written by a newer draftline: {error}") from None
+        except ValidationError:
+            raise BadInput(
+                f"{path} is damaged, or was written by a newer draftline. Starting that run again writes a new one."
+            ) from None
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=2) + "\n")

@@ -6,7 +6,7 @@ import os
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -125,6 +125,9 @@ class ProgressMeter:
 class StatusFile:
     """Gives access to status.json, which both the launcher and the workers write."""
 
+    # If the file is damaged while the run is live, its next writer goes on from what that process wrote last.
+    _last_written: ClassVar[dict[Path, Status]] = {}
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -184,11 +187,15 @@ class StatusFile:
     def _change(self, changes: dict[str, Any], unless: set[State], progress: int = 0) -> None:
         with self.path.with_name(".status.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            status = self.read()
+            try:
+                status = self.read_strictly()
+            except (BadInput, FileNotFoundError):
+                status = self._last_written.get(self.path, Status())
             if status.state not in unless:
                 self._write(status.model_copy(update={"progress": status.progress + progress} | changes))
 
     def _write(self, status: Status) -> None:
+        self._last_written[self.path] = status
         text = status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n"
         try:
             write_atomically(self.path, text)

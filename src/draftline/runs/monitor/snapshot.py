@@ -64,7 +64,7 @@ class Snapshot:
         return self.status.model_dump(mode="json") | {
             "seconds_left": self.seconds_left,
             "silent_seconds": self.silent_seconds,
-            "rates": self.rates and asdict(self.rates) | {"bottleneck": self.rates.bottleneck},
+            "rates": self.rates and asdict(self.rates) | {"bottleneck": self.rates.bottleneck, "span": self.rates.span},
             "gpus": [gpu.model_dump() for gpu in self.gpus],
             "volume_bytes": self.volume_bytes,
             "quota_bytes": self.quota_bytes,

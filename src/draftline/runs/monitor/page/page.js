@@ -106,7 +106,7 @@ function showBottleneck({ rates, device, volume_bytes: used, quota_bytes: quota 
     server: `The server: the trainer waits for states. ${remedy} would use that time.`,
     trainer: "The trainer: states are ready when it needs them.",
   };
-  setText("span", rates ? (rates.window ? `over the last ${count(rates.window)} steps` : "over the whole run") : "");
+  setText("span", rates?.span ?? "");
   setText("bottleneck", rates ? verdicts[rates.bottleneck] : "The bottleneck is shown after the first steps.");
   const meters = [];
   if (rates) {
