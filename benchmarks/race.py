@@ -1,11 +1,11 @@
 """Races draftline against speculators on one GPU, and then scores both drafters in vLLM.
 
-    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3 --epochs 8'
+    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3'
 
 vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
-training documents and the same drafter shape. Each one's clock counts its steps, with any wait for data, and leaves out
-starting, compiling, validating and saving. The same code scores both curves, on the same held-out documents.
-A stage whose results are in the folder is not repeated.
+training documents and the same drafter shape, and speculators gets as many seconds as draftline took. Each one's clock
+counts its steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code
+scores both curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
 """
 
 import argparse
@@ -45,8 +45,8 @@ def draftline(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "draftline", *arguments], check=True)
 
 
-def train_peer(plan: DataPlan, states: Path, folder: Path, flags: list[str]) -> None:
-    """Gives speculators a data set of draftline's training documents, with links to their states."""
+def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
+    """Returns the flags that give speculators draftline's job. It writes a data set of the training documents."""
     config, rows, data = plan.job.config, plan.split.training, folder / "data"
     if not data.exists():
         datasets.load_from_disk(str(states)).select(rows).save_to_disk(str(data))
@@ -66,10 +66,10 @@ def train_peer(plan: DataPlan, states: Path, folder: Path, flags: list[str]) -> 
         **{"mask-token-id": config.drafter.mask_token_id, "train-data-ratio": 1 - 1 / len(rows)},
         **{"total-seq-len": config.train.batch_tokens, "max-anchors": anchors, "log-freq": 100},
     }
-    command = [sys.executable, Path(__file__).with_name("race_peer.py"), *(f"--{k}={v}" for k, v in settings.items())]
-    command += ["--target-layer-ids", *to_state_ids(config.target.layers)]
-    command += ["--full-attention-indices", *range(config.drafter.layers), "--sliding-window-non-causal", *flags]
-    subprocess.run(list(map(str, command)), check=True)
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    flags += ["--target-layer-ids", *to_state_ids(config.target.layers)]
+    flags += ["--full-attention-indices", *range(config.drafter.layers), "--sliding-window-non-causal"]
+    return list(map(str, flags))
 
 
 def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
@@ -82,7 +82,7 @@ def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
         for row, task in zip(plan.validated, plan.validation_tasks(), strict=True)
     ]
     for line in map(json.loads, (folder / "clock.jsonl").open()):
-        spec = read_spec(name := str(folder / str(line["epoch"])), plan.job.target)
+        spec = read_spec(name := str(folder / str(line["save"])), plan.job.target)
         step = Step(load_drafter(name, spec)[0].to(shared.head), shared, Objective())
         curve.append((line["seconds"], measure(step, Packer(spec, 0, 256), examples).acceptance_length))
     return curve
@@ -143,7 +143,9 @@ def main() -> None:
     if not job.folder.drafter.exists():
         draftline("run", given.config, *settings)
     if given.until != "draftline" and not (peer / "clock.jsonl").exists():
-        train_peer(plan, states, peer, shlex.split(given.peer))
+        script, seconds = Path(__file__).with_name("race_peer.py"), own_curve(plan)[-1][0]
+        flags = [*peer_flags(plan, states, peer), *shlex.split(given.peer)]
+        subprocess.run([sys.executable, script, str(seconds), *flags], check=True)
     if given.until in ("draftline", "speculators"):
         return
 

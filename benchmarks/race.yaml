@@ -2,7 +2,6 @@
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
-  architecture: dflash2
   layers: 5
   block_size: 16
 data:

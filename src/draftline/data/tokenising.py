@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import signal
 import sys
 from collections import deque
@@ -159,3 +160,4 @@ def _start_process() -> None:
     stop_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would spend seconds importing it
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # It would then warn that PyTorch is missing.

@@ -97,6 +97,6 @@ class Verdict(BaseModel, frozen=True):
         scores = self.held_out
         return (
             f"{self.outcome}. Step {self.step:,} has {scores.ratio} times the start's acceptance length, on "
-            f"{scores.conversations:,} held-out conversations"
+            f"{scores.conversations:,} held-out conversation{'s' * (scores.conversations != 1)}"
             + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if scores.is_too_small else ".")
         )
