@@ -10,7 +10,7 @@ speculators runs the target in each of six epochs, and draftline once. Starts, v
 
 import argparse
 
-from draftline.jobs.traffic import step_bytes
+from draftline.jobs.traffic import crossing_seconds
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
 from reference import DOCUMENTS, SPEC, TOKENS
 
@@ -48,7 +48,7 @@ def main() -> None:
             flop=ms / 1000 / SPEC.flops(512, DOCUMENTS * TOKENS),
             step=given.overhead / 1000,
             optimizer=given.optimizer / 1000,
-            traffic=2 * step_bytes(SPEC, workers=2) / (given.bandwidth * 1e9),  # Two workers send half of the most.
+            traffic=crossing_seconds(SPEC, given.bandwidth * 1e9),
             generated_token=1 / (GPUS * given.generation) if given.generation else 0,
         )
         setup = Setup(server_gpus=2, workers=GPUS - 2, epochs=epochs, passes=passes, anchors_per_token=0.125)

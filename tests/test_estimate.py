@@ -55,7 +55,7 @@ def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planne
 def test_a_slow_link_costs_each_step_the_time_of_its_bytes(planned):
     slow, fast = (planned("H200", 8, bandwidth=speed).splits[4].forecast for speed in (10, 20))
     assert (slow.setup.workers, slow.waiting, fast.waiting) == (3, 0, 0)
-    sent = 2 * 2 * planned("H200", 8).work.spec.parameters * 2 / 3
+    sent = 2 * planned("H200", 8).work.spec.parameters * (1 + 2 / 3)  # All is reduced, and two thirds are gathered.
     assert (slow.hours - fast.hours) * 3600 / slow.steps == pytest.approx(sent / 10e9 - sent / 20e9, rel=1e-3)
 
 

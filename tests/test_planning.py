@@ -95,7 +95,7 @@ def test_costs_leave_out_the_warm_up_and_the_other_side_s_turns(tmp_path, dense,
 def test_a_run_s_time_for_updates_is_counted_as_traffic_that_grows_with_the_workers(tmp_path, dense):
     costs = Measured.of(write_run(small_job(tmp_path, dense, train={"workers": 2}), 20, updating=0.06)).costs
     costs = replace(costs, served_token=0, flop=0, startup=0)
-    for workers, traffic in ((2, 0.06), (6, 0.1)):  # Each worker sends all but its own share.
+    for workers, traffic in ((2, 0.06), (4, 0.07)):  # The reduction takes 0.04 s, and the gathering the rest.
         estimate = forecast(costs, WORK, replace(SETUP, workers=workers))
         assert estimate.hours * 3600 / estimate.steps == pytest.approx(0.04 + traffic, rel=1e-3)
         assert estimate.traffic == pytest.approx(traffic / (0.04 + traffic))

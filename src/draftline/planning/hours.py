@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
+from draftline.jobs.traffic import crossings
 
 MOST_PASSES = 6  # Up to this many passes were measured to train as well as the same number of epochs.
 
@@ -21,7 +22,7 @@ class Costs:
     shared: bool = False  # whether the server and the trainer take turns on one device
     generated_token: float = 0  # while all GPUs regenerate
     generation_startup: float = 0
-    traffic: float = 0  # Among n workers, a step's traffic takes (n - 1) / n of this. None of it is overlapped.
+    traffic: float = 0  # for all the weights to cross one link. No traffic overlaps with computing.
     optimizer: float = 0  # a step of the optimizer, which the workers divide
     checked_token: float = 0  # Worker 0 checks every new token's states, however many servers there are.
     turn_token: float = 0  # the starts and the checkpoints of taking turns, for each served token
@@ -74,7 +75,7 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
     trained = steps * work.tokens_per_step
     # Each document's count of anchors is rounded up.
     anchors = trained * (work.supervised * setup.anchors_per_token + work.documents / work.tokens / 2)
-    traffic = steps * costs.traffic * (setup.workers - 1) / setup.workers
+    traffic = steps * costs.traffic * crossings(setup.workers)
     divided = steps * costs.optimizer + work.spec.flops(anchors, trained) * costs.flop
     training = steps * costs.step + traffic + divided / setup.workers
     served = trained / setup.passes

@@ -10,6 +10,7 @@ import numpy as np
 from draftline.config import Config, load_config
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
+from draftline.jobs.traffic import crossings
 from draftline.planning.hours import Costs
 from draftline.runs.folder import RunFolder
 from draftline.runs.rates import WARM_UP_STEPS, measured_steps
@@ -74,7 +75,7 @@ class Measured:
             shared=status.shared_device,
             generated_token=1 / status.generation_rate if status.generation_rate else 0,
             # Among several workers, the update is mostly traffic.
-            traffic=float(updating) * workers / (workers - 1) if workers > 1 else 0,
+            traffic=float(updating) / crossings(workers) if workers > 1 else 0,
             optimizer=float(updating) if workers == 1 else 0,
         )
         return cls(folder, config, costs, int(steady.sum()))

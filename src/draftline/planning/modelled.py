@@ -9,7 +9,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.jobs import memory
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import recurrent_state_bytes
-from draftline.jobs.traffic import step_bytes
+from draftline.jobs.traffic import crossing_seconds
 from draftline.planning.cards import Card, find_card
 from draftline.planning.hours import Costs, Workload, turn_seconds_per_token
 
@@ -69,7 +69,7 @@ class CostModel:
             shared=shared,
             generated_token=self._generated_token(work) / generating_servers if work.generated_tokens else 0,
             generation_startup=loading,
-            traffic=2 * step_bytes(spec, workers=2) / self.bandwidth,  # Two workers send half of the most.
+            traffic=crossing_seconds(spec, self.bandwidth),
             optimizer=self._optimizer_seconds(spec),
             checked_token=self.job.bytes_per_token / _READ_BYTES_A_SECOND,
             turn_token=turn_seconds_per_token(self.job, work, loading + 2 * checkpoint),

@@ -11,7 +11,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.jobs import placement as placements
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
-from draftline.jobs.traffic import step_bytes
+from draftline.jobs.traffic import crossing_seconds, crossings
 from draftline.launch.doctor.finding import Finding
 from draftline.system.logs import error_excerpt
 from draftline.system.processes import Child
@@ -84,8 +84,8 @@ def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
 
 
 def traffic_finding(job: Job, bandwidth: float) -> Finding:
-    size = step_bytes(DrafterSpec.of(job.config, job.target), job.config.train.workers)
+    seconds = crossings(job.config.train.workers) * crossing_seconds(DrafterSpec.of(job.config, job.target), bandwidth)
     return Finding(
-        f"Each step sends {size / 1e9:.3g} GB over each of the trainer's links, in about {size / bandwidth:.2g} s. "
-        f"`draftline plan --gpu` takes this speed as --bandwidth {bandwidth / 1e9:.3g}."
+        f"At that speed, the traffic between the workers adds about {seconds:.2g} s to each step. "
+        f"`draftline plan --gpu` takes it as --bandwidth {bandwidth / 1e9:.3g}."
     )
