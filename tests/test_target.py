@@ -64,7 +64,7 @@ def test_batching_changes_neither_states_nor_text(request, model):
     folder = request.getfixturevalue(model)
     ours = TargetModel(read_target(str(folder)), CPU, torch.float32)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompts, limits = [list(range(9, 9 + length)) for length in (3, 70, 20, 41, 8)], [9, 2, 14, 5, 11]
+    prompts, limits = [list(range(9, 9 + length)) for length in (3, 70, 20, 41, 8, 1)], [9, 2, 14, 5, 11, 4]
     alone = [
         reference.generate(torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)[0, len(prompt) :].tolist()
         for prompt, limit in zip(prompts, limits, strict=True)

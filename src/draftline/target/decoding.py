@@ -1,10 +1,11 @@
 """Decodes a batch of prompts with a transformers model.
 
 transformers' `generate` is not used. On every step it copies the whole KV cache twice, once to grow it and once to
-repeat it for grouped heads, and it keeps computing finished rows. On a CPU, that costs more than the model itself.
+repeat it for grouped heads, and it computes padding and finished rows. On a CPU, that costs more than the model itself.
 """
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.cache_utils import DynamicLayer
 
 ATTENTION = "draftline_sdpa"
+_PREFILL_CHUNKS = 8
 
 
 @torch.inference_mode()
@@ -27,23 +29,26 @@ def decode(
     top_p: float = 1,
     top_k: int = 0,
 ) -> list[list[int]]:
-    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+    batch = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # the index of the prompt in each row
+    rows = [torch.tensor(prompts[i], device=model.device) for i in batch]
     tokens = pad_sequence(rows, batch_first=True, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     cache = DynamicCache(config=model.config)
-    capacity = tokens.shape[1] + max(limits)
-    cache.layers = [_PreallocatedLayer(capacity) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    size = len(rows), tokens.shape[1] + max(limits)
+    cache.layers = [_PreallocatedLayer(*size) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    if all(isinstance(layer, _PreallocatedLayer) for layer in cache.layers):  # Other layers need every row at once.
+        _prefill(model, cache, tokens[:, :-1], mask, positions)
+        tokens, positions = tokens[:, -1:], positions[:, -1:]
 
     outputs: list[list[int]] = [[] for _ in prompts]
-    batch = list(range(len(prompts)))  # the index of the prompt in each row
     unfinished = set(batch)
     while unfinished:
         if len(unfinished) <= 0.8 * len(batch):  # Dropping rows copies the cache, so several are dropped together.
             keep = torch.tensor([row for row, i in enumerate(batch) if i in unfinished], device=model.device)
             cache.reorder_cache(keep)
             tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
-            batch = sorted(unfinished)
+            batch = [i for i in batch if i in unfinished]
         logits = model(
             tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
         ).logits
@@ -55,6 +60,19 @@ def decode(
                 if token in stop_tokens or len(outputs[i]) == limits[i]:
                     unfinished.remove(i)
     return outputs
+
+
+def _prefill(model: Any, cache: DynamicCache, tokens: Tensor, mask: Tensor, positions: Tensor) -> None:
+    """Fills the cache in chunks of columns, each without the rows that are still padding. The longest row is first."""
+    width = tokens.shape[1]
+    for start, end in pairwise(sorted({width * n // _PREFILL_CHUNKS for n in range(_PREFILL_CHUNKS + 1)})):
+        rows = int(mask[:, end - 1].sum())
+        model.get_decoder()(
+            input_ids=tokens[:rows, start:end],
+            attention_mask=mask[:rows, :end],
+            position_ids=positions[:rows, start:end],
+            past_key_values=cache,
+        )
 
 
 def choose(logits: Tensor, temperature: float, top_p: float = 1, top_k: int = 0) -> Tensor:
@@ -71,21 +89,21 @@ def choose(logits: Tensor, temperature: float, top_p: float = 1, top_k: int = 0)
 
 
 class _PreallocatedLayer(DynamicLayer):
-    """One layer's cache, allocated once and filled in place."""
+    """One layer's cache, allocated once and filled in place. An update may leave out the last rows."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, rows: int, capacity: int) -> None:
         super().__init__()
-        self.capacity = capacity
+        self.rows, self.capacity = rows, capacity
 
     def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-            self.stores = [new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
+            self.stores = [x.new_zeros(self.rows, x.shape[1], self.capacity, x.shape[3]) for x in (keys, values)]
         start = self.get_seq_length()
         end = start + keys.shape[2]
         for store, new in zip(self.stores, (keys, values), strict=True):
-            store[:, :, start:end] = new
-        self.keys, self.values = (store[:, :, :end] for store in self.stores)
+            store[: len(new), :, start:end] = new
+        self.keys, self.values = (store[: len(keys), :, :end] for store in self.stores)
         return self.keys, self.values
 
     def reorder_cache(self, rows: Tensor) -> None:
