@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shlex
 import shutil
 import time
 from contextlib import suppress
@@ -30,9 +31,11 @@ from draftline.launch.stop import stop
 from draftline.planning.measured import Measured
 from draftline.runs.checkpoints import Manifest, step_of
 from draftline.runs.folder import RunFolder
+from draftline.runs.monitor.next_steps import next_steps
 from draftline.runs.monitor.prometheus import exposition
 from draftline.runs.monitor.snapshot import Snapshot
 from draftline.runs.monitor.web import Monitor
+from draftline.runs.status import State
 from draftline.target.config import read_target
 
 pytestmark = pytest.mark.slow
@@ -87,7 +90,8 @@ def test_a_start_that_finds_the_run_finished_or_is_refused_changes_nothing(confi
 
 def test_a_run_is_continued_with_more_steps_and_new_data_and_replays_the_old(config, run, tmp_path):
     before, new = contents(run.path), write_rows(tmp_path / "b.jsonl", [{"prompt": f"Add {n}."} for n in range(12)])
-    draftline("continue", run.path, tmp_path / "more", "--steps=9", f"data.files=[{new}]")
+    said = draftline("continue", run.path, tmp_path / "more", "--steps=9", f"data.files=[{new}]").stdout
+    assert re.search(r"A verdict needs 10 held-out .*\n.*Replay gives \d+% of the training documents", said)
     old, more = load_config(run.config), load_config(tmp_path / "more/config.yaml")
     assert (more.drafter.init, more.data.replay_files) == (str(run.trained_drafter()), old.data.files)
     assert (read_status(tmp_path / "more")["state"], len(read_metrics(tmp_path / "more"))) == ("DONE", 9)
@@ -97,6 +101,25 @@ def test_a_run_is_continued_with_more_steps_and_new_data_and_replays_the_old(con
     assert Restart.check(again).is_finished
     with pytest.raises(BadInput, match="needs a folder of its own"):
         continued_config(run.path, run.path, None, [])
+
+
+def test_runs_that_differ_only_in_replay_can_be_ranked(run, tmp_path):
+    new = write_rows(tmp_path / "b.jsonl", [{"prompt": f"Add {n}."} for n in range(12)])
+    for name, share in (("some", 0.25), ("none", 0)):
+        overrides = [f"data.files=[{new}]", f"data.replay_share={share}"]
+        draftline("continue", run.path, tmp_path / name, "--steps=2", *overrides)
+    comparison = compare([tmp_path / "some", tmp_path / "none"])
+    assert len({compared.data_fingerprint for compared in comparison.runs}) == 2
+    assert comparison.best
+    assert not compare([run.path, tmp_path / "some"]).best
+
+
+def test_the_advice_for_a_run_that_was_moved_names_its_new_place(run, tmp_path):
+    moved = RunFolder(run.path.rename(tmp_path / "moved"))
+    moved.status.update(state=State.STOPPED)
+    (step,) = next_steps(moved, moved.observe())
+    assert "Resuming after" in draftline(*shlex.split(step.command)[1:]).stdout
+    assert (moved.observe().state, run.path.exists()) == (State.DONE, False)
 
 
 def zero_a_page(content, rng):
@@ -194,6 +217,9 @@ def test_a_manifest_with_any_value_changed_is_not_believed(run):
     for key, value in changes.items():
         file.write_text(json.dumps(values | {key: value}))
         assert Manifest.read(last) is None
+    with pytest.raises(BadInput, match="that may be the best checkpoint"):
+        export(run.path, run.path.with_name("best"), checkpoint="best")
+    assert f"{last} has a damaged manifest.json" in draftline("status", run.path).stdout
     file.write_text(json.dumps(values))
     assert Manifest.read(last).step == step_of(last)
 

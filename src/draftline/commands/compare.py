@@ -22,8 +22,8 @@ from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
 from draftline.system import node
 
 _ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port")
-# Together with the prepared data, these decide which documents are validated, and how they are scored.
-_VALIDATION_KEYS = ("data.split", "data.validation_share", "data.validation_tokens", "data.temperature")
+_SCORING_KEYS = ("target.model", "data.temperature")
+_SPLIT_KEYS = ("data.split", "data.validation_share", "data.validation_tokens")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class ComparedRun:
     tokens_per_second: float | None
     waiting: float | None
     data_fingerprint: str | None
+    validation_checksum: int | None  # An older run did not record this.
+    warnings: list[str]
     settings: dict[str, Any]
     curves: dict[str, list[list[float]]]
 
@@ -89,15 +91,17 @@ class ComparedRun:
             tokens_per_second=rates.trainer if rates else None,
             waiting=rates.waiting if rates else None,
             data_fingerprint=checkpoint.data_fingerprint if checkpoint else None,
+            validation_checksum=checkpoint.validation_checksum if checkpoint else None,
+            warnings=folder.checkpoint_warnings(),
             settings=config.flat(),
             curves={key: curves[key] for key in ("acceptance", "loss", "validation_loss")}
             | {"acceptance_by_minute": by_minute},
         )
 
     @property
-    def held_out(self) -> str:
-        """Runs for which this is equal were scored on the same documents, in the same way."""
-        keys = ["target.model", *_VALIDATION_KEYS, *["run.seed"] * (self.settings["data.split"] == "seeded")]
+    def split(self) -> str:
+        """Runs for which this is equal have the same data, and hold out the same part of it."""
+        keys = [*_SPLIT_KEYS, *["run.seed"] * (self.settings["data.split"] == "seeded")]
         return json.dumps([self.data_fingerprint, *(self.settings[key] for key in keys)])
 
 
@@ -114,7 +118,12 @@ class Comparison:
 
     @property
     def same_held_out(self) -> bool:
-        return len({run.held_out for run, _ in self._ranking()}) <= 1
+        """Whether the runs were scored on the same documents, in the same way."""
+        runs = [run for run, _ in self._ranking()]
+        have_checksums = all(run.validation_checksum is not None for run in runs)
+        documents = {run.validation_checksum if have_checksums else run.split for run in runs}
+        scoring = {tuple(run.settings[key] for key in _SCORING_KEYS) for run in runs}
+        return len(documents) <= 1 and len(scoring) <= 1
 
     @property
     def best(self) -> ComparedRun | None:
@@ -167,6 +176,8 @@ class Comparison:
         return sorted(((run, run.best) for run in self.runs if run.best), key=lambda pair: -pair[1].acceptance_length)
 
     def _conclusion(self) -> Iterator[str]:
+        for run in self.runs:
+            yield from run.warnings
         if not self.settings:
             yield "The runs have the same settings."
         scored = [run for run, _ in self._ranking()]

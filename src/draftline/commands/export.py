@@ -31,6 +31,11 @@ class _Source:
             if problem := folder.drafter_damage(folder.drafter):
                 raise BadInput(f"{problem} The run has no checkpoint to take the weights from.")
             return cls(folder.read_config(), max(folder.metrics.validations(), default=0), None)
+        if choice == "best" and (unreadable := folder.unreadable_checkpoints()):
+            raise BadInput(
+                f"The manifest.json of {unreadable[0]} is damaged, and that may be the best checkpoint. "
+                "Give another checkpoint's step with --checkpoint."
+            )
         best = best_of(folder.checkpoints())
         named = {"last": max(saved, default=-1), "best": best.step if best else -1}
         if (step := int(choice) if choice.isdecimal() else named.get(choice, -1)) not in saved:

@@ -18,6 +18,7 @@ from draftline.system.logs import LogFollower
 
 _STATE_ORDER = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
 _START_TIMEOUT_SECONDS = 60
+_WARNING = "WARNING: "
 
 
 def show_status(folder: RunFolder, as_json: bool) -> None:
@@ -29,6 +30,7 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
     lines += [f"  {label:9}{text}" for label, text in _details(snapshot)]
     if snapshot.status.state.is_final and (damaged := folder.metrics.count_damaged()):
         lines.append(f"WARNING: {damaged:,} damaged lines of {folder.metrics.path} are left out.")
+    lines += folder.checkpoint_warnings()
     lines += [f"{step.purpose}: {step.command}" for step in snapshot.next_steps]
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))
 
@@ -105,7 +107,7 @@ def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     if status.skipped_documents or status.skipped_steps:
         yield "skipped", f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps"
     for fault in snapshot.faults:
-        yield "fault", fault
+        yield "warning" if fault.startswith(_WARNING) else "fault", fault.removeprefix(_WARNING)
     if snapshot.volume_bytes is not None and snapshot.quota_bytes:
         yield "volume", _share(snapshot.volume_bytes, snapshot.quota_bytes)
     for gpu in snapshot.gpus:

@@ -1,8 +1,11 @@
 """Runs the training stage in the launcher. It finds the checkpoint to resume from, and then runs the workers."""
 
 import shutil
+from collections.abc import Iterator
 
-from draftline.data.corpus import Corpus
+import numpy as np
+
+from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.trained_prompts import record_trained_prompts
 from draftline.errors import RunFailed
 from draftline.jobs import resume
@@ -13,7 +16,7 @@ from draftline.launch.trackers import trackers
 from draftline.launch.workers import run_workers
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import by_other_set
-from draftline.runs.scores import estimate_in
+from draftline.runs.scores import FEWEST_CONVERSATIONS, estimate_in
 from draftline.runs.status import Phase, State
 from draftline.target.files import read_json
 from draftline.train.args import WorkerArgs
@@ -29,6 +32,9 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         f"{len(data.corpus) - len(plan.split.training):,} held out."
         + (f" Resuming after step {done:,}." if done else "")
     )
+    if job.config.drafter.init and not done:
+        for note in _warm_start_notes(plan):
+            display.say(note)
     # The other ranks of a cluster wait for their workers' arguments, so there the workers always start.
     if done == plan.steps and not cluster and _restore_finished_training(folder, done):
         return plan
@@ -56,6 +62,19 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         raise KeyboardInterrupt  # One worker was signalled, and so they all stopped.
     display.show(status)
     return plan
+
+
+def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
+    """Warns before training if no verdict will be possible. The old data may also be too small for the replay share."""
+    corpus, data = plan.corpus, plan.job.config.data
+    if (judged := len(set(corpus.groups[plan.split.comparison[MAIN]]))) < FEWEST_CONVERSATIONS:
+        yield (
+            f"WARNING: A verdict needs {FEWEST_CONVERSATIONS} held-out conversations of data.files, and this run has "
+            f"{judged}. Add data, or start a new run with a data.validation_share above {data.validation_share:g}."
+        )
+    if REPLAY in corpus.parts:
+        share = np.isin(plan.split.training, corpus.parts[REPLAY]).mean()
+        yield f"Replay gives {share:.0%} of the training documents, for a data.replay_share of {data.replay_share:g}."
 
 
 def _restore_finished_training(folder: RunFolder, steps: int) -> bool:

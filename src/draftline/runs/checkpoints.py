@@ -45,6 +45,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     settings: dict[str, Any]  # the resolved config, by dotted key
     skipped_steps: int = 0  # the steps so far that did not update the weights
     acceptance_length: float | None = None  # None unless this step was validated
+    validation_checksum: int | None = None  # It identifies the documents on which that score is measured.
     checksums: dict[str, int] = {}  # each part's CRC-32
 
     def setting(self, key: str) -> Any:

@@ -227,6 +227,15 @@ class RunFolder:
         """Returns the newest checkpoint manifest that can be read."""
         return next(filter(None, map(Manifest.read, reversed(self.checkpoints()))), None)
 
+    def unreadable_checkpoints(self) -> list[Path]:
+        """Returns the checkpoints whose manifests are damaged. One that a live run has just deleted does not count."""
+        return [path for path in self.checkpoints() if not Manifest.read(path) and path.exists()]
+
+    def checkpoint_warnings(self) -> list[str]:
+        return [
+            f"WARNING: {path} has a damaged manifest.json, and is left out." for path in self.unreadable_checkpoints()
+        ]
+
     def report_fault(self, text: str) -> None:
         """Logs a fault for the launcher to show, so that the user sees it even if the run recovers."""
         with suppress(OSError), self.log("faults").open("a", encoding="utf-8") as log:

@@ -72,8 +72,17 @@ def load_checkpoint(path: Path, engine: ZeroEngine, step: int) -> None:
 class CheckpointManager:
     """Counts the steps and saves the checkpoints. Every worker has one, and all of them hold the same counts."""
 
-    def __init__(self, job: Job, engine: ZeroEngine, logger: RankZeroLogger, data_fingerprint: str, done: int) -> None:
-        self._job, self._engine, self._logger, self._data_fingerprint = job, engine, logger, data_fingerprint
+    def __init__(
+        self,
+        job: Job,
+        engine: ZeroEngine,
+        logger: RankZeroLogger,
+        data_fingerprint: str,
+        done: int,
+        validation_checksum: int | None = None,
+    ) -> None:
+        self._job, self._engine, self._logger = job, engine, logger
+        self._data_fingerprint, self._validation_checksum = data_fingerprint, validation_checksum
         last, best = Manifest.read(job.folder.checkpoint(done)), best_of(job.folder.checkpoints())
         self.step, self.skipped_steps, self._not_finite = done, last.skipped_steps if last else 0, 0
         self._saved_step, self._saved_at = done, time.monotonic()
@@ -116,6 +125,7 @@ class CheckpointManager:
             settings=config.flat(),
             skipped_steps=self.skipped_steps,
             acceptance_length=self._scores.get(self.step),
+            validation_checksum=self._validation_checksum,
         )
         save_checkpoint(self._job.folder, self._engine, manifest, config.train.keep_checkpoints)
         self._saved_step, self._saved_at = self.step, time.monotonic()

@@ -57,7 +57,9 @@ class Loop:
 
     def run(self, done: int) -> None:
         """Takes the steps after `done`, until the run ends or any worker is asked to stop."""
-        checkpoints = CheckpointManager(self.job, self.engine, self._logger, self.data_fingerprint, done)
+        checkpoints = CheckpointManager(
+            self.job, self.engine, self._logger, self.data_fingerprint, done, self.plan.validation_checksum
+        )
         self._logger.advance(
             Phase.WAITING, _WAITING, state=State.TRAINING, step=done, steps=self.plan.steps, resumed_after=done
         )

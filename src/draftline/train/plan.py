@@ -1,5 +1,6 @@
 """Plans everything that a run does with its data. The launcher and every worker compute the same plan."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -60,6 +61,12 @@ class DataPlan:
     def probe(self) -> list[int]:
         """The token ids on which the parity check tests each server."""
         return choose_probe(self.corpus, self.split.validation)
+
+    @property
+    def validation_checksum(self) -> int:
+        """Runs that validate on the same documents have the same value, whatever else their data holds."""
+        documents = (self.corpus[index] for index in self.split.validation)
+        return zlib.crc32(b"".join(sorted(d.input_ids.tobytes() + d.loss_mask.tobytes() for d in documents)))
 
     @property
     def prefetch_quota(self) -> int:

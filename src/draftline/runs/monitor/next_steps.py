@@ -1,8 +1,10 @@
 """Says what the user can do next with a run that has ended."""
 
 import shlex
+from contextlib import suppress
 from typing import NamedTuple
 
+from draftline.errors import BadInput
 from draftline.runs.checkpoints import best_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State, Status
@@ -17,19 +19,30 @@ class NextStep(NamedTuple):
 def next_steps(folder: RunFolder, status: Status) -> list[NextStep]:
     """Inside the stack's containers, the commands are given as the make targets that the host has."""
     in_docker, run = node.volume() is not None, str(folder.path)
-    config = shlex.quote(str(folder.config))
+
+    def with_config(target: str, command: str, overrides: list[str]) -> str:
+        if not in_docker:
+            return shlex.join(["draftline", command, str(folder.config), *overrides])
+        settings = f" SET={shlex.quote(shlex.join(overrides))}" * bool(overrides)
+        return f"make {target} CONFIG={shlex.quote(str(folder.config))}{settings}"
+
     if status.state == State.STOPPED:
-        return [NextStep("Resume it", f"make train CONFIG={config}" if in_docker else f"draftline run {config}")]
+        return [NextStep("Resume it", with_config("train", "run", _overrides_if_moved(folder)))]
     if status.state != State.DONE:  # A failure's own message says what to do.
         return []
     if status.verdict == "worse":
-        again = f"{shlex.quote(f'run.dir={run}-again')} handoff.dir=null train.lr=LOWER_RATE"
-        command = (
-            f"make train CONFIG={config} SET={shlex.quote(again)}" if in_docker else f"draftline run {config} {again}"
-        )
-        return [NextStep("Do not serve it. Train again", command)]
+        again = [f"run.dir={run}-again", "handoff.dir=null", "train.lr=LOWER_RATE"]
+        return [NextStep("Do not serve it. Train again", with_config("train", "run", again))]
     export = shlex.join([run, f"{run}-drafter", *["--checkpoint", "best"] * bool(best_of(folder.checkpoints()))])
     return [
-        NextStep("Serve it", f"make serve CONFIG={config}" if in_docker else f"draftline serve-drafter {config}"),
+        NextStep("Serve it", with_config("serve", "serve-drafter", _overrides_if_moved(folder))),
         NextStep("Export it", f"make export ARGS={shlex.quote(export)}" if in_docker else f"draftline export {export}"),
     ]
+
+
+def _overrides_if_moved(folder: RunFolder) -> list[str]:
+    """The config of a run that was moved or copied still names the folders in which it ran."""
+    with suppress(BadInput):
+        if folder.read_config().run_dir.resolve() != folder.path.resolve():
+            return [f"run.dir={folder.path}", "handoff.dir=null"]
+    return []
