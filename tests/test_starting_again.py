@@ -117,6 +117,7 @@ def test_runs_that_differ_only_in_replay_can_be_ranked(run, tmp_path):
 def test_the_advice_for_a_run_that_was_moved_names_its_new_place(run, tmp_path):
     moved = RunFolder(run.path.rename(tmp_path / "moved"))
     moved.status.update(state=State.STOPPED)
+    assert "was moved or copied" in draftline("run", moved.config, status=2).stderr
     (step,) = next_steps(moved, moved.observe())
     assert "Resuming after" in draftline(*shlex.split(step.command)[1:]).stdout
     assert (moved.observe().state, run.path.exists()) == (State.DONE, False)
@@ -204,7 +205,11 @@ def test_with_every_other_file_damaged_a_run_resumes_to_the_same_bits(original, 
             path.write_bytes(damage(content, random.Random(path.name)))
     run.metrics.path.write_bytes(b"\n" + metrics.replace(b"\n", b'\n{"step": 2, "lo\0\0\n', 1))
     said = draftline("run", config).stdout
-    warnings = ("was damaged, so the data was prepared again", "1 damaged lines of", "drafter is damaged")
+    warnings = (
+        "was damaged, so the data was prepared again",
+        "damaged lines, which are left out: 1.",
+        "drafter is damaged",
+    )
     assert [words for words in (*warnings, "Resuming after step") if words not in said] == []
     assert_same_bits(run.path, original[1] / "run")
     assert run.verdict.read_text() == (original[1] / "run/verdict.json").read_text()

@@ -27,6 +27,7 @@ from draftline.commands.continue_run import as_overrides, continued_config
 from draftline.commands.evaluate import Names
 from draftline.commands.export import export
 from draftline.config import Config, parse_config
+from draftline.config.load import check_not_moved
 from draftline.data.corpus import Corpus, Documents, PreparedDocuments
 from draftline.data.split import split_corpus
 from draftline.errors import BadInput, DraftlineError, RunFailed
@@ -176,6 +177,8 @@ def status(run_dir: Path | str) -> Status:
 def _configured(config: AnyConfig, overrides: Overrides, prompts: Prompts | None, key: str = "data.files") -> Config:
     """Prompts are saved in the run's folder, because a resumed run and a later replay need them again."""
     loaded = load_config(config, overrides)
+    if not isinstance(config, Config):
+        check_not_moved(Path(config), loaded)
     if prompts is None:
         return loaded
     return load_config(loaded, {key: [_write_prompts(prompts, loaded.run_dir / "prompts")]})

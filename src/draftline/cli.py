@@ -328,7 +328,8 @@ def export(
     run_dir: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     form: Annotated[
-        Literal["speculators", "z-lab"] | None, typer.Option("--format", help="Default: that of the run's own drafter.")
+        Literal["speculators", "z-lab"] | None,
+        typer.Option("--format", help="Default: the first that can express the drafter."),
     ] = None,
     checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP")] = "last",
     dtype: DtypeOption = None,

@@ -29,7 +29,7 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
     lines = [_headline(folder, snapshot), *filter(None, [snapshot.status.error])]
     lines += [f"  {label:9}{text}" for label, text in _details(snapshot)]
     if snapshot.status.state.is_final and (damaged := folder.metrics.count_damaged()):
-        lines.append(f"WARNING: {damaged:,} damaged lines of {folder.metrics.path} are left out.")
+        lines.append(f"WARNING: {folder.metrics.path} has damaged lines, which are left out: {damaged:,}.")
     lines += folder.checkpoint_warnings()
     lines += [f"{step.purpose}: {step.command}" for step in snapshot.next_steps]
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))

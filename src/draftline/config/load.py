@@ -114,7 +114,20 @@ def _nearest(key: str, value: Any) -> str:
 
 def load_for_node(path: Path, overrides: Sequence[str] | None) -> Config:
     """Loads a config with the GPUs from .env, which override the file and are overridden by the command line."""
-    return load_config(path, [*_gpu_overrides(), *(overrides or ())])
+    config = load_config(path, [*_gpu_overrides(), *(overrides or ())])
+    check_not_moved(path, config)
+    return config
+
+
+def check_not_moved(path: Path, config: Config) -> None:
+    """Refuses the saved config of a run that was moved or copied, unless an override has changed `run.dir`."""
+    here = path.resolve().parent
+    is_saved = config.recorded and path.name == "config.yaml" and (here / "status.json").is_file()
+    if is_saved and here != config.run_dir == load_config(path).run_dir:
+        raise BadInput(
+            f"The run in {here} was moved or copied from {config.run_dir}, which its config still names. "
+            f"To use it where it is, add {shlex.quote(f'run.dir={here}')} handoff.dir=null."
+        )
 
 
 def _gpu_overrides() -> list[str]:

@@ -67,7 +67,7 @@ def _report_finished(job: Job) -> None:
 def _report_damage(context: StageContext) -> None:
     folder = context.job.folder
     if damaged := folder.metrics.count_damaged():
-        context.display.say(f"WARNING: {damaged:,} damaged lines of {folder.metrics.path} are left out.")
+        context.display.say(f"WARNING: {folder.metrics.path} has damaged lines, which are left out: {damaged:,}.")
     for problem in folder.discard_damaged_drafters():
         context.display.say(f"WARNING: {problem} It will be written again from its checkpoint.")
 

@@ -80,7 +80,7 @@ export function drawCurves(box, allSeries, { level, best, skipsSteepStart }) {
     const ring = add(svg, "circle", { class: "best", cx: x(best[0]), cy: y(best[1]), r: 7 });
     add(ring, "title", {}, `The best checkpoint, at step ${best[0]}: ${best[1].toFixed(3)}`);
   }
-  const remark = (height, text) => add(svg, "text", { class: "remark", x: x(end), y: height, "text-anchor": "end" }, text);
+  const remark = (height, text) => add(svg, "text", { class: "remark", x: x(end) - (best ? 12 : 0), y: height, "text-anchor": "end" }, text);
   if (level) remark(y(level.value) - 5, level.label);
   if (series.some((curve, index) => curve.points.length < allSeries[index].points.length)) {
     remark(MARGIN.top - 4, "The first losses are above the scale");

@@ -85,7 +85,7 @@ function showFigures(run, start) {
   update(
     byId("figures"),
     ...figures.map(([label, value, note]) =>
-      make("div", "", make("dt", "", label), make("dd", "", value || "–", make("small", "", note ? ` ${note}` : ""))),
+      make("div", "", make("dt", "", label), make("dd", "", value || "–", note ? " " : "", make("small", "", note || ""))),
     ),
   );
 }
