@@ -8,6 +8,7 @@ from matplotlib.image import imread
 
 from commands import draftline, small_job
 from draftline import api
+from draftline.commands import compare_plot
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.status import State
 
@@ -73,8 +74,22 @@ def test_a_close_lead_is_not_called_clear_and_other_held_out_data_is_not_ranked(
     ):
         comparison = api.compare([first, other])
         assert (comparison.best, "different held-out data" in str(comparison)) == (None, True)
+    with (other / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 1\n')
+    assert "damaged lines, which are left out: 1." in str(api.compare([first, other]))
     shutil.rmtree(other / "checkpoints")
     assert "nothing to rank yet" in str(api.compare([first, other]))
+
+
+def test_the_picture_marks_each_best_checkpoint_and_says_if_the_runs_can_t_be_ranked(tmp_path, dense, monkeypatch):
+    figures = []
+    monkeypatch.setattr(compare_plot.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    first = made_up_run(tmp_path / "first", dense, [1, 2.5, 2], margin=0.25)
+    for name in ("same", "other"):
+        api.compare([first, made_up_run(tmp_path / name, dense, [1, 1.5, 1.75], fingerprint=name, margin=0.5)]).plot()
+    marks = [line.get_xydata().tolist() for line in figures[0].axes[0].lines[2:]]
+    assert marks == [[[10, 2.5]], [[10, 2.25], [10, 2.75]], [[20, 1.75]], [[20, 1.25], [20, 2.25]]]
+    assert ["can't be ranked" in figure.get_suptitle() for figure in figures] == [False, True]
 
 
 def test_bad_arguments_are_named(tmp_path, dense):

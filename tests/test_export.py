@@ -85,6 +85,14 @@ def make_run(folder, model, **sections):
     return job, weights
 
 
+def test_damaged_metrics_are_reported_because_the_card_is_made_from_them(tmp_path, dense):
+    job, _ = make_run(tmp_path, dense)
+    assert "WARNING" not in export(job.folder.path, tmp_path / "whole")
+    with job.folder.metrics.path.open("a") as metrics:
+        metrics.write('{"step": 1\n')
+    assert "damaged lines, which are left out: 1." in export(job.folder.path, tmp_path / "out")
+
+
 def test_any_checkpoint_is_exported_whole_with_a_card_that_names_no_folder(tmp_path, dense):
     files = ["sample:code", str(tmp_path / "our `logs`.jsonl"), {"hub": "some/set", "count": 9}]
     job, weights = make_run(tmp_path, dense, data={"files": files})

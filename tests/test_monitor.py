@@ -92,10 +92,10 @@ def made_up_run(path, steps=50, **status):
     return folder
 
 
-def save_best(folder, step):
+def save_best(folder, step, data=""):
     folder.checkpoint(step).mkdir(parents=True)
     score = folder.metrics.validations()[step]["acceptance_length"]
-    Manifest(step=step, data_fingerprint="", settings={}, acceptance_length=score).write(folder.checkpoint(step))
+    Manifest(step=step, data_fingerprint=data, settings={}, acceptance_length=score).write(folder.checkpoint(step))
 
 
 def beat(folder, age=0):
@@ -137,6 +137,7 @@ def test_a_run_that_has_ended_is_judged_by_all_its_steps_and_says_what_to_do_nex
     assert f"Resume it: draftline run '{folder.config}'" in stopped
     assert f"draftline export '{folder.path}' '{folder.path}-drafter' --checkpoint best" in said(state=State.DONE)
     assert "Do not serve it" in said(verdict="worse")
+    assert "50 tokens/s, in its own turns\n" in said(takes_turns=True)
     monkeypatch.setenv("DRAFTLINE_VOLUME", "/states")
     assert f"Resume it: make train CONFIG='{folder.config}'" in said(state=State.STOPPED)
 
@@ -310,6 +311,13 @@ def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_r
         expect(page.locator("#gpus")).to_have_text("0 (shared) NVIDIA H100 80GB HBM3Load14%Memory18.7 of 79.2 GiB")
         expect(page.locator("#sides")).to_contain_text("91 MiB of 4 GiB")
         assert page.evaluate("String(getSelection())") == "The first line"
+
+        expect(page.locator("#acceptance-keys")).not_to_contain_text("other data")
+        save_best(other, 50, data="other")
+        expect(page.locator("#acceptance-keys")).to_contain_text("<b>other (other data)")
+        folder.status.update(takes_turns=True)
+        expect(page.locator("#bottleneck")).to_contain_text("take turns")
+        expect(page.locator("#sides")).not_to_contain_text("waiting")
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ def test_turns_give_the_same_bits_within_the_quota_and_never_overlap(tmp_path):
             time.sleep(0.05)
     assert command.wait() == 0, log.read_text()
     assert len(re.findall("The server's turn", log.read_text())) == 2
+    assert "bottleneck" not in log.read_text() + draftline("status", tmp_path / "run").stdout
     assert seen - {(False, False)} == {(True, False), (False, True)}
     assert quota / 2 < most_bytes <= quota
     assert_same_bits(tmp_path / "run", tmp_path / "together")

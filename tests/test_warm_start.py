@@ -167,6 +167,8 @@ def test_a_run_s_folder_is_a_start_and_its_data_is_replayed_if_that_is_still_the
     assert (job.config.drafter.init, job.config.data.replay_files) == (drafter, (files[0],))
     assert job.config.data.replay_share > 0
     assert job.notice.endswith(f"not here: {files[1]}.")
+    earlier.folder.status.update(verdict="worse")
+    assert ["scored worse" in made.notice for made in (job, small_job(tmp_path, dense, **sections))] == [False, True]
     save_manifest(job)
     assert small_job(tmp_path, dense, **sections).config.flat() == job.config.flat()
 

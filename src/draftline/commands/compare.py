@@ -14,7 +14,7 @@ from draftline.config import parse_config
 from draftline.data.printable import printable
 from draftline.errors import BadInput
 from draftline.jobs import preflight
-from draftline.runs.checkpoints import best_of
+from draftline.runs.checkpoints import Manifest, best_of, scored_alike
 from draftline.runs.folder import RunFolder, short_names
 from draftline.runs.monitor.history import History
 from draftline.runs.rates import Rates
@@ -22,8 +22,6 @@ from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
 from draftline.system import node
 
 _ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port")
-_SCORING_KEYS = ("target.model", "data.temperature")
-_SPLIT_KEYS = ("data.split", "data.validation_share", "data.validation_tokens")
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,12 @@ class Score:
             line["step"], line["acceptance_length"], estimate_in(line).interval, line.get("validated_conversations")
         )
 
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.acceptance_length, self.interval)
+
     def __str__(self) -> str:
-        return str(Estimate(self.acceptance_length, self.interval))
+        return str(self.estimate)
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,10 @@ class ComparedRun:
     tokens_per_second: float | None
     waiting: float | None
     data_fingerprint: str | None
-    validation_checksum: int | None  # An older run did not record this.
     warnings: list[str]
-    settings: dict[str, Any]
     curves: dict[str, list[list[float]]]
+    settings: dict[str, Any]
+    checkpoint: Manifest | None  # the latest one
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
@@ -91,18 +93,15 @@ class ComparedRun:
             tokens_per_second=rates.trainer if rates else None,
             waiting=rates.waiting if rates else None,
             data_fingerprint=checkpoint.data_fingerprint if checkpoint else None,
-            validation_checksum=checkpoint.validation_checksum if checkpoint else None,
-            warnings=folder.checkpoint_warnings(),
-            settings=config.flat(),
+            warnings=folder.metrics.warnings() + folder.checkpoint_warnings(),
             curves={key: curves[key] for key in ("acceptance", "loss", "validation_loss")}
             | {"acceptance_by_minute": by_minute},
+            settings=config.flat(),
+            checkpoint=checkpoint,
         )
 
-    @property
-    def split(self) -> str:
-        """Runs for which this is equal have the same data, and hold out the same part of it."""
-        keys = [*_SPLIT_KEYS, *["run.seed"] * (self.settings["data.split"] == "seeded")]
-        return json.dumps([self.data_fingerprint, *(self.settings[key] for key in keys)])
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key not in ("settings", "checkpoint")}
 
 
 @dataclass(frozen=True)
@@ -119,11 +118,7 @@ class Comparison:
     @property
     def same_held_out(self) -> bool:
         """Whether the runs were scored on the same documents, in the same way."""
-        runs = [run for run, _ in self._ranking()]
-        have_checksums = all(run.validation_checksum is not None for run in runs)
-        documents = {run.validation_checksum if have_checksums else run.split for run in runs}
-        scoring = {tuple(run.settings[key] for key in _SCORING_KEYS) for run in runs}
-        return len(documents) <= 1 and len(scoring) <= 1
+        return scored_alike([run.checkpoint for run, _ in self._ranking() if run.checkpoint])
 
     @property
     def best(self) -> ComparedRun | None:
@@ -141,7 +136,7 @@ class Comparison:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "runs": [{key: value for key, value in asdict(run).items() if key != "settings"} for run in self.runs],
+            "runs": [run.as_json() for run in self.runs],
             "settings": self.settings,
             "same_held_out": self.same_held_out,
             "best": self.best and self.best.path,
@@ -151,13 +146,17 @@ class Comparison:
     def plot(self, path: Path | str | None = None) -> Path:
         """Draws the curves in one picture, and returns its path. By default it is beside the first run's folder."""
         preflight.require("train", "matplotlib")
-        from draftline.commands.compare_plot import plot_curves
+        from draftline.commands.compare_plot import PlottedRun, plot_curves
 
         names = re.sub(r"[^\w.]+", "-", " ".join(run.name for run in self.runs), flags=re.ASCII)[:200]
         default = Path(self.runs[0].path).with_name(f"compare-{names}.png")
         file = node.place(path) if path else default
+        plotted = [
+            PlottedRun(printable(run.name), run.curves, (run.best.step, run.best.estimate) if run.best else None)
+            for run in self.runs
+        ]
         try:
-            plot_curves({printable(run.name): run.curves for run in self.runs}, file)
+            plot_curves(plotted, file, self.same_held_out)
         except (OSError, ValueError) as error:
             raise BadInput(f"Can't write {file}: {error}. Choose another --plot.") from error
         return file

@@ -1,10 +1,13 @@
 """Draws the curves of several runs in one picture."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from draftline.runs.scores import Estimate
 
 _PANELS = {
     "acceptance": ("Acceptance length, held out", "Step"),
@@ -14,20 +17,41 @@ _PANELS = {
 }
 
 
-def plot_curves(runs: Mapping[str, Mapping[str, list[list[float]]]], path: Path) -> None:
+class PlottedRun(NamedTuple):
+    name: str
+    curves: Mapping[str, list[list[float]]]
+    best: tuple[int, Estimate] | None  # the best checkpoint's step and score
+
+
+def plot_curves(runs: Sequence[PlottedRun], path: Path, same_held_out: bool) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
     for axes, (key, (title, unit)) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
-        for curves in runs.values():
-            points = curves[key]
+        for run in runs:
+            points = run.curves[key]
             axes.plot([x for x, _ in points], [y for _, y in points], marker="." if len(points) <= 40 else "")
         if key.endswith("loss"):
-            _scale_to_later_losses(axes, [curves[key] for curves in runs.values()])
+            _scale_to_later_losses(axes, [run.curves[key] for run in runs])
+        if key == "acceptance":
+            _mark_best(axes, runs)
         axes.set(title=title, xlabel=unit)
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    names = [name.replace("$", r"\$") for name in runs]
+    names = [run.name.replace("$", r"\$") for run in runs]
     figure.legend(axes.lines, names, loc="outside lower center", ncols=min(3, len(names)), frameon=False)
+    if not same_held_out:
+        figure.suptitle("The runs were scored on different held-out data, so their scores can't be ranked.")
     figure.savefig(path, dpi=110)
+
+
+def _mark_best(axes: Axes, runs: Sequence[PlottedRun]) -> None:
+    for index, run in enumerate(runs):
+        if run.best:
+            step, score = run.best
+            axes.plot(step, score.value, "o", color=f"C{index}", fillstyle="none", markersize=10)
+            if score.interval:
+                axes.plot([step, step], score.interval, "_-", color=f"C{index}", linewidth=1)
+    note = "A ring marks a best checkpoint, with its 95% interval."
+    axes.text(0.98, 0.03, note, transform=axes.transAxes, horizontalalignment="right", fontsize="small")
 
 
 def _scale_to_later_losses(axes: Axes, curves: list[list[list[float]]]) -> None:

@@ -109,7 +109,7 @@ def export(
     write_drafter(out.resolve(), contents, named, form)
     if serving.chat_template_file and serving.chat_template:
         (out / TEMPLATE_FILE).write_text(serving.chat_template, encoding="utf-8")
-    said = [f"Exported step {source.step:,} to {out}, in the {form} format."]
+    said = [*folder.metrics.warnings(), f"Exported step {source.step:,} to {out}, in the {form} format."]
     if push:
         upload(out, push, f"Add a {spec.architecture.title} drafter from step {source.step}")
         said.append(f"Uploaded it to {push} on the Hub, where it is {'public' if public else 'private'}.")

@@ -28,8 +28,8 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
         return
     lines = [_headline(folder, snapshot), *filter(None, [snapshot.status.error])]
     lines += [f"  {label:9}{text}" for label, text in _details(snapshot)]
-    if snapshot.status.state.is_final and (damaged := folder.metrics.count_damaged()):
-        lines.append(f"WARNING: {folder.metrics.path} has damaged lines, which are left out: {damaged:,}.")
+    if snapshot.status.state.is_final:
+        lines += folder.metrics.warnings()
     lines += folder.checkpoint_warnings()
     lines += [f"{step.purpose}: {step.command}" for step in snapshot.next_steps]
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))
@@ -99,11 +99,8 @@ def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     if rates:
         if rates.server:
             yield "server", f"{rates.server:,.0f} tokens/s while it has work"
-        yield (
-            "trainer",
-            f"{rates.trainer:,.0f} tokens/s, waiting {rates.waiting:.0%}: "
-            f"the {rates.bottleneck} is the bottleneck {rates.span}",
-        )
+        waiting = f"waiting {rates.waiting:.0%}: the {rates.bottleneck} is the bottleneck {rates.span}"
+        yield "trainer", f"{rates.trainer:,.0f} tokens/s, {'in its own turns' if status.takes_turns else waiting}"
     if status.skipped_documents or status.skipped_steps:
         yield "skipped", f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps"
     for fault in snapshot.faults:

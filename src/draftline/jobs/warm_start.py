@@ -29,7 +29,7 @@ _SHAPE = [key for key in DrafterConfig.model_fields if key in StoredDrafter.mode
 
 
 def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
-    """Fills in the starting drafter's shape. If the run starts from scratch after all, the reason is returned too."""
+    """Fills in the starting drafter's shape. Returns the config, and any notice for the user."""
     if not config.drafter.init:
         return config, None
     name, from_scratch = node.placed_model(config.drafter.init), config.with_values({"drafter.init": None})
@@ -58,7 +58,13 @@ def adopt_init(config: Config, target: Target) -> tuple[Config, str | None]:
     if stored.architecture == DFlash.name and config.drafter.architecture not in (None, DFlash.name):
         config = _upgraded(config, target)
         del shape["drafter.architecture"], shape["drafter.options"]
-    return _fill(config, name, shape, name), None
+    return _fill(config, name, shape, name), _warning_about(name)
+
+
+def _warning_about(init: str) -> str | None:
+    if (run := RunFolder.containing(init)) and run.status.read().verdict == "worse":
+        return f"WARNING: The run in {run.path} scored worse than its own start, which may be a better drafter.init."
+    return None
 
 
 def _upgraded(config: Config, target: Target) -> Config:

@@ -66,8 +66,8 @@ def _report_finished(job: Job) -> None:
 
 def _report_damage(context: StageContext) -> None:
     folder = context.job.folder
-    if damaged := folder.metrics.count_damaged():
-        context.display.say(f"WARNING: {folder.metrics.path} has damaged lines, which are left out: {damaged:,}.")
+    for warning in folder.metrics.warnings():
+        context.display.say(warning)
     for problem in folder.discard_damaged_drafters():
         context.display.say(f"WARNING: {problem} It will be written again from its checkpoint.")
 

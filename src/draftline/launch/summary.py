@@ -14,7 +14,7 @@ from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
 def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
     if (status := job.folder.status.read()).skipped_documents or status.skipped_steps:
         yield f"{status.skipped_documents:,} documents and {status.skipped_steps:,} steps were skipped."
-    if rates := Rates.of_whole_run(job.folder):
+    if not status.takes_turns and (rates := Rates.of_whole_run(job.folder)):
         yield f"The bottleneck was the {rates.bottleneck}. The wait for states took {rates.waiting:.0%} of the time."
     if verdict:
         yield from _scores_and_advice(verdict, job.config.drafter.init)

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -34,6 +35,8 @@ BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
     "train.optimizer": "adamw",
     "train.upgrade_lr": None,
 }
+_SCORING_KEYS = ("target.model", "data.temperature")
+_SPLIT_KEYS = ("data.split", "data.validation_share", "data.validation_tokens")
 
 
 class Manifest(BaseModel, frozen=True, defer_build=True):
@@ -124,6 +127,21 @@ def best_of(checkpoints: list[Path]) -> Manifest | None:
     """Returns the manifest with the highest held-out acceptance length. In a tie, the later step wins."""
     scored = [manifest for manifest in map(Manifest.read, checkpoints) if manifest and manifest.acceptance_length]
     return max(scored, key=lambda manifest: (manifest.acceptance_length, manifest.step), default=None)
+
+
+def scored_alike(manifests: Sequence[Manifest]) -> bool:
+    """Whether the checkpoints were validated on the same documents in the same way, so that they can be ranked."""
+    have_checksums = all(manifest.validation_checksum is not None for manifest in manifests)
+
+    def conditions(manifest: Manifest) -> str:
+        scoring = list(map(manifest.setting, _SCORING_KEYS))
+        if have_checksums:
+            return json.dumps([manifest.validation_checksum, *scoring])
+        # Without a checksum, the documents are known to be the same only if the same data was split in the same way.
+        seed = manifest.setting("run.seed") if manifest.setting("data.split") == "seeded" else None
+        return json.dumps([manifest.data_fingerprint, seed, *map(manifest.setting, _SPLIT_KEYS), *scoring])
+
+    return len(set(map(conditions, manifests))) <= 1
 
 
 def set_aside(checkpoint: Path, reason: str) -> Path:

@@ -54,8 +54,9 @@ class MetricsFile:
         lines = self._complete_lines(offset)
         return filter(None, map(_parse, lines[mid_line:])), offset + sum(map(len, lines)) + len(lines)
 
-    def count_damaged(self) -> int:
-        return sum(bool(line.strip()) and not _parse(line) for line in self._complete_lines(0))
+    def warnings(self) -> list[str]:
+        damaged = sum(bool(line.strip()) and not _parse(line) for line in self._complete_lines(0))
+        return [f"WARNING: {self.path} has damaged lines, which are left out: {damaged:,}."] if damaged else []
 
     def rewind(self, step: int) -> None:
         """Removes the lines after a checkpoint's step, because those steps will be repeated. Step 0 removes all."""

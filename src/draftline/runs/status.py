@@ -80,7 +80,8 @@ class Status(BaseModel, frozen=True, defer_build=True):
     generation_rate: float | None = None  # regenerated tokens per second, summed over all GPUs
     agreement: float | None = None  # the share of held-out response tokens that the target would itself choose
     resumed_after: int = 0  # the step of the checkpoint that this start began with
-    shared_device: bool = False  # whether the server and the trainer take turns on a CPU, or on one GPU
+    shared_device: bool = False  # whether the server and the trainer share a CPU, or one GPU
+    takes_turns: bool = False  # whether only one of them runs at a time, so that the steps' times omit the server's
     startup_seconds: float | None = None  # the time from this start to its first step
     validation_rate: float | None = None  # anchors per second in the last validation
     checkpoint_seconds: float | None = None  # how long the last checkpoint took to save

@@ -19,7 +19,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from draftline.config import load_config
 from draftline.errors import BadInput
-from draftline.runs.checkpoints import step_of
+from draftline.runs.checkpoints import scored_alike, step_of
 from draftline.runs.folder import RunFolder, short_names
 from draftline.runs.monitor.history import History
 from draftline.runs.monitor.prometheus import exposition
@@ -72,7 +72,10 @@ class Monitor(ThreadingHTTPServer):
         folder, snapshot = self.folder, Snapshot.of(self.folder)
         with self._history_lock:
             curves = self._history.curves(snapshot.status.started)
-            others = [history.curves(other.status.read().started) for other, history in self._others.items()]
+            others = [
+                {"curves": history.curves(other.status.read().started), "same_held_out": _same_held_out(folder, other)}
+                for other, history in self._others.items()
+            ]
         name, *other_names = short_names([folder, *self._others])
         about: dict[str, Any] = {"name": name, "target": None, "init": None, "device": None}
         with suppress(BadInput):
@@ -84,12 +87,17 @@ class Monitor(ThreadingHTTPServer):
             | about
             | {
                 "curves": curves,
-                "others": [{"name": name, "curves": drawn} for name, drawn in zip(other_names, others, strict=True)],
+                "others": [{"name": name} | other for name, other in zip(other_names, others, strict=True)],
                 "failure": error and _failure(error),
                 "last_checkpoint": step_of(saved[-1]) if saved else None,
                 "logs": {name: "\n".join(tail(folder.log(name), 2**14)[-100:]) for name in ("run", "server")},
             }
         )
+
+
+def _same_held_out(*folders: RunFolder) -> bool:
+    """A run that has no checkpoint yet is not known to differ."""
+    return scored_alike([checkpoint for folder in folders if (checkpoint := folder.latest_checkpoint())])
 
 
 def _failure(error: str) -> dict[str, str | None]:

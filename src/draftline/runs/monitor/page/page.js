@@ -100,20 +100,21 @@ function showFaults(faults) {
   update(byId("faults"), ...faults.map((fault) => make("li", "", fault)));
 }
 
-function showBottleneck({ rates, device, volume_bytes: used, quota_bytes: quota }) {
+function showBottleneck({ rates, device, takes_turns: takesTurns, volume_bytes: used, quota_bytes: quota }) {
   const remedy = device === "cuda" ? "More passes, or another GPU for the server," : "More passes";
   const verdicts = {
     server: `The server: the trainer waits for states. ${remedy} would use that time.`,
     trainer: "The trainer: states are ready when it needs them.",
+    turns: "The server and the trainer take turns. Each rate counts only that side's own turns.",
   };
   setText("span", rates?.span ?? "");
-  setText("bottleneck", rates ? verdicts[rates.bottleneck] : "The bottleneck is shown after the first steps.");
+  setText("bottleneck", rates ? verdicts[takesTurns ? "turns" : rates.bottleneck] : "The bottleneck is shown after the first steps.");
   const meters = [];
   if (rates) {
     const fastest = Math.max(rates.server ?? 0, rates.trainer);
     if (rates.server) meters.push(meter("Server, while it has work", `${count(rates.server)} tokens/s`, rates.server / fastest));
     meters.push(meter("Trainer, over all passes", `${count(rates.trainer)} tokens/s`, rates.trainer / fastest));
-    meters.push(meter("Trainer's time spent waiting", percent(rates.waiting), rates.waiting));
+    if (!takesTurns) meters.push(meter("Trainer's time spent waiting", percent(rates.waiting), rates.waiting));
   }
   if (quota) meters.push(meter("Volume", ofBytes(used, quota), used / quota));
   update(byId("sides"), ...meters);
@@ -161,7 +162,11 @@ function showKeys(id, series) {
 function showCurves(run, start) {
   const { curves, best_checkpoint: best, others } = run;
   const overlay = (key) =>
-    others.map(({ name, curves }, index) => ({ className: `other-${index % 4}`, points: curves[key], label: name }));
+    others.map(({ name, curves, same_held_out: isAlike }, index) => ({
+      className: `other-${index % 4}`,
+      points: curves[key],
+      label: isAlike ? name : `${name} (other data)`,
+    }));
   const own = others.length ? run.name : "";
   const acceptance = [{ className: "first", points: curves.acceptance, dots: true, label: own }, ...overlay("acceptance")];
   const level = start && { value: start, label: `${run.init ? "starting drafter" : "untrained"}: ${start.toFixed(2)}` };
