@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,8 @@ from commands import draftline, read_metrics, small_config, small_job, write_con
 from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
 from draftline.commands.serve_drafter import serve_drafter
 from draftline.config import load_config, parse_config
+from draftline.data.conversation import Document
+from draftline.data.corpus import REPLAY, Corpus, write_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter.formats import format_for, read_spec
@@ -33,6 +36,7 @@ from draftline.runs.scores import Estimate, SetComparison, Verdict
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
+from draftline.train.plan import DataPlan
 from saboteur import serving
 
 SHAPE = {"layers": (SLIDING_CAUSAL, FULL), "norm_eps": 1e-3, "mask_token_id": 77}
@@ -193,6 +197,15 @@ def test_only_a_drafter_that_is_not_worse_is_advised(tmp_path, dense, init, conv
     assert ("An outcome needs 10." in text) == (conversations < 10)
     assert f"Verdict: {outcome}." in text
     assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome != "worse", outcome == "worse")
+
+
+def test_replayed_data_does_not_hide_the_new_tokens_that_an_inherited_vocabulary_misses(tmp_path, dense):
+    for name, tokens, count in (("new", [9, 5, 5, 5, 6], 10), ("old", [9, 5, 5, 5, 5], 30)):
+        (tmp_path / name).mkdir()
+        document = Document(np.array(tokens), np.arange(5) > 0)
+        write_corpus(tmp_path / name / "documents.arrow", [[(document, 2**64 // count * n) for n in range(count)]])
+    plan = DataPlan(small_job(tmp_path, dense), Corpus(tmp_path / "new", {REPLAY: tmp_path / "old"}))
+    assert plan.share_outside(np.array([5])) == 0.25
 
 
 def test_a_worse_drafter_is_not_served(tmp_path, dense):

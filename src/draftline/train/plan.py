@@ -125,8 +125,8 @@ class DataPlan:
         return StateRequest(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
 
     def share_outside(self, draft_tokens: np.ndarray) -> float:
-        """Returns the share of the responses' tokens that a draft vocabulary lacks, from a sample of the documents."""
-        sample = np.random.default_rng(0).permutation(self.split.training)[:_VOCABULARY_SAMPLE]
+        """Returns the share of the new responses' tokens that a draft vocabulary lacks. Replay would hide it."""
+        sample = np.random.default_rng(0).permutation(self.corpus.parts[MAIN])[:_VOCABULARY_SAMPLE]
         counts = self.corpus.supervised_counts(sample, self.job.target.vocab_size)
         return float(1 - counts[draft_tokens].sum() / counts.sum())
 
