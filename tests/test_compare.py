@@ -10,6 +10,7 @@ from commands import draftline, small_job
 from draftline import api
 from draftline.commands import compare_plot
 from draftline.runs.checkpoints import Manifest
+from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
 
 STEP = {"waited": 0.5, "computing": 1, "tokens": 100, "flops": 1e9, "served_tokens": 9, "serving_seconds": 1}
@@ -39,6 +40,7 @@ def made_up_run(path, model, scores, seconds=2, fingerprint="same", margin=0.05,
 def test_it_shows_what_differs_the_scores_the_time_and_the_curves(tmp_path, dense):
     first = made_up_run(tmp_path / "a/run", dense, [1, 1.5, 1.6])
     second = made_up_run(tmp_path / "$b\x1b/run", dense, [1, 2.5, 2.25, 2], seconds=10, train={"lr": 0.5})
+    RunFolder(second).status.update(other_verdicts={"replayed data": "worse"})
     said = draftline("compare", first, second).stdout
     rows = {" ".join(line.split()) for line in said.splitlines()}
     assert rows >= {
@@ -46,6 +48,7 @@ def test_it_shows_what_differs_the_scores_the_time_and_the_curves(tmp_path, dens
         "train.lr 0.001 0.5",
         "acceptance, best 1.600 (1.550 to 1.650) 2.500 (2.450 to 2.550)",
         "at step 20 10",
+        "on other sets - replayed data: worse",
         "time in training steps 40 s 5 min",
         "$b\\x1b/run scores best, and its 95% interval lies above the others.",
     }

@@ -49,6 +49,24 @@ def test_the_verdict_gets_held_out_conversations_that_did_not_choose_the_best_st
     assert len(training | validation | verdict) == len(training) + 70
 
 
+@given(st.integers(20, 600), st.integers(10, 500))
+def test_a_larger_share_gives_the_verdict_nothing_that_the_start_was_trained_on(corpus_of, count, cap):
+    old = HASHES[:count]
+    known = sorted(trained_on(corpus_of(old)))
+    data = DataConfig(split="content", validation_share=0.5, validation_tokens=cap)
+    for corpus, name in ((corpus_of(old), MAIN), (corpus_of(HASHES[1000:], {REPLAY: old}), REPLAY)):
+        plain, split = split_corpus(corpus, data, 0), split_corpus(corpus, data, 0, known)
+        judged = set(corpus.groups[split.comparison[name]].tolist())
+        assert set() < judged <= set(old) - set(known)
+        assert np.array_equal(split.training, plain.training)
+
+
+def test_a_set_that_the_start_was_wholly_trained_on_is_too_small_for_an_outcome(corpus_of):
+    corpus = corpus_of(HASHES[:400], {"mine.jsonl": HASHES[400:450]})
+    sets = split_corpus(corpus, DataConfig(split="content"), 0, HASHES[:450]).comparison
+    assert {name: len(part) for name, part in sets.items()} == {MAIN: 1, "mine.jsonl": 1}
+
+
 def test_validation_files_are_never_trained_on_and_replayed_data_is_split_alike(corpus_of):
     own, replayed, listed = HASHES[:200], HASHES[200:600], HASHES[190:210]
     corpus = corpus_of(own, {"mine.jsonl": listed, REPLAY: replayed})

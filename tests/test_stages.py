@@ -25,6 +25,7 @@ from draftline import api
 from draftline.commands.status import show_status
 from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.drafter.store import load_drafter
+from draftline.evaluation import table
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.target.config import read_target
@@ -87,6 +88,8 @@ def test_a_warm_start_survives_a_kill_in_each_stage_and_ends_with_a_verdict(tmp_
     verdict = json.loads((run / "verdict.json").read_text())
     assert (verdict["outcome"], verdict["is_paired"], read_status(run)["verdict"]) == ("better", True, "better")
     assert list(verdict["others"]) == ["mine.jsonl", "replayed data"]
+    assert list(read_status(run)["other_verdicts"]) == list(verdict["others"])
+    assert f"On mine.jsonl: {read_status(run)['other_verdicts']['mine.jsonl']}." in draftline("status", run).stdout
     assert "acceptance_length/mine.jsonl" in read_metrics(run, "acceptance_length")[0]
     assert all(words in output for words in ("Verdict: better", "On mine.jsonl:", '"temperature": 0.3'))
     check_evaluate(run, model, files, verdict, capsys)
@@ -102,6 +105,7 @@ def check_evaluate(run, model, files, verdict, capsys):
     assert first_serving_settings([unset, str(run / "drafter")]).top_k == 2
     assert trained.acceptance_length == pytest.approx(verdict["held_out"]["best"]["value"], rel=0.1)
     assert start.over_first_by_source[files["new"]].interval[1] < 1
+    assert "outcome against the first worse" in " ".join(table.as_text([trained, start]).split())
     assert start.trained_prompts == 0 < 30 < trained.trained_prompts < 70
     assert f"was trained on {trained.trained_prompts} of these 100 prompts" in capsys.readouterr().err
 

@@ -103,6 +103,16 @@ def test_a_run_is_continued_with_more_steps_and_new_data_and_replays_the_old(con
         continued_config(run.path, run.path, None, [])
 
 
+def test_a_run_with_a_larger_share_is_not_judged_on_what_its_start_was_trained_on(run, tmp_path):
+    more = RunFolder(tmp_path / "more")
+    said = draftline("continue", run.path, more.path, "--steps=2", "data.validation_share=0.7").stdout
+    job, _ = admit(more.read_config(), "own")
+    groups, known = prepare_without_server(job).corpus.groups, trained_prompts(str(run.drafter))
+    judged = {groups[line["document"]] for line in more.comparison.read()}
+    assert "and the verdict leaves them out" in said
+    assert (bool(judged), judged & set(known)) == (True, set())
+
+
 def test_runs_that_differ_only_in_replay_can_be_ranked(run, tmp_path):
     new = write_rows(tmp_path / "b.jsonl", [{"prompt": f"Add {n}."} for n in range(12)])
     for name, share in (("some", 0.25), ("none", 0)):

@@ -58,6 +58,7 @@ class ComparedRun:
     best: Score | None  # of the best checkpoint, which is the one that can be exported
     last: Score | None
     verdict: str | None
+    other_verdicts: dict[str, str]
     training_seconds: float  # the time in steps, over all starts
     tokens_per_second: float | None
     waiting: float | None
@@ -89,6 +90,7 @@ class ComparedRun:
             best=Score.of(best_line or None),
             last=Score.of(validations.get(max(validations, default=0))),
             verdict=status.verdict,
+            other_verdicts=status.other_verdicts,
             training_seconds=sum(seconds.values()),
             tokens_per_second=rates.trainer if rates else None,
             waiting=rates.waiting if rates else None,
@@ -194,7 +196,10 @@ class Comparison:
             command = shlex.join(["draftline", "evaluate", *drafters, "--target", target, "--prompts", "NEW_PROMPTS"])
             yield f"For a paired test on prompts that no run has seen:\n  {command}"
         if self.best:
-            yield f"To export it:\n  draftline export {shlex.quote(self.best.path)} OUT --checkpoint best"
+            purpose = (
+                "To export it" if self.is_clear else "If that is a tie too, and it has forgotten no more, export it"
+            )
+            yield f"{purpose}:\n  draftline export {shlex.quote(self.best.path)} OUT --checkpoint best"
 
 
 _WIDEST = 48  # A longer cell is shown whole, and pushes the rest of its row to the right.
@@ -207,6 +212,7 @@ _ROWS: dict[str, Callable[[ComparedRun], object]] = {
     "  on conversations": lambda run: run.best and run.best.conversations,
     "acceptance, last": lambda run: run.last,
     "verdict against its start": lambda run: run.verdict,
+    "  on other sets": lambda run: "; ".join(f"{name}: {outcome}" for name, outcome in run.other_verdicts.items()),
     "time in training steps": lambda run: run.training_seconds and format_duration(run.training_seconds),
     "tokens/s": lambda run: run.tokens_per_second and f"{run.tokens_per_second:,.0f}",
     "waiting for states": lambda run: run.waiting is not None and f"{run.waiting:.0%}",

@@ -37,7 +37,8 @@ def plot_curves(runs: Sequence[PlottedRun], path: Path, same_held_out: bool) -> 
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     names = [run.name.replace("$", r"\$") for run in runs]
-    figure.legend(axes.lines, names, loc="outside lower center", ncols=min(3, len(names)), frameon=False)
+    note = "A ring marks a run's best checkpoint, with its 95% interval."
+    figure.legend(axes.lines, names, loc="outside lower center", ncols=min(3, len(names)), frameon=False, title=note)
     if not same_held_out:
         figure.suptitle("The runs were scored on different held-out data, so their scores can't be ranked.")
     figure.savefig(path, dpi=110)
@@ -50,13 +51,11 @@ def _mark_best(axes: Axes, runs: Sequence[PlottedRun]) -> None:
             axes.plot(step, score.value, "o", color=f"C{index}", fillstyle="none", markersize=10)
             if score.interval:
                 axes.plot([step, step], score.interval, "_-", color=f"C{index}", linewidth=1)
-    note = "A ring marks a best checkpoint, with its 95% interval."
-    axes.text(0.98, 0.03, note, transform=axes.transAxes, horizontalalignment="right", fontsize="small")
 
 
 def _scale_to_later_losses(axes: Axes, curves: list[list[list[float]]]) -> None:
     """An untrained drafter's first losses are so high that the rest would look flat, so they run off the top."""
     later = [loss for points in curves for step, loss in points if step > points[-1][0] / 10]
-    if later and (spread := max(later) - min(later)):
+    if later and (spread := max(later) - min(later)) and axes.get_ylim()[1] > 1.5 * max(later):
         lowest = min(loss for points in curves for _, loss in points)
         axes.set_ylim(lowest - spread / 20, min(axes.get_ylim()[1], max(later) + spread / 2))

@@ -1,16 +1,18 @@
 """Decides which documents are trained on, which are validated, and which give the verdict."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from draftline.config.schema import DataConfig
 from draftline.data.corpus import MAIN, REPLAY, Corpus, Split
 from draftline.errors import BadInput
 
 
-def split_corpus(corpus: Corpus, data: DataConfig, seed: int) -> Split:
+def split_corpus(corpus: Corpus, data: DataConfig, seed: int, known_to_start: ArrayLike = ()) -> Split:
     """A conversation is held out if the hash of its first user message lies in the lowest `data.validation_share`.
 
     So its side depends neither on the other data nor on the seed, and adding data never holds out what was trained on.
+    A larger share may, so the verdict leaves out `known_to_start`, the hashes that the starting drafter was trained on.
     """
     groups, own = corpus.groups, corpus.parts[MAIN]
     if len(np.unique(groups[own])) < 2:
@@ -31,8 +33,9 @@ def split_corpus(corpus: Corpus, data: DataConfig, seed: int) -> Split:
     own = own[held_out[own]]
     validation = own if data.split == "seeded" else _first_conversations(corpus, own, data.validation_tokens)
     # Validation chooses the best step, so its score is a little too high. The verdict prefers other conversations.
-    unseen = np.setdiff1d(own, validation)
-    for_verdict = unseen if len(unseen) >= len(validation) else own
+    fair = {name: _not_known(corpus, part, known_to_start) for name, part in ({MAIN: own} | others).items()}
+    if len(unseen := np.setdiff1d(fair[MAIN], validation)) >= len(validation):
+        fair[MAIN] = unseen
     return Split(
         training,
         validation,
@@ -40,10 +43,7 @@ def split_corpus(corpus: Corpus, data: DataConfig, seed: int) -> Split:
             name: _first_conversations(corpus, part, data.validation_tokens // len(others))
             for name, part in others.items()
         },
-        {
-            name: _first_conversations(corpus, part, data.comparison_tokens)
-            for name, part in ({MAIN: for_verdict} | others).items()
-        },
+        {name: _first_conversations(corpus, part, data.comparison_tokens) for name, part in fair.items()},
     )
 
 
@@ -54,6 +54,12 @@ def seeded_held_out(corpus: Corpus, share: float, max_tokens: int, seed: int) ->
     order = np.random.default_rng([seed, len(names)]).permutation(len(names))
     fitting = np.searchsorted(np.bincount(groups, corpus.lengths[own])[order].cumsum(), max_tokens, side="right")
     return names[order[: max(1, min(round(share * len(names)), int(fitting), len(names) - 1))]]
+
+
+def _not_known(corpus: Corpus, documents: np.ndarray, known: ArrayLike) -> np.ndarray:
+    """If all the conversations are known, one is kept. The set is then still reported, with no outcome."""
+    others = documents[~np.isin(corpus.groups[documents], np.asarray(known, np.uint64))]
+    return others if len(others) else _first_conversations(corpus, documents, max_tokens=0)
 
 
 def _first_conversations(corpus: Corpus, documents: np.ndarray, max_tokens: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from draftline.evaluation.results import Evaluation
-from draftline.runs.scores import Estimate
+from draftline.runs.scores import Estimate, outcome_of
 from draftline.target.serving import Sampling
 
 
@@ -33,6 +33,7 @@ def _column(evaluation: Evaluation) -> dict[str, str]:
     cells = {"Acceptance length": str(Estimate(evaluation.acceptance_length, evaluation.interval))}
     if evaluation.over_first:
         cells["  as a multiple of the first"] = str(evaluation.over_first)
+        cells["  outcome against the first"] = outcome_of(evaluation.over_first, evaluation.prompts)
     for prefix, lengths, ratios in (
         ("on", evaluation.by_source, evaluation.over_first_by_source),
         ("with a context of", evaluation.by_context, evaluation.over_first_by_context),

@@ -52,8 +52,7 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
             verdict.write(folder.verdict)
         export_best(context, best_step(folder, plan.steps))
         folder.record_drafters()
-        outcome = {"verdict": verdict.outcome, "verdict_text": str(verdict)} if verdict else {}
-        folder.status.update(state=State.DONE, activity="done", **outcome)
+        folder.status.update(state=State.DONE, activity="done", **verdict.as_status() if verdict else {})
         context.display.result(verdict)
 
 

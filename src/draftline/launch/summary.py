@@ -36,7 +36,7 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
             f"{too_few}"
         )
     if any(other.outcome == "worse" for other in verdict.others.values()):
-        yield "To forget less, train again with a lower train.lr, or replay old data with data.replay_files."
+        yield "To forget less, train again with a lower train.lr, or replay more: see data.replay_share."
     if verdict.outcome == "worse":
         yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
     if verdict.outcome == "can't tell" and init:

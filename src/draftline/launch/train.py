@@ -65,9 +65,15 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
 
 
 def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
-    """Warns before training if no verdict will be possible. The old data may also be too small for the replay share."""
+    """Says before training what will weaken the verdict. The old data may also be too small for the replay share."""
     corpus, data = plan.corpus, plan.job.config.data
-    if (judged := len(set(corpus.groups[plan.split.comparison[MAIN]]))) < FEWEST_CONVERSATIONS:
+    held_out = np.delete(corpus.groups, plan.split.training)
+    if known := len(np.intersect1d(held_out, plan.known_to_start)):
+        yield (
+            f"The starting drafter was trained on {known:,} of the held-out conversations. "
+            "They make the validation scores too high, and the verdict leaves them out."
+        )
+    if (judged := len(set(corpus.groups[plan.verdict_sets[MAIN]]))) < FEWEST_CONVERSATIONS:
         yield (
             f"WARNING: A verdict needs {FEWEST_CONVERSATIONS} held-out conversations of data.files, and this run has "
             f"{judged}. Add data, or start a new run with a data.validation_share above {data.validation_share:g}."

@@ -39,6 +39,14 @@ class Estimate:
         return f"{self.value:.3f}" + (" ({:.3f} to {:.3f})".format(*self.interval) if self.interval else "")
 
 
+def outcome_of(ratio: Estimate, conversations: int) -> Outcome:
+    """Judges one drafter against another, by the ratio of their acceptance lengths."""
+    if conversations < FEWEST_CONVERSATIONS or not ratio.interval:
+        return "can't tell"
+    low, high = ratio.interval
+    return "better" if low > 1 else "worse" if high < 1 else "can't tell"
+
+
 def estimate_in(line: Mapping[str, Any]) -> Estimate:
     """Returns the acceptance length in a validation's line of the metrics."""
     low, high = line.get("acceptance_low"), line.get("acceptance_high")
@@ -65,10 +73,7 @@ class SetComparison(BaseModel, frozen=True):
 
     @property
     def outcome(self) -> Outcome:
-        if self.is_too_small or not self.ratio.interval:
-            return "can't tell"
-        low, high = self.ratio.interval
-        return "better" if low > 1 else "worse" if high < 1 else "can't tell"
+        return outcome_of(self.ratio, self.conversations)
 
 
 class Verdict(BaseModel, frozen=True):
@@ -92,6 +97,12 @@ class Verdict(BaseModel, frozen=True):
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=2) + "\n")
+
+    def as_status(self) -> dict[str, Any]:
+        """Returns the keys of status.json that describe it."""
+        others = {name: other.outcome for name, other in self.others.items()}
+        text = " ".join([str(self), *(f"On {name}: {outcome}." for name, outcome in others.items())])
+        return {"verdict": self.outcome, "verdict_text": text, "other_verdicts": others}
 
     def __str__(self) -> str:
         scores = self.held_out

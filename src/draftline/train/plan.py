@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from pydantic import ByteSize
@@ -11,6 +12,7 @@ from draftline.data.corpus import MAIN, Corpus, choose_probe
 from draftline.data.render import Document
 from draftline.data.schedule import Schedule
 from draftline.data.split import split_corpus
+from draftline.data.trained_prompts import trained_prompts
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
@@ -56,6 +58,16 @@ class DataPlan:
         self.steps = self.schedule.steps
         self._sizes = corpus.lengths * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
         self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * config.handoff.fp8
+
+    @cached_property
+    def known_to_start(self) -> np.ndarray:
+        """The hashes of the conversations that the starting drafter is known to have been trained on."""
+        return trained_prompts(init) if (init := self.job.config.drafter.init) else np.zeros(0, np.uint64)
+
+    @property
+    def verdict_sets(self) -> dict[str, np.ndarray]:
+        """These depend on the starting drafter's run, which training must not need, so `split` is made without it."""
+        return split_corpus(self.corpus, self.job.config.data, self.job.config.run.seed, self.known_to_start).comparison
 
     @property
     def probe(self) -> list[int]:
