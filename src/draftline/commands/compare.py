@@ -22,6 +22,7 @@ from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
 from draftline.system import node
 
 _ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port")
+_NOT_RANKED = "The runs were scored on different held-out data, so their scores can't be ranked."
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Comparison:
             for run in self.runs
         ]
         try:
-            plot_curves(plotted, file, self.same_held_out)
+            plot_curves(plotted, file, None if self.same_held_out else _NOT_RANKED)
         except (OSError, ValueError) as error:
             raise BadInput(f"Can't write {file}: {error}. Choose another --plot.") from error
         return file
@@ -186,7 +187,7 @@ class Comparison:
             yield "Fewer than two of the runs have a validated checkpoint, so there is nothing to rank yet."
             return
         if not self.best:
-            yield "WARNING: The runs were scored on different held-out data, so their scores can't be ranked."
+            yield f"WARNING: {_NOT_RANKED}"
         elif self.is_clear:
             yield f"{self.best.name} scores best, and its 95% interval lies above the others."
         else:

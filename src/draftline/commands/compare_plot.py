@@ -23,7 +23,7 @@ class PlottedRun(NamedTuple):
     best: tuple[int, Estimate] | None  # the best checkpoint's step and score
 
 
-def plot_curves(runs: Sequence[PlottedRun], path: Path, same_held_out: bool) -> None:
+def plot_curves(runs: Sequence[PlottedRun], path: Path, warning: str | None) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
     for axes, (key, (title, unit)) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
         for run in runs:
@@ -39,8 +39,8 @@ def plot_curves(runs: Sequence[PlottedRun], path: Path, same_held_out: bool) -> 
     names = [run.name.replace("$", r"\$") for run in runs]
     note = "A ring marks a run's best checkpoint, with its 95% interval."
     figure.legend(axes.lines, names, loc="outside lower center", ncols=min(3, len(names)), frameon=False, title=note)
-    if not same_held_out:
-        figure.suptitle("The runs were scored on different held-out data, so their scores can't be ranked.")
+    if warning:
+        figure.suptitle(warning)
     figure.savefig(path, dpi=110)
 
 

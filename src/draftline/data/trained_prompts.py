@@ -8,15 +8,13 @@ from tokenize import TokenError
 
 import numpy as np
 
-from draftline.jobs.job import Job
 from draftline.runs.folder import RunFolder
 
 
-def record_trained_prompts(job: Job, groups: np.ndarray) -> None:
-    """Those of the starting drafter's run are included."""
-    path, init = job.folder.trained_prompts, job.config.drafter.init
+def record_trained_prompts(folder: RunFolder, groups: np.ndarray) -> None:
+    path = folder.trained_prompts
     draft = path.with_name(f".{path.name}")
-    np.save(draft, np.union1d(groups, trained_prompts(init) if init else groups[:0]))
+    np.save(draft, groups)
     draft.replace(path)
 
 

@@ -28,7 +28,7 @@ def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, .
     if not init:
         return _from_validations(context, step)
     context.enter_stage(Stage.COMPARE)
-    documents = {name: indices.tolist() for name, indices in plan.verdict_sets.items()}
+    documents = {name: indices.tolist() for name, indices in plan.split.comparison.items()}
     wanted = [index for indices in documents.values() for index in indices]
     folder.comparison.rewind(step)  # This drops a line that a kill has cut short.
     if missing := sorted({*wanted} - _compared(folder, step).keys()):

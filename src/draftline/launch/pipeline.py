@@ -37,7 +37,10 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
     stages += [Stage.COMPARE, Stage.EXPORT] if config.drafter.init else [Stage.EXPORT]
     with open_context(job, source, **restart.progress) as context, gauges:
         shared_device = placement.shared or (config.run.device == "cpu" and source.is_local)
-        folder.status.update(stages=tuple(stages), stage=stages[0], shared_device=shared_device)
+        takes_turns = bool(config.server.take_turns)
+        folder.status.update(
+            stages=tuple(stages), stage=stages[0], shared_device=shared_device, takes_turns=takes_turns
+        )
         context.display.banner()
         _report_damage(context)
         data = _prepare(context, placement, restart.data)

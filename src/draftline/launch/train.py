@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from draftline.data.corpus import MAIN, REPLAY, Corpus
-from draftline.data.trained_prompts import record_trained_prompts
+from draftline.data.trained_prompts import record_trained_prompts, trained_prompts
 from draftline.errors import RunFailed
 from draftline.jobs import resume
 from draftline.launch.cluster import Cluster
@@ -39,7 +39,8 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     if done == plan.steps and not cluster and _restore_finished_training(folder, done):
         return plan
     _forget_results(folder)
-    record_trained_prompts(job, data.corpus.groups[plan.schedule.document[plan.schedule.last_step > 0]])
+    trained_on = data.corpus.groups[plan.schedule.document[plan.schedule.last_step > 0]]
+    record_trained_prompts(folder, np.union1d(trained_on, plan.known_to_start))
     context.await_server(or_some=True)
     folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(
@@ -73,7 +74,7 @@ def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
             f"The starting drafter was trained on {known:,} of the held-out conversations. "
             "They make the validation scores too high, and the verdict leaves them out."
         )
-    if (judged := len(set(corpus.groups[plan.verdict_sets[MAIN]]))) < FEWEST_CONVERSATIONS:
+    if (judged := len(set(corpus.groups[plan.split.comparison[MAIN]]))) < FEWEST_CONVERSATIONS:
         yield (
             f"WARNING: A verdict needs {FEWEST_CONVERSATIONS} held-out conversations of data.files, and this run has "
             f"{judged}. Add data, or start a new run with a data.validation_share above {data.validation_share:g}."
@@ -112,7 +113,8 @@ def _forget_results(folder: RunFolder) -> None:
 
 
 def _plan(context: StageContext, corpus: Corpus) -> DataPlan:
-    plan = DataPlan(context.job, corpus)
+    init = context.job.config.drafter.init
+    plan = DataPlan(context.job, corpus, trained_prompts(init) if init else ())
     plan.check_quota()
     context.source.check_documents((corpus[index].input_ids for index in range(len(corpus))), context.display.say)
     if plan.passes > context.job.config.train.passes:

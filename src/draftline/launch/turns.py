@@ -36,7 +36,6 @@ def train_in_turns(context: StageContext, plan: DataPlan, args: WorkerArgs, gpus
     if not isinstance(context.source, ChildServer | PairedServer):
         raise BadInput("server.take_turns needs a server that the run starts itself. Set it to false.")
     status, done, startup_seconds = context.job.folder.status, args.done, None
-    status.update(takes_turns=True)
     states = _TurnStates(context, plan)
     while True:
         last_step = last_step_that_fits(plan, done)

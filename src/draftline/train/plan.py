@@ -3,16 +3,15 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import ByteSize
 
 from draftline.data.corpus import MAIN, Corpus, choose_probe
 from draftline.data.render import Document
 from draftline.data.schedule import Schedule
 from draftline.data.split import split_corpus
-from draftline.data.trained_prompts import trained_prompts
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
@@ -36,10 +35,11 @@ class Task:
 
 
 class DataPlan:
-    def __init__(self, job: Job, corpus: Corpus) -> None:
+    def __init__(self, job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> None:
+        """`known_to_start` changes only the verdict's sets, so only the launcher gives it."""
         config, train = job.config, job.config.train
-        self.job, self.corpus = job, corpus
-        self.split = split_corpus(corpus, config.data, config.run.seed)
+        self.job, self.corpus, self.known_to_start = job, corpus, np.asarray(known_to_start, np.uint64)
+        self.split = split_corpus(corpus, config.data, config.run.seed, self.known_to_start)
         self.validation_sets = {MAIN: self.split.validation} | self.split.other_validation
         self.validated = np.concatenate(list(self.validation_sets.values()))
         lengths = corpus.lengths[self.split.training]
@@ -58,16 +58,6 @@ class DataPlan:
         self.steps = self.schedule.steps
         self._sizes = corpus.lengths * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
         self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * config.handoff.fp8
-
-    @cached_property
-    def known_to_start(self) -> np.ndarray:
-        """The hashes of the conversations that the starting drafter is known to have been trained on."""
-        return trained_prompts(init) if (init := self.job.config.drafter.init) else np.zeros(0, np.uint64)
-
-    @property
-    def verdict_sets(self) -> dict[str, np.ndarray]:
-        """These depend on the starting drafter's run, which training must not need, so `split` is made without it."""
-        return split_corpus(self.corpus, self.job.config.data, self.job.config.run.seed, self.known_to_start).comparison
 
     @property
     def probe(self) -> list[int]:
