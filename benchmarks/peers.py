@@ -8,22 +8,24 @@ from transformers import Qwen3Config
 
 from draftline.drafter.formats import to_config
 from draftline.drafter.pack import Example
-from reference import DOCUMENTS, SPEC, TARGET, TOKENS
+from draftline.drafter.spec import DrafterSpec
+from reference import DOCUMENTS, TARGET, TOKENS
 
 Contender = tuple[torch.nn.Module, Callable[[], None]]
 
 
-def speculators(examples: list[Example]) -> Contender:
+def speculators(spec: DrafterSpec, examples: list[Example]) -> Contender:
     """Builds speculators' step with its fastest settings.
 
     It is compiled and uses its fused loss, and the time to choose anchors and build masks is not counted.
     """
-    from speculators import DFlashDraftModel, DFlashSpeculatorConfig
+    from speculators import SpeculatorModel, SpeculatorModelConfig
     from speculators.losses import resolve_loss_config
     from speculators.models.dflash import core
 
+    config = SpeculatorModelConfig.from_dict(to_config(spec, TARGET, "bfloat16"))
     with torch.device("cuda"):
-        model = DFlashDraftModel(DFlashSpeculatorConfig(**to_config(SPEC, TARGET, "bfloat16"))).to(torch.bfloat16)
+        model = SpeculatorModel.registered_model_class_from_config(config)(config).to(torch.bfloat16)
     for frozen in (model.embed_tokens, model.lm_head, model.verifier_lm_head):
         frozen.weight.data.normal_(std=0.02)
 
@@ -47,16 +49,15 @@ def speculators(examples: list[Example]) -> Contender:
     ]
     planned = (*masks, anchors, torch.ones_like(anchors, dtype=torch.bool))
     model._build_attention_mask = torch.compiler.disable(lambda *_: planned)
-    loss = {"ce": (torch.compiler.disable(resolve_loss_config("ce", "fused")["ce"][0]), 1.0)}
+    ce, tv = (torch.compiler.disable(resolve_loss_config(name, "fused")[name][0]) for name in ("ce", "tv"))
+    settings = {"loss_config": {"ce": (ce, 1.0)}, "max_anchors": len(anchors), "per_position_loss_weight": "dpace"}
+    if spec.architecture.name != "dflash":
+        settings["tv_loss_fn"] = tv
+    return model, lambda: model(**inputs, **settings)[1].backward()
 
-    def run() -> None:
-        model(**inputs, loss_config=loss, max_anchors=len(anchors), per_position_loss_weight="dpace")[1].backward()
 
-    return model, run
-
-
-def specforge(examples: list[Example]) -> Contender:
-    """Builds SpecForge's step with its defaults.
+def specforge(spec: DrafterSpec, examples: list[Example]) -> Contender:
+    """Builds SpecForge's step for DFlash, with its defaults.
 
     It uses the text's own tokens as labels, so it computes none, and it samples its own anchors.
     """
@@ -64,24 +65,24 @@ def specforge(examples: list[Example]) -> Contender:
     from specforge.modeling.draft.dflash import DFlashDraftModel
 
     config = Qwen3Config(
-        hidden_size=SPEC.hidden_size,
-        intermediate_size=SPEC.ffn_size,
-        num_hidden_layers=len(SPEC.layers),
-        num_attention_heads=SPEC.heads,
-        num_key_value_heads=SPEC.kv_heads,
-        head_dim=SPEC.head_dim,
-        vocab_size=SPEC.vocab_size,
-        layer_types=["sliding_attention" if layer.window else "full_attention" for layer in SPEC.layers],
+        hidden_size=spec.hidden_size,
+        intermediate_size=spec.ffn_size,
+        num_hidden_layers=len(spec.layers),
+        num_attention_heads=spec.heads,
+        num_key_value_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        vocab_size=spec.vocab_size,
+        layer_types=["sliding_attention" if layer.window else "full_attention" for layer in spec.layers],
         use_sliding_window=True,
-        sliding_window=SPEC.layers[0].window,
+        sliding_window=spec.layers[0].window,
         attn_implementation="flex_attention",
     )
-    config.update({"block_size": SPEC.block_size, "num_target_layers": TARGET.layers})
+    config.update({"block_size": spec.block_size, "num_target_layers": TARGET.layers})
     with torch.device("cuda"):
-        head = torch.nn.Linear(SPEC.hidden_size, SPEC.vocab_size, bias=False).requires_grad_(False)
-        embedding = torch.nn.Embedding(SPEC.vocab_size, SPEC.hidden_size).requires_grad_(False)
+        head = torch.nn.Linear(spec.hidden_size, spec.vocab_size, bias=False).requires_grad_(False)
+        embedding = torch.nn.Embedding(spec.vocab_size, spec.hidden_size).requires_grad_(False)
         options = {"num_anchors": len(examples[0].anchors), "loss_type": "dpace"}
-        model = OnlineDFlashModel(DFlashDraftModel(config), head, embedding, SPEC.mask_token_id, **options)
+        model = OnlineDFlashModel(DFlashDraftModel(config), head, embedding, spec.mask_token_id, **options)
     model.to(torch.bfloat16)
     input_ids = torch.tensor(np.stack([example.input_ids for example in examples])).cuda()
     loss_mask = torch.tensor(np.stack([example.loss_mask for example in examples])).float().cuda()

@@ -1,11 +1,15 @@
 """Races draftline against speculators on one GPU, and then scores both drafters in vLLM.
 
+    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3' --trial 15
     python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3'
 
 vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
 training documents and the same drafter shape, and speculators gets as many seconds as draftline took. Each one's clock
 counts its steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code
 scores both curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
+
+A curve's early points come before the learning rate has fallen, so they understate what that much time can give.
+draftline therefore runs a second time, with a third of the passes. Use `--trial` to find speculators' best settings.
 """
 
 import argparse
@@ -13,6 +17,7 @@ import json
 import shlex
 import subprocess
 import sys
+import zlib
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
@@ -124,13 +129,33 @@ def served(setup: Setup, drafters: dict[str, str], folder: Path) -> dict[str, di
     return results
 
 
+def train_draftline(config: str, settings: list[str]) -> DataPlan:
+    if not (plan := plan_of(config, settings)).job.folder.drafter.exists():
+        draftline("run", config, *settings)
+    return plan
+
+
+def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str) -> Curve:
+    states, script = plan.job.config.handoff.offline, Path(__file__).with_name("race_peer.py")
+    if not (folder / "clock.jsonl").exists():
+        arguments = [str(seconds), *peer_flags(plan, states, folder), *shlex.split(flags)]
+        subprocess.run([sys.executable, script, *arguments], check=True)
+    return peer_curve(plan, states, folder)
+
+
+def plan_of(config: str, settings: list[str]) -> DataPlan:
+    job = resolve(load_config(config, settings), Placement((), ("0",)))
+    return DataPlan(job, prepare_corpus(job, None, lambda _: None)[0])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--out", type=Path, required=True, help="with room for all the hidden states")
     parser.add_argument("--peer", default="", help="further flags for speculators' trainer")
-    parser.add_argument("--until", choices=("draftline", "speculators", "curves"), help="stop after this stage")
+    parser.add_argument("--trial", type=float, metavar="SECONDS", help="only train speculators, and print its curve")
+    parser.add_argument("--until", choices=("states", "curves"), help="stop after this stage")
     given = parser.parse_intermixed_args()
     out = given.out.resolve()
     text, states, peer = out / "regenerated.jsonl", out / "states", out / "speculators"
@@ -138,26 +163,22 @@ def main() -> None:
     if not (states / "draftline.json").exists() or (states / ".incoming").exists():
         draftline("regenerate", given.config, *given.overrides, f"--out={text}")
         draftline("extract", given.config, *settings)
-    job = resolve(load_config(given.config, settings), Placement((), ("0",)))
-    plan = DataPlan(job, prepare_corpus(job, None, print)[0])
-    if not job.folder.drafter.exists():
-        draftline("run", given.config, *settings)
-    if given.until != "draftline" and not (peer / "clock.jsonl").exists():
-        script, seconds = Path(__file__).with_name("race_peer.py"), own_curve(plan)[-1][0]
-        flags = [*peer_flags(plan, states, peer), *shlex.split(given.peer)]
-        subprocess.run([sys.executable, script, str(seconds), *flags], check=True)
-    if given.until in ("draftline", "speculators"):
+    if given.trial:
+        folder = out / f"trial-{zlib.crc32(given.peer.encode()):08x}"
+        print(given.peer, train_peer(plan_of(given.config, settings), folder, given.trial, given.peer))
+    if given.trial or given.until == "states":
         return
 
-    ours, theirs = own_curve(plan), peer_curve(plan, states, peer)
-    plot(curves := {"draftline": ours, "speculators 0.9.0": [(0, 1), *theirs]}, out / "race.png")
+    plan = train_draftline(given.config, settings)
+    curves = {"draftline": own_curve(plan)}
+    theirs = train_peer(plan, peer, curves["draftline"][-1][0], given.peer)
+    shorter = [*settings, f"run.dir={out}/draftline-short", f"train.passes={plan.passes // 3}"]
+    curves["draftline, a third of the passes"] = own_curve(train_draftline(given.config, shorter))
+    curves["speculators 0.9.0"] = [(0, 1), *theirs]
+    plot(curves, out / "race.png")
     print(json.dumps(curves), flush=True)
-    if caught_up := next((seconds for seconds, length in ours if length >= theirs[-1][1]), None):
-        print(
-            f"draftline reached speculators' final {theirs[-1][1]:.2f} in {caught_up / theirs[-1][0]:.2f} of its time."
-        )
     if not given.until:
-        drafters = {"draftline": str(job.folder.drafter), "speculators": str(peer / str(len(theirs) - 1))}
+        drafters = {"draftline": str(plan.job.folder.drafter), "speculators": str(peer / str(len(theirs) - 1))}
         config = load_config(given.config, settings).with_values({"bench.drafters": tuple(drafters.values())})
         print(json.dumps(served(Setup.of(config), drafters, out)))
 

@@ -4,12 +4,13 @@ The drafter is the 1.73B one for Qwen3.6-27B, with block 16. A step has eight do
 three quarters supervised, under cross-entropy with D-PACE weights. All weights are random.
 """
 
+import json
 from pathlib import Path
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3_5Config
 
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
@@ -17,6 +18,7 @@ from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.target.config import Target
 
 DOCUMENTS, TOKENS = 8, 1024
+REFERENCE_BYTES = 54 * 10**9
 TARGET = Target(
     name="",
     architectures=(),
@@ -70,6 +72,30 @@ def workload(anchors: int) -> list[Example]:
 def save_tokenizer(folder: Path) -> None:
     """Saves a dummy tokenizer. A server needs one, although the benchmarks send token ids."""
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(folder)
+
+
+def save_reference_shape(folder: Path, tokenizer: str) -> Path:
+    """Saves Qwen3.6-27B's config with another model's tokenizer, for vLLM's `--load-format=dummy`."""
+    text = {
+        **{"vocab_size": TARGET.vocab_size, "hidden_size": TARGET.hidden_size, "intermediate_size": TARGET.ffn_size},
+        **{"num_hidden_layers": TARGET.layers, "num_attention_heads": TARGET.heads, "head_dim": TARGET.head_dim},
+        **{"num_key_value_heads": TARGET.kv_heads, "linear_num_key_heads": 16, "linear_num_value_heads": 48},
+        "rope_parameters": {
+            **{"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            **{"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        },
+    }
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 5120}
+    architectures = ["Qwen3_5ForConditionalGeneration"]
+    Qwen3_5Config(text_config=text, vision_config=vision, architectures=architectures).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    # draftline reads this file's size, and vLLM reads its header. The rest of it is a hole.
+    tensor = {"dtype": "BF16", "shape": [REFERENCE_BYTES // 2], "data_offsets": [0, REFERENCE_BYTES]}
+    header = json.dumps({"filler": tensor}).encode()
+    with (folder / "model.safetensors").open("wb") as sparse:
+        sparse.write(len(header).to_bytes(8, "little") + header)
+        sparse.truncate(sparse.tell() + REFERENCE_BYTES)
+    return folder
 
 
 def card() -> str:

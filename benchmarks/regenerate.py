@@ -17,35 +17,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from transformers import AutoTokenizer, Qwen3_5Config
+from transformers import AutoTokenizer
 
 from draftline.data.generated import RECORD
-from reference import TARGET
-
-REFERENCE_BYTES = 54 * 10**9
-
-
-def save_reference_shape(folder: Path, tokenizer: str) -> Path:
-    text = {
-        **{"vocab_size": TARGET.vocab_size, "hidden_size": TARGET.hidden_size, "intermediate_size": TARGET.ffn_size},
-        **{"num_hidden_layers": TARGET.layers, "num_attention_heads": TARGET.heads, "head_dim": TARGET.head_dim},
-        **{"num_key_value_heads": TARGET.kv_heads, "linear_num_key_heads": 16, "linear_num_value_heads": 48},
-        "rope_parameters": {
-            **{"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-            **{"mrope_section": [11, 11, 10], "mrope_interleaved": True},
-        },
-    }
-    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 5120}
-    architectures = ["Qwen3_5ForConditionalGeneration"]
-    Qwen3_5Config(text_config=text, vision_config=vision, architectures=architectures).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    # draftline reads this file's size, and vLLM reads its header. The rest of it is a hole.
-    tensor = {"dtype": "BF16", "shape": [REFERENCE_BYTES // 2], "data_offsets": [0, REFERENCE_BYTES]}
-    header = json.dumps({"filler": tensor}).encode()
-    with (folder / "model.safetensors").open("wb") as sparse:
-        sparse.write(len(header).to_bytes(8, "little") + header)
-        sparse.truncate(sparse.tell() + REFERENCE_BYTES)
-    return folder
+from reference import save_reference_shape
 
 
 def rate_of(command: list[str], pattern: str) -> float:

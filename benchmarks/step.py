@@ -1,7 +1,7 @@
 """Times the training step's forward and backward passes against speculators' and SpecForge's, on one GPU.
 
     pip install --no-deps specforge==0.2.0 torchao==0.18.0
-    python benchmarks/step.py [--anchors 512 2048] [--only speculators fp8] [--profile]
+    python benchmarks/step.py [--anchors 512 2048] [--only speculators fp8] [--architecture dspark] [--profile]
 
 reference.py has the workload. Every contender starts with its input on the GPU. draftline's steps get the same anchors
 as speculators, and quantize their weights in each step. They compute the labels too, unless their name says "cached".
@@ -19,8 +19,9 @@ import torch
 from triton.testing import do_bench
 
 from draftline.drafter import fp8
-from draftline.drafter.model import Drafter
+from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.drafter.pack import Example, Packer
+from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.target.shared import SharedWeights
 from peers import Contender, specforge, speculators
@@ -36,7 +37,12 @@ KINDS_OF_KERNEL = {
 
 
 def draftline(
-    examples: list[Example], in_fp8: bool = False, cached: bool = False, torchao: bool = False, vocabulary: int = 0
+    spec: DrafterSpec,
+    examples: list[Example],
+    in_fp8: bool = False,
+    cached: bool = False,
+    torchao: bool = False,
+    vocabulary: int = 0,
 ) -> Contender:
     with torch.device("cuda"):
         embedding, head = (
@@ -44,14 +50,14 @@ def draftline(
         )
         shared = SharedWeights(embedding, head, torch.ones(SPEC.hidden_size), SPEC.norm_eps)
         tokens = torch.arange(vocabulary) if vocabulary else None
-        step = Step(Drafter(SPEC).to(torch.bfloat16), shared, Objective(), tokens, tuned=True, in_fp8=in_fp8)
+        step = Step(spec.build().to(torch.bfloat16), shared, Objective(), tokens, tuned=True, in_fp8=in_fp8)
     if torchao:  # torchao converts only the layers. It has nothing for a frozen head, so the head stays ours.
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(step.drafter.layers)
     if cached:
         examples = [replace(e, labels=step.labels(e.states[:, -1].cuda()).cpu().numpy()) for e in examples]
-    packs = [pack.to(head.device) for pack in Packer(SPEC, 8192, 512, sparse=True).packs(examples)]
+    packs = [pack.to(head.device) for pack in Packer(spec, 8192, 512, sparse=True).packs(examples)]
     slots = sum(int(pack.labelled.sum()) for pack in packs)
 
     def run() -> None:
@@ -61,7 +67,7 @@ def draftline(
     return step, run
 
 
-CONTENDERS: dict[str, Callable[[list[Example]], Contender]] = {
+CONTENDERS: dict[str, Callable[[DrafterSpec, list[Example]], Contender]] = {
     "speculators": speculators,
     "specforge": specforge,
     "bf16": draftline,
@@ -84,13 +90,13 @@ def card_limits() -> dict[str, float]:
     return {name: 1000 * work / do_bench(run, 500, 1000, return_mode="median") for name, run in products.items()}
 
 
-def measure(name: str, anchors: int, repeats: int, profile: bool) -> tuple[list[float], float]:
+def measure(name: str, spec: DrafterSpec, anchors: int, repeats: int, profile: bool) -> tuple[list[float], float]:
     """Returns the milliseconds of each step after three warm-up steps, and the peak GiB allocated in those steps."""
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     left_over = torch.cuda.memory_allocated()  # An earlier contender's caches may still hold memory.
-    model, run = CONTENDERS[name](workload(anchors))
+    model, run = CONTENDERS[name](spec, workload(anchors))
     times = []
     for index in range(3 + repeats):
         model.zero_grad()
@@ -122,19 +128,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--anchors", type=int, nargs="+", default=[512, 2048])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the first is the peer")
+    parser.add_argument("--architecture", choices=ARCHITECTURES, default="dflash")
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
-    limits = card_limits()
+    if arguments.architecture != "dflash" and (unable := {"specforge", "fp8-cached-32k"} & {*arguments.only}):
+        parser.error(f"Only DFlash is set up for {' and '.join(sorted(unable))}. Name the other steps in --only.")
+    spec, limits = replace(SPEC, architecture=architecture_class(arguments.architecture)()), card_limits()
     print(f"{card()}: {limits['bf16'] / 1e12:,.0f} TFLOP/s in bf16 and {limits['fp8'] / 1e12:,.0f} in FP8")
     for anchors in arguments.anchors:
         results = []
         for name in arguments.only:
-            times, memory = measure(name, anchors, arguments.repeats, arguments.profile)
+            times, memory = measure(name, spec, anchors, arguments.repeats, arguments.profile)
             results.append((median := statistics.median(times), memory))
             peer_time, peer_memory = results[0]
-            spec = replace(SPEC, vocab_size=32_000) if name.endswith("32k") else SPEC
-            share = 1000 * spec.flops(anchors, DOCUMENTS * TOKENS) / median / limits["fp8" if "fp8" in name else "bf16"]
+            counted = replace(spec, vocab_size=32_000) if name.endswith("32k") else spec
+            share = (
+                1000 * counted.flops(anchors, DOCUMENTS * TOKENS) / median / limits["fp8" if "fp8" in name else "bf16"]
+            )
             print(
                 f"{anchors:5} anchors  {name:15}{median:7.1f} ms ({min(times):.0f} to {max(times):.0f})"
                 f"{memory:7.1f} GiB{peer_time / median:7.2f}x the speed{memory / peer_memory:6.2f}x the memory"

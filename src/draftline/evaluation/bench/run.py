@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from draftline.config import Config
+from draftline.config.schema import BenchConfig
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
@@ -110,8 +111,11 @@ def choose_prompts(setup: Setup) -> list[list[int]]:
 
 
 @contextmanager
-def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iterator[Callable[[int], Measurement]]:
-    """Starts vLLM, and yields a function that waits until it is ready and then measures it at a concurrency."""
+def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iterator[Callable[..., Measurement]]:
+    """Starts vLLM, and yields a function that waits until it is ready and then measures it at a concurrency.
+
+    That function can also be given a part of the prompts, and other settings.
+    """
     setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
     config, client = setup.job.config, Client(setup.job.server_url, setup.job.config.handoff.timeout_seconds)
     length = min(
@@ -125,13 +129,13 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
         if server.exit_status is not None:
             raise RunFailed(server.exit_message())
 
-    def measure_at(concurrency: int) -> Measurement:
+    def measure_at(concurrency: int, part: list[list[int]] = prompts, bench: BenchConfig = config.bench) -> Measurement:
         while not client.is_ready():
             check_alive()
             if time.monotonic() > deadline:
                 raise RunFailed(f"vLLM was not ready in server.startup_seconds.{error_excerpt(log)}")
             time.sleep(0.2)
-        return measure(client, prompts, concurrency, config.bench, check_alive, config.data.top_p, config.data.top_k)
+        return measure(client, part, concurrency, bench, check_alive, config.data.top_p, config.data.top_k)
 
     try:
         yield measure_at
