@@ -92,7 +92,7 @@ def save_tokenizer(folder, template=PLAIN_TEMPLATE):
     return tokenizer
 
 
-def save_dense(folder, tied=False, template=PLAIN_TEMPLATE, **saving):
+def save_dense(folder, tied=False, template=PLAIN_TEMPLATE, head_dim=64, **saving):
     config = LlamaConfig(
         vocab_size=VOCAB,
         hidden_size=128,
@@ -100,6 +100,7 @@ def save_dense(folder, tied=False, template=PLAIN_TEMPLATE, **saving):
         num_hidden_layers=6,
         num_attention_heads=2,
         num_key_value_heads=1,
+        head_dim=head_dim,
         max_position_embeddings=2048,
         tie_word_embeddings=tied,
         bos_token_id=1,

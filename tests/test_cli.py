@@ -42,6 +42,7 @@ def test_help_needs_no_torch():
         ("run {config} run.dir={config}/below", "Choose another run.dir"),
         ("train {config} data.files=[]", "data.files is empty"),
         ("serve {config} server.extra_args=[--a]", "is for vLLM"),
+        ("run {config} server.text_extra_args=[--a]", "server.text_extra_args is for vLLM"),
         ("prepare {config} data.files=[sample:absent]", "absent.jsonl: No such file"),
         ("inspect absent.jsonl --target {target}", "absent.jsonl: No such file"),
         ("evaluate {target} --target {target} --prompts sample:code", "is not a DFlash drafter"),

@@ -1,6 +1,7 @@
 """Kinds of target, taking turns and a long document, on one GPU with CUDA vLLM. Run with `pytest -m gpu -s`."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +27,9 @@ def run(folder, model, **sections):
 
 @pytest.mark.parametrize("kind", ["block", "channel", "quantised at the start", "experts"])
 def test_the_states_pass_the_full_check(tmp_path, kind):
-    model = (targets.save_experts if kind == "experts" else targets.save_dense)(tmp_path / "plain")
+    # vLLM joins the queries, keys and values into one matrix, so each of them must fill whole blocks of 128.
+    save = targets.save_experts if kind == "experts" else partial(targets.save_dense, head_dim=128)
+    model = save(tmp_path / "plain")
     if kind in ("block", "channel"):
         model = targets.quantize_to_fp8(model, tmp_path / "fp8", kind)
     flags = [*FLAGS, *["--quantization=fp8"] * (kind == "quantised at the start")]

@@ -19,6 +19,7 @@ from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.sources import ChildServer, PairedServer
+from draftline.jobs import memory
 from draftline.launch import context
 from draftline.launch.regenerate import Options, regenerate
 from draftline.regeneration import generators
@@ -225,6 +226,14 @@ def test_every_gpu_gets_a_server_and_vllm_writes_no_states(tmp_path, dense, monk
     arguments = vllm_engine.arguments(small_job(tmp_path, dense, **sections))
     assert "--kv-transfer-config" not in arguments
     assert "--enable-prefix-caching" in arguments
+
+
+def test_only_the_servers_that_write_text_get_their_own_flags(tmp_path, dense):
+    server = {"engine": "vllm", "extra_args": ["--both"], "text_extra_args": ["--kv-cache-memory-bytes=3G"]}
+    job = small_job(tmp_path, dense, server=server)
+    assert (vllm_engine.arguments(job)[-1], memory.fixed_cache_bytes(job)) == ("--both", None)
+    assert vllm_engine.arguments(job.with_values(context.TEXT_ONLY))[-2:] == ["--both", "--kv-cache-memory-bytes=3G"]
+    assert memory.text_cache_bytes(job, 80 * 2**30) == 3 * 2**30
 
 
 def test_in_a_run_both_services_gpus_regenerate(tmp_path, dense):

@@ -74,3 +74,9 @@ def test_the_learning_rate_warms_up_and_follows_a_cosine():
     assert rates[:4] == [0.25, 0.5, 0.75, 1.0]
     assert rates[51] == pytest.approx(0.5)
     assert 0 < rates[-1] < 0.001
+
+
+def test_the_linear_schedule_falls_in_equal_steps_to_zero_after_the_last():
+    config = TrainConfig(lr=1.0, warmup_share=0.25, schedule="linear")
+    rates = [learning_rate(config, step, 8) for step in range(1, 10)]
+    assert rates == pytest.approx([1 / 2, *(sevenths / 7 for sevenths in range(7, -1, -1))])

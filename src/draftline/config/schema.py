@@ -230,11 +230,17 @@ class ServerConfig(Section):
     reasoning_parser: Name | None = None
     text_only: bool = False
     text_sequences: PositiveInt | None = None
+    text_extra_args: Arguments = ()
     startup_seconds: PositiveFloat = 3600
     restarts: NonNegativeInt = 3
     max_queue: PositiveInt = 4096
     extra_args: Arguments = ()
     env: Annotated[dict[str, str], AfterValidator(_no_secrets)] = {}
+
+    @property
+    def vllm_args(self) -> tuple[str, ...]:
+        """The user's own flags for this server."""
+        return self.extra_args + self.text_extra_args * self.text_only
 
     @property
     def size(self) -> int:
@@ -281,6 +287,7 @@ class TrainConfig(Section):
     optimizer: Annotated[str, _key_of(OPTIMIZERS)] = AUTO
     lr: PositiveFloat = AUTO
     upgrade_lr: PositiveFloat | None = None  # `jobs.warm_start` fills it in for an upgrade.
+    schedule: Literal["cosine", "linear"] = "cosine"
     warmup_share: Share = 0.04
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0

@@ -85,7 +85,7 @@ def text_sequences(job: Job, gpu_bytes: int) -> int:
 
 
 def fixed_cache_bytes(job: Job) -> float | None:
-    """Returns the --kv-cache-memory-bytes in `server.extra_args`, if there is one."""
+    """Returns the user's --kv-cache-memory-bytes, if there is one."""
     if not (given := _vllm_flag(job, "kv-cache-memory-bytes", r"\d*\.?\d+[kmgKMG]?")):
         return None
     number = given.rstrip("kmgKMG")
@@ -124,6 +124,6 @@ def _embedding_bytes(job: Job) -> int:
 
 
 def _vllm_flag(job: Job, name: str, pattern: str) -> str | None:
-    """Returns the last value of a flag in `server.extra_args`."""
-    values = re.findall(rf"--{name.replace('-', '[-_]')}[= ]({pattern})", " ".join(job.config.server.extra_args))
+    """Returns the last value that the user has given to one of vLLM's flags."""
+    values = re.findall(rf"--{name.replace('-', '[-_]')}[= ]({pattern})", " ".join(job.config.server.vllm_args))
     return values[-1] if values else None

@@ -57,8 +57,9 @@ def check_trainer_machine(config: Config, placement: Placement) -> None:
 
 def check_engine(job: Job) -> None:
     server = job.config.server
-    if server.engine == "transformers" and (server.tensor_parallel > 1 or server.extra_args):
-        key = "extra_args" if server.extra_args else "tensor_parallel"
+    for_vllm = [key for key in ("extra_args", "text_extra_args") if getattr(server, key)]
+    if server.engine == "transformers" and (for_vllm or server.tensor_parallel > 1):
+        key = for_vllm[0] if for_vllm else "tensor_parallel"
         raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
     if job.target.quantization:
         job.target.quantization.check_engine(job.target.name, server.engine)

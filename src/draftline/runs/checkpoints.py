@@ -34,6 +34,7 @@ BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
     "train.min_steps": 1,
     "train.optimizer": "adamw",
     "train.upgrade_lr": None,
+    "train.schedule": "cosine",
 }
 _SCORING_KEYS = ("target.model", "data.temperature")
 _SPLIT_KEYS = ("data.split", "data.validation_share", "data.validation_tokens")

@@ -35,7 +35,7 @@ def serve_vllm(job: Job) -> None:
 
 
 def arguments(job: Job) -> list[str]:
-    """Returns the arguments for `vllm serve`. `server.extra_args` come last, so they override the others."""
+    """Returns the arguments for `vllm serve`. The user's own come last, so they override the others."""
     config, server = job.config, job.config.server
     speculative = {
         "method": "extract_hidden_states",
@@ -65,7 +65,7 @@ def arguments(job: Job) -> list[str]:
         transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.server.cpu_connector"}
     if not server.text_only:
         flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
-    return [job.target.name, *flags, *server.extra_args]
+    return [job.target.name, *flags, *server.vllm_args]
 
 
 def common_arguments(job: Job) -> list[str]:

@@ -29,11 +29,13 @@ _WAITING = "waiting for states"
 def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
     """Returns a step's learning rate.
 
-    It warms up linearly, and then follows a cosine that would reach zero one step after the last.
+    It warms up linearly, and then falls along a cosine or a line that would reach zero one step after the last.
     """
     warmup = max(1, round(config.warmup_share * steps))
     if step <= warmup:
         return config.lr * step / warmup
+    if config.schedule == "linear":
+        return config.lr * (steps + 1 - step) / (steps + 1 - warmup)
     return config.lr * (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
 
 
