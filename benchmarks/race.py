@@ -8,8 +8,8 @@ training documents and the same drafter shape, and speculators gets as many seco
 counts its steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code
 scores both curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
 
-A curve's early points come before the learning rate has fallen, so they understate what that much time can give.
-draftline therefore runs a second time, with a third of the passes. Use `--trial` to find speculators' best settings.
+Use `--trial` to find speculators' best settings. A small target's speed in vLLM depends on the host's CPU, and drifts,
+so the servers are measured in turn, in several rounds.
 """
 
 import argparse
@@ -44,6 +44,7 @@ from draftline.target.taps import to_state_ids
 from draftline.train.plan import DataPlan
 
 Curve = list[tuple[float, float]]  # seconds, and the held-out acceptance length
+SERVED_ROUNDS = 3
 
 
 def draftline(*arguments: str) -> None:
@@ -102,37 +103,29 @@ def own_curve(plan: DataPlan) -> Curve:
 def plot(curves: dict[str, Curve], path: Path) -> None:
     axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
     for name, curve in curves.items():
-        axes.plot([seconds / 60 for seconds, _ in curve], [length for _, length in curve], marker=".", label=name)
-    axes.set(xlabel="Minutes of training on one GPU", ylabel="Held-out acceptance length", xlim=0, ylim=1)
+        axes.plot(*zip(*curve, strict=True), marker=".", label=name)
+    axes.set(xlabel="Seconds of training on one GPU", ylabel="Held-out acceptance length", xlim=0, ylim=1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=120)
 
 
-def served(setup: Setup, drafters: dict[str, str], folder: Path) -> dict[str, dict[int, dict]]:
-    """Starts a vLLM for each arm side by side, and measures them in turn."""
+def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
+    """Starts a vLLM for each arm side by side, and prints each one's speed in every round."""
     arms = {"no speculation": Arm("none")}
     arms |= {name: Arm("dflash", setup.drafters[path], path) for name, path in drafters.items()}
-    prompts, results = choose_prompts(setup), {name: {} for name in arms}
+    prompts = choose_prompts(setup)
     with ExitStack() as stack:
         servers = {n: stack.enter_context(serving(setup, arm, prompts, folder / f"{n}.log")) for n, arm in arms.items()}
         for measure_at in servers.values():  # No server may still be compiling while another is timed.
             measure_at(1)
-        for concurrency in setup.job.config.bench.concurrency:
-            for name, measure_at in servers.items():
-                measured = measure_at(concurrency)
-                results[name][concurrency] = {
-                    "tokens/s": measured.tokens_per_second,
-                    "acceptance": measured.acceptance_length,
-                }
-    return results
-
-
-def train_draftline(config: str, settings: list[str]) -> DataPlan:
-    if not (plan := plan_of(config, settings)).job.folder.drafter.exists():
-        draftline("run", config, *settings)
-    return plan
+        for concurrency in setup.job.config.bench.concurrency * SERVED_ROUNDS:
+            results = {name: measure_at(concurrency) for name, measure_at in servers.items()}
+            alone = results.pop("no speculation").tokens_per_second
+            print(f"{concurrency} at a time: {alone:,.0f} tokens/s with no speculation")
+            for name, result in results.items():
+                print(f"  {name}: {result.tokens_per_second / alone:.2f}x, acceptance {result.acceptance_length:.2f}")
 
 
 def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str) -> Curve:
@@ -169,18 +162,20 @@ def main() -> None:
     if given.trial or given.until == "states":
         return
 
-    plan = train_draftline(given.config, settings)
-    curves = {"draftline": own_curve(plan)}
-    theirs = train_peer(plan, peer, curves["draftline"][-1][0], given.peer)
-    shorter = [*settings, f"run.dir={out}/draftline-short", f"train.passes={plan.passes // 3}"]
-    curves["draftline, a third of the passes"] = own_curve(train_draftline(given.config, shorter))
-    curves["speculators 0.9.0"] = [(0, 1), *theirs]
-    plot(curves, out / "race.png")
+    if not (plan := plan_of(given.config, settings)).job.folder.drafter.exists():
+        draftline("run", given.config, *settings)
+    ours = own_curve(plan)
+    theirs = train_peer(plan, peer, ours[-1][0], given.peer)
+    plot(curves := {"draftline": ours, "speculators 0.9.0": [(0, 1), *theirs]}, out / "race.png")
     print(json.dumps(curves), flush=True)
+    if caught_up := next((seconds for seconds, length in ours if length >= theirs[-1][1]), None):
+        print(
+            f"draftline passed speculators' final {theirs[-1][1]:.2f} in {caught_up / theirs[-1][0]:.2f} of its time."
+        )
     if not given.until:
         drafters = {"draftline": str(plan.job.folder.drafter), "speculators": str(peer / str(len(theirs) - 1))}
         config = load_config(given.config, settings).with_values({"bench.drafters": tuple(drafters.values())})
-        print(json.dumps(served(Setup.of(config), drafters, out)))
+        serve_in_turn(Setup.of(config), drafters, out)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,15 @@ data:
   files: [gsm8k_train.jsonl]
   max_tokens: 640
   max_new_tokens: 256
+  validation_tokens: 131072
+handoff:
+  quota: 19GiB  # All the states fit in the window.
 train:
-  passes: 8
+  passes: 18
   batch_tokens: 8192
   pack_tokens: 12288
   pack_anchors: 1024
-  validate_every: 200
+  validate_every: 500
   checkpoint_every: 100000
 bench:
   prompts: [gsm8k_test.jsonl]
