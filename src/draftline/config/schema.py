@@ -287,8 +287,8 @@ class TrainConfig(Section):
     optimizer: Annotated[str, _key_of(OPTIMIZERS)] = AUTO
     lr: PositiveFloat = AUTO
     upgrade_lr: PositiveFloat | None = None  # `jobs.warm_start` fills it in for an upgrade.
-    schedule: Literal["cosine", "linear"] = "cosine"
     warmup_share: Share = 0.04
+    schedule: Literal["cosine", "linear"] = "cosine"
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
     step: Literal["tuned", "plain"] = AUTO
