@@ -110,6 +110,7 @@ def export(
     if serving.chat_template_file and serving.chat_template:
         (out / TEMPLATE_FILE).write_text(serving.chat_template, encoding="utf-8")
     said = [*folder.metrics.warnings(), f"Exported step {source.step:,} to {out}, in the {form} format."]
+    said.append(f"{out / 'README.md'} has its scores, and the command that serves it.")
     if push:
         upload(out, push, f"Add a {spec.architecture.title} drafter from step {source.step}")
         said.append(f"Uploaded it to {push} on the Hub, where it is {'public' if public else 'private'}.")
