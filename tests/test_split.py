@@ -1,5 +1,7 @@
 """The validation split: a conversation's side depends on its own content alone."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,9 +9,10 @@ from hypothesis import strategies as st
 
 from draftline.config.schema import DataConfig
 from draftline.data.conversation import Document
-from draftline.data.corpus import MAIN, REPLAY, Corpus, write_corpus
+from draftline.data.corpus import MAIN, REPLAY, Corpus, Split, write_corpus
 from draftline.data.split import split_corpus
 from draftline.errors import BadInput
+from draftline.launch.train import _warm_start_notes
 
 HASHES = np.random.default_rng(0).integers(2**64, size=2000, dtype=np.uint64).tolist()
 DOCUMENT = Document(np.arange(10), np.ones(10, bool))
@@ -76,3 +79,12 @@ def test_validation_files_are_never_trained_on_and_replayed_data_is_split_alike(
     assert set(corpus.groups[others[REPLAY]].tolist()) == set(replayed) - trained_on(corpus_of(own + replayed))
     with pytest.raises(BadInput, match=r"also in data\.validation_files"):
         trained_on(corpus_of(own, {"same": own}))
+
+
+def test_a_warm_start_names_the_data_whose_scores_are_too_high_and_says_why_replay_falls_short():
+    corpus = SimpleNamespace(groups=np.arange(40), parts={MAIN: np.arange(30), REPLAY: np.arange(30, 40)})
+    split = Split(np.r_[10:35], np.arange(10), comparison={MAIN: np.arange(10)})
+    job = SimpleNamespace(config=SimpleNamespace(data=DataConfig(replay_share=0.8)))
+    known, replay = _warm_start_notes(SimpleNamespace(corpus=corpus, split=split, job=job, known_to_start=np.r_[30:38]))
+    assert "trained on 3 of the held-out conversations of replayed data." in known
+    assert "Replay gives 20% of the training documents, for a data.replay_share of 0.8. The old data is too" in replay

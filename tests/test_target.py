@@ -69,7 +69,9 @@ def test_batching_changes_neither_states_nor_text(request, model):
         reference.generate(torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)[0, len(prompt) :].tolist()
         for prompt, limit in zip(prompts, limits, strict=True)
     ]
-    assert ours.generate(prompts, limits) == alone
+    lengths = []
+    assert ours.generate(prompts, limits, on_token=lengths.append) == alone
+    assert lengths == list(range(1, max(map(len, alone)) + 1))
     ours.stop_tokens = {alone[2][0]}
     assert ours.generate(prompts, limits)[2] == alone[2][:1]
     singly = [ours.states([prompt], [0, 4])[0] for prompt in prompts]

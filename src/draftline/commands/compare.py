@@ -197,9 +197,8 @@ class Comparison:
             command = shlex.join(["draftline", "evaluate", *drafters, "--target", target, "--prompts", "NEW_PROMPTS"])
             yield f"For a paired test on prompts that no run has seen:\n  {command}"
         if self.best:
-            purpose = (
-                "To export it" if self.is_clear else "If that is a tie too, and it has forgotten no more, export it"
-            )
+            choice = "Take the run that scores higher there, unless it is worse on other sets. For example"
+            purpose = "To export it" if self.is_clear else choice
             yield f"{purpose}:\n  draftline export {shlex.quote(self.best.path)} OUT --checkpoint best"
 
 
@@ -214,7 +213,7 @@ _ROWS: dict[str, Callable[[ComparedRun], object]] = {
     "acceptance, last": lambda run: run.last,
     "verdict against its start": lambda run: run.verdict,
     "  on other sets": lambda run: "; ".join(f"{name}: {outcome}" for name, outcome in run.other_verdicts.items()),
-    "time in training steps": lambda run: run.training_seconds and format_duration(run.training_seconds),
+    "time in training steps": lambda run: run.training_seconds and _duration(run.training_seconds),
     "tokens/s": lambda run: run.tokens_per_second and f"{run.tokens_per_second:,.0f}",
     "waiting for states": lambda run: run.waiting is not None and f"{run.waiting:.0%}",
 }
@@ -227,6 +226,11 @@ def compare(run_dirs: Sequence[Path | str]) -> Comparison:
     if repeated := [folder.path for folder in folders if folders.count(folder) > 1]:
         raise BadInput(f"{repeated[0]} is named twice. Name each run once.")
     return Comparison(list(map(ComparedRun.read, folders, short_names(folders))))
+
+
+def _duration(seconds: float) -> str:
+    """Whole minutes are too coarse to compare short runs by."""
+    return f"{seconds:.0f} s" if seconds < 600 else format_duration(seconds)
 
 
 def _setting(value: Any) -> str:

@@ -32,8 +32,10 @@ def serve(config: Config) -> None:
 
         serve_vllm(job)
     else:
-        from draftline.server.app import serve_transformers
-
         if job.config.run.device == "cpu":
             machine.reuse_freed_memory()
+            # Threads that spin while they wait make decoding several times slower if other work shares the cores.
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch reads this when it is imported.
+        from draftline.server.app import serve_transformers
+
         serve_transformers(job)

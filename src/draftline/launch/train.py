@@ -68,12 +68,14 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
 def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
     """Says before training what will weaken the verdict. The old data may also be too small for the replay share."""
     corpus, data = plan.corpus, plan.job.config.data
-    held_out = np.delete(corpus.groups, plan.split.training)
-    if known := len(np.intersect1d(held_out, plan.known_to_start)):
-        yield (
-            f"The starting drafter was trained on {known:,} of the held-out conversations. "
-            "They make the validation scores too high, and the verdict leaves them out."
-        )
+    for name, part in corpus.parts.items():
+        held_out = corpus.groups[np.setdiff1d(part, plan.split.training)]
+        if known := len(np.intersect1d(held_out, plan.known_to_start)):
+            yield (
+                f"The starting drafter was trained on {known:,} of the held-out conversations of "
+                f"{'data.files' if name == MAIN else name}. The validation scores on that data are therefore too high. "
+                "The verdict leaves those conversations out, so its scores differ."
+            )
     if (judged := len(set(corpus.groups[plan.split.comparison[MAIN]]))) < FEWEST_CONVERSATIONS:
         yield (
             f"WARNING: A verdict needs {FEWEST_CONVERSATIONS} held-out conversations of data.files, and this run has "
@@ -81,7 +83,11 @@ def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
         )
     if REPLAY in corpus.parts:
         share = np.isin(plan.split.training, corpus.parts[REPLAY]).mean()
-        yield f"Replay gives {share:.0%} of the training documents, for a data.replay_share of {data.replay_share:g}."
+        yield (
+            f"Replay gives {share:.0%} of the training documents, for a data.replay_share of {data.replay_share:g}."
+            + " The old data is too small for more. The verdict will show any forgetting."
+            * (share < 0.9 * data.replay_share)
+        )
 
 
 def _restore_finished_training(folder: RunFolder, steps: int) -> bool:

@@ -22,6 +22,7 @@ _GENERATION_ROWS = 128
 # A batch decodes for a long time, and no request can join it later. So the engine waits while requests keep arriving
 # within this time.
 _GATHER_SECONDS = 0.2
+_REPORT_TOKENS = 16
 _WRITERS = 4
 _GREEDY = Sampling()
 
@@ -120,9 +121,15 @@ class Engine:
             return take_alike(self._waiting, self.job.config.server.batch_tokens if self._cuda else 0)
 
     def _generate(self, batch: list[Request]) -> None:
+        prompts, limits = [r.prompt for r in batch], [r.max_tokens for r in batch]
+
+        def report(tokens: int) -> None:  # No response is finished before the whole batch is.
+            if tokens % _REPORT_TOKENS == 0:
+                print(f"Writing {len(batch)} responses: token {tokens:,} of at most {max(limits):,}.", flush=True)
+
         # Generation runs one token at a time, so it is not compiled.
         with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():
-            texts = self.model.generate([r.prompt for r in batch], [r.max_tokens for r in batch], *batch[0].sampling)
+            texts = self.model.generate(prompts, limits, *batch[0].sampling, on_token=report)
         for request, token_ids in zip(batch, texts, strict=True):
             request.reply.set_result(Completion(token_ids, None))
 

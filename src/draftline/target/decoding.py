@@ -4,7 +4,7 @@ transformers' `generate` is not used. On every step it copies the whole KV cache
 repeat it for grouped heads, and it computes padding and finished rows. On a CPU, that costs more than the model itself.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +28,7 @@ def decode(
     temperature: float = 0,
     top_p: float = 1,
     top_k: int = 0,
+    on_token: Callable[[int], None] = lambda _: None,  # It gets the length of the longest response so far.
 ) -> list[list[int]]:
     batch = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # the index of the prompt in each row
     rows = [torch.tensor(prompts[i], device=model.device) for i in batch]
@@ -59,6 +60,7 @@ def decode(
                 outputs[i].append(token)
                 if token in stop_tokens or len(outputs[i]) == limits[i]:
                     unfinished.remove(i)
+        on_token(max(map(len, outputs)))
     return outputs
 
 

@@ -1,7 +1,7 @@
 """Runs the whole target in transformers, to compute hidden states and to generate text."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -72,9 +72,10 @@ class TargetModel:
         temperature: float = 0,
         top_p: float = 1,
         top_k: int = 0,
+        on_token: Callable[[int], None] = lambda _: None,
     ) -> list[list[int]]:
         """Returns a continuation of each prompt, which ends with a stop token or at its limit of new tokens."""
-        return decode(self.model, prompts, limits, self.stop_tokens, temperature, top_p, top_k)
+        return decode(self.model, prompts, limits, self.stop_tokens, temperature, top_p, top_k, on_token)
 
 
 def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:

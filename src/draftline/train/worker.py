@@ -74,7 +74,8 @@ def assemble(args: WorkerArgs) -> Loop:
     if config.drafter.init and draft_tokens is not None and (missed := plan.share_outside(draft_tokens.numpy())) > 0.02:
         logger.fault(
             f"WARNING: The starting drafter can propose only {len(draft_tokens):,} tokens, and {missed:.0%} of the "
-            "new responses' tokens are not among them. For a vocabulary that suits this data, set drafter.init=null."
+            "new responses' tokens are not among them. Only a run from scratch, with drafter.init=null, chooses "
+            "a new vocabulary."
         )
     step = Step(drafter.to(device, dtype), shared, Objective.of(config), draft_tokens, tuned)
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda, bucketed=train.cuda_graphs)
