@@ -49,7 +49,7 @@ def test_it_shows_what_differs_the_scores_the_time_and_the_curves(tmp_path, dens
         "acceptance, best 1.600 (1.550 to 1.650) 2.500 (2.450 to 2.550)",
         "at step 20 10",
         "on other sets - replayed data: worse",
-        "time in training steps 40 s 5 min",
+        "time in training steps 40 s 300 s",
         "$b\\x1b/run scores best, and its 95% interval lies above the others.",
     }
     assert ("train.passes" in said, "run.dir" in said) == (False, False)

@@ -82,7 +82,7 @@ def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
             f"{judged}. Add data, or start a new run with a data.validation_share above {data.validation_share:g}."
         )
     if REPLAY in corpus.parts:
-        share = np.isin(plan.split.training, corpus.parts[REPLAY]).mean()
+        share = float(np.isin(plan.split.training, corpus.parts[REPLAY]).mean())
         yield (
             f"Replay gives {share:.0%} of the training documents, for a data.replay_share of {data.replay_share:g}."
             + " The old data is too small for more. The verdict will show any forgetting."
