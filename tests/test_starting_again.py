@@ -109,7 +109,7 @@ def test_a_run_with_a_larger_share_is_not_judged_on_what_its_start_was_trained_o
     job, _ = admit(more.read_config(), "own")
     groups, known = prepare_without_server(job).corpus.groups, trained_prompts(str(run.drafter))
     judged = {groups[line["document"]] for line in more.comparison.read()}
-    assert "and the verdict leaves them out" in said
+    assert re.search(r"held-out conversations of data.files\. .* The verdict leaves those conversations out", said)
     assert (bool(judged), judged & set(known)) == (True, set())
 
 
