@@ -8,7 +8,6 @@ which decide the drafter's shape. It keeps its tokenizer, and has only a few lay
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -17,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 from draftline.config import load_config
+from draftline.runs.folder import RunFolder
 
 WARM_UP_STEPS = 30
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128_256, "num_hidden_layers": 10}
@@ -37,7 +37,7 @@ def steps_of(checkout: Path, config: str, settings: list[str], folder: Path) -> 
     path = os.pathsep.join([str(checkout.resolve() / "src"), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", "draftline", "run", config, *settings, f"run.dir={folder}"]
     subprocess.run([*command, f"data.cache_dir={folder}-cache"], env=os.environ | {"PYTHONPATH": path}, check=True)
-    return [line for line in map(json.loads, (folder / "metrics.jsonl").open()) if "seconds" in line][WARM_UP_STEPS:-1]
+    return [line for line in RunFolder(folder).metrics.read() if "seconds" in line][WARM_UP_STEPS:-1]
 
 
 def main() -> None:

@@ -38,10 +38,9 @@ from draftline.train.args import WorkerArgs
 from draftline.train.checkpoints import CheckpointManager
 from draftline.train.loop import Loop
 from draftline.train.worker import assemble
-from reference import DOCUMENTS, SPEC, TARGET, TOKENS, card, save_tokenizer, workload
+from reference import DOCUMENTS, REFERENCE_CONFIG, SPEC, TARGET, TOKENS, card, save_tokenizer, workload
 
 ANCHORS, CORPUS = 512, 100
-REFERENCE_CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml"
 
 
 def make_job(folder: Path, overrides: list[str]) -> Job:

@@ -18,6 +18,7 @@ from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.target.config import Target
 
 DOCUMENTS, TOKENS = 8, 1024
+REFERENCE_CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml"
 REFERENCE_BYTES = 54 * 10**9
 TARGET = Target(
     name="",

@@ -1,6 +1,6 @@
 """Times vLLM's hidden states for Qwen3.6-27B's shape, with dummy weights, on one GPU of 80 GB or more.
 
-    python benchmarks/server.py [--requests 32 128] [--flags=--quantization=fp8] [KEY=VALUE ...]
+    python benchmarks/server.py [KEY=VALUE ...] [--requests 32 128] [--flags=--quantization=fp8]
 
 The server is the one that a run starts. A document counts when its file is whole on the volume.
 """
@@ -17,9 +17,7 @@ import numpy as np
 
 from draftline.config import load_config
 from draftline.launch.context import StageContext, temporary_context
-from reference import SPEC, TARGET, save_reference_shape
-
-REFERENCE_CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b.yaml"
+from reference import REFERENCE_CONFIG, TARGET, save_reference_shape
 
 
 def rate(context: StageContext, lengths: Sequence[int], requests: int) -> float:
@@ -43,7 +41,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory(dir="/dev/shm") as volume:
         save_reference_shape(Path(model), given.tokenizer)
         settings = [f"target.model={model}", "drafter.init=null", "data.files=[sample:code]", "data.thinking=null"]
-        settings += [f"target.layers={list(SPEC.taps)}", "server.gpus=null", "handoff.quota=16GiB"]
+        settings += ["server.gpus=null", "handoff.quota=16GiB"]
         config = load_config(REFERENCE_CONFIG, [*settings, *given.overrides])
         config = config.with_values({"server.extra_args": ("--load-format=dummy", *shlex.split(given.flags))})
         with temporary_context(config, states=Path(volume)) as context:

@@ -202,6 +202,7 @@ class Comparison:
             yield f"{purpose}:\n  draftline export {shlex.quote(self.best.path)} OUT --checkpoint best"
 
 
+_SHORT_RUN = 600  # seconds. Whole minutes are too coarse to compare shorter runs by.
 _WIDEST = 48  # A longer cell is shown whole, and pushes the rest of its row to the right.
 _ROWS: dict[str, Callable[[ComparedRun], object]] = {
     "state": lambda run: run.state,
@@ -213,7 +214,7 @@ _ROWS: dict[str, Callable[[ComparedRun], object]] = {
     "acceptance, last": lambda run: run.last,
     "verdict against its start": lambda run: run.verdict,
     "  on other sets": lambda run: "; ".join(f"{name}: {outcome}" for name, outcome in run.other_verdicts.items()),
-    "time in training steps": lambda run: run.training_seconds and _duration(run.training_seconds),
+    "time in training steps": lambda run: run.training_seconds and format_duration(run.training_seconds, _SHORT_RUN),
     "tokens/s": lambda run: run.tokens_per_second and f"{run.tokens_per_second:,.0f}",
     "waiting for states": lambda run: run.waiting is not None and f"{run.waiting:.0%}",
 }
@@ -226,11 +227,6 @@ def compare(run_dirs: Sequence[Path | str]) -> Comparison:
     if repeated := [folder.path for folder in folders if folders.count(folder) > 1]:
         raise BadInput(f"{repeated[0]} is named twice. Name each run once.")
     return Comparison(list(map(ComparedRun.read, folders, short_names(folders))))
-
-
-def _duration(seconds: float) -> str:
-    """Whole minutes are too coarse to compare short runs by."""
-    return f"{seconds:.0f} s" if seconds < 600 else format_duration(seconds)
 
 
 def _setting(value: Any) -> str:

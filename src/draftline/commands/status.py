@@ -116,9 +116,11 @@ def _share(used: int, total: int) -> str:
     return f"{ByteSize(used).human_readable(separator=' ')} of {ByteSize(total).human_readable(separator=' ')}"
 
 
-def format_duration(seconds: float) -> str:
+def format_duration(seconds: float, in_seconds_below: float = 90) -> str:
+    if seconds < in_seconds_below:
+        return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{seconds:.0f} s" if seconds < 90 else f"{hours} h {minutes} min" if hours else f"{minutes} min"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
 def show_logs(folder: RunFolder, follow: bool) -> None:

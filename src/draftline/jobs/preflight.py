@@ -57,10 +57,13 @@ def check_trainer_machine(config: Config, placement: Placement) -> None:
 
 def check_engine(job: Job) -> None:
     server = job.config.server
-    for_vllm = [key for key in ("extra_args", "text_extra_args") if getattr(server, key)]
-    if server.engine == "transformers" and (for_vllm or server.tensor_parallel > 1):
-        key = for_vllm[0] if for_vllm else "tensor_parallel"
-        raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
+    for key, is_used in (
+        ("extra_args", server.extra_args),
+        ("text_extra_args", server.text_extra_args),
+        ("tensor_parallel", server.tensor_parallel > 1),
+    ):
+        if is_used and server.engine == "transformers":
+            raise BadInput(f"server.{key} is for vLLM, and the engine is transformers. Set it to null.")
     if job.target.quantization:
         job.target.quantization.check_engine(job.target.name, server.engine)
 

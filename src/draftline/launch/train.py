@@ -82,12 +82,11 @@ def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
             f"{judged}. Add data, or start a new run with a data.validation_share above {data.validation_share:g}."
         )
     if REPLAY in corpus.parts:
-        share = float(np.isin(plan.split.training, corpus.parts[REPLAY]).mean())
-        yield (
-            f"Replay gives {share:.0%} of the training documents, for a data.replay_share of {data.replay_share:g}."
-            + " The old data is too small for more. The verdict will show any forgetting."
-            * (share < 0.9 * data.replay_share)
-        )
+        share = np.isin(plan.split.training, corpus.parts[REPLAY]).mean()
+        note = f"Replay gives {share:.0%} of the training documents, for a data.replay_share of {data.replay_share:g}."
+        if share < 0.9 * data.replay_share:
+            note += " The old data is too small for more. The verdict will show any forgetting."
+        yield note
 
 
 def _restore_finished_training(folder: RunFolder, steps: int) -> bool:
