@@ -79,7 +79,8 @@ def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
 
 
 def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    """Scores each of speculators' saves in the way that draftline validates its own drafter."""
+    train = plan.job.config.train
     shared, curve = load_shared(plan.job.target, torch.device("cuda"), torch.bfloat16), []
     examples = [
         Example(
@@ -89,8 +90,9 @@ def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
     ]
     for line in map(json.loads, (folder / "clock.jsonl").open()):
         spec = read_spec(name := str(folder / str(line["save"])), plan.job.target)
-        step = Step(load_drafter(name, spec)[0].to(shared.head), shared, Objective())
-        curve.append((line["seconds"], measure(step, Packer(spec, 0, 256), examples).acceptance_length))
+        step = Step(load_drafter(name, spec)[0].to(shared.head), shared, Objective(), tuned=True)
+        packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=True)
+        curve.append((line["seconds"], measure(step, packer, examples).acceptance_length))
     return curve
 
 

@@ -5,6 +5,7 @@ three quarters supervised, under cross-entropy with D-PACE weights. All weights 
 """
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,14 @@ def save_reference_shape(folder: Path, tokenizer: str) -> Path:
         sparse.write(len(header).to_bytes(8, "little") + header)
         sparse.truncate(sparse.tell() + REFERENCE_BYTES)
     return folder
+
+
+def time_by_kind(kernels: Iterable[tuple[str, float]], kinds: dict[str, tuple[str, ...]]) -> dict[str, float]:
+    """Adds each kernel's time to the first kind that has a word of its name."""
+    totals = dict.fromkeys(kinds, 0.0)
+    for name, spent in kernels:
+        totals[next(kind for kind, words in kinds.items() if any(word in name for word in words))] += spent
+    return totals
 
 
 def card() -> str:

@@ -1,11 +1,14 @@
 """Times vLLM's hidden states for Qwen3.6-27B's shape, with dummy weights, on one GPU of 80 GB or more.
 
-    python benchmarks/server.py [KEY=VALUE ...] [--requests 32 128] [--flags=--quantization=fp8]
+    python benchmarks/server.py [KEY=VALUE ...] [--requests 32 128] [--flags=--quantization=fp8] [--profile]
 
-The server is the one that a run starts. A document counts when its file is whole on the volume.
+The server is the one that a run starts. A document counts when its file is whole on the volume. The rate is the slope
+of the finished tokens over time, so it leaves out the wait for the first batch.
 """
 
 import argparse
+import gzip
+import json
 import shlex
 import tempfile
 import time
@@ -13,20 +16,45 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import numpy as np
 
 from draftline.config import load_config
 from draftline.launch.context import StageContext, temporary_context
-from reference import REFERENCE_CONFIG, TARGET, save_reference_shape
+from reference import REFERENCE_CONFIG, TARGET, save_reference_shape, time_by_kind
+
+KINDS_OF_KERNEL = {
+    "idle": ("idle",),
+    "attention": ("flash",),
+    "DeltaNet": ("chunk_", "recompute_w_u", "solve_tril", "merge_16x16", "conv", "l2norm", "gdn"),
+    "products": ("gemm", "nvjet", "cutlass"),
+    "norms, activations, casts and the rest": ("",),
+}
 
 
 def rate(context: StageContext, lengths: Sequence[int], requests: int) -> float:
     rng = np.random.default_rng()
     documents = [rng.integers(TARGET.vocab_size, size=length).tolist() for length in lengths]
+
+    def fetch(ids: list[int]) -> tuple[float, int]:
+        context.fetch_states(ids).unlink()
+        return time.perf_counter(), len(ids)
+
     with ThreadPoolExecutor(requests) as threads:
-        began = time.perf_counter()
-        list(threads.map(lambda ids: context.fetch_states(ids).unlink(), documents))
-        return sum(lengths) / (time.perf_counter() - began)
+        times, tokens = zip(*sorted(threads.map(fetch, documents)), strict=True)
+    return 1 / np.polyfit(np.cumsum(tokens), np.subtract(times, times[0]), 1)[0]
+
+
+def profile(context: StageContext, traces: Path, requests: int) -> list[tuple[str, float]]:
+    """Returns each kernel's name and microseconds. The last entry is the time in which no kernel ran."""
+    httpx.post(f"{context.job.server_url}/start_profile", timeout=None).raise_for_status()
+    rate(context, [1024] * 32, requests)
+    httpx.post(f"{context.job.server_url}/stop_profile", timeout=None).raise_for_status()
+    events = json.loads(gzip.decompress(max(traces.glob("*.gz")).read_bytes()))["traceEvents"]
+    kernels = sorted((e["ts"], e["dur"], e["name"]) for e in events if e.get("cat") == "kernel")
+    ends = np.maximum.accumulate([start + duration for start, duration, _ in kernels])
+    idle = sum(max(0, start - end) for (start, _, _), end in zip(kernels[1:], ends, strict=False))
+    return [*((name, duration) for _, duration, name in kernels), ("idle", idle)]
 
 
 def main() -> None:
@@ -37,20 +65,29 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=65536, help="in each measurement")
     parser.add_argument("--requests", type=int, nargs="+", default=[32], help="in flight")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--profile", action="store_true", help="also say where the GPU's time goes")
     given = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory(dir="/dev/shm") as volume:
         save_reference_shape(Path(model), given.tokenizer)
         settings = [f"target.model={model}", "drafter.init=null", "data.files=[sample:code]", "data.thinking=null"]
         settings += ["server.gpus=null", "handoff.quota=16GiB"]
         config = load_config(REFERENCE_CONFIG, [*settings, *given.overrides])
-        config = config.with_values({"server.extra_args": ("--load-format=dummy", *shlex.split(given.flags))})
-        with temporary_context(config, states=Path(volume)) as context:
+        flags, traces = ["--load-format=dummy", *shlex.split(given.flags)], Path(model, "traces")
+        if given.profile:
+            profiler = {"profiler": "torch", "torch_profiler_dir": str(traces), "ignore_frontend": True}
+            profiler |= {"torch_profiler_with_stack": False, "torch_profiler_dump_cuda_time_total": False}
+            profiler |= {"torch_profiler_activities": ["CUDA"]}
+            flags.append(f"--profiler-config={json.dumps(profiler)}")
+        with temporary_context(config.with_values({"server.extra_args": tuple(flags)}), states=Path(volume)) as context:
             context.await_server()
             rate(context, given.lengths * 2, max(given.requests))  # This compiles the kernels.
             for length in given.lengths:
                 for requests in given.requests:
                     speed = rate(context, [length] * (given.tokens // length), requests)
                     print(f"Documents of {length:,} tokens, {requests} in flight: {speed:,.0f} tokens/s", flush=True)
+            if given.profile:
+                totals = time_by_kind(profile(context, traces, given.requests[0]), KINDS_OF_KERNEL)
+                print(", ".join(f"{kind} {spent / sum(totals.values()):.1%}" for kind, spent in totals.items()))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.target.shared import SharedWeights
 from peers import Contender, specforge, speculators
-from reference import DOCUMENTS, SPEC, TARGET, TOKENS, card, workload
+from reference import DOCUMENTS, SPEC, TARGET, TOKENS, card, time_by_kind, workload
 
 KINDS_OF_KERNEL = {
     "attention": ("flex_attention", "triton_tem"),
@@ -117,10 +117,7 @@ def print_profile(run: Callable[[], None]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
-    totals = dict.fromkeys(KINDS_OF_KERNEL, 0.0)
-    for kernel in profiler.key_averages():
-        kind = next(kind for kind, words in KINDS_OF_KERNEL.items() if any(word in kernel.key for word in words))
-        totals[kind] += kernel.device_time_total / 1000
+    totals = time_by_kind(((k.key, k.device_time_total / 1000) for k in profiler.key_averages()), KINDS_OF_KERNEL)
     print("  next, in ms:", ", ".join(f"{kind} {ms:.1f}" for kind, ms in totals.items()))
 
 

@@ -45,7 +45,7 @@ def test_vllm_and_the_trainer_take_turns(tmp_path, dense):
 
 
 def test_a_document_of_16_384_tokens_goes_through_the_reference_shape(tmp_path):
-    """It needs a whole GPU of 96 GB or more. vLLM makes up the layers' weights, so the states are not compared."""
+    """The services take turns in 80 GiB. vLLM makes up the layers' weights, so the states are not compared."""
     model, (rows, width) = targets.save_reference_config(tmp_path / "model"), (248_320, 5120)
     targets.save_tokenizer(model)
     weights = {name: torch.randn(rows, width, dtype=torch.bfloat16) / 50 for name in ("embed_tokens", "lm_head")}
@@ -55,16 +55,15 @@ def test_a_document_of_16_384_tokens_goes_through_the_reference_shape(tmp_path):
     (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     documents = np.random.default_rng(0).integers(4, targets.VOCAB, (4, 16_384)).tolist()
     data = write_rows(tmp_path / "long.jsonl", [{"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in documents])
+    flags = ["--load-format=dummy", "--enforce-eager", "--gdn-prefill-backend=triton", "--kv-cache-memory-bytes=19G"]
+    share = 80 * 2**30 / torch.cuda.get_device_properties().total_memory
     run(
         tmp_path,
         model,
-        run={"device": "cuda", "skip_checks": ["access", "states", "disk"]},
+        run={"device": "cuda", "skip_checks": ["access", "states", "disk", "gpus"]},
         drafter={"layers": 5, "block_size": 16, "windows": [2048] * 4 + [None]},
         data={"files": [str(data)], "max_tokens": 16_384},
-        server={
-            "engine": "vllm",
-            "extra_args": ["--load-format=dummy", "--enforce-eager", "--gdn-prefill-backend=triton"],
-        },
+        server={"engine": "vllm", "extra_args": flags, "gpu_memory_utilization": share, "take_turns": True},
         handoff={"quota": "8GiB"},
         train={"batch_tokens": 16_384, "max_steps": 2, "keep_checkpoints": 1},
     )
