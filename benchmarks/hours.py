@@ -1,6 +1,6 @@
 """Models the reference job's hours on eight GPUs, for draftline and for speculators, from the other benchmarks' rates.
 
-    python benchmarks/hours.py --server 10800 --speculators 248.4 --labelled 151.1 --cached 132.8 --optimizer 62 \\
+    python benchmarks/hours.py --server 10800 --speculators 292 --labelled 174 --cached 174 --optimizer 69 \\
         --overhead 13 --generation 3700 --bandwidth 15
 
 The job is the shipped config's: 100,000 rows of 3,300 tokens, of which the target writes 3,000, each trained on six
@@ -9,7 +9,9 @@ speculators runs the target in each of six epochs, and draftline once. Starts, v
 """
 
 import argparse
+from dataclasses import replace
 
+from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.jobs.traffic import crossing_seconds
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
 from reference import DOCUMENTS, SPEC, TOKENS
@@ -28,11 +30,13 @@ def main() -> None:
     parser.add_argument("--optimizer", type=float, default=0, help="ms of the optimizer on one worker, from loop.py")
     parser.add_argument("--generation", type=float, help="generated tokens a second on one GPU. Default: no such stage")
     parser.add_argument("--bandwidth", type=float, default=15, help="GB/s on each link, from the doctor")
-    parser.add_argument("--batch-tokens", type=int, default=49_152)
+    parser.add_argument("--batch-tokens", type=int, default=442_368)
+    parser.add_argument("--architecture", choices=ARCHITECTURES, default="dflash2")
     given = parser.parse_args()
+    spec = replace(SPEC, architecture=architecture_class(given.architecture)())
     length = PROMPT + RESPONSE
     work = Workload(
-        SPEC,
+        spec,
         tokens=ROWS * length,
         supervised=RESPONSE / length,
         documents=ROWS,
@@ -45,10 +49,10 @@ def main() -> None:
     ):
         costs = Costs(
             served_token=1 / given.server,
-            flop=ms / 1000 / SPEC.flops(512, DOCUMENTS * TOKENS),
+            flop=ms / 1000 / spec.flops(512, DOCUMENTS * TOKENS),
             step=given.overhead / 1000,
             optimizer=given.optimizer / 1000,
-            traffic=crossing_seconds(SPEC, given.bandwidth * 1e9),
+            traffic=crossing_seconds(spec, given.bandwidth * 1e9),
             generated_token=1 / (GPUS * given.generation) if given.generation else 0,
         )
         setup = Setup(server_gpus=2, workers=GPUS - 2, epochs=epochs, passes=passes, anchors_per_token=0.125)

@@ -1,12 +1,12 @@
 """Races draftline against speculators on one GPU, and then scores both drafters in vLLM.
 
-    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3' --trial 15
-    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dspark --lr 3e-3'
+    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dflash2 --lr 3e-3' --trial 15
+    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dflash2 --lr 3e-3'
 
 vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
-training documents and the same drafter shape, and speculators gets as many seconds as draftline took. Each one's clock
-counts its steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code
-scores both curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
+training documents and the same drafter shape, and speculators trains for `--seconds`. Each one's clock counts its
+steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code scores both
+curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
 
 Use `--trial` to find speculators' best settings. A small target's speed in vLLM depends on the host's CPU, and drifts,
 so the servers are measured in turn, in several rounds.
@@ -149,6 +149,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--out", type=Path, required=True, help="with room for all the hidden states")
     parser.add_argument("--peer", default="", help="further flags for speculators' trainer")
+    parser.add_argument("--seconds", type=float, default=90, help="for speculators")
     parser.add_argument("--trial", type=float, metavar="SECONDS", help="only train speculators, and print its curve")
     parser.add_argument("--until", choices=("states", "curves"), help="stop after this stage")
     given = parser.parse_intermixed_args()
@@ -167,7 +168,7 @@ def main() -> None:
     if not (plan := plan_of(given.config, settings)).job.folder.drafter.exists():
         draftline("run", given.config, *settings)
     ours = own_curve(plan)
-    theirs = train_peer(plan, peer, ours[-1][0], given.peer)
+    theirs = train_peer(plan, peer, given.seconds, given.peer)
     plot(curves := {"draftline": ours, "speculators 0.9.0": [(0, 1), *theirs]}, out / "race.png")
     print(json.dumps(curves), flush=True)
     if caught_up := next((seconds for seconds, length in ours if length >= theirs[-1][1]), None):

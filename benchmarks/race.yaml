@@ -2,6 +2,7 @@
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
+  architecture: dflash2
   layers: 5
   block_size: 16
 data:
@@ -12,11 +13,10 @@ data:
 handoff:
   quota: 19GiB  # All the states fit in the window.
 train:
-  passes: 18
   batch_tokens: 8192
   pack_tokens: 12288
   pack_anchors: 1024
-  validate_every: 500
+  validate_every: 175
   checkpoint_every: 100000
 bench:
   prompts: [gsm8k_test.jsonl]

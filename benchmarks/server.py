@@ -2,8 +2,8 @@
 
     python benchmarks/server.py [KEY=VALUE ...] [--requests 32 128] [--flags=--quantization=fp8] [--profile]
 
-The server is the one that a run starts. A document counts when its file is whole on the volume. The rate is the slope
-of the finished tokens over time, so it leaves out the wait for the first batch.
+The server is the one that a run starts. A document counts when its file is whole on the volume. Each measurement starts
+and ends with an idle server, so a short one is a little too low.
 """
 
 import argparse
@@ -27,7 +27,7 @@ KINDS_OF_KERNEL = {
     "idle": ("idle",),
     "attention": ("flash",),
     "DeltaNet": ("chunk_", "recompute_w_u", "solve_tril", "merge_16x16", "conv", "l2norm", "gdn"),
-    "products": ("gemm", "nvjet", "cutlass"),
+    "products": ("gemm", "nvjet"),
     "norms, activations, casts and the rest": ("",),
 }
 
@@ -35,14 +35,10 @@ KINDS_OF_KERNEL = {
 def rate(context: StageContext, lengths: Sequence[int], requests: int) -> float:
     rng = np.random.default_rng()
     documents = [rng.integers(TARGET.vocab_size, size=length).tolist() for length in lengths]
-
-    def fetch(ids: list[int]) -> tuple[float, int]:
-        context.fetch_states(ids).unlink()
-        return time.perf_counter(), len(ids)
-
     with ThreadPoolExecutor(requests) as threads:
-        times, tokens = zip(*sorted(threads.map(fetch, documents)), strict=True)
-    return 1 / np.polyfit(np.cumsum(tokens), np.subtract(times, times[0]), 1)[0]
+        began = time.perf_counter()
+        list(threads.map(lambda ids: context.fetch_states(ids).unlink(), documents))
+        return sum(lengths) / (time.perf_counter() - began)
 
 
 def profile(context: StageContext, traces: Path, requests: int) -> list[tuple[str, float]]:
@@ -62,7 +58,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for the reference config")
     parser.add_argument("--flags", default="", help="further flags for vLLM")
     parser.add_argument("--lengths", type=int, nargs="+", default=[300, 1024, 4096], help="of the documents")
-    parser.add_argument("--tokens", type=int, default=65536, help="in each measurement")
+    parser.add_argument("--tokens", type=int, default=131_072, help="in each measurement")
     parser.add_argument("--requests", type=int, nargs="+", default=[32], help="in flight")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--profile", action="store_true", help="also say where the GPU's time goes")

@@ -8,6 +8,7 @@ target:
 drafter:
   init: z-lab/Qwen3.6-27B-DFlash
   init_optional: true  # if it is gated or out of reach, the test starts from scratch
+  architecture: dflash2  # This upgrades the published drafter. null keeps it DFlash.
   layers: 5
   block_size: 16
   windows: [2048, 2048, 2048, 2048, null]
@@ -36,8 +37,8 @@ train:
   workers: null  # one for each of the trainer's GPUs: six on the reference node
   epochs: 1
   passes: 6
-  min_steps: 24  # Short responses get more passes, so that the steps are near the full job's size.
+  min_steps: 24  # Short responses get more passes, so that there are enough steps to time.
   max_steps: null
-  pack_tokens: 12288  # with these, a worker's part of a step is one pack
+  pack_tokens: 12288  # as in the full job
   pack_anchors: 1024
   checkpoint_every: 500

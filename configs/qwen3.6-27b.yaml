@@ -1,4 +1,4 @@
-# The reference job: a 1.73B drafter for Qwen3.6-27B, on one node with eight GPUs of 96 GB.
+# The reference job: a 1.92B DFlash 2 drafter for Qwen3.6-27B, on one node with eight GPUs of 96 GB.
 run:
   dir: runs/qwen3.6-27b
   seed: 0
@@ -7,6 +7,7 @@ target:
   layers: [1, 16, 31, 46, 61]  # outputs of these layers, counted from 0
 drafter:
   init: z-lab/Qwen3.6-27B-DFlash  # by Z Lab. null starts from scratch.
+  architecture: dflash2  # This upgrades the published drafter. null keeps it DFlash.
   layers: 5
   block_size: 16
   windows: [2048, 2048, 2048, 2048, null]
@@ -48,9 +49,11 @@ train:
   epochs: 1
   passes: 6
   max_steps: null
-  batch_tokens: 49152  # 8,192 a worker
-  pack_tokens: 12288  # with these, a worker's part of a step is one pack
+  # A step this large spreads the traffic between GPUs that have only PCIe. With under 10,000 rows, use 49152.
+  batch_tokens: 442368
+  pack_tokens: 12288  # Each pack quantises the weights again, so large ones are faster.
   pack_anchors: 1024
-  checkpoint_every: 500
+  validate_every: 250
+  checkpoint_every: 250
 bench:
   max_new_tokens: 1024  # This reaches beyond the start of the reasoning.

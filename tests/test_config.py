@@ -107,7 +107,7 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
 
 
 @pytest.mark.parametrize("name", ["qwen3.6-27b", "qwen3.6-27b-test"])
-def test_the_reference_configs_describe_the_published_drafter_on_eight_gpus(tmp_path, monkeypatch, name):
+def test_the_reference_configs_describe_the_upgraded_drafter_on_eight_gpus(tmp_path, monkeypatch, name):
     targets.save_reference_config(tmp_path)
     monkeypatch.setattr(machine, "visible_gpus", lambda: EIGHT_GPUS)
     config = load_config(ROOT / "configs" / f"{name}.yaml", [f"target.model={tmp_path}", "drafter.init=null"])
@@ -116,7 +116,7 @@ def test_the_reference_configs_describe_the_published_drafter_on_eight_gpus(tmp_
     spec = DrafterSpec.of(job.config, job.target)
     assert placement == Placement(server=EIGHT_GPUS[:2], trainer=EIGHT_GPUS[2:])
     assert (spec.heads, spec.kv_heads, spec.head_dim, spec.rope_theta) == (32, 8, 128, 1e7)
-    assert round(spec.parameters / 1e9, 2) == 1.73
+    assert (spec.architecture.name, round(spec.parameters / 1e9, 2)) == ("dflash2", 1.92)
     assert (job.config.train.step, job.bytes_per_token) == ("tuned", 61_440 + 8)
 
 

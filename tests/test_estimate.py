@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import targets
@@ -10,6 +11,7 @@ from commands import small_config, small_job
 from draftline.commands.plan import plan
 from draftline.config import load_config, parse_config
 from draftline.data.prepare import prepare_corpus
+from draftline.data.schedule import Schedule
 from draftline.errors import BadInput
 from draftline.planning.cards import CARDS, find_card
 from draftline.planning.modelled import CostModel
@@ -50,6 +52,16 @@ def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planne
     costs = CostModel(estimate.best.job, estimate.card, 15e9).costs(estimate.work, 8, shared=False)
     assert 1 / costs.served_token == pytest.approx(10_800, rel=0.005)
     assert costs.flop * estimate.work.spec.flops(512, 8192) == pytest.approx(0.136, rel=0.005)
+
+
+def test_the_reference_job_s_large_step_spreads_its_traffic_and_leaves_the_server_room_to_work_ahead(planned):
+    estimate = planned("RTX PRO 6000", 8, "train.optimizer=adamw")
+    assert estimate.best.forecast.traffic < 0.15
+    job, lengths = estimate.best.job, np.random.default_rng(0).integers(300, 8192, 20_000)
+    sizes = job.config.train.model_dump(include={"epochs", "passes", "batch_tokens", "window_tokens"})
+    schedule = Schedule(np.arange(len(lengths)), lengths, seed=0, **sizes)
+    held = schedule.peak(schedule.tokens) + job.config.data.validation_tokens
+    assert held + sizes["batch_tokens"] / sizes["passes"] < job.config.handoff.quota / job.held_bytes_per_token
 
 
 def test_a_slow_link_costs_each_step_the_time_of_its_bytes(planned):

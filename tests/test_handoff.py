@@ -99,15 +99,29 @@ def test_fp8_states_keep_small_tokens_beside_huge_ones_and_the_last_layer_whole(
     assert torch.equal(widened[:, -1], states[:, -1].bfloat16())
 
 
-def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path, dense, monkeypatch):
-    job = small_job(tmp_path, dense, train={"passes": 6, "workers": 2})
+def with_all_states(job):
     plan, spec = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
     job.config.handoff.dir.mkdir()
     volume = Volume(job.config.handoff.dir, 5)
     for request in plan.state_requests(0):
         states = torch.randn(len(request.input_ids), len(job.served_layers), spec.hidden_size)
-        write_states(tmp_path / "file", request.input_ids, states)
-        volume.publish(tmp_path / "file", request.key)
+        write_states(volume.folder / "file", request.input_ids, states)
+        volume.publish(volume.folder / "file", request.key)
+    return plan, spec, volume
+
+
+def test_a_large_step_holds_only_a_few_of_its_packs_at_a_time(tmp_path, dense, monkeypatch):
+    plan, spec, volume = with_all_states(small_job(tmp_path, dense, train={"batch_tokens": 10**6}))
+    built, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *arguments: built.append(1) or pack(*arguments))
+    (batch,) = BatchLoader(plan, volume, Packer(spec, 300, 16), 0).batches(0)
+    ahead, slots = zip(*((len(built) - i, pack.labelled.sum()) for i, pack in enumerate(batch.packs)), strict=True)
+    assert max(ahead) <= 3 < len(ahead)
+    assert sum(slots) == batch.slots
+
+
+def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path, dense, monkeypatch):
+    plan, spec, volume = with_all_states(job := small_job(tmp_path, dense, train={"passes": 6, "workers": 2}))
     step = Step(Drafter(spec), load_shared(job.target, torch.device("cpu"), torch.float32), Objective())
     monkeypatch.setattr(step, "labels", counted := Mock(wraps=step.labels))
     feeds = [BatchLoader(plan, volume, Packer(spec, 300, 16), rank, step) for rank in range(2)]

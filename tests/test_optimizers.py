@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from draftline.train.muon import Muon, orthogonalize
+from draftline.train.muon import Muon, column_scales, orthogonalize
 from draftline.train.partition import Layout
 
 
@@ -36,6 +36,20 @@ def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest():
         assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's iterates in bf16.
     torch.testing.assert_close(ours[3:], theirs[3:], rtol=0, atol=0)
     assert not orthogonalize(torch.zeros(1, 4, 4)).any()
+
+
+def test_what_muon_learns_from_the_taps_does_not_depend_on_the_sizes_of_their_channels():
+    torch.manual_seed(0)
+    taps, output_gradients, sizes = torch.randn(32, 64), torch.randn(32, 8), torch.logspace(-1, 2, 64)
+
+    def change_of_outputs(taps, reads_taps):
+        (weight := torch.zeros(8, 64)).grad = output_gradients.T @ taps
+        Muon([{"params": [weight], "is_matrix": True, "reads_taps": reads_taps}]).step()
+        return (change := taps @ weight.T) / change.norm()
+
+    assert (change_of_outputs(taps * sizes, True) - change_of_outputs(taps, True)).norm() < 1e-4
+    assert (change_of_outputs(taps * sizes, False) - change_of_outputs(taps, False)).norm() > 0.3
+    assert not column_scales(torch.zeros(1, 4, 4)).any()
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

@@ -1,6 +1,7 @@
 """The serve line that `bench` advises: its schedule, its verdict and its parsers."""
 
 from importlib import metadata
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from draftline.evaluation.bench.advice import Advice
 from draftline.evaluation.bench.arms import Arm, Setup
 from draftline.evaluation.bench.parsers import REASONING_PARSERS, TOOL_PARSERS, parser_flags
 from draftline.evaluation.bench.report import Report, Row
+from draftline.evaluation.bench.run import _advice
 from draftline.target.config import read_target
 
 
@@ -44,6 +46,21 @@ def test_vllm_reads_the_schedule_as_the_best_length_for_each_load(speed_ups, tok
     advice = Advice.derive("d", speed_ups)
     lookup = build_dynamic_sd_schedule_lookup(list(advice.schedule), 256, advice.tokens)
     assert [lookup[batch] for batch in (1, 2, 8, 9, 32, 33, 256)] == tokens
+
+
+def test_a_line_that_was_slower_under_load_gives_way_to_a_fixed_length_that_never_was():
+    def advised(line, **by_tokens):
+        setup = Mock(drafters={"d": 16}, serving_arguments=lambda arm: [str(arm.tokens), *arm.options])
+        setup.job.config.bench.concurrency = (1, 8, 32)
+        results = {Arm("dflash", int(k[1:]), "d"): dict(zip((1, 8, 32), v, strict=True)) for k, v in by_tokens.items()}
+        advice = _advice(setup, results, lambda _: dict(zip((1, 8, 32), line, strict=True)))
+        return advice.command[2:], advice.pays_up_to
+
+    arms = {"k3": (1.3, 1.2, 1.1), "k7": (1.9, 1.4, 1.04), "k16": (1.6, 1.6, 0.7)}
+    following_the_load = ["16", "num_speculative_tokens_per_batch_size"]
+    assert advised((1.7, 1.6, 0.8), **arms) == (["7"], 32)
+    assert advised((1.7, 1.6, 1.0), **arms) == (following_the_load, 32)
+    assert advised((1.7, 1.6, 0.8), k16=arms["k16"]) == (following_the_load, 8)
 
 
 def test_the_faster_way_of_drafting_is_taken():

@@ -127,6 +127,8 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_
     job = resolve(load_config(ROOT / "configs/qwen3.6-27b.yaml", overrides), Placement(("0", "1"), ("2",)))
     assert job.config.drafter.causal == (True, True, True, True, False)
     assert format_for(DrafterSpec.of(job.config, job.target), job.target) == "z-lab"
+    train = job.config.train
+    assert (job.config.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.4e-5, 2.3e-4)
 
 
 def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
@@ -142,6 +144,19 @@ def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_w
     assert recipe("begun", init=init) == ("adamw", 6e-4)
     save_manifest(small_job(tmp_path / "with-muon", dense, train={"lr": None}))
     assert recipe("with-muon", {"lr": 1e-3}) == ("muon", 1e-3)
+
+
+def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_or_begun(tmp_path, dense, init):
+    def recipe(name, drafter=(), **train):
+        job = small_job(tmp_path / name, dense, drafter=dict(drafter), train={"optimizer": "muon"} | train)
+        return job.config.train.schedule, job.config.train.weight_decay
+
+    assert recipe("scratch") == ("linear", 0.1)
+    assert recipe("scratch", optimizer="adamw") == recipe("warm", {"init": init}) == ("cosine", 0.01)
+    assert recipe("scratch", schedule="cosine", weight_decay=0) == ("cosine", 0)
+    began = {"optimizer": "muon", "schedule": "cosine", "weight_decay": 0.01}
+    save_manifest(small_job(tmp_path / "begun", dense, train=began))
+    assert recipe("begun") == ("cosine", 0.01)
 
 
 def test_a_wider_drafter_gets_a_lower_rate_for_muon(tmp_path, dense):

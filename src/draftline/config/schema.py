@@ -103,8 +103,9 @@ class Section(BaseModel):
         return value
 
     def filled(self, **defaults: Any) -> Self:
-        """A copy in which each named key that is still AUTO takes the given value."""
-        return self.model_copy(update={k: v for k, v in defaults.items() if getattr(self, k) is None})
+        """A copy in which each named key that is still AUTO, or was never set, takes the given value."""
+        given = {key for key in self.model_fields_set if getattr(self, key) is not None}
+        return self.model_copy(update={key: value for key, value in defaults.items() if key not in given})
 
 
 class RunConfig(Section):

@@ -23,7 +23,7 @@ from draftline.target.serving import ServingSettings
 from draftline.target.taps import default_taps
 
 _KEPT_DATA_KEYS = ("deduplicate", "split", "replay_files", "replay_share")
-_KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "optimizer", "lr", "upgrade_lr")
+_KEPT_TRAIN_KEYS = ("batch_tokens", "window_tokens", "optimizer", "lr", "upgrade_lr", "schedule", "weight_decay")
 _HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import Config, load_config
-from draftline.config.schema import DataConfig, DrafterConfig, Source, as_source
+from draftline.config.schema import DataConfig, DrafterConfig, Source, TrainConfig, as_source
 from draftline.drafter.architectures import architecture_class
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import StoredDrafter, manifest_of
@@ -24,6 +24,7 @@ _MUON_FROM_SCRATCH_LR = 3e-3
 _UPGRADE_LR = 2e-3
 REPLAY_SHARE = 0.25
 _SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
+_LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
 
 _SHAPE = [key for key in DrafterConfig.model_fields if key in StoredDrafter.model_fields]
 
@@ -106,14 +107,16 @@ def fill_training_defaults(config: Config, target: Target) -> tuple[Config, str 
     data = data.filled(replay_files=()).filled(replay_share=REPLAY_SHARE if data.replay_files else 0.0)
     # A rate that is given with no optimizer is taken to be AdamW's, because the two optimizers need different rates.
     train = config.train.filled(optimizer="adamw" if init or config.train.lr else "muon")
-    train = train.filled(lr=_default_lr(train.optimizer, target, is_warm=bool(init)))
+    if train.optimizer == "muon" and not init:
+        train = train.filled(schedule="linear", weight_decay=0.1)
+    train = train.filled(lr=_default_lr(train, target, is_warm=bool(init)))
     return config.model_copy(update={"data": data, "train": train}), notice
 
 
-def _default_lr(optimizer: str, target: Target, is_warm: bool) -> float:
+def _default_lr(train: TrainConfig, target: Target, is_warm: bool) -> float:
     if is_warm:
-        return _for_width(WARM_START_LR, target)
-    if optimizer == "muon":  # The spectral norm of its update grows with the square root of the width.
+        return _for_width(WARM_START_LR * max(1, (train.batch_tokens or 0) / _LARGE_STEP_TOKENS) ** 0.5, target)
+    if train.optimizer == "muon":  # The spectral norm of its update grows with the square root of the width.
         return _for_width(_MUON_FROM_SCRATCH_LR, target, power=0.5)
     return FROM_SCRATCH_LR
 

@@ -3,10 +3,12 @@
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +26,13 @@ from draftline.hidden_states.volume import Volume
 from draftline.train.plan import DataPlan, Task, share_out
 
 _STEPS_AHEAD = 2
+_PACKS_AHEAD = 2  # of each such step. A step of any size then needs the same pinned memory.
 
 
 @dataclass(frozen=True)
 class Batch:
     step: int
-    packs: list[Pack]  # These are this worker's packs. The counts below are over all workers.
+    packs: Iterable[Pack]  # These are this worker's packs, for one iteration. The counts below are over all workers.
     slots: int
     anchors: int
     tokens: int
@@ -68,8 +71,7 @@ class BatchLoader:
 
         def read_ahead() -> None:
             try:
-                if self._copy_stream:
-                    torch.cuda.set_device(self._device)  # Otherwise pinning would start CUDA on the first GPU too.
+                self._enter_thread()
                 for step in steps:
                     ready.put(self._batch(step))
             except Exception as error:
@@ -129,21 +131,38 @@ class BatchLoader:
     def _batch(self, step: int) -> Batch:
         planned, drafted = self.plan.training_tasks(step), self.packer.spec.speculative_tokens
         tasks = self._available(planned)
-        if self._cache is None:
-            packs = list(self.packer.packs(map(self._read_labelled, self._share(tasks))))
+        if self._cache is None:  # Every file is mapped and checked now, so that none can fail in mid-update.
+            rest = self.packer.packs([self._read_labelled(task) for task in self._share(tasks)])
+            packs = list(islice(rest, _PACKS_AHEAD))
         else:
             with torch.cuda.stream(self._copy_stream):
-                packs = list(self.packer.packs(map(partial(self._read_cached, self._cache), self._share(tasks))))
+                rest = self.packer.packs(map(partial(self._read_cached, self._cache), self._share(tasks)))
+                packs = list(rest)
         # A worker with no documents must still join in the reduction of the gradients.
         first, *others = packs or [self.packer.blank(self.shape.dtype)]
+        ready = [self.upload(first), *others]  # Each later pack is uploaded while the one before it runs.
         return Batch(
             step=step,
-            packs=[self.upload(first), *others],  # Each later pack is uploaded while the one before it runs.
+            packs=self._with_the_rest(ready, rest) if len(packs) == _PACKS_AHEAD else ready,
             slots=sum(int(label_mask(t.document.loss_mask, t.anchors, drafted).sum()) for t in tasks),
             anchors=sum(len(task.anchors) for task in tasks),
             tokens=sum(len(task.document.input_ids) for task in tasks),
             skipped=len(planned) - len(tasks),
         )
+
+    def _with_the_rest(self, ready: list[Pack], rest: Iterator[Pack]) -> Iterator[Pack]:
+        """Yields the packs that are ready, and then the rest. Each of those is built while an earlier one runs."""
+        with ThreadPoolExecutor(1, "packer", self._enter_thread) as thread:
+            upcoming = thread.submit(next, rest, None)
+            while ready:
+                yield ready.pop(0)
+            while pack := upcoming.result():
+                upcoming = thread.submit(next, rest, None)
+                yield pack
+
+    def _enter_thread(self) -> None:
+        if self._copy_stream:
+            torch.cuda.set_device(self._device)  # Otherwise pinning would start CUDA on the first GPU too.
 
     def _available(self, tasks: list[Task]) -> list[Task]:
         """Waits for the tasks' states, and returns the tasks that were not skipped.

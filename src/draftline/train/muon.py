@@ -17,7 +17,10 @@ _BATCH_SIZE = 2**25  # elements. Small matrices of one shape are orthogonalized 
 
 
 class Muon(torch.optim.AdamW):
-    """Updates the groups that are marked `is_matrix` with Muon, and the others with AdamW."""
+    """Updates the groups that are marked `is_matrix` with Muon, and the others with AdamW.
+
+    In a group that is also marked `reads_taps`, it evens out the input channels with `column_scales`.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], cuda_graphs: bool = False, **settings: Any) -> None:
         super().__init__(groups, **settings)
@@ -32,10 +35,11 @@ class Muon(torch.optim.AdamW):
             for shape, weights in by_shape.items():
                 count = max(1, _BATCH_SIZE // shape.numel())
                 for first in range(0, len(weights), count):
-                    self._update(weights[first : first + count], group["lr"], group["weight_decay"])
+                    self._update(weights[first : first + count], group)
         super().step()
 
-    def _update(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+    def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        lr, weight_decay = group["lr"], group["weight_decay"]
         gradients: list[Any] = [weight.grad for weight in weights]
         for weight in weights:
             if not self.state[weight]:
@@ -44,9 +48,26 @@ class Muon(torch.optim.AdamW):
         momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # This is Nesterov's look-ahead.
-        updates = self._orthogonalize(torch.stack(gradients))
+        directions = torch.stack(gradients)
+        if group.get("reads_taps"):
+            scales = column_scales(directions)
+            updates = self._orthogonalize(directions * scales) * scales
+        else:
+            updates = self._orthogonalize(directions)
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_add_(weights, updates.unbind(), alpha=-lr * _ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5)
+
+
+def column_scales(gradients: Tensor) -> Tensor:
+    """Returns the factor that evens out each input channel of a batch of matrices. Their root mean square is 1.
+
+    The channels of a target's hidden states differ in size by hundreds of times, so the largest would dominate what
+    a plain update does. A column's gradient grows with its channel. Scaling both the gradient and the update by these
+    factors therefore learns as if the channels were equally large, and needs no change to the model.
+    """
+    norms = gradients.norm(dim=1, keepdim=True)
+    scales = torch.where(norms > 0, norms.amax(2, keepdim=True) / norms, 0)
+    return scales / scales.square().mean(2, keepdim=True).sqrt().clamp(min=1e-12)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -19,11 +19,12 @@ _FP32_BYTES = 4
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    # It takes torch's parameter groups, each marked with `is_matrix`. A checkpoint stores the tensors in the
-    # optimizer's state under their own names. They must have their weight's shape, and exist after one step.
+    # It takes torch's parameter groups, each marked with `is_matrix` and `reads_taps`. A checkpoint stores the tensors
+    # in the optimizer's state under their own names. They must have their weight's shape, and exist after one step.
     build: Callable[[list[dict[str, Any]], TrainConfig], torch.optim.Optimizer]
     state_bytes: float  # the most that its state takes for each element of a weight
     needs_whole_weights: bool = False  # If this is false, a weight may be split between two workers.
+    initial_fc_scale: float = 1  # a factor on the random weights with which a new drafter reads the taps
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -50,5 +51,6 @@ def _muon(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Opti
 OPTIMIZERS = {
     "adamw": OptimizerSpec(_adamw, state_bytes=2 * _FP32_BYTES),
     # A matrix has half this state. But one worker may own mostly tables, which AdamW updates.
-    "muon": OptimizerSpec(_muon, state_bytes=2 * _FP32_BYTES, needs_whole_weights=True),
+    # Muon makes only small changes for the taps' largest channels, so `fc` starts with little noise to unlearn.
+    "muon": OptimizerSpec(_muon, state_bytes=2 * _FP32_BYTES, needs_whole_weights=True, initial_fc_scale=0.02),
 }

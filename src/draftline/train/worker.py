@@ -107,6 +107,7 @@ def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done
         return load_drafter(config.drafter.init, spec, shared, upgrade=config.train.upgrade_lr is not None)
     with shared.head.device:
         drafter = spec.build()
+    drafter.fc.weight.data *= config.train.optimizer_spec.initial_fc_scale
     if done:
         return drafter, open_tensors(plan.job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
     return drafter, None if (tokens := plan.draft_tokens()) is None else torch.from_numpy(tokens)

@@ -177,13 +177,15 @@ def _settings(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
 
 def _build_optimizer(drafter: Drafter, config: TrainConfig, pieces: dict[str, Tensor]) -> torch.optim.Optimizer:
     matrices, added = drafter.hidden_matrices(), drafter.added_weights()
+    kinds = {name: (name in matrices, name in added, name == "fc.weight") for name in pieces}
     groups = [
         {
-            "params": [p for name, p in pieces.items() if (name in matrices, name in added) == (is_matrix, is_added)],
+            "params": [piece for name, piece in pieces.items() if kinds[name] == (is_matrix, is_added, reads_taps)],
             "is_matrix": is_matrix,
+            "reads_taps": reads_taps,
             "lr_factor": config.upgrade_lr / config.lr if is_added and config.upgrade_lr else 1.0,
         }
-        for is_matrix, is_added in product((False, True), repeat=2)
+        for is_matrix, is_added, reads_taps in product((False, True), repeat=3)
     ]
     return OPTIMIZERS[config.optimizer].build(groups, config)
 

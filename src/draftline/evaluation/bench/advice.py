@@ -40,6 +40,18 @@ class Advice(BaseModel, frozen=True):
             schedule.append((first, size, tokens))  # vLLM extends the last range to all larger batches.
         return cls(drafter=drafter, sample_method=method, schedule=tuple(schedule))
 
+    @classmethod
+    def fixed(cls, drafter: str, speed_ups: Speedups) -> Self | None:
+        """Takes the best number of tokens among those that were slower at no concurrency, if there is one."""
+        arms: dict[tuple[SampleMethod, int], dict[int, float]] = {}
+        for (method, tokens, concurrency), speed_up in speed_ups.items():
+            arms.setdefault((method, tokens), {})[concurrency] = speed_up
+        if not (steady := [arm for arm, measured in arms.items() if min(measured.values()) >= 1]):
+            return None
+        method, tokens = max(steady, key=lambda arm: statistics.geometric_mean(arms[arm].values()))
+        measured = arms[method, tokens]
+        return cls(drafter=drafter, sample_method=method, schedule=((1, max(measured), tokens),), speed_ups=measured)
+
     @property
     def tokens(self) -> int:
         return max(tokens for *_, tokens in self.schedule)

@@ -34,7 +34,8 @@ class Arm:
 
     @classmethod
     def advised(cls, advice: Advice) -> Self:
-        return cls("dflash", advice.tokens, advice.drafter, advice.sample_method, advice.schedule)
+        schedule = advice.schedule if len(advice.schedule) > 1 else ()
+        return cls("dflash", advice.tokens, advice.drafter, advice.sample_method, schedule)
 
     @property
     def name(self) -> str:

@@ -85,7 +85,10 @@ def bench(config: Config) -> Report:
 def _advice(
     setup: Setup, results: dict[Arm, dict[int, float]], run: Callable[[Arm], dict[int, float]]
 ) -> Advice | None:
-    """Derives the serve line for the first drafter, and measures it as one more arm."""
+    """Derives the serve line for the first drafter, and measures it as one more arm.
+
+    Under load, that line can be slower than its shorter lengths were alone. A fixed length may then take its place.
+    """
     drafter = next(iter(setup.drafters))
     speed_ups = {
         (arm.sample_method, arm.tokens, concurrency): speed_up
@@ -97,8 +100,10 @@ def _advice(
         return None
     if not (advice := Advice.derive(drafter, speed_ups)).tokens:
         return advice
-    command = ["vllm", "serve", *setup.serving_arguments(arm := Arm.advised(advice))]
-    return advice.model_copy(update={"command": command, "speed_ups": run(arm)})
+    advice = advice.model_copy(update={"speed_ups": run(Arm.advised(advice))})
+    if advice.pays_up_to < max(setup.job.config.bench.concurrency):
+        advice = Advice.fixed(drafter, speed_ups) or advice
+    return advice.model_copy(update={"command": ["vllm", "serve", *setup.serving_arguments(Arm.advised(advice))]})
 
 
 def choose_prompts(setup: Setup) -> list[list[int]]:
