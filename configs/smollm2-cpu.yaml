@@ -5,10 +5,13 @@ run:
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   layers: [1, 14, 27]
-drafter:  # small in every direction: on a CPU, more steps do more good than more weights
-  layers: 2
+drafter:  # On a CPU, more steps do more good than more weights, so the layers are thin.
+  layers: 3
   block_size: 4
-  ffn_size: 512
+  heads: 6
+  kv_heads: 6
+  head_dim: 32
+  ffn_size: 256
   vocab_size: 2048
 data:
   files: [sample:instructions, sample:code]
@@ -18,13 +21,14 @@ data:
 server:
   engine: transformers
 train:
-  passes: 12
+  passes: 10
   anchors_per_token: 0.25
-  batch_tokens: 800
+  batch_tokens: 1600  # With smaller steps, Muon's update takes most of a CPU's time.
   pack_tokens: 256
   pack_anchors: 64
   loss: kl
   position_weights: decay
-  lr: 8e-4
-  weight_decay: 0.1
+  optimizer: muon
+  lr: 5e-3
+  weight_decay: 0.4  # There is little data.
   validate_every: 50
