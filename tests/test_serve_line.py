@@ -75,7 +75,7 @@ def test_the_faster_way_of_drafting_is_taken():
     ("speed_ups", "verdict", "is_printed"),
     [
         ({1: 1.8, 8: 1.2, 32: 1.0}, "never slower than no speculation, for up to 32", True),
-        ({1: 1.8, 8: 0.9, 32: 1.1}, "faster for up to 1 requests", True),
+        ({1: 1.8, 8: 0.9, 32: 1.1}, "faster for one request at", True),
         ({1: 0.9, 8: 1.2}, "Serve with no speculation", False),
         ({}, "could not be measured", False),
     ],

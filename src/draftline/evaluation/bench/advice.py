@@ -71,10 +71,11 @@ class Advice(BaseModel, frozen=True):
             return "The serve line that follows the load could not be measured, so it is not advised."
         if not self.pays_up_to:
             return "This drafter did not make serving faster here. Serve with no speculation."
+        load = f"up to {self.pays_up_to} requests" if self.pays_up_to > 1 else "one request"
         if self.pays_up_to < max(self.speed_ups):
             # With 0 tokens nothing is verified, but vLLM still runs the drafter.
             return (
-                f"This line is faster for up to {self.pays_up_to} requests at a time. Under more load it was slower, "
+                f"This line is faster for {load} at a time. Under more load it was slower, "
                 "so serve such a load with no speculation."
             )
-        return f"This line was never slower than no speculation, for up to {self.pays_up_to} requests at a time."
+        return f"This line was never slower than no speculation, for {load} at a time."
