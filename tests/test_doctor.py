@@ -183,8 +183,8 @@ def test_a_small_target_keeps_its_share_of_one_gpu_in_every_stage_if_its_cache_i
 
 
 def test_a_measured_bandwidth_becomes_the_time_of_a_step_s_traffic(admitted):
-    """The drafter's weights take 3.46 GB in bf16. All are reduced, and each of six workers gathers five sixths."""
-    assert "adds about 0.42 s to each step" in traffic_finding(admitted()[0], 15e9).text
+    """The drafter's weights take 3.84 GB in bf16. All are reduced, and each of six workers gathers five sixths."""
+    assert "adds about 0.47 s to each step" in traffic_finding(admitted()[0], 15e9).text
 
 
 def test_the_disk_is_checked_for_the_checkpoints_that_exist_at_once(node, admitted):
