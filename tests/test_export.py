@@ -167,6 +167,7 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     first, _ = make_run(tmp_path / "first", model, run={"dir": str(tmp_path / "base")})
     first.folder.write_config(first.config, "its fingerprint")
     sections = {"drafter": {"init": str(first.folder.checkpoint(5))}, "target": {"chat_template": str(template)}}
+    sections["server"] = {"reasoning_parser": "qwen3"}
     run = make_run(tmp_path, model, data={"files": [str(tmp_path / "traffic.jsonl")]}, **sections)[0].folder
     ratio = Estimate(1.25, (1.2, 1.3))
     scores = SetComparison(conversations=40, start=Estimate(1.4, None), best=Estimate(1.75, None), ratio=ratio)
@@ -203,7 +204,7 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
         {"method": "dflash", "model": "me/mine", "num_speculative_tokens": 2},
     )
     assert (flags[:2], flags[-1]) == (["--chat-template", "chat_template.jinja"], "--max-num-seqs=64")
-    assert "--reasoning-parser=deepseek_r1" in flags
+    assert "--reasoning-parser=qwen3" in flags
 
     shutil.rmtree(first.folder.path)
     measured, advised = Report.read(run.bench / "2"), Report.read(save_bench(run, "4", "the serve line", 1.6).parent)

@@ -119,6 +119,13 @@ def test_serving_follows_the_newest_benchmark_and_warns_if_its_line_did_not_pay(
     assert "WARNING: This drafter did not make serving faster" in capsys.readouterr().out
 
 
+def job_with_template(folder, template, added_tokens, **sections):
+    tokenizer = targets.save_tokenizer(model := targets.save_dense(folder / "target"), template)
+    tokenizer.add_tokens(added_tokens)
+    tokenizer.save_pretrained(model)
+    return small_job(folder, model, **sections), tokenizer
+
+
 @pytest.mark.parametrize(
     ("template", "server", "tools", "reasoning"),
     [
@@ -134,15 +141,25 @@ def test_serving_follows_the_newest_benchmark_and_warns_if_its_line_did_not_pay(
 )
 def test_the_parsers_follow_the_target_s_real_template(tmp_path, template, server, tools, reasoning):
     text = metadata.distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja").read_text()
-    job = small_job(tmp_path, targets.save_dense(tmp_path / "target", template=text), server=server)
+    job, _ = job_with_template(tmp_path, text, ["<|python_tag|>"], server=server)
     expected = ["--enable-auto-tool-choice", f"--tool-call-parser={tools}"] * bool(tools)
     assert parser_flags(job) == expected + [f"--reasoning-parser={reasoning}"] * bool(reasoning)
 
 
 @pytest.mark.vllm
-def test_vllm_has_every_parser_that_may_be_chosen():
+@pytest.mark.parametrize("added", [[], ["<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>"]])
+@pytest.mark.parametrize(
+    ("kind", "name"), [*(("tool-call", name) for name in TOOL_PARSERS), *(("reasoning", n) for n in REASONING_PARSERS)]
+)
+def test_a_parser_is_chosen_only_if_vllm_can_build_it_for_the_vocabulary(tmp_path, kind, name, added):
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
-    assert set(TOOL_PARSERS) <= set(ToolParserManager.list_registered())
-    assert set(REASONING_PARSERS) <= set(ReasoningParserManager.list_registered())
+    markers = (TOOL_PARSERS if kind == "tool-call" else REASONING_PARSERS)[name]
+    job, tokenizer = job_with_template(tmp_path, targets.PLAIN_TEMPLATE + " ".join(markers), added)
+    find = ToolParserManager.get_tool_parser if kind == "tool-call" else ReasoningParserManager.get_reasoning_parser
+    if f"--{kind}-parser={name}" in parser_flags(job):
+        assert find(name)(tokenizer)
+    else:
+        with pytest.raises(RuntimeError, match="could not locate"):
+            find(name)(tokenizer)

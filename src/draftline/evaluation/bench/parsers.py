@@ -18,15 +18,22 @@ REASONING_PARSERS = {
     "deepseek_r1": ("</think>",),
     "openai_gptoss": ("<|channel|>",),
 }
+# These parsers fail unless the vocabulary has each marker as one token. A template may write it as plain text instead.
+NEEDED_TOKENS = {
+    "mistral": {"[TOOL_CALLS]"},
+    "llama3_json": {"<|python_tag|>"},
+    "deepseek_r1": {"<think>", "</think>"},
+}
 
 
 def parser_flags(job: Job) -> list[str]:
     """Without a tool parser, vLLM refuses a request whose tool choice is automatic."""
-    template, server = str(Renderer.of(job.target, job.serving).tokenizer.chat_template), job.config.server
+    tokenizer, server = Renderer.of(job.target, job.serving).tokenizer, job.config.server
+    template, vocabulary = str(tokenizer.chat_template), tokenizer.get_vocab().keys()
 
     def choose(given: str | None, parsers: dict[str, tuple[str, ...]]) -> str:
         found = (name for name, markers in parsers.items() if all(marker in template for marker in markers))
-        return given or next(found, "none")
+        return given or next((name for name in found if NEEDED_TOKENS.get(name, set()) <= vocabulary), "none")
 
     flags = []
     if (tools := choose(server.tool_call_parser, TOOL_PARSERS)) != "none":
