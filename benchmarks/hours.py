@@ -1,6 +1,6 @@
 """Models the reference job's hours on eight GPUs, for draftline and for speculators, from the other benchmarks' rates.
 
-    python benchmarks/hours.py --server 10800 --speculators 292 --labelled 174 --cached 174 --optimizer 69 \\
+    python benchmarks/hours.py --server 12400 --speculators 292 --labelled 174 --cached 156 --optimizer 57 \\
         --overhead 13 --generation 3700 --bandwidth 15
 
 The job is the shipped config's: 100,000 rows of 3,300 tokens, of which the target writes 3,000, each trained on six
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--optimizer", type=float, default=0, help="ms of the optimizer on one worker, from loop.py")
     parser.add_argument("--generation", type=float, help="generated tokens a second on one GPU. Default: no such stage")
     parser.add_argument("--bandwidth", type=float, default=15, help="GB/s on each link, from the doctor")
-    parser.add_argument("--batch-tokens", type=int, default=442_368)
+    parser.add_argument("--batch-tokens", type=int, default=491_520)
     parser.add_argument("--architecture", choices=ARCHITECTURES, default="dflash2")
     given = parser.parse_args()
     spec = replace(SPEC, architecture=architecture_class(given.architecture)())

@@ -25,8 +25,8 @@ from reference import REFERENCE_CONFIG, TARGET, save_reference_shape, time_by_ki
 
 KINDS_OF_KERNEL = {
     "idle": ("idle",),
-    "attention": ("flash",),
     "DeltaNet": ("chunk_", "recompute_w_u", "solve_tril", "merge_16x16", "conv", "l2norm", "gdn"),
+    "attention": ("flash",),  # FlashInfer's DeltaNet kernel has this word too, so it must be taken first.
     "products": ("gemm", "nvjet"),
     "norms, activations, casts and the rest": ("",),
 }

@@ -50,7 +50,7 @@ train:
   passes: 6
   max_steps: null
   # A step this large spreads the traffic between GPUs that have only PCIe. With under 10,000 rows, use 49152.
-  batch_tokens: 442368
+  batch_tokens: 491520
   pack_tokens: 12288  # Each pack quantises the weights again, so large ones are faster.
   pack_anchors: 1024
   validate_every: 250

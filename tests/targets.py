@@ -20,10 +20,13 @@ from transformers import (
     Qwen3_5ForConditionalGeneration,
 )
 
+from draftline.system.machine import installed
 from draftline.system.node import data_path
 
 VOCAB = 512
 END = 2
+# On a GPU, vLLM runs a hybrid with FlashInfer's kernel, and does not check that the package is there.
+DELTANET_FLAGS = [] if installed("flashinfer-python") else ["--gdn-prefill-backend=triton"]
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

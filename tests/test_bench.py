@@ -15,13 +15,14 @@ from draftline.commands.serve_drafter import speculative_tokens
 from draftline.config import parse_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.errors import BadInput
+from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.bench.arms import Arm, Setup
 from draftline.evaluation.bench.report import Report, Row
 from draftline.evaluation.bench.run import bench
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.system.machine import free_port
+from draftline.system.processes import Child
 from draftline.target.config import read_target
 from preloaded import SMALL_VLLM
 
@@ -75,6 +76,20 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
 
 
 @pytest.mark.slow
+def test_while_vllm_compiles_bench_shows_the_end_of_its_log(tmp_path, dense, monkeypatch, capsys):
+    (tmp_path / "compiling.py").write_text("import time\nprint('Building JIT module topk', flush=True)\ntime.sleep(60)")
+
+    def start_slowly(arguments, environment, log):
+        return Child("vLLM", ["compiling"], {**environment, "PYTHONPATH": str(tmp_path)}, log)
+
+    monkeypatch.setattr("draftline.evaluation.bench.run.start_vllm", start_slowly)
+    monkeypatch.setattr("draftline.evaluation.bench.run._NOTICE_SECONDS", 0.5)
+    save_random_drafter(tmp_path / "run/drafter", read_target(str(dense)), layers=(FULL, FULL))
+    with pytest.raises(RunFailed, match="was not ready in"):
+        bench(parse_config(small_config(tmp_path, dense, server={"startup_seconds": 5}, bench=LOAD)))
+    assert "vLLM is still starting. Its log ends: Building JIT module topk" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "layer", [SLIDING_CAUSAL, pytest.param(SLIDING, marks=pytest.mark.long)], ids=["causal", "both-ways"]
 )

@@ -47,15 +47,17 @@ def test_the_reference_job_gets_a_split_stages_a_cost_and_its_basis(planned, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
-def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planned):
-    estimate = planned("H200", 8, "drafter.architecture=dflash", "train.optimizer=adamw")
+@pytest.mark.parametrize(("flags", "states"), [("[]", 12_400), ("[--quantization=fp8]", 18_500)])
+def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planned, flags, states):
+    estimate = planned("H200", 8, f"server.extra_args={flags}", "train.optimizer=adamw")
     costs = CostModel(estimate.best.job, estimate.card, 15e9).costs(estimate.work, 8, shared=False)
-    assert 1 / costs.served_token == pytest.approx(10_800, rel=0.005)
-    assert costs.flop * estimate.work.spec.flops(512, 8192) == pytest.approx(0.136, rel=0.005)
+    assert 1 / costs.served_token == pytest.approx(states, rel=0.005)
+    assert costs.flop * estimate.work.spec.flops(8250, 72_600) == pytest.approx(2.46, rel=0.02)  # with cached labels
 
 
-def test_the_reference_job_s_large_step_spreads_its_traffic_and_leaves_the_server_room_to_work_ahead(planned):
-    estimate = planned("RTX PRO 6000", 8, "train.optimizer=adamw")
+@pytest.mark.parametrize("card", ["RTX PRO 6000", "H200"])
+def test_the_reference_job_s_large_step_spreads_its_traffic_and_leaves_the_server_room_to_work_ahead(planned, card):
+    estimate = planned(card, 8, "train.optimizer=adamw", bandwidth=15)
     assert estimate.best.forecast.traffic < 0.15
     job, lengths = estimate.best.job, np.random.default_rng(0).integers(300, 8192, 20_000)
     sizes = job.config.train.model_dump(include={"epochs", "passes", "batch_tokens", "window_tokens"})

@@ -20,7 +20,7 @@ RUN = {"device": "cuda", "skip_checks": ["gpus", "gpu_memory"]}
 
 
 def run_and_bench(folder, config):
-    """Returns the run's validations, and the benchmark's rows with no speculation and with the drafter."""
+    """Returns the run's validations, and the benchmark's rows with no draft and with the longest draft."""
     output = draftline("run", config).stdout
     print(output, flush=True)
     status = read_status(folder / "run")
@@ -29,7 +29,9 @@ def run_and_bench(folder, config):
     assert status["agreement"] > 0.8  # The text is the target's own, apart from bf16's near ties.
     print(draftline("bench", config).stdout, flush=True)
     (results,) = folder.glob("run/bench/*/bench.json")
-    return read_metrics(folder / "run", "acceptance_length"), json.loads(results.read_text())["rows"]
+    alone, *drafted = json.loads(results.read_text())["rows"]
+    longest = max(drafted, key=lambda row: row["speculative_tokens"])
+    return read_metrics(folder / "run", "acceptance_length"), (alone, longest)
 
 
 def test_smollm2_s_drafter_learns_and_vllm_accepts_as_much_as_validation_says(tmp_path):
@@ -64,14 +66,15 @@ def test_smollm2_s_drafter_learns_and_vllm_accepts_as_much_as_validation_says(tm
     assert drafted["acceptance_length"] > 0.9 * trained["acceptance_length"]  # Most of its prompts were trained on.
 
 
-def test_a_hybrid_s_drafter_with_sliding_and_full_layers_is_trained_and_served(tmp_path):
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark"])
+def test_a_hybrid_s_drafter_with_sliding_and_full_layers_is_trained_and_served(tmp_path, architecture):
     model = targets.sharpen(targets.save_hybrid(tmp_path / "random"), tmp_path / "target")
-    flags = [*FLAGS, "--gdn-prefill-backend=triton"]  # FlashInfer's kernel needs a compiler at run time.
+    flags = [*FLAGS, *targets.DELTANET_FLAGS]
     config = write_config(
         tmp_path,
         model,
         run=RUN,
-        drafter={"windows": [64, None]},
+        drafter={"architecture": architecture, "windows": [64, None]},
         data={"max_samples": 40, "regenerate": True, "max_new_tokens": 48},
         server={"engine": "vllm", "extra_args": flags},
         handoff={"quota": "1GiB"},

@@ -16,11 +16,10 @@ from draftline.planning.hours import Costs, Workload, turn_seconds_per_token
 # These were measured on one H200, for Qwen3.6-27B's shape and its drafter. docs/performance.md has the benchmarks.
 _H200 = find_card("H200")
 _PRODUCT_FLOPS = {"bf16": 698e12, "fp8": 1291e12}  # the rate of large matrix products
-_STATES_A_SECOND = 10_800  # from vLLM in bf16
+_STATES_A_SECOND = {"bf16": 12_400, "fp8": 18_500}  # from vLLM
 _TARGET_PARAMETERS, _TARGET_STATE_SIZE = 24.33e9, 64 * 5120  # the weights in its layers; its layers times its width
-_STEP_SECONDS = {"bf16": 0.224, "fp8": 0.136}  # forward and backward; in FP8, the mean over six passes
-_STEP_FLOPS = 1.245e14
-_OPTIMIZER_SECONDS, _DRAFTER_PARAMETERS = 0.062, 1.73e9
+_TRAINING_FLOPS = {"bf16": 556e12, "fp8": 804e12}  # the useful rate of forward and backward; in FP8, over six passes
+_OPTIMIZER_SECONDS, _DRAFTER_PARAMETERS = 0.057, 1.924e9
 _LOOP_SECONDS = 0.013  # the rest of a step
 _READ_BYTES_A_SECOND = 3.2e9  # Worker 0 checks every new file.
 _MOST_GENERATED_A_SECOND = 18_000  # One vLLM's processes can do no more, however small the target is.
@@ -31,8 +30,9 @@ _DISK_BYTES_A_SECOND = 1e9
 _START_SECONDS = 240  # for the server's and the workers' imports and compilation
 
 MEASURED = (
-    f"On one H200, for Qwen3.6-27B's shape: {_STATES_A_SECOND:,} states a second from vLLM in bf16, a training step of "
-    f"{_STEP_SECONDS['fp8'] * 1000:.0f} ms in FP8 and {_STEP_SECONDS['bf16'] * 1000:.0f} in bf16, and the optimizer."
+    f"On one H200, for Qwen3.6-27B's shape: {_STATES_A_SECOND['bf16']:,} states a second from vLLM in bf16 and "
+    f"{_STATES_A_SECOND['fp8']:,} in FP8, training at {_TRAINING_FLOPS['bf16'] / 1e12:.0f} useful TFLOP/s in bf16 and "
+    f"{_TRAINING_FLOPS['fp8'] / 1e12:.0f} in FP8, and the optimizer."
 )
 MODELLED = (
     "The hours and the memory. The rates are scaled to this job by its FLOPs, and to this card by its data sheet.",
@@ -80,8 +80,8 @@ class CostModel:
 
     def _served_token(self) -> float:
         """Returns the seconds that one token's states take, summed over a server's GPUs."""
-        target = self.job.target
-        other_on_h200 = 1 / _STATES_A_SECOND - 2 * _TARGET_PARAMETERS / _PRODUCT_FLOPS["bf16"]
+        target, precision = self.job.target, self._target_precision
+        other_on_h200 = 1 / _STATES_A_SECOND[precision] - 2 * _TARGET_PARAMETERS / _PRODUCT_FLOPS[precision]
         other = other_on_h200 * target.layers * target.hidden_size / _TARGET_STATE_SIZE * self._memory_slowdown
         return self._target_products() + other + self.job.config.server.tensor_parallel * self._all_reduces()
 
@@ -101,7 +101,7 @@ class CostModel:
         return max(seconds + self._target_products() / size + self._all_reduces(), 1 / _MOST_GENERATED_A_SECOND)
 
     def _target_products(self) -> float:
-        precision = "fp8" if memory.computes_in_fp8(self.job) and self.card.fp8_tflops else "bf16"
+        precision = self._target_precision
         return 2 * self.job.target.active_parameters / _PRODUCT_FLOPS[precision] * self._compute_slowdown(precision)
 
     def _all_reduces(self) -> float:
@@ -116,12 +116,16 @@ class CostModel:
         return seconds
 
     def _flop_seconds(self, precision: str) -> float:
-        return _STEP_SECONDS[precision] / _STEP_FLOPS * self._compute_slowdown(precision)
+        return self._compute_slowdown(precision) / _TRAINING_FLOPS[precision]
 
     def _compute_slowdown(self, precision: str) -> float:
         if precision == "fp8" and self.card.fp8_tflops and _H200.fp8_tflops:
             return _H200.fp8_tflops / self.card.fp8_tflops
         return _H200.bf16_tflops / self.card.bf16_tflops
+
+    @property
+    def _target_precision(self) -> str:
+        return "fp8" if memory.computes_in_fp8(self.job) and self.card.fp8_tflops else "bf16"
 
     @property
     def _memory_slowdown(self) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from draftline.config import Config
 from draftline.config.schema import BenchConfig
+from draftline.data.printable import printable
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
@@ -23,10 +24,11 @@ from draftline.jobs import preflight
 from draftline.server.vllm_engine import start_vllm
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
-from draftline.system.logs import error_excerpt
+from draftline.system.logs import error_excerpt, tail
 from draftline.system.storage import locked_folder
 from draftline.target.serving import Sampling
 
+_NOTICE_SECONDS = 120  # A first start can compile kernels for much longer than this.
 _OWN_SAMPLING = "--generation-config=vllm"  # A checkpoint's own penalties would change the text.
 _SEEN_WARNING = (
     " WARNING: The run's drafter was trained on these prompts, so its results are too good. Set bench.prompts."
@@ -134,12 +136,19 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
         if server.exit_status is not None:
             raise RunFailed(server.exit_message())
 
-    def measure_at(concurrency: int, part: list[list[int]] = prompts, bench: BenchConfig = config.bench) -> Measurement:
+    def await_ready() -> None:
+        last_notice = time.monotonic()
         while not client.is_ready():
             check_alive()
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) > deadline:
                 raise RunFailed(f"vLLM was not ready in server.startup_seconds.{error_excerpt(log)}")
+            if now > last_notice + _NOTICE_SECONDS and (lines := tail(log, 2000)):
+                print(f"  vLLM is still starting. Its log ends: {printable(lines[-1])}", flush=True)
+                last_notice = now
             time.sleep(0.2)
+
+    def measure_at(concurrency: int, part: list[list[int]] = prompts, bench: BenchConfig = config.bench) -> Measurement:
+        await_ready()
         return measure(client, part, concurrency, bench, check_alive, config.data.top_p, config.data.top_k)
 
     try:
