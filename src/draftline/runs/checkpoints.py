@@ -99,7 +99,7 @@ def step_of(checkpoint: Path) -> int:
 def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
-        while chunk := file.read(2**24):
+        while chunk := file.read(2**20):  # malloc would keep larger buffers after they are freed.
             crc = zlib.crc32(chunk, crc)
     return crc
 
