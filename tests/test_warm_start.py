@@ -128,7 +128,7 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_
     assert job.config.drafter.causal == (True, True, True, True, False)
     assert format_for(DrafterSpec.of(job.config, job.target), job.target) == "z-lab"
     train = job.config.train
-    assert (job.config.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.4e-5, 2.3e-4)
+    assert (job.config.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.6e-5, 2.3e-4)
 
 
 def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
