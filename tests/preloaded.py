@@ -119,6 +119,8 @@ def _become(command, environment):
         multiprocessing.resource_tracker._resource_tracker.__init__()  # Its pipe is closed below.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Popen has reset these, and a new interpreter ignores them.
+            signal.signal(number, signal.SIG_IGN)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         sys.stdout, sys.stderr = (open(stream, "w", buffering=1, closefd=False) for stream in (1, 2))  # noqa: SIM115
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
