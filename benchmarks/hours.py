@@ -11,10 +11,11 @@ speculators runs the target in each of six epochs, and draftline once. Starts, v
 import argparse
 from dataclasses import replace
 
+from draftline.config import load_config
 from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.jobs.traffic import crossing_seconds
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
-from reference import DOCUMENTS, SPEC, TOKENS
+from reference import DOCUMENTS, REFERENCE_CONFIG, SPEC, TOKENS
 
 GPUS, ROWS, PROMPT, RESPONSE = 8, 100_000, 300, 3000
 
@@ -30,7 +31,7 @@ def main() -> None:
     parser.add_argument("--optimizer", type=float, default=0, help="ms of the optimizer on one worker, from loop.py")
     parser.add_argument("--generation", type=float, help="generated tokens a second on one GPU. Default: no such stage")
     parser.add_argument("--bandwidth", type=float, default=15, help="GB/s on each link, from the doctor")
-    parser.add_argument("--batch-tokens", type=int, default=491_520)
+    parser.add_argument("--batch-tokens", type=int, default=load_config(REFERENCE_CONFIG).train.batch_tokens)
     parser.add_argument("--architecture", choices=ARCHITECTURES, default="dflash2")
     given = parser.parse_args()
     spec = replace(SPEC, architecture=architecture_class(given.architecture)())

@@ -90,6 +90,7 @@ def test_while_vllm_compiles_bench_shows_the_end_of_its_log(tmp_path, dense, mon
     assert "vLLM is still starting. Its log ends: Building JIT module topk" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer", [SLIDING_CAUSAL, pytest.param(SLIDING, marks=pytest.mark.long)], ids=["causal", "both-ways"]
 )

@@ -52,7 +52,9 @@ def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planne
     estimate = planned("H200", 8, f"server.extra_args={flags}", "train.optimizer=adamw")
     costs = CostModel(estimate.best.job, estimate.card, 15e9).costs(estimate.work, 8, shared=False)
     assert 1 / costs.served_token == pytest.approx(states, rel=0.005)
-    assert costs.flop * estimate.work.spec.flops(8250, 72_600) == pytest.approx(2.46, rel=0.02)  # with cached labels
+    # Five passes take the measured 2.455 s. The first also computes the labels, in the bare step's ratio.
+    mean_seconds = 2.455 * (5 + 174 / 156) / 6
+    assert costs.flop * estimate.work.spec.flops(8250, 72_600) == pytest.approx(mean_seconds, rel=0.005)
 
 
 @pytest.mark.parametrize("card", ["RTX PRO 6000", "H200"])

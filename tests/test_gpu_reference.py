@@ -47,12 +47,12 @@ def write_documents(path, count, length, prompt_length=0):
     return write_rows(path, [{"input_ids": ids, "loss_mask": mask} for ids in documents])
 
 
-def save_starting_drafter(folder, model, device):
+def save_starting_drafter(folder, model):
     """Saves an untrained DFlash drafter of the published one's shape. Returns the target."""
     settings = [f"target.model={model}", "drafter.init=null", "drafter.architecture=null", "data.files=[sample:code]"]
     job = resolve(load_config(REFERENCE_CONFIG, [*settings, "server.gpus=null"]), Placement(("0",), ("0",)))
     spec = DrafterSpec.of(job.config, job.target)
-    with torch.device(device):
+    with torch.device("cuda"):
         write_drafter(folder, Contents(spec, spec.build().bfloat16().state_dict()), job.target)
     return job.target
 
@@ -79,7 +79,7 @@ def test_the_reference_config_upgrades_a_drafter_with_one_worker_s_share_of_each
     """The target is in FP8, so that the server can run beside the trainer as it does on the reference node."""
     if torch.cuda.get_device_properties().total_memory < 130 * 2**30:
         pytest.skip("needs a GPU of 130 GiB")
-    target, run = save_starting_drafter(tmp_path / "start", model, "cuda"), tmp_path / "run"
+    target, run = save_starting_drafter(tmp_path / "start", model), tmp_path / "run"
     torch.cuda.empty_cache()
     train = load_config(REFERENCE_CONFIG).train
     settings = {

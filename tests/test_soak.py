@@ -33,7 +33,6 @@ def test_nothing_grows(tmp_path, dense):
         train={"window_tokens": 1000, "batch_tokens": 300, "workers": 2, "checkpoint_every": 200},
     )
     poisoned, counts, used, samples = {tuple(ids) for ids in rows[::2500]}, Counter(), [0], []
-    failed = set()  # A held-out document may never be requested.
 
     def freeze(request):
         real.suspend()
@@ -45,7 +44,6 @@ def test_nothing_grows(tmp_path, dense):
 
     def choose(number, prompt):
         if tuple(prompt) in poisoned:
-            failed.add(tuple(prompt))
             return saboteur.nan
         if number > 10 and (number % 4000 == 0 or rng.random() < 0.02):
             counts[name := rng.choice(list(faults)) if number % 4000 else "stall"] += 1
@@ -77,6 +75,6 @@ def test_nothing_grows(tmp_path, dense):
     assert QUOTA / 2 < max(used) <= QUOTA
     assert (late[:, 0] < 1.05 * early[:, 0]).all()
     assert (late[:, 1] <= early[:, 1] + 4).all()
-    assert status["skipped_documents"] == len(failed) > len(poisoned) / 2
+    assert status["skipped_documents"] == len(poisoned) - 1  # One is held out, and is never requested.
     assert len(counts) == len(faults) + 1
     assert [line["step"] for line in lines] == list(range(1, status["steps"] + 1))
