@@ -17,8 +17,8 @@ from draftline import api
 from draftline.config import load_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.evaluation.bench.arms import Arm, Setup
-from draftline.evaluation.bench.run import serving
+from draftline.serving.arms import Arm, Setup
+from draftline.serving.bench import serving
 
 STREAMS = 40  # Each stream sends the same number of prompts, so a file's last few may be left out.
 

@@ -21,10 +21,10 @@ from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 from draftline.config import parse_config
+from draftline.extraction.transformers_engine import Engine
 from draftline.hidden_states.files import StateShape, read_states
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
-from draftline.server.transformers_engine import Engine
 from draftline.target.decoding import ATTENTION
 from draftline.target.model import TargetModel
 from reference import SPEC, TARGET, TOKENS, card, save_tokenizer

@@ -33,12 +33,12 @@ from draftline.drafter.formats import read_spec
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
-from draftline.evaluation.bench.arms import Arm, Setup
-from draftline.evaluation.bench.run import choose_prompts, serving
 from draftline.hidden_states.files import read_unchecked
 from draftline.hidden_states.offline import states_file
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.serving.arms import Arm, Setup
+from draftline.serving.bench import choose_prompts, serving
 from draftline.target.shared import load_shared
 from draftline.target.taps import to_state_ids
 from draftline.train.plan import DataPlan

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from commands import draftline, read_metrics, small_job, write_config
 from drafters import FULL, random_drafter, random_examples, save_random_drafter, save_trained_drafter, small_spec
-from draftline.commands.evaluate import compare
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter.acceptance import measure
@@ -24,6 +23,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
+from draftline.evaluation.evaluate import compare
 from draftline.evaluation.results import Options
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel

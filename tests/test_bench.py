@@ -10,17 +10,17 @@ import pytest
 import targets
 from commands import draftline, small_config, started, wait_until, write_config
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
-from draftline.commands.evaluate import compare
-from draftline.commands.serve_drafter import speculative_tokens
 from draftline.config import parse_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.errors import BadInput, RunFailed
-from draftline.evaluation.bench.arms import Arm, Setup
-from draftline.evaluation.bench.report import Report, Row
-from draftline.evaluation.bench.run import bench
+from draftline.evaluation.evaluate import compare
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
+from draftline.serving.arms import Arm, Setup
+from draftline.serving.bench import bench
+from draftline.serving.report import Report, Row
+from draftline.serving.serve_drafter import speculative_tokens
 from draftline.system.machine import free_port
 from draftline.system.processes import Child
 from draftline.target.config import read_target
@@ -82,8 +82,8 @@ def test_while_vllm_compiles_bench_shows_the_end_of_its_log(tmp_path, dense, mon
     def start_slowly(arguments, environment, log):
         return Child("vLLM", ["compiling"], {**environment, "PYTHONPATH": str(tmp_path)}, log)
 
-    monkeypatch.setattr("draftline.evaluation.bench.run.start_vllm", start_slowly)
-    monkeypatch.setattr("draftline.evaluation.bench.run._NOTICE_SECONDS", 0.5)
+    monkeypatch.setattr("draftline.serving.bench.start_vllm", start_slowly)
+    monkeypatch.setattr("draftline.serving.bench._NOTICE_SECONDS", 0.5)
     save_random_drafter(tmp_path / "run/drafter", read_target(str(dense)), layers=(FULL, FULL))
     with pytest.raises(RunFailed, match="was not ready in"):
         bench(parse_config(small_config(tmp_path, dense, server={"startup_seconds": 5}, bench=LOAD)))

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 from commands import draftline, small_job
 from draftline import api
-from draftline.commands import compare_plot
+from draftline.monitor import compare_plot
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State

@@ -21,12 +21,12 @@ from commands import draftline, small_config, write_config
 from draftline.config import load_config, parse_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
+from draftline.extraction import vllm_engine
 from draftline.jobs.layout import fit_to_gpus
 from draftline.launch.admission import admit
 from draftline.launch.doctor import gpus, host, memory
 from draftline.launch.doctor.all_reduce import Probe, traffic_finding
 from draftline.launch.doctor.run import doctor
-from draftline.server import vllm_engine
 from draftline.system import machine
 from draftline.system.processes import Child
 from draftline.target import files

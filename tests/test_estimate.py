@@ -8,13 +8,13 @@ import pytest
 
 import targets
 from commands import small_config, small_job
-from draftline.commands.plan import plan
 from draftline.config import load_config, parse_config
 from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.errors import BadInput
 from draftline.planning.cards import CARDS, find_card
 from draftline.planning.modelled import CostModel
+from draftline.planning.plan import plan
 from draftline.train.plan import DataPlan
 
 

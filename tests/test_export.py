@@ -18,18 +18,18 @@ from transformers import AutoModelForCausalLM
 
 from commands import draftline, small_job
 from drafters import FULL, SLIDING_CAUSAL, random_drafter, save_random_drafter, save_trained_drafter
-from draftline.commands.export import export
 from draftline.drafter.formats import read_spec
-from draftline.drafter.model_card import public_name
 from draftline.drafter.spec import DrafterSpec, LayerAttention
 from draftline.errors import BadInput, RunFailed
-from draftline.evaluation.bench.advice import Advice
-from draftline.evaluation.bench.report import Report, Row
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.evaluation.trials import run_trials
+from draftline.publishing.export import export
+from draftline.publishing.model_card import public_name
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.scores import Estimate, SetComparison, Verdict
+from draftline.serving.advice import Advice
+from draftline.serving.report import Report, Row
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 

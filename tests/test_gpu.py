@@ -36,6 +36,7 @@ from draftline.data.render import Renderer
 from draftline.drafter import fp8, head
 from draftline.drafter.architectures import architecture_class
 from draftline.drafter.formats import read_spec
+from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec, LayerAttention
@@ -46,7 +47,6 @@ from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
-from draftline.train.graphs import GraphedStep, forward_backward
 from draftline.train.loop import learning_rate
 from draftline.train.plan import DataPlan
 

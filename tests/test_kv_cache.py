@@ -10,10 +10,10 @@ from transformers import GptOssConfig, Qwen3Config
 
 import targets
 from draftline.config import load_config
+from draftline.extraction import vllm_engine
 from draftline.jobs.kv_cache import cache_blocks, kv_bytes, max_model_len
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
-from draftline.server import vllm_engine
 from engine import must
 
 

@@ -23,11 +23,11 @@ from commands import (
     write_config,
 )
 from draftline.errors import BadInput, RunFailed
+from draftline.extraction.paired import serve_paired
 from draftline.hidden_states.sources import PairedServer
 from draftline.launch import watchdog
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Status
-from draftline.server.paired import serve_paired
 from draftline.system import liveness
 from draftline.system.liveness import LivenessLock
 from draftline.system.machine import free_port

@@ -28,15 +28,15 @@ from commands import (
     wait_until,
     write_config,
 )
-from draftline.commands.status import show_status, wait_for
 from draftline.errors import BadInput, RunFailed
 from draftline.launch.trackers import trackers
+from draftline.monitor.history import POINTS, History
+from draftline.monitor.status import show_status, wait_for
+from draftline.monitor.web import Monitor
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import Gauges, GpuReading
 from draftline.runs.heartbeat import gpu_labels
-from draftline.runs.monitor.history import POINTS, History
-from draftline.runs.monitor.web import Monitor
 from draftline.runs.status import Phase, Stage, State
 from draftline.system.known_failures import explain
 from draftline.system.logs import error_excerpt

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from draftline.train.muon import Muon, column_scales, orthogonalize
+from draftline.optimizers.muon import Muon, column_scales, orthogonalize
 from draftline.train.partition import Layout
 
 

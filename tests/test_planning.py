@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from commands import small_config, small_job
 from drafters import FULL, random_drafter, random_examples, small_spec
-from draftline.commands.plan import plan
 from draftline.config import parse_config
 from draftline.data.prepare import prepare_corpus
 from draftline.drafter.pack import Packer
@@ -20,6 +19,7 @@ from draftline.drafter.step import Objective, Step
 from draftline.errors import BadInput
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast, use_idle_time, with_replay
 from draftline.planning.measured import Measured
+from draftline.planning.plan import plan
 from draftline.runs.rates import WARM_UP_STEPS, Rates
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared

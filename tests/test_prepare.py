@@ -15,11 +15,11 @@ from reading import MERGING_TEMPLATE, marked, regenerating
 
 import targets
 from commands import small_job, write_rows
-from draftline.commands.inspect import inspect
 from draftline.config import parse_config
 from draftline.config.schema import Source
 from draftline.data import prepare as preparing
 from draftline.data import tokenising
+from draftline.data.inspect import inspect
 from draftline.data.mixing import choose_rows, shares
 from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer

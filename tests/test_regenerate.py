@@ -18,6 +18,7 @@ from draftline.drafter.acceptance import agreement
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
 from draftline.errors import BadInput, RunFailed
+from draftline.extraction import vllm_engine
 from draftline.hidden_states.sources import ChildServer, PairedServer
 from draftline.jobs import memory
 from draftline.launch import context
@@ -25,7 +26,6 @@ from draftline.launch.regenerate import Options, regenerate
 from draftline.regeneration import generators
 from draftline.regeneration.generators import GeneratedTurn, TokenGenerator
 from draftline.regeneration.rewriting import rewrite
-from draftline.server import vllm_engine
 from draftline.system import machine
 from draftline.system.node import data_path
 from draftline.target.config import read_target

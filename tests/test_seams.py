@@ -9,7 +9,6 @@ import torch
 
 from commands import small_config, small_job
 from drafters import FULL, random_examples, small_spec
-from draftline.commands.evaluate import compare
 from draftline.config import parse_config
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
@@ -23,13 +22,14 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, write_drafter
 from draftline.errors import BadInput
+from draftline.evaluation.evaluate import compare
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.hidden_states import sources
 from draftline.launch.doctor.memory import trainer_bytes
 from draftline.launch.summary import serve_command
+from draftline.optimizers import OPTIMIZERS, OptimizerSpec
 from draftline.target.shared import load_shared
-from draftline.train.optimizers import OPTIMIZERS, OptimizerSpec
 
 CPU = torch.device("cpu")
 BRIER = Loss(

@@ -8,13 +8,13 @@ import pytest
 import targets
 from commands import small_config, small_job
 from drafters import FULL, save_random_drafter
-from draftline.commands.serve_drafter import choose_arm
 from draftline.config import parse_config
-from draftline.evaluation.bench.advice import Advice
-from draftline.evaluation.bench.arms import Arm, Setup
-from draftline.evaluation.bench.parsers import REASONING_PARSERS, TOOL_PARSERS, parser_flags
-from draftline.evaluation.bench.report import Report, Row
-from draftline.evaluation.bench.run import _advice
+from draftline.serving.advice import Advice
+from draftline.serving.arms import Arm, Setup
+from draftline.serving.bench import _advice
+from draftline.serving.parsers import REASONING_PARSERS, TOOL_PARSERS, parser_flags
+from draftline.serving.report import Report, Row
+from draftline.serving.serve_drafter import choose_arm
 from draftline.target.config import read_target
 
 

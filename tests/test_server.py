@@ -15,14 +15,14 @@ import targets
 from commands import small_job, started, wait_until
 from drafters import relative_error
 from draftline.errors import BadInput, RunFailed
+from draftline.extraction import vllm_engine
+from draftline.extraction.transformers_engine import Request, take_alike, take_batch
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.files import StateShape, read_states
 from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.kv_cache import cache_blocks, max_model_len
 from draftline.jobs.memory import fixed_cache_bytes
-from draftline.server import vllm_engine
-from draftline.server.transformers_engine import Request, take_alike, take_batch
 from draftline.system.machine import free_port
 from draftline.target.fusing import causal_convolution
 from draftline.target.shared import load_shared

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from commands import draftline, read_metrics, started, wait_until, write_config, write_rows
-from draftline.commands.evaluate import compare
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
+from draftline.evaluation.evaluate import compare
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.system.machine import free_port

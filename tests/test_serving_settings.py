@@ -19,8 +19,8 @@ from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import save_drafter
 from draftline.errors import BadInput
 from draftline.evaluation.results import Attempt, Evaluation, Options, Trial
+from draftline.extraction import vllm_engine
 from draftline.launch.summary import serve_command
-from draftline.server import vllm_engine
 from draftline.target.config import default_mask_token, read_target
 from draftline.target.decoding import choose
 from draftline.target.shared import load_shared

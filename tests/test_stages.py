@@ -22,10 +22,10 @@ from commands import (
 )
 from drafters import save_random_drafter
 from draftline import api
-from draftline.commands.status import show_status
 from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.drafter.store import load_drafter
 from draftline.evaluation import table
+from draftline.monitor.status import show_status
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.target.config import read_target

@@ -15,26 +15,26 @@ from safetensors.torch import load_file
 import targets
 from commands import assert_same_bits, draftline, read_metrics, read_status, write_config, write_rows
 from drafters import save_random_drafter
-from draftline.commands.compare import compare
-from draftline.commands.continue_run import continued_config
-from draftline.commands.export import export
-from draftline.commands.status import show_logs, show_status
 from draftline.config import load_config
 from draftline.data.trained_prompts import trained_prompts
 from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.jobs.resume import check_settings
 from draftline.launch.admission import admit
+from draftline.launch.continuation import continued_config
 from draftline.launch.divergence import recovering_from_divergence
 from draftline.launch.prepare import prepare_without_server
 from draftline.launch.restart import Restart
 from draftline.launch.stop import stop
+from draftline.monitor.compare import compare
+from draftline.monitor.next_steps import next_steps
+from draftline.monitor.prometheus import exposition
+from draftline.monitor.snapshot import Snapshot
+from draftline.monitor.status import show_logs, show_status
+from draftline.monitor.web import Monitor
 from draftline.planning.measured import Measured
+from draftline.publishing.export import export
 from draftline.runs.checkpoints import Manifest, step_of
 from draftline.runs.folder import RunFolder
-from draftline.runs.monitor.next_steps import next_steps
-from draftline.runs.monitor.prometheus import exposition
-from draftline.runs.monitor.snapshot import Snapshot
-from draftline.runs.monitor.web import Monitor
 from draftline.runs.status import State
 from draftline.target.config import read_target
 

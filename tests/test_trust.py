@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from commands import small_job
 from draftline.data.render import Renderer
 from draftline.errors import BadInput
-from draftline.server import vllm_engine
-from draftline.server.app import create_app
-from draftline.server.transformers_engine import Engine
+from draftline.extraction import vllm_engine
+from draftline.extraction.app import create_app
+from draftline.extraction.transformers_engine import Engine
 from draftline.system import node
 from draftline.system.known_failures import explain
 from draftline.target.config import read_target

@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 import targets
 from commands import draftline, read_metrics, small_config, small_job, write_config, write_rows
 from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
-from draftline.commands.serve_drafter import serve_drafter
 from draftline.config import load_config, parse_config
 from draftline.data.conversation import Document
 from draftline.data.corpus import REPLAY, Corpus, write_corpus
@@ -33,6 +32,7 @@ from draftline.jobs.warm_start import fill_training_defaults
 from draftline.launch.summary import summary
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.scores import Estimate, SetComparison, Verdict
+from draftline.serving.serve_drafter import serve_drafter
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared

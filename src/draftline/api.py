@@ -21,20 +21,20 @@ from typing import Any
 import yaml
 
 from draftline import config as configs
-from draftline.commands import evaluate as evaluating
-from draftline.commands.compare import Comparison, compare
-from draftline.commands.continue_run import as_overrides, continued_config
-from draftline.commands.evaluate import Names
-from draftline.commands.export import export
 from draftline.config import Config, parse_config
 from draftline.config.load import check_not_moved
 from draftline.data.corpus import Corpus, Documents, PreparedDocuments
 from draftline.data.split import split_corpus
 from draftline.errors import BadInput, DraftlineError, RunFailed
-from draftline.evaluation.bench.report import Report as BenchReport
+from draftline.evaluation import evaluate as evaluating
+from draftline.evaluation.evaluate import Names
 from draftline.evaluation.results import Evaluation, Options
+from draftline.launch.continuation import as_overrides, continued_config
+from draftline.monitor.compare import Comparison, compare
+from draftline.publishing.export import export
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State, Status
+from draftline.serving.report import Report as BenchReport
 from draftline.system import node
 from draftline.system.storage import make_folder, write_atomically
 
@@ -150,20 +150,17 @@ def plan(
 
 def evaluate(
     drafters: Names,
-    target: str | Path | None = None,
+    target: str | Path,
     prompt_files: Names = (),
     options: Options | None = None,
     *,
-    model: str | Path | None = None,
     prompts: Prompts | None = None,
 ) -> list[Evaluation]:
-    """Does what `draftline evaluate` does. `model` is another name for `target`."""
-    if (target is None) == (model is None):
-        raise BadInput("Name the target once, with target=.")
+    """Does what `draftline evaluate` does."""
     files = [prompt_files] if isinstance(prompt_files, str | Path) else [*prompt_files]
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         given = [] if prompts is None else [str(_write_prompts(prompts, Path(scratch)))]
-        results = evaluating.compare(drafters, str(target or model), [*files, *given], options or Options())
+        results = evaluating.compare(drafters, str(target), [*files, *given], options or Options())
     for scores in (by_name for result in results for by_name in (result.by_source, result.over_first_by_source)):
         for temporary_file in scores.keys() & given:
             scores["prompts"] = scores.pop(temporary_file)

@@ -70,7 +70,7 @@ def continue_run(
     detached: Detach = False,
 ) -> None:
     """Train a run's best drafter further in a new run, with more steps or on new data."""
-    from draftline.commands.continue_run import continued_config
+    from draftline.launch.continuation import continued_config
 
     _run(continued_config(run_dir, new_dir, steps, overrides or ()), detached)
 
@@ -110,7 +110,7 @@ def status(
     """Show a run's progress, or why it failed."""
     # Looking for pydantic's plugins is slow, because it reads the metadata of every installed package.
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
-    from draftline.commands.status import show_status, wait_for
+    from draftline.monitor.status import show_status, wait_for
 
     show_status(wait_for(run_dir, wait, timeout) if wait else RunFolder.find(run_dir), as_json)
 
@@ -123,7 +123,7 @@ def monitor(
     others: Annotated[list[Path] | None, typer.Argument(help="More runs, whose curves are drawn too.")] = None,
 ) -> None:
     """Serve a live page about a run, and its metrics for Prometheus."""
-    from draftline.runs.monitor.web import monitor
+    from draftline.monitor.web import monitor
 
     with suppress(KeyboardInterrupt):
         monitor(RunFolder.find(run_dir), host, port, list(map(RunFolder.find, others or ())))
@@ -148,7 +148,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Follow the run, and exit with its status.")] = False,
 ) -> None:
     """Print a run's log since its last start."""
-    from draftline.commands.status import show_logs
+    from draftline.monitor.status import show_logs
 
     show_logs(RunFolder.find(run_dir), follow)
 
@@ -177,7 +177,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Estimate the job's hours and find its best settings, from a test run or for a named GPU."""
-    from draftline.commands.plan import plan
+    from draftline.planning.plan import plan
 
     with redirect_stdout(sys.stderr):
         advice = plan(
@@ -195,10 +195,10 @@ def plan(
 @app.command()
 def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
     """Serve the target's hidden states, until stopped."""
-    from draftline.commands.serve import serve
+    from draftline.extraction.paired import serve_paired
+    from draftline.extraction.serve import serve
     from draftline.jobs.job import volume_dir
     from draftline.launch.stop import clean_up_killed_run
-    from draftline.server.paired import serve_paired
 
     with suppress(KeyboardInterrupt):
         if not paired:
@@ -210,21 +210,13 @@ def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = Fals
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, paired: Paired = False) -> None:
     """Train against servers that `draftline serve` runs. For several nodes, start it with torchrun or deepspeed."""
-    from draftline.commands.train import train
     from draftline.launch.supervisor import supervise
+    from draftline.launch.trainer import train
 
     loaded = _load(config, overrides)
     with _stoppable(_RESUMES):
         supervise(RunFolder(loaded.run_dir))
         train(loaded, paired)
-
-
-@app.command(hidden=True)
-def needs(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Print what a config needs from the host, for the Makefile."""
-    from draftline.commands.needs import print_needs
-
-    print_needs(_load(config, overrides))
 
 
 @app.command()
@@ -286,7 +278,7 @@ def inspect(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Show a data file as the trainer sees it, with the supervised tokens marked."""
-    from draftline.commands.inspect import inspect
+    from draftline.data.inspect import inspect
 
     columns = dict(pair.partition("=")[::2] for pair in column or ())
     limit = limit or (None if as_json else 5)
@@ -311,8 +303,8 @@ def evaluate(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Measure acceptance lengths on the target's own responses to some prompts."""
-    from draftline.commands.evaluate import compare
     from draftline.evaluation import table
+    from draftline.evaluation.evaluate import compare
     from draftline.evaluation.results import Options
 
     options = Options(
@@ -346,7 +338,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint as a drafter for vLLM, SGLang or transformers, with a model card."""
-    from draftline.commands.export import export
+    from draftline.publishing.export import export
 
     publishing: dict[str, Any] = {"push": push, "public": public, "licence": licence, "base_model": base_model}
     print(printable(export(run_dir, out, form, checkpoint, dtype, target, **publishing)))
@@ -361,7 +353,7 @@ def compare(
     ] = None,
 ) -> None:
     """Show runs side by side: the settings that differ, the scores, the time and the curves."""
-    from draftline.commands.compare import compare
+    from draftline.monitor.compare import compare
 
     comparison = compare(run_dirs)
     print(json.dumps(comparison.as_json()) if as_json else comparison, flush=True)
@@ -378,7 +370,7 @@ def compare(
 @app.command()
 def bench(config: ConfigFile, overrides: Overrides = None) -> None:
     """Time real vLLM with no speculation, with the target's MTP head, and with each drafter."""
-    from draftline.evaluation.bench.run import bench
+    from draftline.serving.bench import bench
 
     with _stoppable("The finished measurements are in the run's bench/."):
         bench(_load(config, overrides))
@@ -387,7 +379,7 @@ def bench(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def serve_drafter(config: ConfigFile, overrides: Overrides = None) -> None:
     """Serve the target with the trained drafter in vLLM, until stopped."""
-    from draftline.commands.serve_drafter import serve_drafter
+    from draftline.serving.serve_drafter import serve_drafter
 
     with suppress(KeyboardInterrupt):
         serve_drafter(_load(config, overrides))

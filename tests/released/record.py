@@ -6,7 +6,6 @@ It writes NAME.tar.xz with a tiny target, its regenerated data, prepared data, o
 also writes NAME.txt, which lists every public name of every module.
 """
 
-import ast
 import json
 import subprocess
 import sys
@@ -18,7 +17,6 @@ import torch
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
-import draftline
 import targets
 
 PLACEHOLDER = "/RELEASED"  # This stands for the folder in which the files were written.
@@ -56,26 +54,5 @@ def record_files(archive):
             file.add(folder, ".")
 
 
-def record_names(listing):
-    package, lines = Path(draftline.__file__).parent, []
-    for path in sorted(package.rglob("*.py")):
-        names = []
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                names.append(node.name)
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                assigned = node.targets if isinstance(node, ast.Assign) else [node.target]
-                names += [name.id for target in assigned for name in ast.walk(target) if isinstance(name, ast.Name)]
-            elif isinstance(node, ast.ImportFrom):
-                names += [alias.name for alias in node.names if alias.asname == alias.name]
-            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
-                names += [f"{node.name}.{item.name}" for item in node.body if isinstance(item, ast.FunctionDef)]
-        module = ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
-        if path.stem != "__main__":
-            lines.append(" ".join([module, *(name for name in names if "._" not in f".{name}")]))
-    listing.write_text("\n".join(lines) + "\n")
-
-
 if __name__ == "__main__":
-    record_names(Path(f"{sys.argv[1]}.txt"))
     record_files(Path(f"{sys.argv[1]}.tar.xz"))

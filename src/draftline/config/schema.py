@@ -24,8 +24,8 @@ from pydantic import (
 
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.losses import LOSSES
+from draftline.optimizers import OPTIMIZERS, OptimizerSpec
 from draftline.system import node
-from draftline.train.optimizers import OPTIMIZERS, OptimizerSpec
 
 # A default that depends on the target or the machine. `jobs.resolve` fills in every one.
 AUTO: Any = None

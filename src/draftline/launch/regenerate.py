@@ -19,6 +19,7 @@ from draftline.data.mixing import choose_rows
 from draftline.data.render import Renderer
 from draftline.data.sources import Located, Row, locate
 from draftline.errors import BadInput
+from draftline.extraction.vllm_engine import DEFAULT_TEXT_SEQUENCES
 from draftline.hidden_states.pool import Pool, retry
 from draftline.hidden_states.sources import StateSource
 from draftline.hidden_states.volume import Volume
@@ -29,7 +30,6 @@ from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration, check_bad_share
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import StageProgress
-from draftline.server.vllm_engine import DEFAULT_TEXT_SEQUENCES
 from draftline.system import node
 from draftline.system.storage import make_folder, try_lock
 

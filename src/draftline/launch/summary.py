@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.drafter.spec import DrafterSpec
-from draftline.evaluation.bench.parsers import parser_flags
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
+from draftline.serving.parsers import parser_flags
 
 
 def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.status import show_logs, show_status
 from draftline.errors import BadInput, DraftlineError
+from draftline.monitor.status import show_logs, show_status
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
 from draftline.stack.last_start import LastStart, last_run, run_begun_since
@@ -85,7 +85,7 @@ def logs() -> None:
 @app.command()
 def monitor(port: Annotated[int, typer.Option(min=0, max=65535)], host: str = "127.0.0.1") -> None:
     """Serve the page about the last start's run."""
-    from draftline.runs.monitor.web import monitor
+    from draftline.monitor.web import monitor
 
     with suppress(KeyboardInterrupt):
         monitor(_require_last_run(), host, port)

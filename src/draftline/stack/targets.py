@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from draftline.commands.needs import HostNeeds
 from draftline.config.load import load_config, load_for_node
 from draftline.errors import BadInput
+from draftline.stack.needs import HostNeeds
 from draftline.system import node
 
 _CONFIG_IN_CONTAINER = "/etc/draftline/job.yaml"

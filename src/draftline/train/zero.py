@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, distributed, nn
 
 from draftline.config.schema import TrainConfig
+from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack
 from draftline.drafter.step import Step
 from draftline.errors import RunFailed
+from draftline.optimizers import OPTIMIZERS
 from draftline.train.distributed import ControlGroup
-from draftline.train.graphs import GraphedStep, forward_backward
-from draftline.train.optimizers import OPTIMIZERS
 from draftline.train.partition import Layout, PartitionOptimizer
 
 

@@ -12,9 +12,9 @@ from draftline.jobs import preflight
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.launch.doctor.finding import Finding, gib, judge
+from draftline.optimizers import OPTIMIZERS
 from draftline.system import machine
 from draftline.target.files import read_weights
-from draftline.train.optimizers import OPTIMIZERS
 
 
 def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:

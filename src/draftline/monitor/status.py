@@ -11,8 +11,8 @@ from pathlib import Path
 from pydantic import ByteSize
 
 from draftline.errors import BadInput, RunFailed
+from draftline.monitor.snapshot import Snapshot
 from draftline.runs.folder import RunFolder
-from draftline.runs.monitor.snapshot import Snapshot
 from draftline.runs.status import Phase, State
 from draftline.system.logs import LogFollower
 

@@ -9,14 +9,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from draftline.commands.status import format_duration
 from draftline.config import parse_config
 from draftline.data.printable import printable
 from draftline.errors import BadInput
 from draftline.jobs import preflight
+from draftline.monitor.history import History
+from draftline.monitor.status import format_duration
 from draftline.runs.checkpoints import Manifest, best_of, scored_alike
 from draftline.runs.folder import RunFolder, short_names
-from draftline.runs.monitor.history import History
 from draftline.runs.rates import Rates
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
 from draftline.system import node
@@ -149,7 +149,7 @@ class Comparison:
     def plot(self, path: Path | str | None = None) -> Path:
         """Draws the curves in one picture, and returns its path. By default it is beside the first run's folder."""
         preflight.require("train", "matplotlib")
-        from draftline.commands.compare_plot import PlottedRun, plot_curves
+        from draftline.monitor.compare_plot import PlottedRun, plot_curves
 
         names = re.sub(r"[^\w.]+", "-", " ".join(run.name for run in self.runs), flags=re.ASCII)[:200]
         default = Path(self.runs[0].path).with_name(f"compare-{names}.png")

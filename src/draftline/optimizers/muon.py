@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftline.train.graphs import GraphedFunction
+from draftline.drafter.graphs import GraphedFunction
 
 _MOMENTUM, _ADAMW_UPDATE_RMS = 0.95, 0.2
 _NEWTON_SCHULZ_STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from draftline.evaluation.bench.report import Report
+from draftline.serving.report import Report
 
 
 def plot(report: Report, path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from draftline.evaluation.bench.advice import Advice
+from draftline.serving.advice import Advice
 from draftline.system.storage import write_atomically
 
 FORMAT = 1

@@ -15,13 +15,13 @@ from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
 from draftline.errors import BadInput, RunFailed
-from draftline.evaluation.bench.advice import Advice
-from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
-from draftline.evaluation.bench.load import Measurement, measure
-from draftline.evaluation.bench.report import Report, Row
+from draftline.extraction.vllm_engine import start_vllm
 from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
-from draftline.server.vllm_engine import start_vllm
+from draftline.serving.advice import Advice
+from draftline.serving.arms import GREEDY_ONLY, Arm, Setup
+from draftline.serving.load import Measurement, measure
+from draftline.serving.report import Report, Row
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
 from draftline.system.logs import error_excerpt, tail
@@ -44,7 +44,7 @@ def bench(config: Config) -> Report:
         raise BadInput(f"{GREEDY_ONLY} Set bench.temperature=0, or use `draftline evaluate --temperature`.")
     setup.job.folder.check_free()  # A live run would disturb the timing.
     preflight.require("train", "matplotlib")
-    from draftline.evaluation.bench.plot import plot
+    from draftline.serving.plot import plot
 
     prompts, arms, folder = choose_prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
     report = Report(target=setup.job.target.name, setting=_setting(setup, len(prompts)))

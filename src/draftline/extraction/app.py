@@ -15,8 +15,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from draftline.extraction.transformers_engine import Engine
 from draftline.jobs.job import Job
-from draftline.server.transformers_engine import Engine
 from draftline.system import node
 from draftline.target.serving import Sampling
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from draftline.config import Config
 from draftline.errors import BadInput, RunFailed
-from draftline.evaluation.bench.arms import GREEDY_ONLY, Arm, Setup
-from draftline.evaluation.bench.report import Report
+from draftline.extraction.vllm_engine import start_vllm
 from draftline.jobs import preflight
 from draftline.runs.folder import RunFolder
 from draftline.runs.scores import Verdict
-from draftline.server.vllm_engine import start_vllm
+from draftline.serving.arms import GREEDY_ONLY, Arm, Setup
+from draftline.serving.report import Report
 
 
 def serve_drafter(config: Config) -> None:

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from draftline.runs.monitor.snapshot import Snapshot
+from draftline.monitor.snapshot import Snapshot
 from draftline.runs.status import State
 
 

@@ -62,7 +62,10 @@ def arguments(job: Job) -> list[str]:
     if share := chosen_share(job):
         flags.append(f"--gpu-memory-utilization={share}")
     if config.run.device == "cpu":
-        transfer |= {"kv_connector": "CpuStatesConnector", "kv_connector_module_path": "draftline.server.cpu_connector"}
+        transfer |= {
+            "kv_connector": "CpuStatesConnector",
+            "kv_connector_module_path": "draftline.extraction.cpu_connector",
+        }
     if not server.text_only:
         flags += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
     return [job.target.name, *flags, *server.vllm_args]

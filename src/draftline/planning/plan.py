@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from draftline.commands.estimate import Estimate, estimate
 from draftline.config import Config
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
@@ -14,6 +13,7 @@ from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch.doctor.memory import gpus_per_server, trainer_fits
+from draftline.planning.estimate import Estimate, estimate
 from draftline.planning.hours import (
     Forecast,
     Setup,

@@ -10,14 +10,14 @@ from draftline.config import Config
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import read_spec, serving_flags, speculative_config
 from draftline.errors import BadInput
-from draftline.evaluation.bench.advice import Advice, SampleMethod, Schedule
-from draftline.evaluation.bench.parsers import parser_flags
+from draftline.extraction import vllm_engine
 from draftline.jobs import placement, preflight
 from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
 from draftline.jobs.warm_start import drafter_in
 from draftline.runs.folder import RunFolder
-from draftline.server import vllm_engine
+from draftline.serving.advice import Advice, SampleMethod, Schedule
+from draftline.serving.parsers import parser_flags
 from draftline.system import node
 from draftline.target.files import read_weights
 

@@ -3,10 +3,10 @@
 import os
 
 from draftline.config import Config
+from draftline.extraction.replicas import serve_replicas
 from draftline.jobs import preflight
 from draftline.jobs.placement import Placement, environment
 from draftline.jobs.resolve import resolve
-from draftline.server.replicas import serve_replicas
 from draftline.system import machine, node
 from draftline.system.storage import make_folder
 
@@ -28,7 +28,7 @@ def serve(config: Config) -> None:
     if job.config.server.replicas > 1:
         serve_replicas(job, placement.server)
     elif job.config.server.engine == "vllm":
-        from draftline.server.vllm_engine import serve_vllm
+        from draftline.extraction.vllm_engine import serve_vllm
 
         serve_vllm(job)
     else:
@@ -36,6 +36,6 @@ def serve(config: Config) -> None:
             machine.reuse_freed_memory()
             # Threads that spin while they wait make decoding several times slower if other work shares the cores.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch reads this when it is imported.
-        from draftline.server.app import serve_transformers
+        from draftline.extraction.app import serve_transformers
 
         serve_transformers(job)

@@ -37,13 +37,6 @@ class HostNeeds:
         return cls(config.run_dir, config.server.port or DEFAULT_PORT, int(size * (1 + _HEADROOM)), reads, writes)
 
 
-def print_needs(config: Config) -> None:
-    """Prints lines of `KIND VALUE`, which the Makefile of release 0.1.0 reads."""
-    needs = HostNeeds.of(config)
-    lines = [f"run {needs.run_dir}", f"port {needs.port}", f"volume {needs.volume_bytes}"]
-    print(*lines, *(f"read {path}" for path in needs.reads), *(f"write {path}" for path in needs.writes), sep="\n")
-
-
 def _check_reserved_gpus(config: Config) -> None:
     if not node.volume() or config.run.device == "cpu":
         return

@@ -40,7 +40,7 @@ def _adamw(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Opt
 
 
 def _muon(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
-    from draftline.train.muon import Muon
+    from draftline.optimizers.muon import Muon
 
     return Muon(
         groups, config.cuda_graphs, lr=config.lr, betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True

@@ -9,15 +9,15 @@ from pathlib import Path
 import yaml
 
 from draftline.drafter.formats import serving_flags
-from draftline.drafter.model_card import Benchmark, CardFacts, SpeedUp
 from draftline.errors import BadInput, DraftlineError, RunFailed
-from draftline.evaluation.bench.advice import Advice
-from draftline.evaluation.bench.arms import Arm
-from draftline.evaluation.bench.parsers import parser_flags
-from draftline.evaluation.bench.report import Report
 from draftline.jobs.job import Job
+from draftline.publishing.model_card import Benchmark, CardFacts, SpeedUp
 from draftline.runs.folder import RunFolder
 from draftline.runs.scores import Verdict
+from draftline.serving.advice import Advice
+from draftline.serving.arms import Arm
+from draftline.serving.parsers import parser_flags
+from draftline.serving.report import Report
 from draftline.target import files
 from draftline.target.config import Target
 

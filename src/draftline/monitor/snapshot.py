@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from draftline.monitor.next_steps import NextStep, next_steps
 from draftline.runs.checkpoints import Manifest, best_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import GpuReading, read_gauges
-from draftline.runs.monitor.next_steps import NextStep, next_steps
 from draftline.runs.rates import Rates
 from draftline.runs.status import Stage, State, Status
 from draftline.system.logs import tail

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from draftline.commands.publish import card_facts, check_hub_name, open_repository, upload
 from draftline.config import Config, parse_config
 from draftline.drafter.formats import Form, check_form, format_for, read_spec
-from draftline.drafter.model_card import TEMPLATE_FILE, model_card, public_name
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
+from draftline.publishing.hub import card_facts, check_hub_name, open_repository, upload
+from draftline.publishing.model_card import TEMPLATE_FILE, model_card, public_name
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
 from draftline.runs.folder import RunFolder
 from draftline.system import node

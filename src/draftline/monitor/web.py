@@ -19,11 +19,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from draftline.config import load_config
 from draftline.errors import BadInput
+from draftline.monitor.history import History
+from draftline.monitor.prometheus import exposition
+from draftline.monitor.snapshot import Snapshot
 from draftline.runs.checkpoints import scored_alike, step_of
 from draftline.runs.folder import RunFolder, short_names
-from draftline.runs.monitor.history import History
-from draftline.runs.monitor.prometheus import exposition
-from draftline.runs.monitor.snapshot import Snapshot
 from draftline.system import machine
 from draftline.system.known_failures import split_explanation
 from draftline.system.logs import tail

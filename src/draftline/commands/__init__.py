@@ -1,1 +1,0 @@
-"""Implements the commands. The command line and the Python API both call these modules."""
