@@ -46,18 +46,28 @@ def test_a_stray_byte_costs_only_its_row(tmp_path, layout, stray):
     assert prompts(tmp_path / "rows", content) == ["the row is not valid UTF-8 text"] * stray + ["plain", "café"]
 
 
+@pytest.mark.parametrize("english_rows", [0, 200])
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        *((name, "Café 潮") for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *((name, "Café 潮") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         ("cp1252", "It\u2019s high"),
+        ("cp1252", "It costs 5 €"),
         ("cp1252", "Où est la crème brûlée ? “CAFÉ”"),
+        ("mac-roman", "Où est la crème brûlée ? Elle est déjà sur la fenêtre."),
+        ("cp1250", "Kiedy będzie przypływ? Przypływ będzie jutro o świcie więc weź łódź."),
+        ("cp1250", "Kdy přijde příliv? Příliv přijde zítra ráno a loďka už čeká."),
+        ("cp1254", "Deniz ne zaman yükselecek? Yar\u0131n sabah güneş doğarken yükselir."),
         ("cp1251", "Когда будет прилив? Прилив будет завтра утром."),
         ("gb18030", "什么时候涨潮。六点涨潮。请注意安全。"),
+        ("cp950", "什麼時候漲潮。六點漲潮。請注意安全。"),
     ],
 )
-def test_a_spreadsheet_s_encodings(tmp_path, encoding, text):
-    assert prompts(tmp_path / "rows", f"prompt,response\r\n{text},Yes\r\n".encode(encoding)) == [text]
+def test_a_spreadsheet_s_encodings(tmp_path, encoding, text, english_rows):
+    """The English rows are more than chardet's own sample holds."""
+    texts = ["When does the tide turn today?" * 40] * english_rows + [text]
+    table = "prompt,response\r\n" + "".join(f"{prompt},Yes\r\n" for prompt in texts)
+    assert prompts(tmp_path / "rows", table.encode(encoding)) == texts
 
 
 def test_a_file_s_name_need_not_be_utf_8(tmp_path):

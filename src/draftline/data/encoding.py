@@ -9,11 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-import charset_normalizer
+import chardet
 import pyarrow as pa
 
 UNDECODED = re.compile("[\ud800-\udfff]")  # what `open_text` puts in the place of a byte that it can't decode
-_CODE_PAGES = [*(f"cp125{n}" for n in "2013456"), "gb18030", "cp950", "cp932", "cp949"]
+# Spreadsheets save in these. Among all encodings, chardet takes a lone Western quote or dash for KOI8 or a DOS page.
+_CODE_PAGES = [*(f"cp125{n}" for n in range(7)), "gb18030", "cp950", "cp932", "cp949", "mac-roman"]
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -31,24 +32,22 @@ def open_text(path: Path, encoding: str) -> IO[str]:
 
 
 def find_encoding(path: Path) -> str:
-    """Returns one of Unicode's encodings, unless the file has text beyond ASCII and none of that is UTF-8."""
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
     stat = path.stat()
-    return encoding if encoding != "utf-8" else _code_page(path, stat.st_size, stat.st_mtime_ns) or encoding
+    return _utf8_or_code_page(path, stat.st_size, stat.st_mtime_ns) if encoding == "utf-8" else encoding
 
 
 @cache  # a file of ASCII alone is read to its end, and a start opens each file several times
-def _code_page(path: Path, _size: int, _changed: int) -> str | None:
-    """Returns the Windows code page in which a spreadsheet saved the file, or None for UTF-8."""
+def _utf8_or_code_page(path: Path, _size: int, _changed: int) -> str:
+    """A file is UTF-8 if any of its text beyond ASCII is, because chardet rules UTF-8 out at the first stray byte.
+
+    chardet is given only that text. Among many rows of English it would read a few of Russian as Western.
+    """
     with open_text(path, "utf-8") as text:
         blocks = (block for block in iter(lambda: text.read(2**20), "") if not block.isascii())
         strings = list(islice((s for block in blocks for s in re.split('["\n]', block) if not s.isascii()), 1000))
     if not strings or not all(map(UNDECODED.search, strings)):
-        return None
+        return "utf-8"
     sample = "\n".join(strings).encode(errors="surrogateescape")
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    if sum(map(len, runs)) < 1.5 * len(runs):  # the library takes lone accents and quotes for Cyrillic or Korean
-        return "cp1252"
-    guess = charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES).best()
-    return guess.encoding if guess else None
+    return chardet.detect(sample, include_encodings=_CODE_PAGES, compat_names=False)["encoding"] or "utf-8"
