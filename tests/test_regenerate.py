@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import tenacity
 import torch
 
 import targets
@@ -135,7 +136,8 @@ def api(monkeypatch):
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(generators, "_RETRY_SECONDS", (0,))
+    monkeypatch.setattr(generators, "_ATTEMPTS", 2)
+    monkeypatch.setattr(generators, "_PAUSE", tenacity.wait_none())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.bodies, server.faults, server.url = [], {}, f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -165,6 +167,13 @@ def test_through_an_api_it_retries_rejects_marks_and_resumes(tmp_path, dense, ap
         regenerate(config.with_values({"data.max_new_tokens": 9}), options)
     with pytest.raises(BadInput, match="regenerate did not write it"):
         regenerate(config, Options(out=tmp_path / "in", url=api.url))
+
+
+def test_an_api_that_is_gone_is_named(api):
+    api.shutdown()
+    api.server_close()
+    with pytest.raises(RunFailed, match=f"Can't reach {api.url}: .*refused"):
+        rewrite(CHAT, generators.ChatGenerator(api.url, "m", {}, 20))
 
 
 def test_only_added_and_deleted_rows_are_regenerated_and_removed_ones_are_kept_aside(tmp_path, dense, api):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import httpx
+import tenacity
 
 from draftline.data.conversation import BadRow, Conversation, Message
 from draftline.data.messages import read_messages
@@ -17,7 +17,8 @@ from draftline.data.render import Renderer, Turn
 from draftline.data.tools import with_arguments_as_text, with_call_ids
 from draftline.errors import BadInput, RunFailed
 
-_RETRY_SECONDS = (1, 4, 16)
+_ATTEMPTS = 4
+_PAUSE = tenacity.wait_exponential(exp_base=4)  # 1, 4 and 16 seconds
 _JSON_HEADERS = {"Content-Type": "application/json"}
 NO_ROOM = "the prompt leaves no room within data.max_tokens"
 
@@ -74,7 +75,7 @@ class ChatGenerator:
         reply_text = (response.text.replace(self._key, "...") if self._key else response.text)[:300]
         if response.status_code in (400, 413, 422):
             raise BadRow("the server refuses it", f": {reply_text}", history.origin)
-        if response.is_client_error and response.status_code != 429:
+        if response.is_client_error and not _is_temporary(response):
             raise BadInput(
                 f"{self._url} answered {response.status_code}: {reply_text} Check --url, --model and OPENAI_API_KEY."
             )
@@ -96,16 +97,21 @@ class ChatGenerator:
         return False
 
     def _post(self, body: dict[str, Any]) -> httpx.Response:
-        for pause in (*_RETRY_SECONDS, None):
-            try:
-                response = self._http.post("/chat/completions", content=json.dumps(body), headers=_JSON_HEADERS)
-                if pause is None or not (response.is_server_error or response.status_code == 429):
-                    break
-            except httpx.TransportError as error:
-                if pause is None:
-                    raise RunFailed(f"Can't reach {self._url}: {error}") from error
-            time.sleep(pause or 0)
-        return response
+        """Tries again while the server is away, busy or failing. The last attempt's answer is returned as it is."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(httpx.TransportError) | tenacity.retry_if_result(_is_temporary),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            wait=_PAUSE,
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            return retrying(self._http.post, "/chat/completions", content=json.dumps(body), headers=_JSON_HEADERS)
+        except httpx.TransportError as error:
+            raise RunFailed(f"Can't reach {self._url}: {error}") from error
+
+
+def _is_temporary(response: httpx.Response) -> bool:
+    return response.is_server_error or response.status_code == 429
 
 
 def _for_the_api(messages: tuple[Message, ...]) -> list[Message]:
