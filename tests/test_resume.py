@@ -48,7 +48,7 @@ def kill_at_a_random_moment(config, run, steps, seed):
             goal = rng.randint(done := read_status(run)["resumed_after"] + 1, max(done, steps - 8))
             wait_until(lambda: read_status(run)["step"] >= goal, trainer, log)
         family = [trainer, *trainer.children(recursive=True)]
-        while seed % 2 == 0 and not any(run.glob("checkpoints/.draft/*")):
+        while seed % 2 == 0 and not any(run.glob("checkpoints/.*.draft/*")):
             assert trainer.poll() is None
         time.sleep(rng.uniform(0, 0.05 if seed % 2 else 0.002))
         kill_outright(family, run)

@@ -1,7 +1,6 @@
 """Saves and loads a drafter's weights. The embedding and the head are the target's, and vLLM takes them from it."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.errors import BadInput, RunFailed
-from draftline.system.storage import publish
+from draftline.system.storage import atomic, remove_drafts
 from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.serving import ServingSettings
@@ -63,20 +62,18 @@ def write_drafter(folder: Path, contents: Contents, target: Target, form: Form |
     if contents.trained_steps is not None:
         config["draftline_step"] = contents.trained_steps
 
-    staging = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    if contents.card:
-        (staging / "README.md").write_text(contents.card, encoding="utf-8")
     # The tensors are copied, because under ZeRO all the weights are views of one buffer.
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-    try:
-        save_file(copies, staging / "model.safetensors", metadata={"format": "pt"})
-    except SafetensorError as error:
-        shutil.rmtree(staging)
-        raise RunFailed(f"Can't write the drafter in {folder}: {error}") from error
-    publish(staging, folder)
+    remove_drafts(folder)
+    with atomic(folder) as draft:
+        draft.mkdir(parents=True)
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        if contents.card:
+            (draft / "README.md").write_text(contents.card, encoding="utf-8")
+        try:
+            save_file(copies, draft / "model.safetensors", metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise RunFailed(f"Can't write the drafter in {folder}: {error}") from error
 
 
 def load_drafter(

@@ -22,7 +22,7 @@ from draftline.launch.context import on_every_gpu, temporary_context
 from draftline.launch.prepare import prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.system import node
-from draftline.system.storage import locked_folder, write_atomically
+from draftline.system.storage import atomic, locked_folder, write_atomically
 from draftline.system.threads import as_completed
 from draftline.target.shared import load_shared
 
@@ -101,8 +101,8 @@ def _save_documents(corpus: Corpus, folder: Path, vocab_size: int) -> None:
     table = corpus.table.select(list(columns)).cast(pa.schema(columns))
     datasets.Dataset(table, fingerprint=corpus.folder.name).with_format("torch").save_to_disk(folder)
     counts = corpus.supervised_counts(np.arange(len(corpus)), vocab_size)
-    torch.save({int(token): int(counts[token]) for token in np.flatnonzero(counts)}, folder / ".token_freq.pt")
-    (folder / ".token_freq.pt").rename(folder / "token_freq.pt")
+    with atomic(folder / "token_freq.pt") as draft:
+        torch.save({int(token): int(counts[token]) for token in np.flatnonzero(counts)}, draft)
 
 
 def _size(path: Path) -> int:

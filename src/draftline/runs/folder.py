@@ -273,7 +273,7 @@ class RunFolder:
             *self.path.glob("gauges/*.json"),
         ):
             stale.unlink(missing_ok=True)
-        for unfinished in (*self.path.glob("checkpoints/.draft"), *self.path.glob("checkpoints/.step-*")):
+        for unfinished in (*self.path.glob("checkpoints/.*draft"), *self.path.glob("checkpoints/.step-*")):
             shutil.rmtree(unfinished, ignore_errors=True)
         self.status.reset(**progress)
 

@@ -40,7 +40,7 @@ def heartbeat(
                 )
                 with suppress(OSError):  # The run itself reports a full disk.
                     file.parent.mkdir(exist_ok=True)
-                    write_atomically(file, gauges.model_dump_json())
+                    write_atomically(file, gauges.model_dump_json(), sync=False)
                 stopped.wait(BEAT_SECONDS)
 
     (thread := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ValidationError
 
 from draftline.errors import BadInput
-from draftline.system.storage import DISK_FULL, write_atomically
+from draftline.system.storage import DISK_FULL, flush, write_atomically
 
 STOP_GRACE_SECONDS = 600  # A run that is asked to stop has this long to save its checkpoint.
 _SPARE_BYTES = 2**15
@@ -200,11 +200,13 @@ class StatusFile:
         self._last_written[self.path] = status
         text = status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n"
         try:
-            write_atomically(self.path, text)
+            write_atomically(self.path, text, sync=status.state.is_final)  # A step must not wait for the disk.
         except OSError as error:
             if not (error.errno in DISK_FULL and status.state.is_final and (spares := self._spares())):
                 raise
             with spares[0].open("r+", encoding="utf-8") as file:  # Writing over a file takes no new space.
                 file.write(text)
                 file.truncate()
+            flush(spares[0])
             spares[0].replace(self.path)
+            flush(self.path.parent)

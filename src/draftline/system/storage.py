@@ -2,12 +2,13 @@
 
 import errno
 import fcntl
+import glob
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from draftline.errors import BadInput
@@ -15,24 +16,69 @@ from draftline.errors import BadInput
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Writes a file so that a reader sees either the old text or the new text, and never a part of it."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+@contextmanager
+def atomic(path: Path, sync: bool = True) -> Iterator[Path]:
+    """Yields a new path, at which the block makes a file or a folder. That draft then replaces `path`.
+
+    A reader never sees a part of it, even after a power cut. If the block fails, the draft is removed. Of several
+    writers, the last one wins. `sync=False` is for live readings, which are worthless after a power cut.
+    """
+    draft = _new_draft(path)
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        yield draft
+        publish(draft, path, sync)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
 
 
-def full_disk_error(folder: Path) -> OSError | None:
-    """Tries to write a small file, and returns the error if there is no room for it."""
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(2**16))
-    except OSError as error:
-        return error if error.errno in DISK_FULL else None
-    return None
+def write_atomically(path: Path, text: str, sync: bool = True) -> None:
+    with atomic(path, sync) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove_drafts(path: Path) -> None:
+    """Removes the drafts of `path` that killed processes have left. Nobody else may be writing it."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 12}.draft"):
+        _remove(draft)
+
+
+def _new_draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def publish(draft: Path, path: Path, sync: bool = True) -> None:
+    contents = list(draft.rglob("*")) if draft.is_dir() else []
+    for file in filter(Path.is_file, contents):
+        file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask, and another user may serve the file.
+    if sync:
+        for written in (*contents, draft):
+            flush(written)
+    displaced = _rename_over(draft, path)
+    if sync:
+        flush(path.parent)
+    for older in displaced:
+        _remove(older)
+
+
+def _rename_over(draft: Path, path: Path) -> list[Path]:
+    """Renames the draft. A folder can't replace what is in its way, so this moves that aside, and returns where to."""
+    displaced: list[Path] = []
+    while True:
+        try:
+            draft.replace(path)
+            return displaced
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+        with suppress(FileNotFoundError):  # Another writer has just moved it.
+            displaced.append(path.rename(_new_draft(path)))
 
 
 def flush(path: Path) -> None:
@@ -43,19 +89,14 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(draft: Path, final: Path) -> None:
-    """Flushes a finished folder to disk, and only then renames it to `final`, replacing any older folder there."""
-    for file in draft.iterdir():  # safetensors ignores the umask, and another user may have to serve the drafter.
-        file.chmod(draft.stat().st_mode & 0o666)
-    for path in (*draft.iterdir(), draft):
-        flush(path)
-    previous = final.with_name(f".{final.name}.previous")
-    if final.exists():
-        shutil.rmtree(previous, ignore_errors=True)
-        final.rename(previous)
-    draft.rename(final)
-    flush(final.parent)
-    shutil.rmtree(previous, ignore_errors=True)
+def full_disk_error(folder: Path) -> OSError | None:
+    """Tries to write a small file, and returns the error if there is no room for it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(2**16))
+    except OSError as error:
+        return error if error.errno in DISK_FULL else None
+    return None
 
 
 def make_folder(folder: Path, key: str) -> None:

@@ -4,10 +4,9 @@ A checkpoint holds whole fp32 tensors, so any number of workers can resume it. I
 learning rate, the order of the data, the replay window and the anchors.
 """
 
-import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -19,7 +18,7 @@ from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest, best_of, checksum, prune
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Phase
-from draftline.system.storage import flush, publish
+from draftline.system.storage import atomic, flush
 from draftline.train.distributed import RankZeroLogger
 from draftline.train.zero import ZeroEngine
 
@@ -30,7 +29,7 @@ def save_checkpoint(folder: RunFolder, engine: ZeroEngine, manifest: Manifest, k
     Every worker calls this and writes its share of the tensors. It either succeeds or fails for all of them.
     """
     group, final = engine.group, folder.checkpoint(manifest.step)
-    staging, name = final.with_name(".draft"), f"part-{group.rank}.safetensors"
+    name = f"part-{group.rank}.safetensors"
 
     @contextmanager
     def writing() -> Iterator[None]:
@@ -38,27 +37,27 @@ def save_checkpoint(folder: RunFolder, engine: ZeroEngine, manifest: Manifest, k
             try:
                 yield
             except (OSError, SafetensorError) as error:
-                raise RunFailed(f"Can't write a checkpoint in {final.parent}: {error}.") from error
+                raise RunFailed(
+                    f"Can't write a checkpoint in {final.parent}: {error}. The earlier ones are intact."
+                ) from error
 
     share = {key: tensor.cpu() for i, (key, tensor) in enumerate(engine.gather_state()) if i % group.size == group.rank}
     if group.is_rank_zero and engine.step.draft_tokens is not None:
         share["draft_tokens"] = engine.step.draft_tokens.cpu()
-    try:
+    with ExitStack() as unfinished:
+        draft = group.collect(unfinished.enter_context(atomic(final)) if group.is_rank_zero else final)[0]
         with writing():
-            staging.mkdir(parents=True, exist_ok=True)
-            save_file(share, staging / name)
-            flush(staging / name)  # Each host must write out its own page cache.
-        checksums = dict(group.collect((name, checksum(staging / name))))
+            draft.mkdir(parents=True, exist_ok=True)
+            save_file(share, draft / name)
+            flush(draft / name)  # Each host must write out its own page cache.
+        checksums = dict(group.collect((name, checksum(draft / name))))
         with writing():
             if group.is_rank_zero:
-                manifest.model_copy(update={"checksums": checksums}).write(staging)
+                manifest.model_copy(update={"checksums": checksums}).write(draft)
                 folder.metrics.path.touch()  # Training goes on even if somebody has deleted this file.
                 flush(folder.metrics.path)
-                publish(staging, final)
+                unfinished.close()  # The draft becomes the checkpoint.
                 prune(folder.checkpoints(), keep)
-    except RunFailed as error:
-        shutil.rmtree(staging, ignore_errors=True)  # On a full disk, this makes room for the status file.
-        raise RunFailed(f"{error} The earlier ones are intact.") from None
 
 
 def load_checkpoint(path: Path, engine: ZeroEngine, step: int) -> None:
