@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -32,7 +33,6 @@ from draftline.errors import BadInput, RunFailed
 from draftline.launch.trackers import trackers
 from draftline.monitor.history import POINTS, History
 from draftline.monitor.status import show_status, wait_for
-from draftline.monitor.web import Monitor
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import Gauges, GpuReading
@@ -196,21 +196,32 @@ def test_a_long_run_is_read_once_and_thinned_and_a_resumed_one_is_read_anew(tmp_
 
 
 @contextmanager
-def monitoring(folder, *others):
-    with Monitor(folder, "127.0.0.1", 0, others) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield server
-        server.shutdown()
+def monitoring(folder, *others, host="127.0.0.1", ending=signal.SIGTERM):
+    """Yields the URL of a real monitor, which must say only where it is, and end cleanly."""
+    command = [*DRAFTLINE, "monitor", *(run.path for run in (folder, *others)), "--port=0", f"--host={host}"]
+    with background(command, log := folder.path.with_suffix(".log")) as monitor:
+        wait_until(lambda: "Showing" in log.read_text(), monitor, log)
+        yield re.search(r"http://\S+\d", log.read_text())[0]
+        monitor.send_signal(ending)
+        assert (monitor.wait(30), log.read_text().splitlines()[1:]) == (0, [])
 
 
+@pytest.mark.slow
 def test_the_monitor_only_reads_and_only_for_loopback_and_serves_prometheus(tmp_path):
-    beat(folder := made_up_run(tmp_path))
-    with folder.owned(), monitoring(folder) as server, httpx.Client(base_url=server.url, trust_env=False) as client:
-        assert client.get("/state.json", headers={"Host": "elsewhere.example"}).status_code == 403
-        assert [client.get(path).status_code for path in ("/status.json", "/%2e%2e/web.py", "/logs/run.log")] == [
-            404
-        ] * 3
-        assert client.post("/state.json").status_code == 501
+    beat(folder := made_up_run(tmp_path / "run"))
+    with folder.owned(), monitoring(folder) as url, httpx.Client(base_url=url, trust_env=False) as client:
+        hosts = ("elsewhere.example", "localhost.example", "a_b!.example", "localhost:1", "[::1]:1")
+        replies = [client.get("/state.json", headers={"Host": host}) for host in hosts]
+        replies += map(client.get, ("/", "/uplot.js", "/status.json", "/%2e%2e/web.py", "/logs/run.log", "/index.html"))
+        replies.append(client.post("/state.json"))
+        assert [reply.status_code for reply in replies] == [403] * 3 + [200] * 4 + [404] * 4 + [405]
+        names = ("Content-Security-Policy", "X-Content-Type-Options", "Cache-Control")
+        assert {tuple(reply.headers[name] for name in names) for reply in replies} == {
+            ("default-src 'self'; img-src data:; frame-ancestors 'none'", "nosniff", "no-store")
+        }
+        refusal = draftline("monitor", folder.path, f"--port={client.base_url.port}", status=BadInput.exit_status)
+        assert f"{client.base_url.port}: Address already in use. Choose another --port." in refusal.stderr
+        beat(folder)
         families = text_string_to_metric_families(client.get("/metrics").text)
         samples = {
             (s.name.removeprefix("draftline_"), *s.labels.values()): s.value for f in families for s in f.samples
@@ -225,6 +236,17 @@ def test_the_monitor_only_reads_and_only_for_loopback_and_serves_prometheus(tmp_
     }
     assert expected.items() <= samples.items()
     assert ("acceptance_length",) not in samples
+
+
+@pytest.mark.slow
+def test_the_monitor_listens_on_ipv6_and_ctrl_c_ends_it_with_a_connection_open(tmp_path):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    folder = made_up_run(tmp_path / "run")
+    with httpx.Client(trust_env=False) as client, monitoring(folder, host="::1", ending=signal.SIGINT) as url:
+        assert (url.startswith("http://[::1]:"), client.get(f"{url}/state.json").json()["step"]) == (True, 50)
 
 
 def test_a_board_that_fails_is_reported_and_ends_nothing(tmp_path, dense):
@@ -243,12 +265,48 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
 
 
+# A canvas keeps no text, so each label is noted as it is drawn, with its box on the page.
+NOTE_LABELS = """{
+    const { clearRect, fillText } = CanvasRenderingContext2D.prototype;
+    CanvasRenderingContext2D.prototype.clearRect = function (...area) {
+        this.canvas.labels = [];
+        clearRect.apply(this, area);
+    };
+    CanvasRenderingContext2D.prototype.fillText = function (text, x, y) {
+        const [size, place] = [this.measureText(text), this.canvas.getBoundingClientRect()];
+        const [left, right] = [-size.actualBoundingBoxLeft, size.actualBoundingBoxRight].map(d => place.x + x + d);
+        const [top, bottom] = [-size.actualBoundingBoxAscent, size.actualBoundingBoxDescent].map(d => place.y + y + d);
+        this.canvas.labels.push([text, { left, right, top, bottom, beside: this.textAlign === "right" }]);
+        fillText.call(this, text, x, y);
+    };
+}"""
+
+
+def labels_of(page, chart):
+    return page.locator(f"{chart} canvas").evaluate_all("all => all.flatMap(canvas => canvas.labels)")
+
+
+def pixels_of(page, chart, ink):
+    """Counts a chart's pixels that have one of the page's colours."""
+    return page.locator(f"{chart} canvas").evaluate(
+        """(canvas, ink) => {
+            const wanted = getComputedStyle(document.body).getPropertyValue(`--${ink}`).match(/\\w\\w/g);
+            const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            const has = at => wanted.every((hex, channel) => Math.abs(data[at + channel] - parseInt(hex, 16)) < 4);
+            return data.filter((_, at) => at % 4 === 0 && data[at + 3] > 128 && has(at)).length;
+        }""",
+        ink,
+    )
+
+
 @contextmanager
 def opened(browser, url, **device):
-    """A page that may raise no error, and ask nothing of any other address."""
+    """A page that may raise no error, break no rule of its security policy, and ask nothing of any other address."""
     page, errors, asked = browser.new_page(**device), [], []
     page.on("pageerror", errors.append)
     page.on("request", lambda request: asked.append(request.url))
+    page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
+    page.add_init_script(NOTE_LABELS)
     page.goto(url)
     yield page
     page.close()
@@ -260,7 +318,7 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
     folder = made_up_run(tmp_path / "<b>run")
     folder.log("server").write_text(MARKUP + "x" * 500)
     phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
-    with monitoring(folder) as server, opened(browser, server.url, **phone) as page:
+    with monitoring(folder) as url, opened(browser, url, **phone) as page:
         with folder.owned():
             beat(folder)
             expect(page.locator("#gpus")).to_contain_text("32.0 of 64 GiB")
@@ -272,6 +330,7 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
         assert (page.title(), page.locator("img, b").count()) == ("FAILED · <b>run", 0)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         assert max(map(int, re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor")))) < 40
+        assert pixels_of(page, "#loss", "first") > 100
         page.route("**/state.json", lambda route: route.abort())
         expect(page.locator("#state")).to_have_text("UNKNOWN")
 
@@ -283,15 +342,25 @@ def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_r
     folder.write_config(job.config)
     save_best(folder, 275)
     folder.log("run").write_text("The first line\n")
-    with folder.owned(), monitoring(folder, other) as server, opened(browser, server.url) as page:
+    with folder.owned(), monitoring(folder, other) as url, opened(browser, url) as page:
         expect(page.locator("#figures")).to_contain_text("Best checkpoint2.92 at step 275")
-        expect(page.locator("#acceptance circle.best title")).to_contain_text("at step 275")
-        expect(page.locator("#acceptance polyline.other-0, #loss polyline.other-0")).to_have_count(2)
-        expect(page.locator("#acceptance-keys")).to_contain_text("<b>other")
+        expect(page.locator("#acceptance")).to_contain_text("best checkpoint2.917 at step 275")
+        expect(page.get_by_role("img", name="Between 2 and 3, over 300 steps")).to_be_visible()
+        for chart, inks in (("#acceptance", "first good other-0"), ("#loss", "first second other-0")):
+            assert [ink for ink in (*inks.split(), "other-1") if pixels_of(page, chart, ink) > 40] == inks.split()
+        assert (pixels_of(page, "#positions", "first") > 5000, pixels_of(page, "#positions", "text") > 100) == (
+            True,
+        ) * 2
+        expect(page.locator("#acceptance .u-legend")).to_contain_text("<b>other")
         expect(page.locator("#span")).to_have_text("over the last 100 steps")
         expect(page.locator("#bottleneck")).to_have_text(re.compile(r"^The server: .* More passes would"))
-        marks = page.locator("#loss text[text-anchor=end]:not(.remark)").all_text_contents()
+        marks = [text for text, box in labels_of(page, "#loss") if box["beside"]]
         assert max(map(float, marks)) < 3  # The first loss is 10.
+        expect(page.get_by_text("The first losses are above the scale")).to_be_visible()
+        page.locator("#acceptance .u-over").hover()
+        expect(page.locator("#acceptance")).to_contain_text("run2.500 at step 150")
+        page.locator("#positions .u-over").hover(position={"x": 10, "y": 10})
+        expect(page.locator("#positions")).to_contain_text("latest70% at position 1")
 
         page.evaluate("getSelection().selectAllChildren(document.querySelector('#figures div:nth-child(2) dd'))")
         top = page.locator("#acceptance").bounding_box()["y"]
@@ -312,9 +381,9 @@ def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_r
         expect(page.locator("#sides")).to_contain_text("91 MiB of 4 GiB")
         assert page.evaluate("String(getSelection())") == "The first line"
 
-        expect(page.locator("#acceptance-keys")).not_to_contain_text("other data")
+        expect(page.locator("#acceptance .u-legend")).not_to_contain_text("other data")
         save_best(other, 50, data="other")
-        expect(page.locator("#acceptance-keys")).to_contain_text("<b>other (other data)")
+        expect(page.locator("#acceptance .u-legend")).to_contain_text("<b>other (other data)")
         folder.status.update(takes_turns=True)
         expect(page.locator("#bottleneck")).to_contain_text("take turns")
         expect(page.locator("#sides")).not_to_contain_text("waiting")
@@ -322,19 +391,20 @@ def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_r
 
 @pytest.mark.slow
 def test_at_320_pixels_no_labels_collide_and_a_crash_shows_its_cause(tmp_path, browser):
-    save_best(folder := made_up_run(tmp_path, steps=950, stages=tuple(Stage), stage=Stage.REGENERATE), 950)
+    save_best(folder := made_up_run(tmp_path / "run", steps=950, stages=tuple(Stage), stage=Stage.REGENERATE), 950)
     folder.log("server").write_text("Loading\nModuleNotFoundError: No module named 'flashinfer'\nShutting down\n")
     folder.status.fail("The server ended with status 1." + error_excerpt(folder.log("server")))
-    with monitoring(folder) as server, opened(browser, server.url, viewport={"width": 320, "height": 640}) as page:
+    with monitoring(folder) as url, opened(browser, url, viewport={"width": 320, "height": 640}) as page:
         cause = "The server ended with status 1. Its log says: ModuleNotFoundError: No module named 'flashinfer'"
         expect(page.locator("#cause")).to_have_text(cause)
-        boxes = page.locator("svg text, #phases li, .key, .meter span, dt").evaluate_all(
+        boxes = page.locator("#phases li, .u-label:visible, .u-value:visible, .meter span, dt").evaluate_all(
             """labels => labels.map(label => {
                 const range = document.createRange();
                 range.selectNodeContents(label);
                 return [label.textContent, range.getBoundingClientRect().toJSON()];
             })"""
         )
+        boxes += labels_of(page, ".chart")
         assert (len(boxes) > 40, page.evaluate("document.documentElement.scrollWidth")) == (True, 320)
     assert [
         (one, other)
@@ -354,24 +424,23 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
         wait_until(lambda: child_of(trainer, "server"), trainer, log)
         (server := child_of(trainer, "server")).suspend()  # Or it would be ready before the page has opened.
         draftline("status", run, "--wait=LOADING")
-        with background([*DRAFTLINE, "monitor", run, "--port=0"], said := tmp_path / "monitor.log") as monitor:
-            wait_until(lambda: "Showing" in said.read_text(), monitor, said)
-            with opened(browser, re.search(r"http://127.0.0.1:\d+", said.read_text())[0]) as page:
-                expect(page.locator("#state")).to_have_text("LOADING")
-                expect(page.locator("[aria-current]")).to_have_text("Train")
-                server.resume()
-                expect(page.locator("#acceptance circle").nth(2)).to_be_attached(timeout=200_000)
-                expect(page.locator("#state")).to_have_text("TRAINING")
-                expect(page.locator("#acceptance")).to_contain_text("untrained: 1.0")
-                expect(page.locator("#positions rect.first")).to_have_count(3)
-                expect(page.locator("#sides")).to_contain_text("of 64 MiB")
-                expect(page.locator("#server-log")).to_contain_text("Uvicorn running")
-                expect(page.locator("#run-log")).to_contain_text("held-out acceptance length")
+        with monitoring(RunFolder(run)) as url, opened(browser, url) as page:
+            expect(page.locator("#state")).to_have_text("LOADING")
+            expect(page.locator("[aria-current]")).to_have_text("Train")
+            server.resume()
+            third_score = re.compile(r"this run[\d.]+ at step ([2-9]|\d\d+)0")
+            expect(page.locator("#acceptance")).to_contain_text(third_score, timeout=200_000)
+            expect(page.locator("#state")).to_have_text("TRAINING")
+            expect(page.locator("#acceptance")).to_contain_text("untrained: 1.0")
+            expect(page.locator("#positions canvas")).to_have_accessible_name(re.compile(r"^\d+%, \d+%, \d+%$"))
+            expect(page.locator("#sides")).to_contain_text("of 64 MiB")
+            expect(page.locator("#server-log")).to_contain_text("Uvicorn running")
+            expect(page.locator("#run-log")).to_contain_text("held-out acceptance length")
 
-                child_of(trainer, "worker-0").send_signal(signal.SIGKILL)
-                assert trainer.wait(90) == 1
-                expect(page.locator("#remedy")).to_contain_text(re.compile(r"dmesg.*resumes after step \d+"))
-                expect(page.locator("[aria-current]")).to_have_text("Train")
+            child_of(trainer, "worker-0").send_signal(signal.SIGKILL)
+            assert trainer.wait(90) == 1
+            expect(page.locator("#remedy")).to_contain_text(re.compile(r"dmesg.*resumes after step \d+"))
+            expect(page.locator("[aria-current]")).to_have_text("Train")
 
     (events := EventAccumulator(str(run / "tensorboard"), tensor_size_guidance={"scalars": 0})).Reload()
     assert [event.step for event in events.Tensors("loss")] == [line["step"] for line in read_metrics(run)]

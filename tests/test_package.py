@@ -35,7 +35,10 @@ print(api.evaluate(["out"], {str(dense)!r}, ["sample:code"], api.Options(8, 2))[
     said = must(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert re.search(r"^DONE Exported step \d+", said, re.M)
     assert "2 prompts" in said.splitlines()
-    assert {path.name for path in (site / "draftline/runs/monitor/page").iterdir()} >= {"index.html", "page.js"}
+    shipped, source = (root / "draftline/monitor/page" for root in (site, ROOT / "src"))
+    files = {path.relative_to(shipped) for path in shipped.rglob("*")}
+    assert files == {path.relative_to(source) for path in source.rglob("*")}
+    assert {path.name for path in files} >= {"index.html", "page.js", "uPlot.iife.min.js", "LICENSE"}
     assert list(site.glob("draftline-*.dist-info/licenses/LICENSE"))
 
 

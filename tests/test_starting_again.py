@@ -179,8 +179,7 @@ def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(origina
         torch.testing.assert_close(load_file(out / "model.safetensors"), weights, rtol=0, atol=0)
 
     def check_page(run):
-        with Monitor(run, "127.0.0.1", 0) as monitor:
-            json.dumps(monitor.state(), allow_nan=False)
+        json.dumps(Monitor(run).state(), allow_nan=False)
         exposition(Snapshot.of(run))
 
     # Each command is listed with the files that it needs. Only damage to those may make it refuse.

@@ -1,7 +1,6 @@
 """Collects the state of a run at one moment. For a live run, it reads only the ends of a few files."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -24,9 +23,9 @@ class Snapshot:
     volume_bytes: int | None
     quota_bytes: int | None
     loading: str | None  # the last line of the server's log, until the server is ready
-    best: Manifest | None = None  # the checkpoint with the highest validation score
-    faults: Sequence[str] = ()  # the latest faults of this start, such as a server's restart
-    next_steps: Sequence[NextStep] = ()
+    best: Manifest | None  # the checkpoint with the highest validation score
+    faults: list[str]  # the latest faults of this start, such as a server's restart
+    next_steps: list[NextStep]
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
@@ -70,7 +69,7 @@ class Snapshot:
             "quota_bytes": self.quota_bytes,
             "loading": self.loading,
             "best_checkpoint": self.best and self.best.model_dump(include={"step", "acceptance_length"}),
-            "faults": list(self.faults),
+            "faults": self.faults,
             "next_steps": [step._asdict() for step in self.next_steps],
         }
 

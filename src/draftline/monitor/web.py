@@ -9,13 +9,18 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
 
 from draftline.config import load_config
 from draftline.errors import BadInput
@@ -27,7 +32,6 @@ from draftline.runs.folder import RunFolder, short_names
 from draftline.system import machine
 from draftline.system.known_failures import split_explanation
 from draftline.system.logs import tail
-from draftline.system.machine import local_url
 
 _PAGE = Path(__file__).with_name("page")
 _FILES = {
@@ -36,6 +40,8 @@ _FILES = {
     "/page.js": ("page.js", "text/javascript"),
     "/dom.js": ("dom.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
+    "/uplot.js": ("vendor/uplot-1.6.32/uPlot.iife.min.js", "text/javascript"),
+    "/uplot.css": ("vendor/uplot-1.6.32/uPlot.min.css", "text/css"),
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -46,24 +52,27 @@ _HEADERS = {
 
 def monitor(folder: RunFolder, host: str, port: int, others: Sequence[RunFolder] = ()) -> None:
     """Serves the page until the process is interrupted. The curves of `others` are drawn with the run's own."""
-    try:
-        server = Monitor(folder, host, port, others)
-    except OSError as error:
-        raise BadInput(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from error
-    with server:
+    app = _app(Monitor(folder, others), is_private=machine.is_loopback(host))
+    config = uvicorn.Config(app, headers=list(_HEADERS.items()), log_level="error", timeout_graceful_shutdown=1)
+    # uvicorn would only log that a port is in use, and would not say which port it was given for 0.
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((host, port))
+            listener.listen()
+        except OSError as error:
+            raise BadInput(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from error
         print(
-            f"Showing {folder.path} at {server.url}, with Prometheus' metrics at /metrics. "
-            "Ctrl-C stops the monitor, and the run goes on.",
+            f"Showing {folder.path} at {machine.local_url(host, listener.getsockname()[1])}, "
+            "with Prometheus' metrics at /metrics. Ctrl-C stops the monitor, and the run goes on.",
             flush=True,
         )
-        server.serve_forever()
+        uvicorn.Server(config).run([listener])
 
 
-class Monitor(ThreadingHTTPServer):
-    def __init__(self, folder: RunFolder, host: str, port: int, others: Sequence[RunFolder] = ()) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, port), _Request)
-        self.folder, self.url, self.is_private = folder, local_url(host, self.server_port), machine.is_loopback(host)
+class Monitor:
+    def __init__(self, folder: RunFolder, others: Sequence[RunFolder] = ()) -> None:
+        self.folder = folder
         self._history, self._history_lock = History(folder.metrics), threading.Lock()
         self._others = {other: History(other.metrics) for other in others if other != folder}
 
@@ -109,44 +118,38 @@ def _failure(error: str) -> dict[str, str | None]:
     return {"cause": cause, "remedy": remedy, "details": details}
 
 
-class _Request(BaseHTTPRequestHandler):
-    server: Monitor
-    timeout = 30
+def _app(run: Monitor, is_private: bool) -> Starlette:
+    def file(request: Request) -> Response:
+        name, kind = _FILES[request.scope["path"]]
+        return FileResponse(_PAGE / name, media_type=kind)
 
-    def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
+    def state(_: Request) -> Response:
+        # JSONResponse would fail on a folder's name that is not UTF-8.
+        return Response(json.dumps(run.state()), media_type="application/json")
+
+    def metrics(_: Request) -> Response:
+        return Response(exposition(Snapshot.of(run.folder)), media_type=CONTENT_TYPE_LATEST)
+
+    def not_found(*_: object) -> Response:
+        return PlainTextResponse("There is only /, /state.json and /metrics.", 404)
+
+    async def guard(request: Request, respond: RequestResponseEndpoint) -> Response:
         try:
-            if self.server.is_private and not self._is_for_loopback():
-                self._respond(HTTPStatus.FORBIDDEN, "text/plain", b"Open this page as localhost or 127.0.0.1.")
-            elif path in _FILES:
-                self._respond(HTTPStatus.OK, _FILES[path][1], (_PAGE / _FILES[path][0]).read_bytes())
-            elif path == "/state.json":
-                self._respond(HTTPStatus.OK, "application/json", json.dumps(self.server.state()).encode())
-            elif path == "/metrics":
-                self._respond(HTTPStatus.OK, CONTENT_TYPE_LATEST, exposition(Snapshot.of(self.server.folder)))
-            else:
-                self._respond(HTTPStatus.NOT_FOUND, "text/plain", b"There is only /, /state.json and /metrics.")
+            if is_private and not _is_for_loopback(request):
+                return PlainTextResponse("Open this page as localhost or 127.0.0.1.", 403)
+            return await respond(request)
         except (BadInput, OSError, ValueError) as error:
-            self._respond(HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", f"Can't read the run: {error}".encode())
+            return PlainTextResponse(f"Can't read the run: {error}", 503)
 
-    def log_message(self, *_: Any) -> None:
-        """Logs nothing, because an open page sends a request every two seconds."""
+    routes = [Route("/state.json", state), Route("/metrics", metrics), *(Route(path, file) for path in _FILES)]
+    return Starlette(
+        routes=routes, middleware=[Middleware(BaseHTTPMiddleware, guard)], exception_handlers={404: not_found}
+    )
 
-    def _is_for_loopback(self) -> bool:
-        """Returns whether the request's Host header names a loopback address.
 
-        Without this check, any website could read the logs by pointing its own domain name at this address.
-        """
-        return machine.is_loopback(urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or "")
+def _is_for_loopback(request: Request) -> bool:
+    """Returns whether the request's Host header names a loopback address.
 
-    def _respond(self, status: HTTPStatus, kind: str, body: bytes) -> None:
-        with suppress(ConnectionError):
-            self.send_response(status)
-            content = {
-                "Content-Type": kind if "charset" in kind else f"{kind}; charset=utf-8",
-                "Content-Length": str(len(body)),
-            }
-            for name, value in (_HEADERS | content).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
+    Without this check, any website could read the logs by pointing its own domain name at this address.
+    """
+    return machine.is_loopback(urlsplit(f"//{request.headers.get('Host', 'localhost')}").hostname or "")

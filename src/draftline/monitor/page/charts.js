@@ -1,106 +1,119 @@
-// Draws two kinds of small SVG chart. Each is drawn at the size of its box, so that its text is never scaled.
+// Draws the page's charts with uPlot. A chart's legend gives the latest values, or those under the pointer.
 
 import { update } from "./dom.js";
 
-const MARGIN = { left: 42, right: 16, top: 14, bottom: 22 };
+const HEIGHT = 190;
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const plots = new Map();
 
-function add(parent, tag, attributes, text = "") {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.textContent = text;
-  return parent.appendChild(element);
-}
+export const percent = (share) => `${Math.round(100 * share)}%`;
 
-/** Returns about `count` round numbers that cover the range from `low` to `high`. */
-function ticks(low, high, count) {
-  const rough = (high - low || Math.abs(high) / 10 || 1) / count;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  const first = Math.floor(low / gap);
-  return Array.from({ length: Math.max(1, Math.ceil(high / gap) - first) + 1 }, (_, i) => (first + i) * gap);
-}
+/** A canvas can't use a CSS variable. So the colour is looked up at each drawing, and follows the reader's theme. */
+const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
-/** Draws the horizontal grid in a new SVG element. Returns that element and the scales of its two axes. */
-function frame(box, description, xEnd, marks, format) {
-  const { clientWidth: width, clientHeight: height } = box;
-  const svg = add(document.createDocumentFragment(), "svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": description });
-  const [low, high] = [marks[0], marks.at(-1)];
-  const x = (value) => MARGIN.left + (value / xEnd) * (width - MARGIN.left - MARGIN.right);
-  const y = (value) => MARGIN.top + ((high - value) / (high - low)) * (height - MARGIN.top - MARGIN.bottom);
-  for (const mark of marks) {
-    add(svg, "line", { class: "grid", x1: x(0), x2: x(xEnd), y1: y(mark), y2: y(mark) });
-    add(svg, "text", { x: x(0) - 6, y: y(mark) + 4, "text-anchor": "end" }, format(mark));
-  }
-  const labelBelow = (at, text) => add(svg, "text", { x: x(at), y: height - 5, "text-anchor": "middle" }, text);
-  return { svg, x, y, labelBelow };
-}
-
-/** Leaves out the points of the first tenth that are so high that the rest of the curves would look flat. */
-function withoutSteepStart(series) {
-  const ends = series.map(({ points }) => (points.at(-1)?.[0] ?? 0) / 10);
-  const later = series.flatMap(({ points }, index) => points.filter(([step]) => step > ends[index]).map(([, value]) => value));
-  if (later.length < 10) return series;
-  const ceiling = Math.max(...later) + (Math.max(...later) - Math.min(...later)) / 2;
-  return series.map((curve, index) => {
-    const lastHigh = curve.points.findLastIndex(([step, value]) => step <= ends[index] && value > ceiling);
-    return { ...curve, points: curve.points.slice(lastHigh + 1) };
-  });
+/** The gap between an axis' marks is 1, 2 or 5 times a power of ten, from `finest` up. So no label has to be rounded. */
+function axis({ finest, ...options }) {
+  const incrs = [...Array(16).keys()].flatMap((power) => [1, 2, 5].map((digit) => Number(`${digit}e${finest + power}`)));
+  return { incrs, stroke: colour("quiet"), font: "11px system-ui, sans-serif", ticks: { show: false }, ...options };
 }
 
 /**
- * Draws a line chart. Each series is { className, points, dots }, and each point is [step, value].
- * `level` is a horizontal line, given as { value, label }, and `best` is a point to put a ring around.
+ * Shows the series in `box`. Each is { label, ink, data } with any of uPlot's options, and its data are [x, y] pairs.
+ * A chart that has the same series as before is only given the new data, so that the pointer's place stays.
  */
-export function drawCurves(box, allSeries, { level, best, skipsSteepStart }) {
-  const series = skipsSteepStart ? withoutSteepStart(allSeries) : allSeries;
-  const points = [...(best ? [best] : []), ...series.flatMap((curve) => curve.points)];
-  if (!points.length) return update(box, "Nothing measured yet");
-  const values = points.map(([, value]) => value);
-  const end = Math.max(1, ...points.map(([step]) => step));
-  const marks = ticks(Math.min(...values), Math.max(...values), 4);
-  const description = `Between ${short.format(Math.min(...values))} and ${short.format(Math.max(...values))}, over ${end} steps`;
-  const decimals = Math.min(6, Math.max(0, -Math.floor(Math.log10(marks[1] - marks[0]) + 1e-9)));
-  const format = (mark) => (decimals ? mark.toFixed(decimals) : short.format(mark));
-  const { svg, x, y, labelBelow } = frame(box, description, end, marks, format);
-  for (const step of ticks(0, end, box.clientWidth / 90)) {
-    if (step <= end && Number.isInteger(step)) labelBelow(step, short.format(step));
+function draw(box, allSeries, { description, x, y, xAxis, yAxis }) {
+  const series = allSeries.filter(({ data }) => data.length);
+  const labels = JSON.stringify(series.map(({ label, ink }) => [label, ink]));
+  if (plots.get(box)?.labels !== labels) {
+    plots.get(box)?.plot?.destroy();
+    update(box, series.length ? "" : "Nothing measured yet");
+    plots.set(box, { labels, plot: series.length ? create(box, series, xAxis, yAxis) : null });
   }
-  if (level) {
-    add(svg, "line", { class: "level", x1: x(0), x2: x(end), y1: y(level.value), y2: y(level.value) });
-  }
-  for (const { className, points, dots } of series) {
-    add(svg, "polyline", { class: className, points: points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") });
-    for (const [step, value] of dots && points.length <= 40 ? points : points.slice(-1)) {
-      const dot = add(svg, "circle", { class: className, cx: x(step), cy: y(value), r: 3 });
-      add(dot, "title", {}, `Step ${step}: ${value.toFixed(3)}`);
-    }
-  }
-  if (best) {
-    const ring = add(svg, "circle", { class: "best", cx: x(best[0]), cy: y(best[1]), r: 7 });
-    add(ring, "title", {}, `The best checkpoint, at step ${best[0]}: ${best[1].toFixed(3)}`);
-  }
-  const remark = (height, text) => add(svg, "text", { class: "remark", x: x(end) - (best ? 12 : 0), y: height, "text-anchor": "end" }, text);
-  if (level) remark(y(level.value) - 5, level.label);
-  if (series.some((curve, index) => curve.points.length < allSeries[index].points.length)) {
-    remark(MARGIN.top - 4, "The first losses are above the scale");
-  }
-  update(box, svg);
+  const { plot } = plots.get(box);
+  plot?.batch(() => {
+    plot.setSize({ width: box.clientWidth, height: HEIGHT });
+    plot.setData(uPlot.join(series.map(({ data }) => [data.map(([at]) => at), data.map(([, value]) => value)])), false);
+    plot.setScale("x", { min: x[0], max: x[1] });
+    plot.setScale("y", { min: y[0], max: y[1] });
+    Object.assign(plot.ctx.canvas, { role: "img", ariaLabel: description });
+  });
 }
 
-/** Shares as bars, each with a stroke where it stood at the start. */
-export function drawShares(box, shares, atStart) {
-  if (!shares.length) return update(box, "Nothing measured yet");
-  const percent = (share) => `${Math.round(100 * share)}%`;
-  const marks = ticks(0, Math.max(0.04, ...shares, ...atStart), 4);
-  const { svg, x, y, labelBelow } = frame(box, shares.map(percent).join(", "), shares.length, marks, percent);
-  const width = Math.min(56, 0.7 * (x(1) - x(0)));
-  shares.forEach((share, slot) => {
-    const left = x(slot + 0.5) - width / 2;
-    const bar = add(svg, "rect", { class: "first", x: left, width, y: y(share), height: y(0) - y(share), rx: 2 });
-    add(bar, "title", {}, `Position ${slot + 1}: ${percent(share)}`);
-    add(svg, "rect", { class: "start", x: left - 1, width: width + 2, y: y(atStart[slot] ?? 0) - 1, height: 2 });
-    if (slot % Math.ceil(20 / (x(1) - x(0))) === 0) labelBelow(slot + 0.5, slot + 1);
+function create(box, series, xAxis, yAxis) {
+  const options = {
+    width: box.clientWidth,
+    height: HEIGHT,
+    padding: [10, 16, 0, 0],
+    scales: { x: { time: false, range: (_, low, high) => [low, high] }, y: { auto: false } },
+    axes: [
+      axis({ size: 24, finest: 0, grid: { show: false }, values: (_, marks) => marks.map(short.format), ...xAxis }),
+      axis({ size: 44, grid: { stroke: colour("line"), width: 1 }, ...yAxis }),
+    ],
+    series: [{}, ...series.map(({ ink, data, ...rest }) => ({ class: `ink-${ink}`, stroke: colour(ink), width: 1.8, ...rest }))],
+    legend: { markers: { width: 0, fill: (_, index) => `var(--${series[index - 1].ink})` } },
+    cursor: { y: false, drag: { x: false }, hover: { skip: [undefined] } },
+  };
+  return new uPlot(options, [[], ...series.map(() => [])], box);
+}
+
+/** Returns the top of the scale. An untrained drafter's first losses are so high that the rest would look flat. */
+function aboveLaterValues(curves) {
+  const later = curves.flatMap(({ data }) => data.filter(([step]) => step > data.at(-1)[0] / 10).map(([, value]) => value));
+  return later.length < 10 ? Infinity : Math.max(...later) + (Math.max(...later) - Math.min(...later)) / 2;
+}
+
+function valueAtStep(plot, _, series, pointed) {
+  const index = pointed ?? plot.data[series].findLastIndex(Number.isFinite);
+  const value = plot.data[series][index];
+  return Number.isFinite(value) ? `${value.toFixed(3)} at step ${plot.data[0][index].toLocaleString("en")}` : "";
+}
+
+/**
+ * Draws a line chart. Each curve is { label, ink, data, dots }, and its data are [step, value] pairs.
+ * `level` is a horizontal line, given as { value, label }, and `best` is a point to put a ring around.
+ * Returns whether the first values are above the scale.
+ */
+export function drawCurves(box, curves, { level, best, skipsSteepStart }) {
+  const all = [...(best ? [best] : []), ...curves.flatMap(({ data }) => data)];
+  const [values, end] = [all.map(([, value]) => value), Math.max(1, ...all.map(([step]) => step))];
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const top = Math.min(high, skipsSteepStart ? aboveLaterValues(curves) : high);
+  const y = uPlot.rangeNum(low, Math.max(top, low + 0.01), 0.1, true);
+  const series = curves.map(({ dots, ...curve }) => {
+    const filter = (plot, index) => {
+      const measured = [...plot.data[index].keys()].filter((at) => Number.isFinite(plot.data[index][at]));
+      return dots && measured.length <= 40 ? measured : measured.slice(-1);
+    };
+    return { ...curve, value: valueAtStep, points: { show: true, filter, size: 6, fill: colour(curve.ink) } };
   });
-  update(box, svg);
+  if (best) {
+    const points = { show: true, size: 16, width: 2, fill: "transparent" };
+    series.push({ label: "best checkpoint", ink: "good", data: [best], value: valueAtStep, points });
+  }
+  if (level) {
+    const data = [0, end].map((step) => [step, level.value]);
+    series.push({ label: level.label, ink: "quiet", data, value: () => "", width: 1, dash: [5, 4], points: { show: false } });
+  }
+  const description = `Between ${short.format(low)} and ${short.format(high)}, over ${end} steps`;
+  draw(box, series, { description, x: [0, end], y, xAxis: { space: 70 }, yAxis: { finest: -3 } });
+  return high > y[1];
+}
+
+/** Draws shares as bars, each with a dot where it stood at the start. */
+export function drawShares(box, shares, atStart) {
+  const byPosition = (values) => values.map((share, slot) => [slot + 1, share]);
+  const value = (plot, share, _, index) => (Number.isFinite(share) ? `${percent(share)} at position ${plot.data[0][index]}` : "");
+  const bars = { paths: uPlot.paths.bars({ size: [0.7, 56] }), width: 0, fill: colour("first"), points: { show: false } };
+  const dots = { paths: () => null, points: { show: true, size: 7, width: 1, stroke: colour("card"), fill: colour("text") } };
+  const series = [
+    { label: "latest", ink: "first", data: byPosition(shares), value, ...bars },
+    { label: "at the start", ink: "text", data: byPosition(atStart), value, ...dots },
+  ];
+  draw(box, series, {
+    description: shares.map(percent).join(", "),
+    x: [0.5, shares.length + 0.5],
+    y: [0, Math.min(1, 1.1 * Math.max(0.04, ...shares, ...atStart))],
+    xAxis: { space: 20 },
+    yAxis: { finest: -2, values: (_, marks) => marks.map(percent) },
+  });
 }

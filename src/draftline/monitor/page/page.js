@@ -1,11 +1,10 @@
 // Fetches the run's state every two seconds, and shows it.
 
-import { drawCurves, drawShares } from "./charts.js";
+import { drawCurves, drawShares, percent } from "./charts.js";
 import { make, update } from "./dom.js";
 
 const byId = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
-const percent = (share) => `${Math.round(100 * share)}%`;
 const isOver = (run) => ["DONE", "FAILED", "STOPPED"].includes(run.state);
 
 /** Sets an element's text. In a paragraph, words between backticks are shown as code. */
@@ -155,30 +154,23 @@ function showLog(id, text) {
   if (follows) log.scrollTop = log.scrollHeight;
 }
 
-function showKeys(id, series) {
-  update(byId(id), ...series.filter(({ label }) => label).map(({ className, label }) => make("span", `key ${className}`, label)));
-}
-
 function showCurves(run, start) {
   const { curves, best_checkpoint: best, others } = run;
-  const overlay = (key) =>
+  const overlay = (key, note = "") =>
     others.map(({ name, curves, same_held_out: isAlike }, index) => ({
-      className: `other-${index % 4}`,
-      points: curves[key],
-      label: isAlike ? name : `${name} (other data)`,
+      label: `${name}${isAlike ? "" : " (other data)"}${note}`,
+      ink: `other-${index % 4}`,
+      data: curves[key],
     }));
-  const own = others.length ? run.name : "";
-  const acceptance = [{ className: "first", points: curves.acceptance, dots: true, label: own }, ...overlay("acceptance")];
+  const own = { label: others.length ? run.name : "this run", ink: "first", data: curves.acceptance, dots: true };
   const level = start && { value: start, label: `${run.init ? "starting drafter" : "untrained"}: ${start.toFixed(2)}` };
-  drawCurves(byId("acceptance"), acceptance, { level, best: best && [best.step, best.acceptance_length] });
-  showKeys("acceptance-keys", [...acceptance, { className: "best", label: best && "best checkpoint" }]);
+  drawCurves(byId("acceptance"), [own, ...overlay("acceptance")], { level, best: best && [best.step, best.acceptance_length] });
   const losses = [
-    { className: "first", points: curves.loss, label: "training" },
-    { className: "second", points: curves.validation_loss, dots: true, label: "held out" },
-    ...overlay("validation_loss").map((curve) => ({ ...curve, label: `${curve.label}, held out` })),
+    { label: "training", ink: "first", data: curves.loss },
+    { label: "held out", ink: "second", data: curves.validation_loss, dots: true },
+    ...overlay("validation_loss", ", held out"),
   ];
-  drawCurves(byId("loss"), losses, { skipsSteepStart: true });
-  showKeys("loss-keys", losses);
+  byId("steep").hidden = !drawCurves(byId("loss"), losses, { skipsSteepStart: true });
   drawShares(byId("positions"), curves.by_position, curves.by_position_at_start);
 }
 
