@@ -72,7 +72,7 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
     (folder := tmp_path / "run/bench/1").mkdir(parents=True)
     Report(target="$x^$ | <b>", setting="", rows=rows).write(folder)
     assert speculative_tokens(setup(), own) == 3
-    assert "| 5 (best) | 60.0 |" in (folder / "bench.md").read_text()
+    assert "| 5 (best) | 60.0 |" in " ".join((folder / "bench.md").read_text().split())
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from importlib import metadata
 from unittest.mock import Mock
 
 import pytest
+from markdown_it import MarkdownIt
 
 import targets
 from commands import small_config, small_job
@@ -163,3 +164,10 @@ def test_a_parser_is_chosen_only_if_vllm_can_build_it_for_the_vocabulary(tmp_pat
     else:
         with pytest.raises(RuntimeError, match="could not locate"):
             find(name)(tokenizer)
+
+
+def test_the_report_s_table_is_markdown_in_which_a_name_stays_one_cell():
+    text = Report(target="t", setting="", rows=[row(arm="a|<b>\n[c]" + "d" * 300)]).table()
+    parser = MarkdownIt().enable("table")
+    assert parser.render(text).count("</td>") == 9
+    assert f"<td>a|&lt;b&gt; [c]{'d' * 300}</td>" in parser.render(text)

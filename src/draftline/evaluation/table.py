@@ -6,6 +6,7 @@ from typing import Any
 
 from draftline.evaluation.results import Evaluation
 from draftline.runs.scores import Estimate, outcome_of
+from draftline.system.tables import table
 from draftline.target.serving import Sampling
 
 
@@ -24,9 +25,8 @@ def as_text(evaluations: Sequence[Evaluation]) -> str:
     labels = list(dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column))
     rows = [["", *map(str, range(1, len(names) + 1))]] if names else []
     rows += [[label, *(column.get(label, "") for column in columns)] for label in labels]
-    widths = [max(map(len, cells)) + 3 for cells in zip(*rows, strict=True)]
     heading = f"{first.tokens:,} tokens over {first.prompts:,} prompts, {sampling}. The intervals are of 95%."
-    return "\n".join([heading, *names, "", *("".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+    return "\n".join([heading, *names, "", table(rows)])
 
 
 def _column(evaluation: Evaluation) -> dict[str, str]:

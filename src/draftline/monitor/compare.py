@@ -20,6 +20,7 @@ from draftline.runs.folder import RunFolder, short_names
 from draftline.runs.rates import Rates
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
 from draftline.system import node
+from draftline.system.tables import table
 
 _ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port")
 _NOT_RANKED = "The runs were scored on different held-out data, so their scores can't be ranked."
@@ -165,14 +166,12 @@ class Comparison:
         return file
 
     def __str__(self) -> str:
-        rows = [("", [run.name for run in self.runs])]
-        rows += [(key, list(map(_setting, values))) for key, values in self.settings.items()]
-        rows += [("", [""] * len(self.runs))] * bool(self.settings)
-        rows += [(label, [str(show(run) or "-") for run in self.runs]) for label, show in _ROWS.items()]
-        cells = [[printable(cell).replace("\n", " ") for cell in (label, *values)] for label, values in rows]
-        widths = [min(_WIDEST, max(map(len, column))) for column in zip(*cells, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*table, "", *map(printable, self._conclusion())])
+        rows = [["", *(run.name for run in self.runs)]]
+        rows += [[key, *map(_setting, values)] for key, values in self.settings.items()]
+        rows += [[]] * bool(self.settings)
+        rows += [[label, *(str(show(run) or "-") for run in self.runs)] for label, show in _ROWS.items()]
+        cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+        return "\n".join([table(cells), "", *map(printable, self._conclusion())])
 
     def _ranking(self) -> list[tuple[ComparedRun, Score]]:
         return sorted(((run, run.best) for run in self.runs if run.best), key=lambda pair: -pair[1].acceptance_length)
@@ -203,7 +202,6 @@ class Comparison:
 
 
 _SHORT_RUN = 600  # seconds. Whole minutes are too coarse to compare shorter runs by.
-_WIDEST = 48  # A longer cell is shown whole, and pushes the rest of its row to the right.
 _ROWS: dict[str, Callable[[ComparedRun], object]] = {
     "state": lambda run: run.state,
     "steps": lambda run: run.steps and f"{run.step:,} of {run.steps:,}",

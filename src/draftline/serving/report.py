@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from draftline.serving.advice import Advice
 from draftline.system.storage import write_atomically
+from draftline.system.tables import table
 
 FORMAT = 1
 _NOTABLE_QUEUE = 0.15  # Waiting for the prefill of other requests takes less than this.
@@ -72,14 +73,8 @@ class Report(BaseModel):
         best, lines = self.best(), [f"# {_cell(self.target)}, served by vLLM", "", self.setting]
         for concurrency, group in groupby(sorted(self.rows, key=_concurrency), _concurrency):
             rows = list(group)
-            lines += [
-                "",
-                f"## {concurrency} at a time",
-                "",
-                f"| {' | '.join(_COLUMNS)} |",
-                "|---" * len(_COLUMNS) + "|",
-            ]
-            lines += [_line(row, row in best) for row in rows]
+            cells = [_COLUMNS, *(_cells(row, row in best) for row in rows)]
+            lines += ["", f"## {concurrency} at a time", "", table(cells, right=range(2, len(_COLUMNS)), markdown=True)]
             winner = max(rows, key=lambda row: row.tokens_per_second)
             tokens = f", with num_speculative_tokens {winner.speculative_tokens}" if winner.speculative_tokens else ""
             lines += ["", f"Fastest: {_cell(winner.arm)}{tokens}."]
@@ -102,8 +97,8 @@ def _concurrency(row: Row) -> int:
     return row.concurrency
 
 
-def _line(row: Row, is_best: bool) -> str:
-    cells = [
+def _cells(row: Row, is_best: bool) -> list[str]:
+    return [
         _cell(row.arm),
         f"{row.speculative_tokens}{' (best)' * is_best}" if row.speculative_tokens else "",
         f"{row.tokens_per_second:,.1f}",
@@ -112,7 +107,6 @@ def _line(row: Row, is_best: bool) -> str:
         f"{row.acceptance_length:.3f}" if row.acceptance_length else "",
         f"{row.same_text:.0%}" if row.same_text is not None else "",
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def _queue_warning(row: Row) -> str:
