@@ -24,9 +24,11 @@ from draftline.config.schema import TrainConfig
 from draftline.data.schedule import Schedule
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors, sample_anchors
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.shape import LayerAttention
+from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.hidden_states.fp8 import dequantize, quantize
 from draftline.system import machine
@@ -53,6 +55,8 @@ SPEC = DrafterSpec(
     taps=TAPS,
     mask_token_id=0,
     vocab_size=VOCAB,
+    target_vocab_size=VOCAB,
+    architecture=DFlash(),
 )
 PACKER = Packer(SPEC, BATCH * LENGTH, 1024, sparse=CUDA, pinned=CUDA)
 

@@ -14,8 +14,10 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3_5Config
 
 from draftline.drafter.anchors import all_anchors
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.pack import Example
-from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.shape import LayerAttention
+from draftline.drafter.spec import DrafterSpec
 from draftline.target.config import Target
 
 DOCUMENTS, TOKENS = 8, 1024
@@ -54,6 +56,8 @@ SPEC = DrafterSpec(
     taps=(1, 16, 31, 46, 61),
     mask_token_id=248_070,
     vocab_size=TARGET.vocab_size,
+    target_vocab_size=TARGET.vocab_size,
+    architecture=DFlash(),
 )
 
 

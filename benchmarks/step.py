@@ -20,6 +20,7 @@ from triton.testing import do_bench
 
 from draftline.drafter import fp8
 from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
@@ -50,7 +51,7 @@ def draftline(
         )
         shared = SharedWeights(embedding, head, torch.ones(SPEC.hidden_size), SPEC.norm_eps)
         tokens = torch.arange(vocabulary) if vocabulary else None
-        step = Step(spec.build().to(torch.bfloat16), shared, Objective(), tokens, tuned=True, in_fp8=in_fp8)
+        step = Step(build_drafter(spec).to(torch.bfloat16), shared, Objective(), tokens, tuned=True, in_fp8=in_fp8)
     if torchao:  # torchao converts only the layers. It has nothing for a frozen head, so the head stays ours.
         from torchao.float8 import convert_to_float8_training
 

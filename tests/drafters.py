@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 from draftline.drafter.anchors import all_anchors, sample_anchors
+from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.shape import LayerAttention
+from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, save_drafter, write_drafter
 from draftline.target.model import TargetModel
@@ -35,6 +38,7 @@ def small_spec(target, **changes):
         mask_token_id=3,
         vocab_size=target.vocab_size,
         target_vocab_size=target.vocab_size,
+        architecture=DFlash(),
     )
     return replace(spec, **changes)
 
@@ -42,7 +46,7 @@ def small_spec(target, **changes):
 def random_drafter(spec):
     """With weights large enough that attention is sharp, and no norm left at its neutral gain."""
     torch.manual_seed(0)
-    drafter = spec.build()
+    drafter = build_drafter(spec)
     for weight in drafter.parameters():
         weight.data.uniform_(0.5, 1.5) if weight.ndim == 1 else weight.data.normal_(std=weight.shape[1] ** -0.5)
     return drafter
@@ -89,7 +93,7 @@ def save_trained_drafter(folder, target, prompts, new_tokens, steps=60, **change
         mask = np.arange(len(states)) >= len(prompt)
         examples.append(Example(np.array(prompt + response), mask, states.clone(), all_anchors(mask)))
     torch.manual_seed(0)
-    step = Step(spec.build(), load_shared(target, cpu, torch.float32), Objective())
+    step = Step(build_drafter(spec), load_shared(target, cpu, torch.float32), Objective())
     packs, adamw = list(Packer(spec, 10**6, 2 * new_tokens).packs(examples)), torch.optim.AdamW(step.parameters(), 3e-3)
     for pack in islice(cycle(packs), steps):
         adamw.zero_grad()

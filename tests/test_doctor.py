@@ -19,6 +19,7 @@ import torch
 import targets
 from commands import draftline, small_config, write_config
 from draftline.config import load_config, parse_config
+from draftline.drafter.modules import build_drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
@@ -191,7 +192,9 @@ def test_the_disk_is_checked_for_the_checkpoints_that_exist_at_once(node, admitt
     """Two are kept, the best is kept too, and a new one is written before the oldest is deleted."""
     job, placement = admitted("train.keep_checkpoints=2")
     with torch.device("meta"):
-        parameters = sum(weight.numel() for weight in DrafterSpec.of(job.config, job.target).build().parameters())
+        parameters = sum(
+            weight.numel() for weight in build_drafter(DrafterSpec.of(job.config, job.target)).parameters()
+        )
     checkpoint, drafter = parameters * 3 * 4, parameters * 2  # The weights and AdamW's two moments are in fp32.
     node.free = {"run": 4 * checkpoint + drafter}
     doctor(job, placement, verbose=False)

@@ -11,7 +11,7 @@ from draftline.drafter.anchors import all_anchors, label_mask, sample_anchors
 from draftline.drafter.attention import TILE
 from draftline.drafter.losses import LOSSES
 from draftline.drafter.pack import Packer
-from draftline.drafter.spec import LayerAttention
+from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared

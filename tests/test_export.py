@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM
 from commands import draftline, small_job
 from drafters import FULL, SLIDING_CAUSAL, random_drafter, save_random_drafter, save_trained_drafter
 from draftline.drafter.formats import read_spec
-from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.shape import LayerAttention
+from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options

@@ -10,7 +10,7 @@ from drafters import FULL, SLIDING, SLIDING_CAUSAL, random_drafter, small_spec
 from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.formats import format_for, read_spec, to_config
-from draftline.drafter.spec import LayerAttention
+from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, save_drafter
 from draftline.errors import BadInput

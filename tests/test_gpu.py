@@ -39,7 +39,8 @@ from draftline.drafter.formats import read_spec
 from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.shape import LayerAttention
+from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.launch.admission import admit
 from draftline.launch.doctor.memory import trainer_bytes

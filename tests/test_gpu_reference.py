@@ -15,6 +15,7 @@ import targets
 from commands import draftline, read_metrics, read_status, write_config, write_rows
 from draftline.config import load_config
 from draftline.drafter.formats import read_spec
+from draftline.drafter.modules import build_drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.store import Contents, write_drafter
 from draftline.jobs.placement import Placement
@@ -53,7 +54,7 @@ def save_starting_drafter(folder, model):
     job = resolve(load_config(REFERENCE_CONFIG, [*settings, "server.gpus=null"]), Placement(("0",), ("0",)))
     spec = DrafterSpec.of(job.config, job.target)
     with torch.device("cuda"):
-        write_drafter(folder, Contents(spec, spec.build().bfloat16().state_dict()), job.target)
+        write_drafter(folder, Contents(spec, build_drafter(spec).bfloat16().state_dict()), job.target)
     return job.target
 
 

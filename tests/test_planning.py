@@ -13,6 +13,7 @@ from commands import small_config, small_job
 from drafters import FULL, random_drafter, random_examples, small_spec
 from draftline.config import parse_config
 from draftline.data.prepare import prepare_corpus
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.pack import Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
@@ -25,7 +26,9 @@ from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 from draftline.train.plan import DataPlan
 
-SPEC = DrafterSpec(5120, 17408, 32, 8, 128, (FULL,) * 5, 1e7, 1e-6, 16, (1, 16, 31, 46, 61), 0, 248320)
+SPEC = DrafterSpec(
+    5120, 17408, 32, 8, 128, (FULL,) * 5, 1e7, 1e-6, 16, (1, 16, 31, 46, 61), 0, 248320, 248320, DFlash()
+)
 WORK = Workload(SPEC, tokens=9e8, supervised=0.75, documents=9e5, tokens_per_step=49152)
 SETUP = Setup(server_gpus=2, workers=6, epochs=1, passes=6, anchors_per_token=0.125)
 COSTS = st.builds(Costs, st.floats(1e-6, 1e-2), st.floats(1e-16, 1e-14), st.floats(0, 1))

@@ -1,4 +1,4 @@
-"""An architecture, a loss and an optimizer that are each added with one entry in their table, and nothing else."""
+"""An architecture, a loss and an optimizer that are each added to their tables, with no other change."""
 
 import copy
 import json
@@ -17,6 +17,7 @@ from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import read_spec, to_config
 from draftline.drafter.head import FusedHead, PlainHead, loss_kernel
 from draftline.drafter.losses import LOSSES, Loss
+from draftline.drafter.modules import MODULES, build_drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
@@ -30,6 +31,7 @@ from draftline.launch.doctor.memory import trainer_bytes
 from draftline.launch.summary import serve_command
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
 from draftline.target.shared import load_shared
+from toy_architecture import Toy, ToyDrafter
 
 CPU = torch.device("cpu")
 BRIER = Loss(
@@ -42,7 +44,8 @@ MOMENTUM = OptimizerSpec(lambda groups, config: torch.optim.SGD(groups, momentum
 
 @pytest.fixture
 def job(tmp_path, dense, monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, "toy", "toy_architecture.Toy")
+    monkeypatch.setitem(ARCHITECTURES, "toy", Toy)
+    monkeypatch.setitem(MODULES, Toy, ToyDrafter)
     monkeypatch.setitem(LOSSES, "brier", BRIER)
     monkeypatch.setitem(OPTIMIZERS, "sgd", MOMENTUM)
     drafter = {"architecture": "toy", "options": {"rank": 3}}
@@ -57,7 +60,7 @@ def job(tmp_path, dense, monkeypatch):
 @pytest.fixture
 def step(job):
     torch.manual_seed(0)
-    drafter = DrafterSpec.of(job.config, job.target).build()
+    drafter = build_drafter(DrafterSpec.of(job.config, job.target))
     return Step(drafter, load_shared(job.target, CPU, torch.float32), Objective(job.config.train.loss))
 
 
@@ -92,7 +95,7 @@ def test_validation_and_evaluate_take_an_architecture_s_own_proposals(tmp_path, 
 def test_each_architecture_counts_its_weights_and_has_names_of_its_own(job, name):
     architecture, target = architecture_class(name), job.target
     spec = small_spec(target, architecture=architecture())
-    assert spec.parameters == sum(weight.numel() for weight in spec.build().parameters())
+    assert spec.parameters == sum(weight.numel() for weight in build_drafter(spec).parameters())
     assert architecture.name == name
     assert [architecture_class(key).model_class for key in ARCHITECTURES].count(architecture.model_class) == 1
     shared = to_config(small_spec(target), target, "float32", "speculators")

@@ -19,7 +19,7 @@ from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.formats import read_spec
 from draftline.drafter.model import Drafted
 from draftline.drafter.pack import Packer
-from draftline.drafter.spec import LayerAttention
+from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, save_drafter
 from draftline.target.config import read_target

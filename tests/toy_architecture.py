@@ -1,4 +1,4 @@
-"""A whole architecture in one file, as a contributor would write it.
+"""A whole architecture, with its description and its modules, as a contributor would write it.
 
 It drafts from the anchor's slot too, and corrects each slot by a low-rank bias that depends on the anchor's token.
 """
@@ -20,17 +20,14 @@ class Toy(DFlash, frozen=True):
 
     rank: PositiveInt = 8
 
-    def build(self, spec):
-        return ToyDrafter(spec)
-
-    def parameters(self, spec):
-        return super().parameters(spec) + 2 * self.rank * spec.vocab_size
+    def parameters(self, shape):
+        return super().parameters(shape) + 2 * self.rank * shape.vocab_size
 
 
 class ToyDrafter(Drafter):
     def __init__(self, spec):
         super().__init__(spec)
-        rank = spec.architecture.rank
+        rank = self.options.rank
         self.bias = nn.Sequential(nn.Embedding(spec.vocab_size, rank), nn.Linear(rank, spec.vocab_size, bias=False))
 
     def corrected_logits(self, pack, drafted):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from draftline.drafter.spec import LayerAttention
+from draftline.drafter.shape import LayerAttention
 
 TILE = 128  # FlexAttention skips or computes a square of this many slots and keys at a time.
 # Packs are padded to whole tiles, but the compiler can't infer that from symbolic sizes.

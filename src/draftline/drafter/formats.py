@@ -16,7 +16,8 @@ from safetensors import safe_open
 from draftline.config import parse_config
 from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.drafter.architectures.dflash import DFlash
-from draftline.drafter.spec import DrafterSpec, LayerAttention
+from draftline.drafter.shape import LayerAttention
+from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.runs.checkpoints import Manifest, damage
 from draftline.runs.folder import RunFolder

@@ -42,7 +42,7 @@ class Drafter(nn.Module):
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.options = spec, spec.architecture
         self.fc = _Linear(len(spec.taps) * spec.hidden_size, spec.hidden_size)
         self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
         self.layers = nn.ModuleList(self.build_layer() for _ in spec.layers)

@@ -1,42 +1,21 @@
-"""Describes a drafter's shape, which is everything about it except its weights."""
+"""Describes everything about a drafter except its weights: its shape and its architecture."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass
+from typing import Self
 
 from draftline.config import Config
 from draftline.drafter.architectures import architecture_class
 from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.shape import LayerAttention, Shape
 from draftline.target.config import Target
-
-if TYPE_CHECKING:
-    from draftline.drafter.model import Drafter
 
 # The head computes this many logits at once. That is 1 GiB in bf16, or 2,000 slots with a vocabulary of 248,000.
 CHUNK_LOGITS = 2**29
 
 
 @dataclass(frozen=True)
-class LayerAttention:
-    window: int | None  # A slot attends to the tokens that are fewer than this many positions away. None means all.
-    causal: bool  # whether the later slots of a slot's own block are masked
-
-
-@dataclass(frozen=True)
-class DrafterSpec:
-    hidden_size: int
-    ffn_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: tuple[LayerAttention, ...]
-    rope_theta: float
-    norm_eps: float
-    block_size: int
-    taps: tuple[int, ...]
-    mask_token_id: int
-    vocab_size: int  # how many of the target's tokens it can propose
-    architecture: DFlash = field(default_factory=DFlash)
-    target_vocab_size: int | None = field(default=None, compare=False)  # None means `vocab_size`.
+class DrafterSpec(Shape):
+    architecture: DFlash
 
     @classmethod
     def of(cls, config: Config, target: Target) -> Self:
@@ -65,16 +44,8 @@ class DrafterSpec:
         return self.architecture.speculative_tokens(self)
 
     @property
-    def input_vocab_size(self) -> int:
-        """How many tokens the drafter can read, which is all of the target's."""
-        return self.target_vocab_size or self.vocab_size
-
-    @property
     def parameters(self) -> int:
         return self.architecture.parameters(self)
 
     def flops(self, anchors: float, tokens: float) -> float:
         return self.architecture.flops(self, anchors, tokens)
-
-    def build(self) -> "Drafter":
-        return self.architecture.build(self)

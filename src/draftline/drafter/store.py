@@ -12,6 +12,7 @@ from torch import Tensor
 
 from draftline.drafter.formats import Form, manifest_of, to_config
 from draftline.drafter.model import Drafter
+from draftline.drafter.modules import build_drafter
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Step
 from draftline.errors import BadInput, RunFailed
@@ -86,12 +87,12 @@ def load_drafter(
     spec's architecture adds, in the state in which they change nothing.
     """
     with torch.device("meta"):
-        drafter = spec.build()
+        drafter = build_drafter(spec)
     try:
         tensors = _checkpoint_weights(Path(name)) if manifest_of(name) else _folder_weights(name)
         embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _TARGET_TENSORS)
         if upgrade and not tensors.keys() & (added := drafter.added_weights()):
-            tensors |= {key: weight for key, weight in spec.build().state_dict().items() if key in added}
+            tensors |= {key: weight for key, weight in build_drafter(spec).state_dict().items() if key in added}
         drafter.load_state_dict(tensors, assign=True)
     except (SafetensorError, RuntimeError) as error:
         raise BadInput(f"The weights of {name} are damaged, or don't match its config.json: {error}") from error

@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 from draftline.data.corpus import Corpus
 from draftline.drafter.fp8_check import fp8_fault
 from draftline.drafter.model import Drafter
+from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Pack, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
@@ -106,7 +107,7 @@ def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done
     if config.drafter.init and not done:
         return load_drafter(config.drafter.init, spec, shared, upgrade=config.train.upgrade_lr is not None)
     with shared.head.device:
-        drafter = spec.build()
+        drafter = build_drafter(spec)
     drafter.fc.weight.data *= config.train.optimizer_spec.initial_fc_scale
     if done:
         return drafter, open_tensors(plan.job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")

@@ -4,16 +4,10 @@ Short convolutions mix each slot with the slots before it. A selector then walks
 each slot's likeliest tokens in view of the token that it chose just before.
 """
 
-import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
-from torch.nn import functional as F
 
 from draftline.drafter.architectures.dflash import DFlash
-from draftline.drafter.attention import AttentionMask
-from draftline.drafter.model import Compiler, Drafted, Drafter, Layer
-from draftline.drafter.pack import Pack
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.shape import Shape
 from draftline.errors import BadInput
 
 
@@ -28,123 +22,29 @@ class DFlash2(DFlash, frozen=True):
     selector_rank: PositiveInt = 256
     selector_top_k: PositiveInt = 16
 
-    def check(self, spec: DrafterSpec, target_vocab_size: int) -> None:
-        if spec.vocab_size != target_vocab_size:
+    def check(self, shape: Shape, target_vocab_size: int) -> None:
+        if shape.vocab_size != target_vocab_size:
             raise BadInput(
                 f"DFlash 2 needs the target's whole vocabulary of {target_vocab_size:,} tokens, and this drafter has "
-                f"{spec.vocab_size:,}. Set drafter.vocab_size to null, or use the architecture dspark."
+                f"{shape.vocab_size:,}. Set drafter.vocab_size to null, or use the architecture dspark."
             )
-        if spec.hidden_size % self.conv_group_size:
-            raise BadInput(f"conv_group_size is {self.conv_group_size}, and must divide the width, {spec.hidden_size}.")
-        for key, maximum in (("conv_kernel_size", spec.block_size), ("selector_top_k", spec.vocab_size)):
+        if shape.hidden_size % self.conv_group_size:
+            raise BadInput(
+                f"conv_group_size is {self.conv_group_size}, and must divide the width, {shape.hidden_size}."
+            )
+        for key, maximum in (("conv_kernel_size", shape.block_size), ("selector_top_k", shape.vocab_size)):
             if getattr(self, key) > maximum:
                 raise BadInput(f"{key} is {getattr(self, key)}, and can be at most {maximum} for this drafter.")
 
-    def build(self, spec: DrafterSpec) -> Drafter:
-        return DFlash2Drafter(spec, self)
+    def parameters(self, shape: Shape) -> int:
+        base_kernels = 4 * len(shape.layers) * self.conv_kernel_size * shape.hidden_size
+        selector = self.selector_rank * (2 * shape.vocab_size + shape.hidden_size)
+        return super().parameters(shape) + base_kernels + self._projection_weights(shape) + selector
 
-    def parameters(self, spec: DrafterSpec) -> int:
-        base_kernels = 4 * len(spec.layers) * self.conv_kernel_size * spec.hidden_size
-        selector = self.selector_rank * (2 * spec.vocab_size + spec.hidden_size)
-        return super().parameters(spec) + base_kernels + self._projection_weights(spec) + selector
+    def flops(self, shape: Shape, anchors: float, tokens: float) -> float:
+        selector = self.speculative_tokens(shape) * shape.hidden_size * self.selector_rank
+        added = 6 * (shape.block_size * self._projection_weights(shape) + selector)
+        return super().flops(shape, anchors, tokens) + anchors * added
 
-    def flops(self, spec: DrafterSpec, anchors: float, tokens: float) -> float:
-        selector = spec.speculative_tokens * spec.hidden_size * self.selector_rank
-        added = 6 * (spec.block_size * self._projection_weights(spec) + selector)
-        return super().flops(spec, anchors, tokens) + anchors * added
-
-    def _projection_weights(self, spec: DrafterSpec) -> int:
-        return 4 * len(spec.layers) * self.conv_kernel_size * spec.hidden_size**2 // self.conv_group_size
-
-
-class DFlash2Drafter(Drafter):
-    def __init__(self, spec: DrafterSpec, options: DFlash2) -> None:
-        self.options, self.top_k = options, options.selector_top_k
-        super().__init__(spec)
-        self.candidate_selector = CandidateSelector(spec, options.selector_rank)
-        self._selector_loss = self.candidate_selector.loss
-
-    def build_layer(self) -> Layer:
-        return ConvolvedLayer(self.spec, self.options)
-
-    def compile_with(self, compiled: Compiler) -> None:
-        super().compile_with(compiled)
-        self._selector_loss = compiled(self._selector_loss)
-
-    def extra_loss(self, pack: Pack, drafted: Drafted, labels: Tensor, acceptance: Tensor) -> Tensor:
-        return self._selector_loss(drafted.hidden, drafted.head, drafted.candidates, pack.previous, labels)
-
-    def propose(self, pack: Pack, drafted: Drafted) -> Tensor:
-        by_block, chain = (-1, self.spec.speculative_tokens), [pack.tokens[:: self.spec.block_size]]
-        hidden, candidates = (x.unflatten(0, by_block).unbind(1) for x in (drafted.hidden, drafted.candidates))
-        for slot, choices in zip(hidden, candidates, strict=True):
-            scores = self.candidate_selector(slot, drafted.head, choices, chain[-1])
-            chain.append(choices.gather(1, scores.argmax(1, keepdim=True))[:, 0])
-        return torch.stack(chain[1:], 1).flatten()
-
-
-class ConvolvedLayer(Layer):
-    def __init__(self, spec: DrafterSpec, options: DFlash2) -> None:
-        super().__init__(spec)
-        self.attention_conv, self.mlp_conv = BlockConvolution(spec, options), BlockConvolution(spec, options)
-
-    def forward(self, slots: Tensor, context: Tensor, rotation: Tensor, mask: AttentionMask) -> Tensor:
-        inputs, deltas = self.attention_conv.before(self.input_layernorm(slots))
-        slots = slots + self.attention_conv.after(self.self_attn(inputs, context, rotation, mask), deltas)
-        inputs, deltas = self.mlp_conv.before(self.post_attention_layernorm(slots))
-        return slots + self.mlp_conv.after(self.mlp(inputs), deltas)
-
-
-class BlockConvolution(nn.Module):
-    """Convolves a sublayer's input and its output, within each block. It starts as the identity.
-
-    A coefficient is a trained base for each channel, plus a delta for each group of channels. The deltas of both
-    convolutions are computed from the sublayer's input.
-    """
-
-    def __init__(self, spec: DrafterSpec, options: DFlash2) -> None:
-        super().__init__()
-        self.block_size, self.taps = spec.block_size, options.conv_kernel_size
-        self.groups = spec.hidden_size // options.conv_group_size
-        self.base_kernel = nn.Parameter(torch.zeros(2, self.taps, spec.hidden_size))
-        self.kernel_projection = nn.Linear(spec.hidden_size, 2 * self.taps * self.groups, bias=False)
-        nn.init.ones_(self.base_kernel[:, 0])
-        nn.init.zeros_(self.kernel_projection.weight)
-
-    def before(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the convolved input, and the deltas for `after`: [slots, taps, groups]."""
-        first, second = self.kernel_projection(slots).unflatten(1, (2, self.taps, self.groups)).unbind(1)
-        return self._convolve(slots, self.base_kernel[0], first), second
-
-    def after(self, slots: Tensor, deltas: Tensor) -> Tensor:
-        return self._convolve(slots, self.base_kernel[1], deltas)
-
-    def _convolve(self, slots: Tensor, base: Tensor, deltas: Tensor) -> Tensor:
-        grouped, base = slots.unflatten(1, (self.groups, -1)), base.unflatten(1, (self.groups, -1))
-        position = torch.arange(len(slots), device=slots.device)[:, None, None] % self.block_size
-        mixed = (base[0] + deltas[:, 0, :, None]) * grouped
-        for tap in range(1, self.taps):
-            earlier = F.pad(grouped, (0, 0, 0, 0, tap, -tap)) * (position >= tap)
-            mixed = mixed + (base[tap] + deltas[:, tap, :, None]) * earlier
-        return mixed.flatten(1)
-
-
-class CandidateSelector(nn.Module):
-    """Adds to each candidate's logit a score for how well it follows the token before. That score starts at zero."""
-
-    def __init__(self, spec: DrafterSpec, rank: int) -> None:
-        super().__init__()
-        self.predecessor_codebook = nn.Parameter(0.1 * torch.randn(spec.vocab_size, rank))
-        self.successor_codebook = nn.Parameter(torch.zeros(spec.vocab_size, rank))
-        self.hidden_projection = nn.Linear(spec.hidden_size, rank, bias=False)
-
-    def forward(self, hidden: Tensor, head: Tensor, candidates: Tensor, previous: Tensor) -> Tensor:
-        """Returns the scores of the candidates: [slots, top_k]."""
-        # These are products and sums, and not matrix products, so that the compiler never stores the gathered rows.
-        logits = (F.embedding(candidates, head).float() * hidden[:, None]).sum(-1)
-        query = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(hidden)
-        return logits + (F.embedding(candidates, self.successor_codebook).float() * query[:, None]).sum(-1)
-
-    def loss(self, hidden: Tensor, head: Tensor, candidates: Tensor, previous: Tensor, labels: Tensor) -> Tensor:
-        """Returns the cross-entropy among the candidates. It is zero where the label is not one of them."""
-        return -(self(hidden, head, candidates, previous).log_softmax(-1) * (candidates == labels[:, None])).sum(-1)
+    def _projection_weights(self, shape: Shape) -> int:
+        return 4 * len(shape.layers) * self.conv_kernel_size * shape.hidden_size**2 // self.conv_group_size

@@ -5,16 +5,10 @@ A confidence head predicts each slot's chance of acceptance, with which vLLM can
 
 from typing import Any, ClassVar
 
-import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
-from torch.nn import functional as F
 
 from draftline.drafter.architectures.dflash import DFlash
-from draftline.drafter.head import LowRankBias
-from draftline.drafter.model import Drafted, Drafter
-from draftline.drafter.pack import Pack
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.shape import Shape
 
 
 class DSpark(DFlash, frozen=True):
@@ -33,57 +27,13 @@ class DSpark(DFlash, frozen=True):
     def drafts_from_anchor(self) -> bool:
         return self.sample_from_anchor
 
-    def build(self, spec: DrafterSpec) -> Drafter:
-        return DSparkDrafter(spec, self)
+    def parameters(self, shape: Shape) -> int:
+        markov = self.markov_rank * (shape.target_vocab_size + shape.vocab_size)
+        return super().parameters(shape) + markov + self.enable_confidence_head * (self.confidence_inputs(shape) + 1)
 
-    def parameters(self, spec: DrafterSpec) -> int:
-        markov = self.markov_rank * (spec.input_vocab_size + spec.vocab_size)
-        return super().parameters(spec) + markov + self.enable_confidence_head * (self.confidence_inputs(spec) + 1)
+    def flops(self, shape: Shape, anchors: float, tokens: float) -> float:
+        markov = 6 * self.speculative_tokens(shape) * self.markov_rank * shape.vocab_size
+        return super().flops(shape, anchors, tokens) + anchors * markov
 
-    def flops(self, spec: DrafterSpec, anchors: float, tokens: float) -> float:
-        markov = 6 * spec.speculative_tokens * self.markov_rank * spec.vocab_size
-        return super().flops(spec, anchors, tokens) + anchors * markov
-
-    def confidence_inputs(self, spec: DrafterSpec) -> int:
-        return spec.hidden_size + self.markov_rank * self.confidence_head_with_markov
-
-
-class DSparkDrafter(Drafter):
-    def __init__(self, spec: DrafterSpec, options: DSpark) -> None:
-        super().__init__(spec)
-        self.options = options
-        self.markov_head = MarkovHead(spec, options.markov_rank)
-        if options.enable_confidence_head:
-            self.confidence_head = nn.ModuleDict({"proj": nn.Linear(options.confidence_inputs(spec), 1)})
-
-    def logit_bias(self, pack: Pack) -> LowRankBias:
-        return self.markov_head(pack.previous)
-
-    def extra_loss(self, pack: Pack, drafted: Drafted, labels: Tensor, acceptance: Tensor) -> Tensor | None:
-        """Trains the confidence head alone. Its inputs are detached, so that it costs the drafted tokens nothing."""
-        if not self.options.enable_confidence_head:
-            return None
-        inputs = [drafted.hidden] + [self.logit_bias(pack).inputs] * self.options.confidence_head_with_markov
-        confidence = self.confidence_head["proj"](torch.cat(inputs, 1).detach())[:, 0]
-        return F.binary_cross_entropy_with_logits(confidence.float(), acceptance, reduction="none")
-
-    def propose(self, pack: Pack, drafted: Drafted) -> Tensor:
-        previous, chain = pack.tokens[:: self.spec.block_size], []
-        for slot in drafted.hidden.unflatten(0, (-1, self.spec.speculative_tokens)).unbind(1):
-            bias = self.markov_head(previous)
-            chain.append((slot @ drafted.head.T + bias.inputs @ bias.weight.T).max(-1).indices)
-            previous = chain[-1] if drafted.tokens is None else drafted.tokens[chain[-1]]
-        return torch.stack(chain, 1).flatten()
-
-
-class MarkovHead(nn.Module):
-    """A low-rank table of the bias on each token after each other token. The bias starts at zero."""
-
-    def __init__(self, spec: DrafterSpec, rank: int) -> None:
-        super().__init__()
-        self.markov_w1, self.markov_w2 = nn.Embedding(spec.input_vocab_size, rank), nn.Embedding(spec.vocab_size, rank)
-        nn.init.normal_(self.markov_w1.weight, std=0.1)
-        nn.init.zeros_(self.markov_w2.weight)
-
-    def forward(self, previous: Tensor) -> LowRankBias:
-        return LowRankBias(self.markov_w1(previous), self.markov_w2.weight)
+    def confidence_inputs(self, shape: Shape) -> int:
+        return shape.hidden_size + self.markov_rank * self.confidence_head_with_markov
