@@ -29,7 +29,7 @@ def label(drafter: str, file: str, temperature: float) -> str:
 
 def counted(setup: Setup, temperatures: list[float], sample_method: str) -> dict[tuple[str, str, float], float]:
     """Starts a vLLM for each drafter side by side. Returns acceptance lengths by drafter, file and temperature."""
-    job, bench, lengths = setup.job, setup.job.config.bench, {}
+    job, bench, lengths = setup.job, setup.job.bench, {}
     renderer, room = Renderer.of(job.target, job.serving), job.target.max_positions - bench.max_new_tokens
     files = {name: [prompt for _, prompt in read_prompts([name], renderer, room)] for name in bench.prompts}
     with ExitStack() as stack:
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--evaluate", action="store_true")
     given = parser.parse_intermixed_args()
     setup = Setup.of(load_config(given.config, [*given.overrides, f"bench.concurrency={STREAMS}"]))
-    lengths, bench = counted(setup, given.temperatures, given.drafts), setup.job.config.bench
+    lengths, bench = counted(setup, given.temperatures, given.drafts), setup.job.bench
     for file, temperature in product(bench.prompts, given.temperatures) if given.evaluate else ():
         options = api.Options(bench.max_new_tokens, temperature=temperature)
         for result in api.evaluate([*setup.drafters], setup.job.target.name, file, options):

@@ -87,7 +87,7 @@ def distance(engine: Engine, ids: list[int]) -> float:
     job, expected = engine.job, plain(engine, ids)
     shape = StateShape.of(job)
     states = read_states(engine.submit(ids, 1).result().states_path, np.array(ids), shape).cuda().float()
-    pairs = [(states[:, i], expected[tap + 1][0].float()) for i, tap in enumerate(job.config.target.layers)]
+    pairs = [(states[:, i], expected[tap + 1][0].float()) for i, tap in enumerate(job.taps)]
     return max(((actual - reference).norm() / reference.norm()).item() for actual, reference in pairs)
 
 

@@ -31,6 +31,7 @@ from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.hidden_states.fp8 import dequantize, quantize
+from draftline.runs.settings import TrainSettings
 from draftline.system import machine
 from draftline.target.config import read_target
 from draftline.target.shared import SharedWeights, load_shared
@@ -41,7 +42,7 @@ CUDA = torch.cuda.is_available()  # Without a GPU the plain step runs, which is 
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if CUDA else (torch.device("cpu"), torch.float32)
 BATCH, HELD_OUT = 24, 1024 if CUDA else 2  # documents
 MASK = np.arange(LENGTH) >= PROMPT
-TRAIN = TrainConfig(lr=2e-3)
+TRAIN = TrainSettings.model_construct(**dict(TrainConfig(lr=2e-3)))
 SPEC = DrafterSpec(
     hidden_size=HIDDEN_SIZE,
     ffn_size=1024,

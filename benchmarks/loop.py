@@ -72,7 +72,8 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
     job = resolve(load_config(REFERENCE_CONFIG, [*settings, *overrides]), Placement(("0",), ("0",)))
     job.folder.path.mkdir()
     job.folder.start()
-    job.folder.write_config(job.config)
+    job.folder.write_config(job.settings, job.chosen)
+    job.write(job.folder.job)
     return job
 
 
@@ -119,7 +120,14 @@ def main() -> None:
         try:
             os.environ.update(worker_environment(job, 0, ("0",)))
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-            args = WorkerArgs(job=job, corpus=scratch, data_fingerprint="", done=0, rendezvous=f"file://{scratch}/meet")
+            args = WorkerArgs(
+                run_dir=job.run.dir,
+                corpus=scratch,
+                more_corpora={},
+                data_fingerprint="",
+                done=0,
+                rendezvous=f"file://{scratch}/meet",
+            )
             server.wait_until_ready(lambda: None)
             loop = assemble(args)
             (bare, computing), reading = bare_seconds(loop), read_rate(loop, Path(scratch))

@@ -29,7 +29,6 @@ from matplotlib.figure import Figure
 from draftline.config import load_config
 from draftline.data.prepare import prepare_corpus
 from draftline.drafter.acceptance import measure
-from draftline.drafter.formats import read_spec
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
@@ -37,6 +36,7 @@ from draftline.hidden_states.files import read_unchecked
 from draftline.hidden_states.offline import states_file
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.runs.drafters import read_spec
 from draftline.serving.arms import Arm, Setup
 from draftline.serving.bench import choose_prompts, serving
 from draftline.target.shared import load_shared
@@ -53,14 +53,14 @@ def draftline(*arguments: str) -> None:
 
 def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
     """Returns the flags that give speculators draftline's job. It writes a data set of the training documents."""
-    config, rows, data = plan.job.config, plan.split.training, folder / "data"
+    job, rows, data = plan.job, plan.split.training, folder / "data"
     if not data.exists():
         datasets.load_from_disk(str(states)).select(rows).save_to_disk(str(data))
         states_file(data, 0).parent.mkdir()
         for new, row in enumerate(rows):
             states_file(data, new).symlink_to(states_file(states, row))
     supervised = sum(plan.corpus[row].loss_mask.sum() for row in rows) / plan.corpus.lengths[rows].sum()
-    anchors = 8 * round(config.train.batch_tokens * supervised * config.train.anchors_per_token / 8)
+    anchors = 8 * round(job.train.batch_tokens * supervised * job.train.anchors_per_token / 8)
     settings = {
         **{
             "verifier-name-or-path": plan.job.target.name,
@@ -68,19 +68,19 @@ def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
             "save-path": folder,
             "on-missing": "raise",
         },
-        **{"num-layers": config.drafter.layers, "block-size": config.drafter.block_size},
-        **{"mask-token-id": config.drafter.mask_token_id, "train-data-ratio": 1 - 1 / len(rows)},
-        **{"total-seq-len": config.train.batch_tokens, "max-anchors": anchors, "log-freq": 100},
+        **{"num-layers": job.drafter.layers, "block-size": job.drafter.block_size},
+        **{"mask-token-id": job.drafter.mask_token_id, "train-data-ratio": 1 - 1 / len(rows)},
+        **{"total-seq-len": job.train.batch_tokens, "max-anchors": anchors, "log-freq": 100},
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    flags += ["--target-layer-ids", *to_state_ids(config.target.layers)]
-    flags += ["--full-attention-indices", *range(config.drafter.layers), "--sliding-window-non-causal"]
+    flags += ["--target-layer-ids", *to_state_ids(job.taps)]
+    flags += ["--full-attention-indices", *range(job.drafter.layers), "--sliding-window-non-causal"]
     return list(map(str, flags))
 
 
 def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
     """Scores each of speculators' saves in the way that draftline validates its own drafter."""
-    train = plan.job.config.train
+    train = plan.job.train
     shared, curve = load_shared(plan.job.target, torch.device("cuda"), torch.bfloat16), []
     examples = [
         Example(
@@ -122,7 +122,7 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
         servers = {n: stack.enter_context(serving(setup, arm, prompts, folder / f"{n}.log")) for n, arm in arms.items()}
         for measure_at in servers.values():  # No server may still be compiling while another is timed.
             measure_at(1)
-        for concurrency in setup.job.config.bench.concurrency * SERVED_ROUNDS:
+        for concurrency in setup.job.bench.concurrency * SERVED_ROUNDS:
             results = {name: measure_at(concurrency) for name, measure_at in servers.items()}
             alone = results.pop("no speculation").tokens_per_second
             print(f"{concurrency} at a time: {alone:,.0f} tokens/s with no speculation")
@@ -131,7 +131,7 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
 
 
 def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str) -> Curve:
-    states, script = plan.job.config.handoff.offline, Path(__file__).with_name("race_peer.py")
+    states, script = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py")
     if not (folder / "clock.jsonl").exists():
         arguments = [str(seconds), *peer_flags(plan, states, folder), *shlex.split(flags)]
         subprocess.run([sys.executable, script, *arguments], check=True)

@@ -38,8 +38,7 @@ from draftline.data.prepare import prepare_corpus
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec
-from draftline.drafter.step import Objective, Step
+from draftline.drafter.step import Step
 from draftline.drafter.store import save_drafter
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
@@ -49,6 +48,7 @@ from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 from draftline.train.loop import learning_rate
 from draftline.train.plan import DataPlan
+from draftline.train.worker import objective_of
 
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if CUDA else (torch.device("cpu"), torch.float32)
@@ -90,7 +90,7 @@ def all_documents(corpus: Corpus, _model: TargetModel) -> list[Document]:
 def sampled_again(job: Job, examples: list[Example], temperature: float, model: TargetModel) -> list[Document]:
     prompts = [example.input_ids[: example.loss_mask.argmax()].tolist() for example in examples]
     torch.manual_seed(0)
-    responses = model.generate(prompts, [job.config.data.max_new_tokens] * len(prompts), temperature)
+    responses = model.generate(prompts, [job.data.max_new_tokens] * len(prompts), temperature)
     pairs = zip(prompts, responses, strict=True)
     return [Document(np.array(p + r), np.arange(len(p + r)) >= len(p)) for p, r in pairs if len(r) > 1]
 
@@ -105,7 +105,7 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     fixed = [f"run.dir={scratch}/run", f"run.device={DEVICE.type}", f"train.window_tokens={10**9}"]
     fixed += [f"train.passes={MAX_PASSES}"] * bool(seconds)
     job = resolve(load_config(given.config, [*fixed, *settings]), Placement((), ()))
-    config, spec = job.config.train, DrafterSpec.of(job.config, job.target)
+    config, spec = job.train, job.spec
     seeded = job.with_values({"run.seed": 0})  # Every seed replays the same rows, so their states are computed once.
     parts = {
         part: prepare_corpus(of, None, lambda _: None)[0]
@@ -116,7 +116,7 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     join_workers(DEVICE, 0, 1, f"file://{scratch}/meet-{os.getpid()}", 600)
     shared = load_shared(job.target, DEVICE, DTYPE)
     drafter, draft_tokens = first_drafter(plan, spec, shared, done=0)
-    step = Step(drafter.to(DEVICE, DTYPE), shared, Objective.of(job.config), draft_tokens, CUDA, config.fp8)
+    step = Step(drafter.to(DEVICE, DTYPE), shared, objective_of(job), draft_tokens, CUDA, config.fp8)
     packer = Packer(spec, config.pack_tokens, config.pack_anchors, CUDA, CUDA, config.cuda_graphs)
     engine = ZeroEngine(step, config)
     engine.warm_up(packer.blank(DTYPE, config.pack_tokens, config.pack_anchors))
@@ -133,9 +133,7 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     def scores() -> dict[str, float]:
         return {part: round(measure(step, packer, held).acceptance_length, 3) for part, held in sets.items()}
 
-    result = {"name": name, "overrides": shlex.join(overrides)} | (
-        {"start": scores()} if job.config.drafter.init else {}
-    )
+    result = {"name": name, "overrides": shlex.join(overrides)} | ({"start": scores()} if job.drafter.init else {})
     number, steps, times, visits = 0, plan.steps, [], 0
     while (number := number + 1) <= steps:
         pairs = zip(plan.schedule.visits(number), tasks := plan.training_tasks(number), strict=True)

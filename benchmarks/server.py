@@ -43,9 +43,9 @@ def rate(context: StageContext, lengths: Sequence[int], requests: int) -> float:
 
 def profile(context: StageContext, traces: Path, requests: int) -> list[tuple[str, float]]:
     """Returns each kernel's name and microseconds. The last entry is the time in which no kernel ran."""
-    httpx.post(f"{context.job.server_url}/start_profile", timeout=None).raise_for_status()
+    httpx.post(f"{context.job.server_urls[0]}/start_profile", timeout=None).raise_for_status()
     rate(context, [1024] * 32, requests)
-    httpx.post(f"{context.job.server_url}/stop_profile", timeout=None).raise_for_status()
+    httpx.post(f"{context.job.server_urls[0]}/stop_profile", timeout=None).raise_for_status()
     events = json.loads(gzip.decompress(max(traces.glob("*.gz")).read_bytes()))["traceEvents"]
     kernels = sorted((e["ts"], e["dur"], e["name"]) for e in events if e.get("cat") == "kernel")
     ends = np.maximum.accumulate([start + duration for start, duration, _ in kernels])

@@ -24,6 +24,7 @@ from draftline.drafter.modules import build_drafter
 from draftline.drafter.step import Objective, Step
 from draftline.jobs.traffic import crossings
 from draftline.launch.doctor.rank import measure_bandwidth
+from draftline.runs.settings import TrainSettings
 from draftline.target.shared import SharedWeights
 from reference import SPEC
 
@@ -42,7 +43,10 @@ def work(rendezvous: str, megabytes_a_second: float) -> None:
     join_workers(torch.device("cpu"), rank, workers, rendezvous, patience_seconds=600)
     table = torch.zeros(SMALL.vocab_size, SMALL.hidden_size)
     shared = SharedWeights(table, table, torch.ones(SMALL.hidden_size), SMALL.norm_eps)
-    engine = ZeroEngine(Step(build_drafter(SMALL), shared, Objective()), TrainConfig(optimizer="adamw", lr=1e-3))
+    engine = ZeroEngine(
+        Step(build_drafter(SMALL), shared, Objective()),
+        TrainSettings.model_construct(**dict(TrainConfig(optimizer="adamw", lr=1e-3))),
+    )
 
     def update_seconds() -> float:
         distributed.barrier()

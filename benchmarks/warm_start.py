@@ -27,7 +27,6 @@ from draftline.data.schedule import Schedule
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
 from draftline.jobs.job import Job
@@ -46,9 +45,9 @@ class Trial:
     """What one process needs for any number of arms. The step is compiled once."""
 
     def __init__(self, job: Job, corpus: Corpus) -> None:
-        self.job, self.corpus, train = job, corpus, job.config.train
-        self.spec, shared = DrafterSpec.of(job.config, job.target), load_shared(job.target, DEVICE, DTYPE)
-        drafter, draft_tokens = load_drafter(str(job.config.drafter.init), self.spec, shared)
+        self.job, self.corpus, train = job, corpus, job.train
+        self.spec, shared = job.spec, load_shared(job.target, DEVICE, DTYPE)
+        drafter, draft_tokens = load_drafter(str(job.drafter.init), self.spec, shared)
         self.start = [weight.detach().float().to(DEVICE, copy=True) for weight in drafter.parameters()]
         self.step = Step(drafter.to(DEVICE, DTYPE), shared, Objective(), draft_tokens, tuned=CUDA, in_fp8=train.fp8)
         self.packer = Packer(self.spec, train.pack_tokens, train.pack_anchors, sparse=CUDA, pinned=CUDA)
@@ -76,7 +75,7 @@ class Trial:
         return [measure(self.step, self.packer, map(self.example, part)).acceptance_length for part in self.held_out]
 
     def train(self, weights: list, masters: list, lr: float, share: float, seed: int) -> None:
-        train = self.job.config.train.model_copy(update={"lr": lr})
+        train = self.job.train.model_copy(update={"lr": lr})
         replayed = np.random.default_rng(seed).permutation(self.old)[: round(len(self.new) * share / (1 - share))]
         sizes = {"epochs": 1, "passes": train.passes, "batch_tokens": train.batch_tokens, "window_tokens": 10**9}
         schedule = Schedule(np.concatenate([self.new, replayed]), self.corpus.lengths, seed=seed, **sizes)

@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -19,8 +21,10 @@ from safetensors.torch import load_file
 from draftline.config import parse_config
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.runs.checkpoints import Manifest, checksum
 from draftline.runs.folder import RunFolder
 from preloaded import Forked, can_fork
+from targets import save_reference_config
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 _QUICK_COMMANDS = {"status", "stop", "logs", "monitor", "doctor", "plan", "configs"}  # They gain little from a fork.
@@ -35,13 +39,38 @@ def small_config(folder, model, **sections):
         "data": {"files": ["sample:code"], "max_samples": 12, "max_tokens": 256, "cache_dir": str(folder / "cache")},
         "server": {"engine": "transformers"},
         "handoff": {"dir": str(folder / "states"), "quota": "64MiB"},
-        "train": {"passes": 2, "batch_tokens": 600, "lr": 1e-3},
+        "train": {"passes": 2, "batch_tokens": 600, "optimizer": "adamw", "lr": 1e-3},
     }
     return {name: keys | sections.get(name, {}) for name, keys in ({name: {} for name in sections} | values).items()}
 
 
+def small_request(folder, model, **sections):
+    return parse_config(small_config(folder, model, **sections))
+
+
 def small_job(folder, model, **sections):
-    return resolve(parse_config(small_config(folder, model, **sections)), Placement((), ()))
+    return resolve(small_request(folder, model, **sections), Placement((), ()))
+
+
+@cache
+def _some_settings():
+    with tempfile.TemporaryDirectory() as folder:
+        return small_job(Path(folder), save_reference_config(Path(folder))).settings
+
+
+def some_settings(**sections):
+    """Settings for a test that needs no target."""
+    return _some_settings().with_values(
+        {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
+    )
+
+
+def save_manifest(job, step=1, **fields):
+    """Gives the job a checkpoint, whose parts are those that its folder has already."""
+    (path := job.folder.checkpoint(step)).mkdir(parents=True, exist_ok=True)
+    fields = {"data_fingerprint": "", "checksums": {part.name: checksum(part) for part in path.iterdir()}} | fields
+    (manifest := Manifest(step=step, settings=job.settings, chosen=job.chosen, **fields)).write(path)
+    return manifest
 
 
 def write_config(folder, model, **sections):

@@ -16,15 +16,14 @@ from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.architectures.dspark import DSpark
-from draftline.drafter.formats import read_spec
 from draftline.drafter.model import Drafted
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
 from draftline.evaluation.evaluate import compare
 from draftline.evaluation.results import Options
+from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
@@ -97,9 +96,9 @@ def test_validation_and_evaluate_count_the_same_rounds(tmp_path, dense, target, 
 def test_an_upgraded_drafter_proposes_exactly_what_its_start_does(tmp_path, dense, target, shared, name):
     init = save_random_drafter(tmp_path / "init", target)
     job = small_job(tmp_path, dense, drafter={"init": init, "architecture": name}, train={"lr": None})
-    before, after = read_spec(init, target), DrafterSpec.of(job.config, job.target)
+    before, after = read_spec(init, target), job.spec
     assert (after.architecture.name, replace(after, architecture=before.architecture)) == (name, before)
-    assert job.config.train.upgrade_lr > job.config.train.lr
+    assert job.train.upgrade_lr > job.train.lr
     pack = Packer(before, 999, 999).pack(random_examples(target, before, [60, 40]))
     start, upgraded = load_drafter(init, before)[0], load_drafter(init, after, upgrade=True)[0]
     old, new = (drafted_by(drafter, shared, pack) for drafter in (start, upgraded))

@@ -21,7 +21,7 @@ def made_up_run(path, model, scores, seconds=2, fingerprint="same", margin=0.05,
     job = small_job(model, model, run={"dir": str(path)}, **sections)
     (folder := job.folder).path.mkdir(parents=True)
     folder.start()
-    folder.write_config(job.config)
+    folder.write_config(job.settings, job.chosen)
     for step in range(10 * len(scores) - 9):
         if step:
             folder.metrics.append(step=step, loss=9 / step, seconds=seconds, **STEP)
@@ -31,7 +31,7 @@ def made_up_run(path, model, scores, seconds=2, fingerprint="same", margin=0.05,
             folder.metrics.append(step=step, acceptance_length=score, validated_conversations=30, **interval)
         if step and step % 10 == 0:
             folder.checkpoint(step).mkdir(parents=True)
-            values = {"data_fingerprint": fingerprint, "settings": job.config.flat(), "acceptance_length": score}
+            values = {"data_fingerprint": fingerprint, "settings": job.settings.flat(), "acceptance_length": score}
             Manifest(step=step, **values).write(folder.checkpoint(step))
     folder.status.update(state=State.DONE, step=step, steps=step)
     return path

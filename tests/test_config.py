@@ -7,8 +7,8 @@ import yaml
 import targets
 from commands import small_config, small_job
 from draftline.config import load_config, parse_config
-from draftline.config.load import KEYS, load_for_node
-from draftline.drafter.spec import DrafterSpec
+from draftline.config.load import load_for_node
+from draftline.config.schema import FIXED_DEFAULTS
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.jobs.placement import Placement
@@ -94,16 +94,22 @@ def test_a_config_that_does_not_suit_the_target_or_machine(tmp_path, dense, sect
 
 def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
     job = resolve(parse_config({"target": {"model": str(dense)}, "run": {"dir": tmp_path}}), Placement((), ()))
-    unset = {key for key, value in job.config.flat().items() if value is None}
+    unset = {key for key, value in job.settings.flat().items() if value is None}
     assert unset == {
         "server.gpu_memory_utilization",
-        *("target.chat_template", "target.revision", "server.text_sequences", "data.temperature"),
-        *("drafter.init", "data.max_samples", "data.thinking", "server.port", "server.gpus", "handoff.offline"),
+        *(
+            "target.chat_template",
+            "target.template_text",
+            "target.revision",
+            "server.text_sequences",
+            "data.temperature",
+        ),
+        *("drafter.init", "data.max_samples", "data.thinking", "server.gpus", "handoff.offline"),
         *("train.gpus", "train.max_steps", "train.upgrade_lr", "monitor.wandb"),
         *("server.tool_call_parser", "server.reasoning_parser"),
     }
-    job.folder.write_config(job.config)
-    assert resolve(load_config(job.folder.config), Placement((), ())).config.flat() == job.config.flat()
+    job.folder.write_config(job.settings, job.chosen)
+    assert resolve(load_config(job.folder.config), Placement((), ())).settings.flat() == job.settings.flat()
 
 
 @pytest.mark.parametrize("name", ["qwen3.6-27b", "qwen3.6-27b-test"])
@@ -113,17 +119,17 @@ def test_the_reference_configs_describe_the_upgraded_drafter_on_eight_gpus(tmp_p
     config = load_config(ROOT / "configs" / f"{name}.yaml", [f"target.model={tmp_path}", "drafter.init=null"])
     placement = Placement.of(config, together=True)
     job = resolve(config, placement)
-    spec = DrafterSpec.of(job.config, job.target)
+    spec = job.spec
     assert placement == Placement(server=EIGHT_GPUS[:2], trainer=EIGHT_GPUS[2:])
     assert (spec.heads, spec.kv_heads, spec.head_dim, spec.rope_theta) == (32, 8, 128, 1e7)
     assert (spec.architecture.name, round(spec.parameters / 1e9, 2)) == ("dflash2", 1.92)
-    assert (job.config.train.step, job.bytes_per_token) == ("tuned", 61_440 + 8)
+    assert (job.train.step, job.bytes_per_token) == ("tuned", 61_440 + 8)
 
 
 def test_vllm_leaves_room_on_a_lone_gpu(tmp_path, monkeypatch, dense):
     monkeypatch.setattr(machine, "visible_gpus", lambda: ("3",))
     config = parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server={"engine": "vllm"}))
-    together, alone = (resolve(config, Placement.of(config, flag)).config for flag in (True, False))
+    together, alone = (resolve(config, Placement.of(config, flag)) for flag in (True, False))
     assert (together.server.gpu_memory_utilization, alone.server.gpu_memory_utilization) == (0.4, None)
 
 
@@ -137,10 +143,10 @@ def test_the_node_s_settings_stand_between_the_config_and_the_command_line(tmp_p
 
     def sizes(*overrides):
         config = load_for_node(ROOT / "configs/qwen3.6-27b.yaml", [*small, *overrides])
-        config = resolve(config, placement := Placement.of(config, together=True)).config
+        job = resolve(config, placement := Placement.of(config, together=True))
         assert placement == Placement(("7",), ("1", "2", "3"))
-        assert (config.run.dir, config.data.files) == (tmp_path / "r/qwen3.6-27b", (f"{tmp_path}/d/train.jsonl",))
-        return config.server.tensor_parallel, config.train.workers
+        assert (job.run.dir, job.data.files[0].path) == (tmp_path / "r/qwen3.6-27b", f"{tmp_path}/d/train.jsonl")
+        return job.server.tensor_parallel, job.train.workers
 
     assert (sizes(), sizes("train.workers=2")) == ((1, 3), (1, 2))
     monkeypatch.setenv("DRAFTLINE_SERVER_GPUS", "0-1")
@@ -157,7 +163,7 @@ def test_more_workers_than_gpus_are_refused(tmp_path, monkeypatch, dense):
 
 def test_the_manual_has_every_key_and_the_fixed_defaults():
     rows = dict(re.findall(r"^\| `([a-z]+\.\w+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.M))
-    assert list(rows) == list(KEYS)
+    assert list(rows) == list(FIXED_DEFAULTS)
     config = parse_config({"target": {"model": "m"}})
     for key, text in rows.items():
         section, name = key.split(".")

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from reading import regenerating
 
 import targets
-from commands import small_job, write_rows
-from draftline.config.schema import DataConfig
+from commands import small_job, some_settings, write_rows
 from draftline.data.conversation import Conversation
 from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
@@ -132,8 +131,15 @@ def test_validation_takes_whole_conversations(tmp_path, hybrid):
     """Each conversation is two documents here, and stands in the file twice."""
     rows = [{"messages": chat(f"Q{i}", "A1", "more", "A2")} for i in range(20)] * 2
     corpus, _ = prepared(tmp_path, hybrid, rows, deduplicate=False)
-    split = split_corpus(corpus, DataConfig(split="seeded", validation_share=0.25), seed=0)
+    split = split_corpus(corpus, some_settings(data={"split": "seeded", "validation_share": 0.25}).data, seed=0)
     training, validation = ({index // 2 % 20 for index in side} for side in (split.training, split.validation))
     assert (len(corpus), len(validation), len(training)) == (80, 5, 15)
     assert not training & validation
-    assert len(split_corpus(corpus, DataConfig(split="seeded", validation_tokens=1), seed=0).validation) == 4
+    assert (
+        len(
+            split_corpus(
+                corpus, some_settings(data={"split": "seeded", "validation_tokens": 1}).data, seed=0
+            ).validation
+        )
+        == 4
+    )

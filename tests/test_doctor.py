@@ -4,7 +4,6 @@ import json
 import os
 import re
 import socket
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import ANY
@@ -20,7 +19,6 @@ import targets
 from commands import draftline, small_config, write_config
 from draftline.config import load_config, parse_config
 from draftline.drafter.modules import build_drafter
-from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.jobs.layout import fit_to_gpus
@@ -128,7 +126,7 @@ def test_a_small_holder_only_warns_and_a_check_can_be_passed_over(node, admitted
 def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):
     job, placement = admitted("server.engine=transformers", "server.gpus=[0,1]", "server.tensor_parallel=null")
     doctor(job, placement, verbose=False)
-    assert (job.config.server.tensor_parallel, job.config.train.workers) == (1, 6)
+    assert (job.server.tensor_parallel, job.train.workers) == (1, 6)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +144,7 @@ def test_each_server_takes_the_fewest_gpus_that_hold_it(node, admitted, gpu, ove
     node.gpu = gpu * GIB
     job, placement = admitted(*overrides)
     doctor(job, placement, verbose=False)
-    assert (job.config.server.replicas, job.config.server.tensor_parallel, job.config.train.workers) == layout
+    assert (job.server.replicas, job.server.tensor_parallel, job.train.workers) == layout
 
 
 @pytest.mark.parametrize(
@@ -157,7 +155,7 @@ def test_the_reference_job_suits_one_two_and_four_gpus(node, admitted, capsys, c
     node.gpus, node.gpu = count, gpu * GIB
     job, placement = admitted("server.gpus=[0]")
     doctor(job, placement, verbose=False)
-    assert (job.config.train.workers, job.config.server.take_turns) == (workers, take_turns)
+    assert (job.train.workers, job.server.take_turns) == (workers, take_turns)
     assert ("raise handoff.quota" in capsys.readouterr().out) == take_turns
     flags = [flag for flag in vllm_engine.arguments(job) if flag.startswith("--gpu-memory")]
     assert flags == {(1, 96): ["--gpu-memory-utilization=0.92"], (1, 140): [ANY]}.get((count, gpu), [])
@@ -167,10 +165,10 @@ def test_the_reference_job_suits_one_two_and_four_gpus(node, admitted, capsys, c
 def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_refused(node, admitted):
     node.gpus = 1
     job, placement = admitted("server.gpus=[0]")
-    asked = job.config.with_values({"server.gpu_memory_utilization": None, "drafter.init": "owner/drafter"})
-    warm = fit_to_gpus(replace(job, config=asked), asked, placement)
+    asked = job.with_values({"server.gpu_memory_utilization": None, "drafter.init": "owner/drafter"})
+    warm = fit_to_gpus(asked, set(), placement)
     doctor(warm, placement, verbose=False)
-    assert 0.7 < warm.config.server.gpu_memory_utilization < 0.8
+    assert 0.7 < warm.server.gpu_memory_utilization < 0.8
     with pytest.raises(BadInput, match=r"(?s)The trainer needs .* server\.take_turns=true"):
         doctor(*admitted("server.gpus=[0]", "server.take_turns=false"), verbose=False)
 
@@ -178,7 +176,7 @@ def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_r
 def test_a_small_target_keeps_its_share_of_one_gpu_in_every_stage_if_its_cache_is_fixed(node, tmp_path, dense):
     node.gpus, server = 1, {"engine": "vllm", "extra_args": ["--kv-cache-memory-bytes=4G"]}
     job, _ = admit(parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server=server)), "own")
-    assert not job.config.server.take_turns
+    assert not job.server.take_turns
     for stage in (job, job.with_values(memory.text_layout(job))):
         assert "--gpu-memory-utilization=0.4" in vllm_engine.arguments(stage)
 
@@ -192,9 +190,7 @@ def test_the_disk_is_checked_for_the_checkpoints_that_exist_at_once(node, admitt
     """Two are kept, the best is kept too, and a new one is written before the oldest is deleted."""
     job, placement = admitted("train.keep_checkpoints=2")
     with torch.device("meta"):
-        parameters = sum(
-            weight.numel() for weight in build_drafter(DrafterSpec.of(job.config, job.target)).parameters()
-        )
+        parameters = sum(weight.numel() for weight in build_drafter(job.spec).parameters())
     checkpoint, drafter = parameters * 3 * 4, parameters * 2  # The weights and AdamW's two moments are in fp32.
     node.free = {"run": 4 * checkpoint + drafter}
     doctor(job, placement, verbose=False)

@@ -62,10 +62,10 @@ def test_the_reference_job_s_large_step_spreads_its_traffic_and_leaves_the_serve
     estimate = planned(card, 8, "train.optimizer=adamw", bandwidth=15)
     assert estimate.best.forecast.traffic < 0.15
     job, lengths = estimate.best.job, np.random.default_rng(0).integers(300, 8192, 20_000)
-    sizes = job.config.train.model_dump(include={"epochs", "passes", "batch_tokens", "window_tokens"})
+    sizes = job.train.model_dump(include={"epochs", "passes", "batch_tokens", "window_tokens"})
     schedule = Schedule(np.arange(len(lengths)), lengths, seed=0, **sizes)
-    held = schedule.peak(schedule.tokens) + job.config.data.validation_tokens
-    assert held + sizes["batch_tokens"] / sizes["passes"] < job.config.handoff.quota / job.held_bytes_per_token
+    held = schedule.peak(schedule.tokens) + job.data.validation_tokens
+    assert held + sizes["batch_tokens"] / sizes["passes"] < job.handoff.quota / job.held_bytes_per_token
 
 
 def test_a_slow_link_costs_each_step_the_time_of_its_bytes(planned):

@@ -15,13 +15,13 @@ from commands import draftline, write_rows
 from drafters import save_random_drafter, save_trained_drafter
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.drafter.formats import read_spec
 from draftline.errors import BadInput
 from draftline.evaluation import table
 from draftline.evaluation.evaluate import compare
 from draftline.evaluation.results import Estimate, Options
 from draftline.evaluation.tree import Candidates, Tree
 from draftline.evaluation.trials import chain_rounds, run_trials, tree_rounds
+from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.decoding import choose
 

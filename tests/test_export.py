@@ -16,19 +16,18 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from commands import draftline, small_job
+from commands import draftline, save_manifest, small_job
 from drafters import FULL, SLIDING_CAUSAL, random_drafter, save_random_drafter, save_trained_drafter
-from draftline.drafter.formats import read_spec
+from draftline.drafter.estimate import Estimate
 from draftline.drafter.shape import LayerAttention
-from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.evaluation.trials import run_trials
 from draftline.publishing.export import export
 from draftline.publishing.model_card import public_name
-from draftline.runs.checkpoints import Manifest
-from draftline.runs.scores import Estimate, SetComparison, Verdict
+from draftline.runs.drafters import read_spec
+from draftline.runs.scores import SetComparison, Verdict
 from draftline.serving.advice import Advice
 from draftline.serving.report import Report, Row
 from draftline.target.config import read_target
@@ -74,14 +73,13 @@ def test_z_lab_s_decoder_takes_the_rounds_that_evaluate_counts(tmp_path, dense, 
 def make_run(folder, model, **sections):
     """With checkpoints at steps 5, which is the best, and 9. Each one's weights are multiplied by its step."""
     job = small_job(folder, model, **sections)
-    weights = random_drafter(DrafterSpec.of(job.config, job.target)).state_dict()
+    weights = random_drafter(job.spec).state_dict()
     for step, score in ((5, 1.75), (9, 1.5)):
         (path := job.folder.checkpoint(step)).mkdir(parents=True)
         tensors = {f"weight/{name}": weight * step for name, weight in weights.items()}
-        small = {"draft_tokens": torch.arange(3, 103)} if job.config.drafter.vocab_size == 100 else {}
+        small = {"draft_tokens": torch.arange(3, 103)} if job.drafter.vocab_size == 100 else {}
         save_file(tensors | small, path / "part-0.safetensors")
-        manifest = Manifest(step=step, data_fingerprint="", settings=job.config.flat(), acceptance_length=score)
-        (path / "manifest.json").write_text(manifest.model_dump_json())
+        save_manifest(job, step, acceptance_length=score)
         job.folder.metrics.append(step=step, acceptance_length=score, accepted_at_1=0.5, accepted_at_2=0.25)
     return job, weights
 
@@ -111,7 +109,7 @@ def test_any_checkpoint_is_exported_whole_with_a_card_that_names_no_folder(tmp_p
         in draftline("export", run, tmp_path / "d", "--format=z-lab", "--checkpoint=5", "--dtype=bfloat16").stdout
     )
     assert json.loads((tmp_path / "d/config.json").read_text())["dtype"] == "bfloat16"
-    assert read_spec(str(tmp_path / "d"), job.target) == DrafterSpec.of(job.config, job.target)
+    assert read_spec(str(tmp_path / "d"), job.target) == job.spec
 
     card = (tmp_path / "b/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["datasets"] == ["some/set"]
@@ -166,7 +164,7 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     (model / "README.md").write_text("---\nlicense: mit\n---\n")
     template = shutil.copy(model / "chat_template.jinja", tmp_path / "mine.jinja")
     first, _ = make_run(tmp_path / "first", model, run={"dir": str(tmp_path / "base")})
-    first.folder.write_config(first.config, "its fingerprint")
+    first.folder.write_config(first.settings, first.chosen, "its fingerprint")
     sections = {"drafter": {"init": str(first.folder.checkpoint(5))}, "target": {"chat_template": str(template)}}
     sections["server"] = {"reasoning_parser": "qwen3"}
     run = make_run(tmp_path, model, data={"files": [str(tmp_path / "traffic.jsonl")]}, **sections)[0].folder
@@ -188,7 +186,7 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     assert [
         name for name in files if str(tmp_path.parent).encode() in files[name] or TOKEN.encode() in files[name]
     ] == []
-    assert read_spec(str(out), first.target) == DrafterSpec.of(first.config, first.target)
+    assert read_spec(str(out), first.target) == first.spec
     card = files["README.md"].decode()
     assert yaml.safe_load(card.split("---")[1])["license"] == "mit"
     expected = [

@@ -39,7 +39,7 @@ class Rig:
     def __init__(self, folder, dense):
         self.port, self.config = free_port(), write_config(folder, dense, **SETTINGS)
         job = small_job(folder, dense, **SETTINGS)
-        self.plan, self.volume = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), job.config.handoff.dir
+        self.plan, self.volume = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), job.handoff.dir
         self.documents = [
             request.input_ids for request in self.plan.state_requests(0) if not request.key.startswith("held")
         ]

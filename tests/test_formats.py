@@ -9,11 +9,12 @@ import torch
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, random_drafter, small_spec
 from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.architectures.dspark import DSpark
-from draftline.drafter.formats import format_for, read_spec, to_config
+from draftline.drafter.formats import format_for, to_config
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, save_drafter
 from draftline.errors import BadInput
+from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 

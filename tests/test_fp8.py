@@ -97,7 +97,7 @@ def test_faulty_fp8_falls_back_and_says_why(checked, monkeypatch, spoil, reason)
     [({}, True), ({"drafter": {"vocab_size": 300}}, False), ({"train": {"step": "plain"}}, False)],
 )
 def test_fp8_is_the_default_on_a_gpu_where_the_step_allows(tmp_path, dense, sections, expected):
-    assert small_job(tmp_path, dense, run={"device": "cuda"}, **sections).config.train.fp8 is expected
+    assert small_job(tmp_path, dense, run={"device": "cuda"}, **sections).train.fp8 is expected
 
 
 @pytest.mark.parametrize("architecture", [90, 120])

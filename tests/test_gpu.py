@@ -35,15 +35,14 @@ from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter import fp8, head
 from draftline.drafter.architectures import architecture_class
-from draftline.drafter.formats import read_spec
 from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.shape import LayerAttention
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.launch.admission import admit
 from draftline.launch.doctor.memory import trainer_bytes
+from draftline.runs.drafters import read_spec
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
@@ -185,7 +184,7 @@ def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path
     assert "Training in FP8." in draftline("run", config).stdout
     job = admit(load_config(config), "own")[0]
     plan, cpu = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), torch.device("cpu")
-    model, spec = TargetModel(target, cpu, torch.float32), DrafterSpec.of(job.config, target)
+    model, spec = TargetModel(target, cpu, torch.float32), job.spec
     torch.manual_seed(0)
     with torch.device("cuda"):
         step = Step(Drafter(spec), load_shared(target, torch.device("cuda"), torch.float32), Objective())
@@ -199,7 +198,7 @@ def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path
         (loss := step(pack).loss / pack.labelled.sum()).backward()
         losses.append(loss.item())
         torch.nn.utils.clip_grad_norm_(step.parameters(), 1.0)
-        adamw.param_groups[0]["lr"] = learning_rate(job.config.train, number, plan.steps)
+        adamw.param_groups[0]["lr"] = learning_rate(job.train, number, plan.steps)
         adamw.step()
     ours = [line["loss"] for line in read_metrics(job.folder.path)]
     print(np.round([ours, losses], 3))

@@ -14,12 +14,11 @@ from safetensors.torch import save_file
 import targets
 from commands import draftline, read_metrics, read_status, write_config, write_rows
 from draftline.config import load_config
-from draftline.drafter.formats import read_spec
 from draftline.drafter.modules import build_drafter
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.store import Contents, write_drafter
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.runs.drafters import read_spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -52,7 +51,7 @@ def save_starting_drafter(folder, model):
     """Saves an untrained DFlash drafter of the published one's shape. Returns the target."""
     settings = [f"target.model={model}", "drafter.init=null", "drafter.architecture=null", "data.files=[sample:code]"]
     job = resolve(load_config(REFERENCE_CONFIG, [*settings, "server.gpus=null"]), Placement(("0",), ("0",)))
-    spec = DrafterSpec.of(job.config, job.target)
+    spec = job.spec
     with torch.device("cuda"):
         write_drafter(folder, Contents(spec, build_drafter(spec).bfloat16().state_dict()), job.target)
     return job.target

@@ -14,7 +14,6 @@ from drafters import relative_error
 from draftline.data.prepare import prepare_corpus
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.errors import RunFailed
 from draftline.hidden_states.files import StateShape, quantize_file, read_rows, read_states, write_states
@@ -100,9 +99,9 @@ def test_fp8_states_keep_small_tokens_beside_huge_ones_and_the_last_layer_whole(
 
 
 def with_all_states(job):
-    plan, spec = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), DrafterSpec.of(job.config, job.target)
-    job.config.handoff.dir.mkdir()
-    volume = Volume(job.config.handoff.dir, 5)
+    plan, spec = DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]), job.spec
+    job.handoff.dir.mkdir()
+    volume = Volume(job.handoff.dir, 5)
     for request in plan.state_requests(0):
         states = torch.randn(len(request.input_ids), len(job.served_layers), spec.hidden_size)
         write_states(volume.folder / "file", request.input_ids, states)

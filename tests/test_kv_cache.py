@@ -54,7 +54,7 @@ def test_vllm_accepts_the_arguments_and_starts_with_the_modelled_cache_and_with_
     readings = json.loads(must(*command, env=vllm_engine.environment(jobs[0], os.environ)).splitlines()[-1])
     for job, reading in zip(jobs, readings, strict=True):
         enough, too_little = reading.pop("capacities")
-        assert (enough > job.config.data.max_tokens, too_little) == (True, None)
+        assert (enough > job.data.max_tokens, too_little) == (True, None)
     assert readings[0] == {
         "layers": [2, 17, 32, 47, 62, 64],
         "tensor_parallel": 2,

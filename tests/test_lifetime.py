@@ -164,15 +164,13 @@ def test_a_paired_server_loads_nothing_for_a_trainer_that_refuses_its_job(tmp_pa
 @pytest.mark.slow
 def test_a_paired_server_writes_text_first_and_then_serves_states_on_the_same_port(tmp_path, dense):
     job = small_job(tmp_path, dense, server={"port": free_port()})
-    volume = job.config.handoff.dir
+    volume = job.handoff.dir
     for folder in (volume, job.folder.log("server").parent):
         folder.mkdir(parents=True)
-    job.folder.write_config(job.config)
-    job.folder.start_config.write_text(job.folder.config.read_text())
     container = threading.Thread(target=serve_paired, args=[volume])
     with LivenessLock(volume, "trainer").held():
         container.start()
-        text, source = PairedServer(job, (), {"server.text_only": True}), PairedServer(job)
+        text, source = PairedServer(job.with_values({"server.text_only": True})), PairedServer(job)
         text.wait_until_ready(lambda: None)
         assert len(text.clients[0].generate([5, 6, 7], 4)[0]) == 4
         text.stop()

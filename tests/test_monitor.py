@@ -25,6 +25,7 @@ from commands import (
     read_metrics,
     read_status,
     small_job,
+    some_settings,
     started,
     wait_until,
     write_config,
@@ -95,7 +96,9 @@ def made_up_run(path, steps=50, **status):
 def save_best(folder, step, data=""):
     folder.checkpoint(step).mkdir(parents=True)
     score = folder.metrics.validations()[step]["acceptance_length"]
-    Manifest(step=step, data_fingerprint=data, settings={}, acceptance_length=score).write(folder.checkpoint(step))
+    Manifest(step=step, data_fingerprint=data, settings=some_settings().flat(), acceptance_length=score).write(
+        folder.checkpoint(step)
+    )
 
 
 def beat(folder, age=0):
@@ -339,7 +342,7 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
 def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_run(tmp_path, dense, browser):
     job = small_job(tmp_path, dense)
     folder, other = made_up_run(job.folder.path, steps=300, acceptance_length=3), made_up_run(tmp_path / "<b>other")
-    folder.write_config(job.config)
+    folder.write_config(job.settings, job.chosen)
     save_best(folder, 275)
     folder.log("run").write_text("The first line\n")
     with folder.owned(), monitoring(folder, other) as url, opened(browser, url) as page:

@@ -116,7 +116,7 @@ def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(t
     job = small_job(tmp_path, dense, data={"files": [str(theirs)], "max_samples": None})
     corpus, ours = prepare_corpus(job, None, lambda _: None)[0], OfflineStore(job, theirs)
     ours.check_holds(corpus[i].input_ids for i in range(3))
-    job.config.handoff.dir.mkdir()
+    job.handoff.dir.mkdir()
     got, expected = (
         load_file(ours.request_states(corpus[1].input_ids.tolist())),
         load_file(states_file(extracted, 2)),

@@ -91,7 +91,7 @@ def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fa
     with pytest.raises(ServerFault, match=re.escape(diagnosis)) as failure:
         check_servers(real, lambda *_: spoil_states(lambda states: change(states, every)))
     assert all(way in str(failure.value) for way in ("VLLM_USE_V2_MODEL_RUNNER", "server.engine=transformers"))
-    assert not list(real[2].config.handoff.dir.iterdir())
+    assert not list(real[2].handoff.dir.iterdir())
 
 
 @pytest.mark.slow
@@ -118,7 +118,7 @@ def test_a_server_that_batches_is_checked_past_the_window_and_under_load(real, m
     hybrid = replace(job, target=replace(job.target, hybrid=True))
     with pytest.raises(ServerFault, match=r"(?s)in a full batch .* being token 40.*--gdn-prefill-backend=triton"):
         check_servers(real, lambda number, _: second_chunk if number == 7 else None, hybrid)
-    assert not list(job.config.handoff.dir.iterdir())
+    assert not list(job.handoff.dir.iterdir())
 
 
 @pytest.mark.slow

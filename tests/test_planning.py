@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from commands import small_config, small_job
+from commands import small_config, small_job, small_request
 from drafters import FULL, random_drafter, random_examples, small_spec
 from draftline.config import parse_config
 from draftline.data.prepare import prepare_corpus
@@ -77,7 +77,7 @@ def write_run(job, steps, shared=False, **more):
     folder, serving, served = job.folder, 0.0, 0
     folder.path.mkdir(parents=True)
     folder.start()
-    folder.write_config(job.config)
+    folder.write_config(job.settings, job.chosen)
     folder.status.update(state=folder.status.read().state.DONE, shared_device=shared, startup_seconds=30)
     for step in range(1, steps + 1):
         busy, cold = step <= 8, 50 * (step == 1 and not shared)
@@ -111,22 +111,23 @@ def test_rates_are_of_the_steps_after_warm_up(tmp_path, dense):
 
 def test_too_few_steps_or_no_run_or_another_target_s_are_refused(tmp_path, dense, hybrid, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    job = small_job(tmp_path, dense)
+    job, config = small_job(tmp_path, dense), small_request(tmp_path, dense)
     with pytest.raises(BadInput, match="No run of"):
-        plan(job.config, None)
+        plan(config, None)
     write_run(job, 13)
     with pytest.raises(BadInput, match="too few steps to plan from: 9 after warm-up, and 10 are needed"):
-        plan(job.config, None)
+        plan(config, None)
     other = write_run(small_job(tmp_path / "runs", hybrid), 20)
     with pytest.raises(BadInput, match="says nothing of"):
-        plan(job.config, other.path)
+        plan(config, other.path)
 
 
 def test_a_plan_counts_the_job_s_own_steps_from_the_newest_run_of_its_target(tmp_path, dense, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = write_run(small_job(tmp_path / "runs", dense), 20, shared=True)
+    config = small_request(tmp_path, dense, data={"max_samples": None}, train={"passes": 6})
     job = small_job(tmp_path, dense, data={"max_samples": None}, train={"passes": 6})
-    advice = plan(job.config, None)
+    advice = plan(config, None)
     assert advice.measured.folder == folder
     assert advice.configured.steps == pytest.approx(
         DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]).steps, rel=0.03

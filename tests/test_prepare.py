@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from reading import MERGING_TEMPLATE, marked, regenerating
 
 import targets
-from commands import small_job, write_rows
+from commands import save_manifest, small_job, write_rows
 from draftline.config import parse_config
 from draftline.config.schema import Source
 from draftline.data import prepare as preparing
@@ -25,19 +25,12 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
-from draftline.runs.folder import Manifest
 
 SAMPLES = ["sample:instructions", "sample:code", "sample:tools"]
 
 
 def pairs(name, count):
     return [{"prompt": f"{name} {n}", "response": f"It is {n}."} for n in range(count)]
-
-
-def save_manifest(job, fingerprint, settings=None):
-    job.folder.checkpoint(1).mkdir(parents=True)
-    manifest = Manifest(step=1, data_fingerprint=fingerprint, settings=settings or {})
-    (job.folder.checkpoint(1) / "manifest.json").write_text(manifest.model_dump_json())
 
 
 @pytest.fixture
@@ -77,7 +70,7 @@ def test_a_folder_a_glob_and_a_hub_data_set_give_the_files_own_rows(tmp_path, pr
     (tmp_path / "set/README.md").write_text(card)
     (tmp_path / "set/.DS_Store").write_bytes(b"\0")
     hub = {"hub": str(tmp_path / "set"), "config": "small", "split": "sft"}  # `datasets` reads a folder as a repository
-    data = small_job(tmp_path, hybrid, data={"files": [hub]}).config.data
+    data = small_job(tmp_path, hybrid, data={"files": [hub]}).data
     assert not is_here(data)
     assert (
         len(
@@ -153,12 +146,8 @@ def test_several_processes_give_the_same_corpus(tmp_path, prepared, monkeypatch)
     assert (together.fingerprint, together.sources) == (alone.fingerprint, alone.sources)
 
 
-def test_a_run_that_began_before_duplicates_were_removed_gets_the_data_that_it_had(tmp_path, prepared, hybrid):
+def test_the_shipped_samples_keep_their_fingerprint(prepared):
     assert prepared(*SAMPLES, max_samples=100)[1].fingerprint.startswith("dd1114cb0bcf5f0b")  # as version 0.1 gave
-    job = small_job(tmp_path, hybrid)
-    settings = {key: value for key, value in job.config.flat().items() if key != "data.deduplicate"}
-    save_manifest(job, "", settings)
-    assert (job.config.data.deduplicate, small_job(tmp_path, hybrid).config.data.deduplicate) == (True, False)
 
 
 def growing_log(exchanges):
@@ -225,7 +214,7 @@ def test_a_few_long_rows_use_several_processes(tmp_path, prepared, monkeypatch):
 def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(tmp_path, hybrid, regenerate):
     path = write_rows(tmp_path / "rows", pairs("a", 3))
     job = small_job(tmp_path, hybrid, data={"files": [str(path)], "regenerate": regenerate})
-    data = job.config.data
+    data = job.data
 
     def folder():
         return prepare_corpus(job, regenerating(tmp_path, hybrid, lambda *_: [7, 8]), lambda _: None)[0].folder
@@ -236,7 +225,7 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
     parts += [[(1, None, None, {})], False, None, True, data.max_bad_share, 512]
     old = folder().rename(data.cache_dir / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24])
     assert (folder() == old) == regenerate
-    save_manifest(job, preparing.digest(old / "documents.arrow"))
+    save_manifest(job, data_fingerprint=preparing.digest(old / "documents.arrow"))
     assert folder() == old
 
 
@@ -245,6 +234,6 @@ def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(t
     job = small_job(tmp_path, target, data={"files": ["sample:tools"], "max_tokens": 2000})
     now = prepare_corpus(job, None, lambda _: None)[1]
     released = "a0058cfaa21fee76feb280211be5356b6f6dbdb8441de3d41b828756feafb391"  # what the first reader prepared
-    save_manifest(job, released)
+    save_manifest(job, data_fingerprint=released)
     resumed = prepare_corpus(job, None, lambda _: None)[1]
     assert (resumed.fingerprint, resumed.documents > now.documents) == (released, True)

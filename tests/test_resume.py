@@ -13,6 +13,7 @@ from commands import (
     kill_outright,
     read_metrics,
     read_status,
+    some_settings,
     started,
     wait_until,
     write_config,
@@ -70,14 +71,14 @@ def test_killed_and_started_again_it_ends_with_the_same_bits(tmp_path, undisturb
     assert not list(run.glob("checkpoints/.*"))
 
 
-def save(folder, step, score=None, checksums=True):
+def save(folder, step, score=None):
     (path := folder.checkpoint(step)).mkdir(parents=True)
     save_file({"weight/w": torch.ones(64)}, part := path / "part-0.safetensors")
-    sums = {part.name: checksum(part)} if checksums else {}
+    sums = {part.name: checksum(part)}
     manifest = Manifest(
-        step=step, data_fingerprint="", settings={"train.workers": 1}, acceptance_length=score, checksums=sums
+        step=step, data_fingerprint="", settings=some_settings().flat(), acceptance_length=score, checksums=sums
     )
-    (path / "manifest.json").write_text(manifest.model_dump_json(exclude_defaults=True))
+    manifest.write(path)
     return path
 
 
@@ -91,11 +92,10 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("checksums", [True, False])
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_a_damaged_checkpoint_is_set_aside_loudly_unless_it_is_the_only_one(tmp_path, kind, checksums):
+def test_a_damaged_checkpoint_is_set_aside_loudly_unless_it_is_the_only_one(tmp_path, kind):
     folder, said = RunFolder(tmp_path), []
-    first, second = (save(folder, step, checksums=checksums) for step in (1, 2))
+    first, second = (save(folder, step) for step in (1, 2))
     DAMAGE[kind](second)
     assert last_whole_checkpoint(folder, said.append).step == 1
     assert "is damaged" in said[0]

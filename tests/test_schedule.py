@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftline.config.schema import TrainConfig
+from commands import some_settings
 from draftline.data.schedule import Schedule
 from draftline.train.loop import learning_rate
 
@@ -70,13 +70,15 @@ def test_max_steps_cuts_the_order_and_does_not_change_it():
 
 
 def test_the_learning_rate_warms_up_and_follows_a_cosine():
-    rates = [learning_rate(TrainConfig(lr=1.0, warmup_share=0.04), step, 99) for step in range(1, 100)]
+    rates = [
+        learning_rate(some_settings(train={"lr": 1.0, "warmup_share": 0.04}).train, step, 99) for step in range(1, 100)
+    ]
     assert rates[:4] == [0.25, 0.5, 0.75, 1.0]
     assert rates[51] == pytest.approx(0.5)
     assert 0 < rates[-1] < 0.001
 
 
 def test_the_linear_schedule_falls_in_equal_steps_to_zero_after_the_last():
-    config = TrainConfig(lr=1.0, warmup_share=0.25, schedule="linear")
+    config = some_settings(train={"lr": 1.0, "warmup_share": 0.25, "schedule": "linear"}).train
     rates = [learning_rate(config, step, 8) for step in range(1, 10)]
     assert rates == pytest.approx([1 / 2, *(sevenths / 7 for sevenths in range(7, -1, -1))])

@@ -14,12 +14,11 @@ from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.drafter.architectures.dflash import DFlash
-from draftline.drafter.formats import read_spec, to_config
+from draftline.drafter.formats import to_config
 from draftline.drafter.head import FusedHead, PlainHead, loss_kernel
 from draftline.drafter.losses import LOSSES, Loss
 from draftline.drafter.modules import MODULES, build_drafter
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, write_drafter
 from draftline.errors import BadInput
@@ -30,6 +29,7 @@ from draftline.hidden_states import sources
 from draftline.launch.doctor.memory import trainer_bytes
 from draftline.launch.summary import serve_command
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
+from draftline.runs.drafters import read_spec
 from draftline.target.shared import load_shared
 from toy_architecture import Toy, ToyDrafter
 
@@ -60,8 +60,8 @@ def job(tmp_path, dense, monkeypatch):
 @pytest.fixture
 def step(job):
     torch.manual_seed(0)
-    drafter = build_drafter(DrafterSpec.of(job.config, job.target))
-    return Step(drafter, load_shared(job.target, CPU, torch.float32), Objective(job.config.train.loss))
+    drafter = build_drafter(job.spec)
+    return Step(drafter, load_shared(job.target, CPU, torch.float32), Objective(job.train.loss))
 
 
 @pytest.mark.parametrize("form", ["speculators", "z-lab"])
@@ -74,7 +74,7 @@ def test_a_new_architecture_is_stored_read_back_evaluated_and_warm_started(tmp_p
     assert read_spec(str(folder), job.target) == spec
     assert len(compare(folder, dense, "sample:code", Options(6, 2))[0].by_position) == 4
     warm = small_job(tmp_path, dense, drafter={"init": str(folder)})
-    assert DrafterSpec.of(warm.config, warm.target) == spec
+    assert warm.spec == spec
     assert '"method": "toy_method"' in " ".join(serve_command(job))
 
 
@@ -131,7 +131,7 @@ def test_under_deepspeed_a_new_optimizer_gives_each_group_its_rate_and_stores_it
     plain(pack).loss.backward()
     join_workers(CPU, 0, 1, f"file://{tmp_path}/meet", 60)
     try:
-        engine = ZeroEngine(step, job.config.train)
+        engine = ZeroEngine(step, job.train)
         engine.warm_up(packer.blank(torch.float32))
         engine.update([pack], slots=1, lr=0.01)
         state = dict(engine.gather_state())

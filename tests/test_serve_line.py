@@ -52,7 +52,7 @@ def test_vllm_reads_the_schedule_as_the_best_length_for_each_load(speed_ups, tok
 def test_a_line_that_was_slower_under_load_gives_way_to_a_fixed_length_that_never_was():
     def advised(line, **by_tokens):
         setup = Mock(drafters={"d": 16}, serving_arguments=lambda arm: [str(arm.tokens), *arm.options])
-        setup.job.config.bench.concurrency = (1, 8, 32)
+        setup.job.bench.concurrency = (1, 8, 32)
         results = {Arm("dflash", int(k[1:]), "d"): dict(zip((1, 8, 32), v, strict=True)) for k, v in by_tokens.items()}
         advice = _advice(setup, results, lambda _: dict(zip((1, 8, 32), line, strict=True)))
         return advice.command[2:], advice.pays_up_to

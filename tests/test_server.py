@@ -36,12 +36,12 @@ KV_MEMORY = {"dense": "12M", "hybrid": "24M"}  # a hybrid would need 130M if eac
 class Served:
     def __init__(self, job, process, log):
         self.job, self.process, self.log = job, process, log
-        self.client, self.volume = Client(job.server_url, 120), Volume(job.config.handoff.dir, 120)
+        self.client, self.volume = Client(job.server_urls[0], 120), Volume(job.handoff.dir, 120)
         self.reference = AutoModelForCausalLM.from_pretrained(job.target.name, dtype=torch.float32)
 
     def states(self, key, ids):
         self.volume.publish(self.volume.await_file(self.client.request_states(ids.tolist())), str(key))
-        shape = StateShape(len(self.job.served_layers), 128, getattr(torch, self.job.config.server.dtype))
+        shape = StateShape(len(self.job.served_layers), 128, getattr(torch, self.job.server.dtype))
         states = read_states(self.volume.wait_for(str(key)), ids, shape)
         self.volume.delete(str(key))
         return states
@@ -66,7 +66,7 @@ def served(request, tmp_path_factory):
     taps = [3, 0, 5] if model == "dense" else [1, 3, 4]  # out of order, and with the dense model's last layer
     job = small_job(folder, request.getfixturevalue(model), server=server, target={"layers": taps})
     job.folder.path.mkdir()
-    job.folder.write_config(job.config)
+    job.folder.write_config(job.settings, job.chosen)
     log = folder / "server.log"
     with started("serve", job.folder.config, log=log) as process:
         server = Served(job, process, log)
@@ -81,7 +81,7 @@ def test_states_match_transformers(served):
     job, rng = served.job, np.random.default_rng(0)
     lengths = [MAX_TOKENS, 1, 2, CHUNK, CHUNK + 1, MAX_TOKENS, *rng.integers(100, MAX_TOKENS, 30)]
     documents = [rng.integers(4, targets.VOCAB, length) for length in lengths]
-    if job.config.server.engine == "vllm":
+    if job.server.engine == "vllm":
         capacity = int(re.search(r"KV cache size: ([\d,]+) tokens", served.log.read_text())[1].replace(",", ""))
         assert sum(lengths) > 2 * capacity, "the cache's blocks must be used again"
         block_bytes, blocks = cache_blocks(job, length := max_model_len(job))
@@ -91,7 +91,7 @@ def test_states_match_transformers(served):
 
     shared = load_shared(job.target, torch.device("cpu"), torch.float32)
     # bf16's error on a hybrid is up to 0.05, and a neighbouring layer is 0.29 or more away.
-    limit = 1e-4 if job.config.server.dtype == "float32" else 0.08
+    limit = 1e-4 if job.server.dtype == "float32" else 0.08
     for ids, states in zip(documents, results, strict=True):
         with torch.no_grad():
             expected = served.reference(torch.from_numpy(ids)[None], output_hidden_states=True).hidden_states
@@ -105,7 +105,7 @@ def test_the_parity_check_passes_and_fills_vllm_s_batches(served):
     cpu = torch.device("cpu")
     check = ParityCheck.of(served.job, list(range(10, 110)), cpu, lambda _: None)
     result = check.check_servers([served.client], load_shared(served.job.target, cpu, torch.float32))
-    if served.job.config.server.engine == "vllm":
+    if served.job.server.engine == "vllm":
         assert re.match(rf"The states of {MAX_TOKENS} tokens match .* alone and in a batch of 8 requests", result)
     else:
         assert result.startswith("The states of 100 tokens match")
@@ -120,7 +120,7 @@ def test_generated_text_is_the_target_s_own(served):
         logits = served.reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
     shortfall = logits.max(-1).values - logits[range(len(tokens)), tokens]
     assert len(tokens) == 12
-    assert shortfall.max() <= (1e-5 if served.job.config.server.dtype == "float32" else 0.05)
+    assert shortfall.max() <= (1e-5 if served.job.server.dtype == "float32" else 0.05)
     assert not list(served.volume.folder.iterdir())
 
 
@@ -128,7 +128,7 @@ def test_bad_requests_are_refused_and_the_server_lives_on(served):
     for ids in ([5] * 2 * MAX_TOKENS, [5, 10**6]):
         with pytest.raises(RunFailed, match="answered 400"):
             served.client.request_states(ids)
-    assert httpx.post(f"{served.job.server_url}/v1/completions", json={"prompt": []}).is_client_error
+    assert httpx.post(f"{served.job.server_urls[0]}/v1/completions", json={"prompt": []}).is_client_error
     served.client.check_model(served.job.target.name)
     with pytest.raises(BadInput, match=r"target\.model is other/model"):
         served.client.check_model("other/model")
@@ -138,7 +138,7 @@ def test_bad_requests_are_refused_and_the_server_lives_on(served):
 def test_it_listens_on_loopback(served):
     family = [served.process, *served.process.children(recursive=True)]
     listening = {c.laddr for process in family for c in process.net_connections() if c.status == "LISTEN"}
-    assert {address.ip for address in listening if address.port == served.job.port} == {"127.0.0.1"}
+    assert {address.ip for address in listening if address.port == served.job.server.port} == {"127.0.0.1"}
 
 
 def test_batches_are_cut_by_padded_tokens_and_by_kind():

@@ -94,7 +94,7 @@ def laid_out(tmp_path, dense, monkeypatch):
 )
 def test_replicas_and_tensor_parallelism_take_up_the_server_s_gpus(laid_out, server, expected):
     job = laid_out(**server)
-    assert (job.config.server.replicas, job.config.server.tensor_parallel, job.config.train.workers) == expected
+    assert (job.server.replicas, job.server.tensor_parallel, job.train.workers) == expected
     assert job.server_urls == tuple(f"http://127.0.0.1:{8000 + i}" for i in range(expected[0]))
 
 
@@ -115,7 +115,7 @@ def test_a_layout_that_can_t_be_is_refused(laid_out, server, message):
 
 def test_with_servers_elsewhere_the_trainer_has_every_gpu(laid_out):
     job = laid_out(urls=["http://a:1/v1/", "http://b:2"])
-    assert (job.config.train.workers, job.server_urls) == (8, ("http://a:1", "http://b:2"))
+    assert (job.train.workers, job.server_urls) == (8, ("http://a:1", "http://b:2"))
 
 
 @pytest.mark.slow
@@ -152,7 +152,7 @@ def test_two_replicas_feed_a_run_on_fp8_states_and_it_outlives_one(tmp_path, den
     assert not psutil.wait_procs(replicas, timeout=10)[1]
 
     run, job = tmp_path / "run", resolve(load_config(config), Placement((), ()))
-    assert read_metrics(run)[-1]["target_tokens"] * job.bytes_per_token > job.config.handoff.quota
+    assert read_metrics(run)[-1]["target_tokens"] * job.bytes_per_token > job.handoff.quota
     before, *_, after = (line["validation_loss"] for line in read_metrics(run, "validation_loss"))
     assert after < before
     assert all(words in output for words in ("tokens/s while it has work", "useful TFLOP/s", "of the time"))

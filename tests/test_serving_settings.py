@@ -13,7 +13,6 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
-from draftline.drafter.formats import read_serving_settings
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import save_drafter
@@ -21,6 +20,7 @@ from draftline.errors import BadInput
 from draftline.evaluation.results import Attempt, Evaluation, Options, Trial
 from draftline.extraction import vllm_engine
 from draftline.launch.summary import serve_command
+from draftline.runs.drafters import read_serving_settings
 from draftline.target.config import default_mask_token, read_target
 from draftline.target.decoding import choose
 from draftline.target.shared import load_shared
@@ -61,14 +61,14 @@ def test_the_serve_line_the_server_the_benchmark_and_the_drafter_get_the_same_se
     assert json.loads(flags["--default-chat-template-kwargs"]) == {"greeting": "Hi.", "enable_thinking": False}
     assert json.loads(flags["--override-generation-config"]) == {"temperature": 0.7, "top_p": 1, "top_k": 20}
     assert "--revision=v2" in vllm_engine.arguments(job)
-    assert job.config.bench.temperature == 0.7
+    assert job.bench.temperature == 0.7
     save_drafter(tmp_path / "drafter", step, job.target, serving=job.serving)
     assert read_serving_settings(str(tmp_path / "drafter")).model_dump() == job.serving.model_dump()
 
 
 def test_thinking_is_given_once(tmp_path, dense):
     target = {"template_kwargs": {"enable_thinking": False}}
-    assert small_job(tmp_path, dense, target=target).config.data.thinking is False
+    assert small_job(tmp_path, dense, target=target).data.thinking is False
     with pytest.raises(BadInput, match="disagree"):
         small_job(tmp_path, dense, target=target, data={"thinking": True})
 

@@ -16,12 +16,12 @@ from drafters import FULL, random_drafter, random_examples, small_spec
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.architectures.dspark import DSpark
-from draftline.drafter.formats import read_spec
 from draftline.drafter.model import Drafted
 from draftline.drafter.pack import Packer
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, save_drafter
+from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftline.config.schema import DataConfig
+from commands import some_settings
 from draftline.data.conversation import Document
 from draftline.data.corpus import MAIN, REPLAY, Corpus, Split, write_corpus
 from draftline.data.split import split_corpus
@@ -29,7 +29,9 @@ def corpus_of(tmp_path_factory):
 
 def trained_on(corpus, seed=0, **settings):
     return set(
-        corpus.groups[split_corpus(corpus, DataConfig(**{"split": "content"} | settings), seed).training].tolist()
+        corpus.groups[
+            split_corpus(corpus, some_settings(data=dict(**{"split": "content"} | settings)).data, seed).training
+        ].tolist()
     )
 
 
@@ -43,7 +45,9 @@ def test_adding_data_never_holds_out_what_was_trained_on(corpus_of, before, adde
 
 def test_the_verdict_gets_held_out_conversations_that_did_not_choose_the_best_step(corpus_of):
     corpus = corpus_of(HASHES * 2)  # Each conversation has two documents.
-    split = split_corpus(corpus, DataConfig(split="content", validation_tokens=400, comparison_tokens=1000), 0)
+    split = split_corpus(
+        corpus, some_settings(data={"split": "content", "validation_tokens": 400, "comparison_tokens": 1000}).data, 0
+    )
     training, validation, verdict = (
         set(corpus.groups[part]) for part in (split.training, split.validation, split.comparison[MAIN])
     )
@@ -56,7 +60,7 @@ def test_the_verdict_gets_held_out_conversations_that_did_not_choose_the_best_st
 def test_a_larger_share_gives_the_verdict_nothing_that_the_start_was_trained_on(corpus_of, count, cap):
     old = HASHES[:count]
     known = sorted(trained_on(corpus_of(old)))
-    data = DataConfig(split="content", validation_share=0.5, validation_tokens=cap)
+    data = some_settings(data={"split": "content", "validation_share": 0.5, "validation_tokens": cap}).data
     for corpus, name in ((corpus_of(old), MAIN), (corpus_of(HASHES[1000:], {REPLAY: old}), REPLAY)):
         plain, split = split_corpus(corpus, data, 0), split_corpus(corpus, data, 0, known)
         judged = set(corpus.groups[split.comparison[name]].tolist())
@@ -66,7 +70,7 @@ def test_a_larger_share_gives_the_verdict_nothing_that_the_start_was_trained_on(
 
 def test_a_set_that_the_start_was_wholly_trained_on_is_too_small_for_an_outcome(corpus_of):
     corpus = corpus_of(HASHES[:400], {"mine.jsonl": HASHES[400:450]})
-    sets = split_corpus(corpus, DataConfig(split="content"), 0, HASHES[:450]).comparison
+    sets = split_corpus(corpus, some_settings(data={"split": "content"}).data, 0, HASHES[:450]).comparison
     assert {name: len(part) for name, part in sets.items()} == {MAIN: 1, "mine.jsonl": 1}
 
 
@@ -74,7 +78,7 @@ def test_validation_files_are_never_trained_on_and_replayed_data_is_split_alike(
     own, replayed, listed = HASHES[:200], HASHES[200:600], HASHES[190:210]
     corpus = corpus_of(own, {"mine.jsonl": listed, REPLAY: replayed})
     assert trained_on(corpus) == trained_on(corpus_of(own + replayed)) - set(listed)
-    others = split_corpus(corpus, DataConfig(split="content"), 0).other_validation
+    others = split_corpus(corpus, some_settings(data={"split": "content"}).data, 0).other_validation
     assert set(corpus.groups[others["mine.jsonl"]].tolist()) == set(listed)
     assert set(corpus.groups[others[REPLAY]].tolist()) == set(replayed) - trained_on(corpus_of(own + replayed))
     with pytest.raises(BadInput, match=r"also in data\.validation_files"):
@@ -84,7 +88,7 @@ def test_validation_files_are_never_trained_on_and_replayed_data_is_split_alike(
 def test_a_warm_start_names_the_data_whose_scores_are_too_high_and_says_why_replay_falls_short():
     corpus = SimpleNamespace(groups=np.arange(40), parts={MAIN: np.arange(30), REPLAY: np.arange(30, 40)})
     split = Split(np.r_[10:35], np.arange(10), comparison={MAIN: np.arange(10)})
-    job = SimpleNamespace(config=SimpleNamespace(data=DataConfig(replay_share=0.8)))
+    job = some_settings(data={"replay_share": 0.8})
     known, replay = _warm_start_notes(SimpleNamespace(corpus=corpus, split=split, job=job, known_to_start=np.r_[30:38]))
     assert "trained on 3 of the held-out conversations of replayed data." in known
     assert "Replay gives 20% of the training documents, for a data.replay_share of 0.8. The old data is too" in replay

@@ -22,11 +22,11 @@ from commands import (
 )
 from drafters import save_random_drafter
 from draftline import api
-from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.drafter.store import load_drafter
 from draftline.evaluation import table
 from draftline.monitor.status import show_status
 from draftline.runs.checkpoints import Manifest
+from draftline.runs.drafters import first_serving_settings, read_spec
 from draftline.runs.folder import RunFolder
 from draftline.target.config import read_target
 
@@ -52,7 +52,7 @@ def test_a_warm_start_survives_a_kill_in_each_stage_and_ends_with_a_verdict(tmp_
     }
     earlier = small_job(tmp_path / "earlier", model, data={"files": [files["old"]], "regenerate": True})
     save_random_drafter(earlier.folder.drafter, earlier.target)
-    earlier.folder.write_config(earlier.config)
+    earlier.folder.write_config(earlier.settings, earlier.chosen)
     data = {"files": [files["new"]], "validation_files": [files["mine"]], "max_samples": None, "regenerate": True}
     data |= {"max_new_tokens": 16, "temperature": 0.3, "top_k": 2, "validation_share": 0.5, "validation_tokens": 600}
     data |= {"replay_share": 0.1}

@@ -20,7 +20,6 @@ from draftline.config import load_config
 from draftline.data.prepare import prepare_corpus
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.hidden_states.client import Client
 from draftline.jobs.placement import Placement
@@ -86,7 +85,7 @@ def assert_like(run, other):
 
 
 def test_a_run_equals_a_plain_torch_loop(job, plan, one_worker):
-    cpu, train, spec = torch.device("cpu"), job.config.train, DrafterSpec.of(job.config, job.target)
+    cpu, train, spec = torch.device("cpu"), job.train, job.spec
     model = TargetModel(job.target, cpu, torch.float32)
     torch.manual_seed(0)
     step = Step(Drafter(spec), load_shared(job.target, cpu, torch.float32), Objective())
@@ -118,8 +117,8 @@ def test_the_folder_tells_the_story(job, plan, one_worker):
     validations = read_metrics(one_worker, "acceptance_length")
     assert [line["step"] for line in validations] == [*range(0, plan.steps, 8), plan.steps]
     assert not any("loss" in line for line in validations)
-    assert plan.corpus.lengths.sum() * job.bytes_per_token > job.config.handoff.quota
-    assert not list(job.config.handoff.dir.iterdir())
+    assert plan.corpus.lengths.sum() * job.bytes_per_token > job.handoff.quota
+    assert not list(job.handoff.dir.iterdir())
     assert len({path.stat().st_mode for path in (one_worker / "drafter").iterdir()}) == 1
 
 

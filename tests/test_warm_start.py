@@ -14,24 +14,33 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import targets
-from commands import draftline, read_metrics, small_config, small_job, write_config, write_rows
+from commands import (
+    draftline,
+    read_metrics,
+    save_manifest,
+    small_job,
+    small_request,
+    write_config,
+    write_rows,
+)
 from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
-from draftline.config import load_config, parse_config
+from draftline.config import load_config
 from draftline.data.conversation import Document
 from draftline.data.corpus import REPLAY, Corpus, write_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.drafter.formats import format_for, read_spec
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.estimate import Estimate
+from draftline.drafter.formats import format_for
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
+from draftline.jobs.choices import Choices
+from draftline.jobs.defaults import choose_defaults
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
-from draftline.jobs.warm_start import fill_training_defaults
 from draftline.launch.summary import summary
-from draftline.runs.checkpoints import Manifest
-from draftline.runs.scores import Estimate, SetComparison, Verdict
+from draftline.runs.drafters import read_spec
+from draftline.runs.scores import SetComparison, Verdict
 from draftline.serving.serve_drafter import serve_drafter
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
@@ -48,20 +57,12 @@ def init(tmp_path, dense):
     return save_random_drafter(tmp_path / "init", read_target(str(dense)), **SHAPE)
 
 
-def save_manifest(job, step=4, score=None, without=None):
-    job.folder.checkpoint(step).mkdir(parents=True)
-    settings = {key: value for key, value in job.config.flat().items() if key != without}
-    manifest = Manifest(step=step, data_fingerprint="", settings=settings, acceptance_length=score)
-    (job.folder.checkpoint(step) / "manifest.json").write_text(manifest.model_dump_json())
-    return manifest
-
-
 def test_the_shape_is_the_starting_drafter_s_and_a_resumed_run_no_longer_needs_it(tmp_path, dense, init):
     job = small_job(tmp_path, dense, drafter={"init": init, "layers": None, "block_size": None})
-    assert DrafterSpec.of(job.config, job.target) == small_spec(job.target, **SHAPE)
+    assert job.spec == small_spec(job.target, **SHAPE)
     save_manifest(job)
     shutil.rmtree(init)
-    assert small_job(tmp_path, dense, drafter={"init": init}).config.flat() == job.config.flat()
+    assert small_job(tmp_path, dense, drafter={"init": init}).settings.flat() == job.settings.flat()
 
 
 @pytest.mark.parametrize(
@@ -96,19 +97,15 @@ def test_a_gated_drafter_says_how_to_get_in_and_test_mode_starts_from_scratch(tm
     with pytest.raises(BadInput, match=r"is gated\. Accept its terms .* HF_TOKEN\. Or start from scratch"):
         small_job(tmp_path, dense, drafter={"init": "some/drafter"})
     job = small_job(tmp_path, dense, drafter={"init": "some/drafter", "init_optional": True})
-    assert (job.config.drafter.init, job.notice.startswith("Starting from scratch")) == (None, True)
+    assert (job.drafter.init, job.notice.startswith("Starting from scratch")) == (None, True)
 
 
-def test_a_run_from_scratch_refuses_a_new_init_unless_it_began_when_there_was_none_to_give(tmp_path, dense, init):
-    for without, resumes in ((None, False), ("drafter.init_optional", True)):
-        manifest = save_manifest(small_job(folder := tmp_path / str(resumes), dense), without=without)
-        job = small_job(folder, dense, drafter={"init": init})
-        if resumes:
-            check_settings(job, manifest)
-            assert "began from scratch" in job.notice
-        else:
-            with pytest.raises(BadInput, match=r"drafter\.init was None"):
-                check_settings(job, manifest)
+def test_a_run_from_scratch_refuses_a_new_init_unless_that_is_optional(tmp_path, dense, init):
+    manifest = save_manifest(small_job(tmp_path, dense))
+    check_settings(job := small_job(tmp_path, dense, drafter={"init": init, "init_optional": True}), manifest)
+    assert "began from scratch" in job.notice
+    with pytest.raises(BadInput, match=r"drafter\.init was None"):
+        check_settings(small_job(tmp_path, dense, drafter={"init": init}), manifest)
 
 
 def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_format(tmp_path):
@@ -125,31 +122,33 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_
     (init / "model.safetensors").touch()
     overrides = [f"target.model={targets.save_reference_config(tmp_path / 'target')}", f"drafter.init={init}"]
     job = resolve(load_config(ROOT / "configs/qwen3.6-27b.yaml", overrides), Placement(("0", "1"), ("2",)))
-    assert job.config.drafter.causal == (True, True, True, True, False)
-    assert format_for(DrafterSpec.of(job.config, job.target), job.target) == "z-lab"
-    train = job.config.train
-    assert (job.config.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.6e-5, 2.3e-4)
+    assert job.drafter.causal == (True, True, True, True, False)
+    assert format_for(job.spec, job.target) == "z-lab"
+    train = job.train
+    assert (job.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.6e-5, 2.3e-4)
 
 
 def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
     def recipe(name, train=(), **drafter):
-        train = small_job(tmp_path / name, dense, drafter=drafter, train={"lr": None, **dict(train)}).config.train
+        train = small_job(
+            tmp_path / name, dense, drafter=drafter, train={"optimizer": None, "lr": None, **dict(train)}
+        ).train
         return train.optimizer, train.lr
 
     assert recipe("scratch") == ("muon", 3e-3)
     assert recipe("scratch", {"optimizer": "adamw"}) == ("adamw", 6e-4)
-    assert recipe("scratch", {"lr": 5e-4}) == ("adamw", 5e-4)
+    assert recipe("scratch", {"lr": 5e-4}) == ("muon", 5e-4)
     assert recipe("warm", init=init) == ("adamw", 1e-4)
     save_manifest(small_job(tmp_path / "begun", dense, drafter={"init": init}, train={"lr": 6e-4}))
     assert recipe("begun", init=init) == ("adamw", 6e-4)
-    save_manifest(small_job(tmp_path / "with-muon", dense, train={"lr": None}))
+    save_manifest(small_job(tmp_path / "with-muon", dense, train={"optimizer": None, "lr": None}))
     assert recipe("with-muon", {"lr": 1e-3}) == ("muon", 1e-3)
 
 
 def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_or_begun(tmp_path, dense, init):
     def recipe(name, drafter=(), **train):
         job = small_job(tmp_path / name, dense, drafter=dict(drafter), train={"optimizer": "muon"} | train)
-        return job.config.train.schedule, job.config.train.weight_decay
+        return job.train.schedule, job.train.weight_decay
 
     assert recipe("scratch") == ("linear", 0.1)
     assert recipe("scratch", optimizer="adamw") == recipe("warm", {"init": init}) == ("cosine", 0.01)
@@ -159,37 +158,33 @@ def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_
     assert recipe("begun") == ("cosine", 0.01)
 
 
-def test_a_wider_drafter_gets_a_lower_rate_for_muon(tmp_path, dense):
-    config = parse_config(small_config(tmp_path, dense, train={"lr": None}))
-    target = replace(read_target(str(dense)), hidden_size=5120)
-    assert fill_training_defaults(config, target)[0].train.lr == 1e-3
-
-
-@pytest.mark.parametrize(("width", "rate"), [(64, 1e-4), (576, 1e-4), (5120, 1.1e-5)])
-def test_a_wider_drafter_gets_a_lower_rate_for_a_warm_start(tmp_path, dense, init, width, rate):
-    config = parse_config(small_config(tmp_path, dense, drafter={"init": init}, train={"lr": None}))
-    target = replace(read_target(str(dense)), hidden_size=width)
-    assert fill_training_defaults(config, target)[0].train.lr == rate
+@pytest.mark.parametrize(
+    ("init", "width", "rate"), [(None, 5120, 1e-3), ("some", 64, 1e-4), ("some", 576, 1e-4), ("some", 5120, 1.1e-5)]
+)
+def test_a_wider_drafter_gets_a_lower_rate(tmp_path, dense, init, width, rate):
+    config, values = small_request(tmp_path, dense), Choices({"drafter.init": init})
+    choose_defaults(values, config, replace(read_target(str(dense)), hidden_size=width), Placement((), ()), False)
+    assert values["train.lr"] == rate
 
 
 def test_a_run_s_folder_is_a_start_and_its_data_is_replayed_if_that_is_still_there(tmp_path, dense):
     files = [str(write_rows(tmp_path / name, [{"prompt": "Q", "response": "A"}])) for name in ("kept", "gone", "again")]
     earlier = small_job(tmp_path / "earlier", dense, data={"files": files})
     earlier.folder.path.mkdir(parents=True)
-    earlier.folder.write_config(earlier.config)
+    earlier.folder.write_config(earlier.settings, earlier.chosen)
     sections = {"drafter": {"init": str(earlier.folder.path)}, "data": {"files": files[2:]}}
     with pytest.raises(BadInput, match="neither a drafter nor a checkpoint"):
         small_job(tmp_path, dense, **sections)
     drafter = save_random_drafter(earlier.folder.drafter, earlier.target)
     Path(files[1]).unlink()
     job = small_job(tmp_path, dense, **sections)
-    assert (job.config.drafter.init, job.config.data.replay_files) == (drafter, (files[0],))
-    assert job.config.data.replay_share > 0
+    assert (job.drafter.init, job.settings.flat()["data.replay_files"]) == (drafter, files[:1])
+    assert job.data.replay_share > 0
     assert job.notice.endswith(f"not here: {files[1]}.")
     earlier.folder.status.update(verdict="worse")
     assert ["scored worse" in made.notice for made in (job, small_job(tmp_path, dense, **sections))] == [False, True]
     save_manifest(job)
-    assert small_job(tmp_path, dense, **sections).config.flat() == job.config.flat()
+    assert small_job(tmp_path, dense, **sections).settings.flat() == job.settings.flat()
 
 
 @pytest.mark.parametrize(
@@ -229,7 +224,7 @@ def test_a_worse_drafter_is_not_served(tmp_path, dense):
     scores = SetComparison(conversations=50, start=score, best=score, ratio=Estimate(0.9, (0.8, 0.99)))
     Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores).write(job.folder.verdict)
     with pytest.raises(BadInput, match="scored worse"):
-        serve_drafter(job.config)
+        serve_drafter(small_request(tmp_path, dense))
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from commands import some_settings
 from drafters import random_drafter, random_examples, small_spec
-from draftline.config.schema import TrainConfig
 from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.pack import Packer
 from draftline.drafter.step import Objective, Step
@@ -39,7 +39,7 @@ def main(model, folder, rank, workers):
     packer, examples = Packer(spec, 999, 999), random_examples(target, spec, [30, 20, 40])
     for optimizer in ("adamw", "muon"):
         step = Step(random_drafter(spec), load_shared(target, cpu, torch.float32), Objective())
-        engine = ZeroEngine(step, TrainConfig(optimizer=optimizer, lr=1e-3))
+        engine = ZeroEngine(step, some_settings(train={"optimizer": optimizer, "lr": 1e-3}).train)
         engine.warm_up(packer.blank(torch.float32))
 
         def save(name, engine=engine):

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,18 @@ import yaml
 
 from draftline import config as configs
 from draftline.config import Config, parse_config
-from draftline.config.load import check_not_moved
+from draftline.config.load import as_overrides, check_not_moved
 from draftline.data.corpus import Corpus, Documents, PreparedDocuments
 from draftline.data.split import split_corpus
 from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.evaluation import evaluate as evaluating
 from draftline.evaluation.evaluate import Names
 from draftline.evaluation.results import Evaluation, Options
-from draftline.launch.continuation import as_overrides, continued_config
+from draftline.launch.continuation import continued_config
 from draftline.monitor.compare import Comparison, compare
 from draftline.publishing.export import export
 from draftline.runs.folder import RunFolder
+from draftline.runs.settings import DataSettings
 from draftline.runs.status import State, Status
 from draftline.serving.report import Report as BenchReport
 from draftline.system import node
@@ -64,17 +66,20 @@ __all__ = [
     "status",
 ]
 
-AnyConfig = Config | Path | str  # a config, its file, or the name of a shipped one
+AnyConfig = Config | Mapping[str, Any] | Path | str  # a config, its sections, its file, or the name of a shipped one
 Overrides = Mapping[str, Any] | Sequence[str]  # values by dotted key or by section, or KEY=VALUE as on the command line
 # Each is a user's message, a list of chat messages, or a row in any form that a data file may have.
 Prompts = Iterable[str | Sequence[Mapping[str, Any]] | Mapping[str, Any]]
 
 
 def load_config(path: AnyConfig, overrides: Overrides = ()) -> Config:
-    if not isinstance(path, Config):
-        return configs.load_config(path, _as_arguments(overrides))
-    with _saved(path) as file:
-        return configs.load_config(file, _as_arguments(overrides))
+    if isinstance(path, Config):
+        return parse_config(_sections(path), _as_arguments(overrides))
+    if isinstance(path, Mapping):
+        return parse_config({}, [*_as_arguments(path), *_as_arguments(overrides)])
+    if not isinstance(path, str | PathLike):
+        raise BadInput(f"A config should be a Config, a dict, a path or a shipped config's name; got {path!r:.80}.")
+    return configs.load_config(path, _as_arguments(overrides))
 
 
 def run(config: AnyConfig, overrides: Overrides = (), *, prompts: Prompts | None = None) -> Status:
@@ -101,7 +106,7 @@ def prepare(config: AnyConfig, overrides: Overrides = (), *, prompts: Prompts | 
     config = _configured(config, overrides, prompts)
     folders = json.loads(_command("prepare", config, "--json"))
     corpus = Corpus(Path(folders["folder"]), {name: Path(folder) for name, folder in folders["more"].items()})
-    split = split_corpus(corpus, config.data, config.run.seed)
+    split = split_corpus(corpus, DataSettings(**folders["settings"]), config.run.seed)
     others = {name: Documents(corpus, indices) for name, indices in split.other_validation.items()}
     return PreparedDocuments(Documents(corpus, split.training), Documents(corpus, split.validation), others)
 
@@ -174,7 +179,7 @@ def status(run_dir: Path | str) -> Status:
 def _configured(config: AnyConfig, overrides: Overrides, prompts: Prompts | None, key: str = "data.files") -> Config:
     """Prompts are saved in the run's folder, because a resumed run and a later replay need them again."""
     loaded = load_config(config, overrides)
-    if not isinstance(config, Config):
+    if isinstance(config, str | PathLike):
         check_not_moved(Path(config), loaded)
     if prompts is None:
         return loaded
@@ -213,10 +218,14 @@ def _options(**values: object) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
+def _sections(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_unset=True) | {"recorded": config.recorded.model_dump(mode="json")}
+
+
 @contextmanager
 def _saved(config: Config) -> Iterator[str]:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), file)
+        yaml.safe_dump(_sections(config), file)
         file.flush()
         yield file.name
 

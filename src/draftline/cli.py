@@ -83,7 +83,7 @@ def _run(config: "Config", detached: bool) -> None:
 
     with _stoppable(_RESUMES):
         job, placement = admit(config, "own")
-        doctor(job, placement, verbose=job.config.run.device == "cuda")
+        doctor(job, placement, verbose=job.run.device == "cuda")
         if detached:
             detach(job.folder)
         supervise(job.folder)
@@ -197,7 +197,7 @@ def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = Fals
     """Serve the target's hidden states, until stopped."""
     from draftline.extraction.paired import serve_paired
     from draftline.extraction.serve import serve
-    from draftline.jobs.job import volume_dir
+    from draftline.jobs.defaults import volume_dir
     from draftline.launch.stop import clean_up_killed_run
 
     with suppress(KeyboardInterrupt):
@@ -228,10 +228,11 @@ def prepare(config: ConfigFile, overrides: Overrides = None, as_json: JsonOption
         _stoppable("Any responses that were regenerated are kept."),
         redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
-        data = prepare_only(_load(config, overrides))
+        job, data = prepare_only(_load(config, overrides))
     if as_json:
         more = {name: str(folder) for name, folder in data.corpus.more.items()}
-        print(json.dumps({"folder": str(data.corpus.folder), "more": more, "fingerprint": data.fingerprint}))
+        folders = {"folder": str(data.corpus.folder), "more": more}
+        print(json.dumps(folders | {"fingerprint": data.fingerprint, "settings": job.data.model_dump(mode="json")}))
 
 
 @app.command()
@@ -388,7 +389,7 @@ def serve_drafter(config: ConfigFile, overrides: Overrides = None) -> None:
 def _load(path: Path, overrides: list[str] | None) -> "Config":
     from draftline.config.load import load_for_node
 
-    return load_for_node(path, overrides)
+    return load_for_node(path, overrides or ())
 
 
 @contextmanager

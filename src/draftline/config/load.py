@@ -4,19 +4,18 @@ import difflib
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from draftline.config.schema import Config, Source, TargetConfig
+from draftline import migrations
+from draftline.config.schema import FIXED_DEFAULTS, Config, Source, by_section
 from draftline.errors import BadInput
 from draftline.system.node import gpu_list
-
-SECTIONS = {name: section for name, section in Config(target=TargetConfig(model="any")) if name != "recorded"}
-KEYS = tuple(f"{name}.{key}" for name, section in SECTIONS.items() for key, _ in section)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -27,7 +26,11 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> Config:
-    """`path` may be a shipped config's bare name."""
+    return parse_config(read_values(path), overrides)
+
+
+def read_values(path: Path | str) -> dict[str, Any]:
+    """Returns a config's file as it is written. `path` may be a shipped config's bare name."""
     path = Path(path) if Path(path).is_file() else shipped_configs().get(str(path), Path(path))
     try:
         values = _read_yaml(path.read_bytes(), str(path))
@@ -38,17 +41,20 @@ def load_config(path: Path | str, overrides: Sequence[str] = ()) -> Config:
         values = {}
     if not isinstance(values, dict):
         raise BadInput(f"{path} must hold sections, such as `target: {{model: NAME}}`.")
+    return migrations.run_config(values, path.parent)
+
+
+def parse_config(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _apply(override, values)
-    return parse_config(values)
-
-
-def parse_config(values: dict[str, Any]) -> Config:
     try:
-        return Config.model_validate(values)
+        config = Config.model_validate(values)
     except ValidationError as error:
         problems = [_explain(problem) for problem in error.errors()]
         raise BadInput("\n  ".join(["The config is not valid:", *problems])) from None
+    overridden = tuple(override.partition("=")[0] + "." for override in overrides)
+    chosen = frozenset(key for key in config.recorded.chosen if not f"{key}.".startswith(overridden))
+    return config.model_copy(update={"recorded": config.recorded.model_copy(update={"chosen": chosen})})
 
 
 class _Loader(yaml.SafeLoader):
@@ -107,22 +113,29 @@ def _nearest(key: str, value: Any) -> str:
     if re.match(r"data\.(\w+_)?files\.", key):
         return difflib.get_close_matches(key.rpartition(".")[2], Source.model_fields, n=1, cutoff=0)[0]
     is_section = "." not in key and isinstance(value, dict)
-    known = list(SECTIONS if is_section else KEYS)
+    known = list(by_section(FIXED_DEFAULTS) if is_section else FIXED_DEFAULTS)
     misplaced = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
     return difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
 
 
-def load_for_node(path: Path, overrides: Sequence[str] | None) -> Config:
-    """Loads a config with the GPUs from .env, which override the file and are overridden by the command line."""
-    config = load_config(path, [*_gpu_overrides(), *(overrides or ())])
+def load_for_node(path: Path, overrides: Sequence[str]) -> Config:
+    config = parse_for_node(read_values(path), overrides)
     check_not_moved(path, config)
     return config
+
+
+def parse_for_node(values: dict[str, Any], overrides: Sequence[str]) -> Config:
+    """Takes the GPUs from .env, which override the file and are overridden by the command line."""
+    overridden = {override.partition("=")[0] for override in overrides}
+    from_node = {key: value for key, value in _listed_gpus().items() if key not in overridden}
+    config = parse_config(values, [*as_overrides(from_node), *overrides])
+    return config.with_values({key: config.values()[key] for key in from_node})  # This marks them as not the user's.
 
 
 def check_not_moved(path: Path, config: Config) -> None:
     """Refuses the saved config of a run that was moved or copied, unless an override has changed `run.dir`."""
     here = path.resolve().parent
-    is_saved = config.recorded and path.name == "config.yaml" and (here / "status.json").is_file()
+    is_saved = config.recorded.format and path.name == "config.yaml" and (here / "status.json").is_file()
     if is_saved and here != config.run_dir == load_config(path).run_dir:
         raise BadInput(
             f"The run in {here} was moved or copied from {config.run_dir}, which its config still names. "
@@ -130,16 +143,28 @@ def check_not_moved(path: Path, config: Config) -> None:
         )
 
 
-def _gpu_overrides() -> list[str]:
+def _listed_gpus() -> dict[str, Any]:
     """Each service's size then follows from its list, whatever the config says."""
-    overrides = []
+    values: dict[str, Any] = {}
     for service, section, size in (("SERVER", "server", "tensor_parallel"), ("TRAINER", "train", "workers")):
         if gpus := gpu_list(service):
-            overrides += [f"{section}.gpus={list(gpus)}", f"{section}.{size}=null"]
-    return overrides
+            values |= {f"{section}.gpus": gpus, f"{section}.{size}": None}
+    return values
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """Writes values, by dotted key, as the KEY=VALUE overrides that the command line takes."""
+    try:
+        plain = to_jsonable_python(values)
+    except PydanticSerializationError as error:
+        raise BadInput(f"An override should be a number, a text, a path, a list or a dict. {error}.") from error
+    return [f"{key}={_as_yaml(value)}" for key, value in plain.items()]
 
 
 def as_argument(key: str, value: Any) -> str:
     """Returns a KEY=VALUE override that can be pasted into a shell."""
-    text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=math.inf)
-    return shlex.quote(f"{key}={text.strip()[1:-1]}")
+    return shlex.quote(f"{key}={_as_yaml(value)}")
+
+
+def _as_yaml(value: Any) -> str:
+    return yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=math.inf).strip()[1:-1]

@@ -1,4 +1,7 @@
-"""Every config key, with its type and default. docs/config.md says what each one means."""
+"""Every config key, with its type. docs/config.md says what each one means.
+
+A config is what the user asks for. A key that is None was not asked for, and `jobs.defaults` may then choose its value.
+"""
 
 import re
 from collections.abc import Mapping
@@ -24,11 +27,8 @@ from pydantic import (
 
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.losses import LOSSES
-from draftline.optimizers import OPTIMIZERS, OptimizerSpec
+from draftline.optimizers import OPTIMIZERS
 from draftline.system import node
-
-# A default that depends on the target or the machine. `jobs.resolve` fills in every one.
-AUTO: Any = None
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
@@ -98,54 +98,49 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _yes_is_not_one(cls, value: Any, field: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation not in (bool, bool | None):
             raise ValueError(f"should be a number, a name or a list, not {str(value).lower()}")
         return value
 
-    def filled(self, **defaults: Any) -> Self:
-        """A copy in which each named key that is still AUTO, or was never set, takes the given value."""
-        given = {key for key in self.model_fields_set if getattr(self, key) is not None}
-        return self.model_copy(update={key: value for key, value in defaults.items() if key not in given})
-
 
 class RunConfig(Section):
-    dir: Path = AUTO
+    dir: Path | None = None
     seed: NonNegativeInt = 0
-    device: Literal["cuda", "cpu"] = AUTO
+    device: Literal["cuda", "cpu"] | None = None
     skip_checks: Annotated[tuple[Check, ...], OneOrMany] = ()
 
 
 class TargetConfig(Section):
     model: Name
-    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = AUTO
+    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
     revision: Name | None = None
     chat_template: Name | None = None
     template_kwargs: dict[str, Any] = {}
     trust_remote_code: bool = False
 
-    @property
-    def chat_template_file(self) -> str | None:
-        """As in vLLM, `chat_template` is either a file's name or the template itself."""
-        return self.chat_template if self.chat_template and "{" not in self.chat_template else None
+
+def template_file(chat_template: str | None) -> str | None:
+    """As in vLLM, `target.chat_template` is either a file's name or the template itself."""
+    return chat_template if chat_template and "{" not in chat_template else None
 
 
 class DrafterConfig(Section):
     init: Name | None = None
     init_optional: bool = False
-    architecture: Annotated[str, _key_of(ARCHITECTURES)] = AUTO
-    options: dict[str, Any] = AUTO
+    architecture: Annotated[str, _key_of(ARCHITECTURES)] | None = None
+    options: dict[str, Any] | None = None
     layers: PositiveInt = 5
     block_size: Annotated[int, Field(ge=2, le=128)] = 16
-    heads: PositiveInt = AUTO
-    kv_heads: PositiveInt = AUTO
-    head_dim: Annotated[int, Field(gt=0, multiple_of=2)] = AUTO
-    ffn_size: PositiveInt = AUTO
-    rope_theta: PositiveFloat = AUTO
-    norm_eps: PositiveFloat = AUTO
-    windows: tuple[PositiveInt | None, ...] = AUTO
-    causal: tuple[bool, ...] = AUTO
-    mask_token_id: NonNegativeInt = AUTO
-    vocab_size: PositiveInt = AUTO
+    heads: PositiveInt | None = None
+    kv_heads: PositiveInt | None = None
+    head_dim: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
+    ffn_size: PositiveInt | None = None
+    rope_theta: PositiveFloat | None = None
+    norm_eps: PositiveFloat | None = None
+    windows: tuple[PositiveInt | None, ...] | None = None
+    causal: tuple[bool, ...] | None = None
+    mask_token_id: NonNegativeInt | None = None
+    vocab_size: PositiveInt | None = None
 
 
 def _our_columns(columns: dict[str, str]) -> dict[str, str]:
@@ -192,13 +187,13 @@ def as_source(entry: str | Source) -> Source:
 class DataConfig(Section):
     files: Sources = ()
     validation_files: Sources = ()
-    replay_files: Sources = AUTO
-    replay_share: Annotated[float, Field(ge=0, lt=1)] = AUTO
+    replay_files: Sources | None = None
+    replay_share: Annotated[float, Field(ge=0, lt=1)] | None = None
     max_samples: PositiveInt | None = None
-    max_tokens: Annotated[int, Field(ge=8)] = AUTO
+    max_tokens: Annotated[int, Field(ge=8)] | None = None
     max_bad_share: Share = 0.1
-    deduplicate: bool = AUTO
-    thinking: bool = AUTO  # stays so for the template's own default
+    deduplicate: bool | None = None
+    thinking: bool | None = None
     temperature: NonNegativeFloat | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0  # As in vLLM, both 0 and -1 mean no limit.
@@ -207,8 +202,7 @@ class DataConfig(Section):
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
     validation_tokens: PositiveInt = 65536
     comparison_tokens: PositiveInt = 262144
-    split: Literal["content", "seeded"] = AUTO
-    cache_dir: Path = AUTO
+    cache_dir: Path | None = None
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -216,17 +210,17 @@ class DataConfig(Section):
 
 
 class ServerConfig(Section):
-    engine: Literal["vllm", "transformers"] = AUTO
+    engine: Literal["vllm", "transformers"] | None = None
     host: Name = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     urls: Annotated[tuple[Url, ...], OneOrMany] = ()
     gpus: Gpus | None = None
-    replicas: PositiveInt = AUTO
-    tensor_parallel: PositiveInt = AUTO
-    dtype: Literal["bfloat16", "float32"] = AUTO
+    replicas: PositiveInt | None = None
+    tensor_parallel: PositiveInt | None = None
+    dtype: Literal["bfloat16", "float32"] | None = None
     batch_tokens: PositiveInt = 8192
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    take_turns: bool = AUTO
+    take_turns: bool | None = None
     tool_call_parser: Name | None = None
     reasoning_parser: Name | None = None
     text_only: bool = False
@@ -237,11 +231,6 @@ class ServerConfig(Section):
     max_queue: PositiveInt = 4096
     extra_args: Arguments = ()
     env: Annotated[dict[str, str], AfterValidator(_no_secrets)] = {}
-
-    @property
-    def vllm_args(self) -> tuple[str, ...]:
-        """The user's own flags for this server."""
-        return self.extra_args + self.text_extra_args * self.text_only
 
     @property
     def size(self) -> int:
@@ -259,43 +248,43 @@ class ServerConfig(Section):
 
 
 class HandoffConfig(Section):
-    dir: Path = AUTO
+    dir: Path | None = None
     offline: Path | None = None
-    quota: ByteSize = AUTO
+    quota: ByteSize | None = None
     fp8: bool = False
     gpu_cache: bool = True
     requests: PositiveInt = 32
     timeout_seconds: PositiveFloat = 600
-    recovery_seconds: PositiveFloat = AUTO
+    recovery_seconds: PositiveFloat | None = None
     retries: NonNegativeInt = 3
     max_skipped: NonNegativeInt = 20
 
 
 class TrainConfig(Section):
     gpus: Gpus | None = None
-    workers: PositiveInt = AUTO
+    workers: PositiveInt | None = None
     epochs: PositiveInt = 1
     passes: PositiveInt = 6
     min_steps: PositiveInt = 1
     max_steps: PositiveInt | None = None
-    batch_tokens: PositiveInt = AUTO
-    window_tokens: PositiveInt = AUTO
+    batch_tokens: PositiveInt | None = None
+    window_tokens: PositiveInt | None = None
     anchors_per_token: Annotated[float, Field(gt=0, le=1)] = 0.125
     loss: Annotated[str, _key_of(LOSSES)] = "ce"
     position_weights: Literal["dpace", "decay"] = "dpace"
-    decay_gamma: PositiveFloat = AUTO
+    decay_gamma: PositiveFloat | None = None
     dpace_alpha: Share = 0.5
-    optimizer: Annotated[str, _key_of(OPTIMIZERS)] = AUTO
-    lr: PositiveFloat = AUTO
-    upgrade_lr: PositiveFloat | None = None  # `jobs.warm_start` fills it in for an upgrade.
+    optimizer: Annotated[str, _key_of(OPTIMIZERS)] | None = None
+    lr: PositiveFloat | None = None
+    upgrade_lr: PositiveFloat | None = None
     warmup_share: Share = 0.04
     schedule: Literal["cosine", "linear"] = "cosine"
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
-    step: Literal["tuned", "plain"] = AUTO
-    fp8: bool = AUTO
-    cuda_graphs: bool = AUTO
-    pack_tokens: PositiveInt = AUTO
+    step: Literal["tuned", "plain"] | None = None
+    fp8: bool | None = None
+    cuda_graphs: bool | None = None
+    pack_tokens: PositiveInt | None = None
     pack_anchors: PositiveInt = 512
     validate_every: PositiveInt = 500
     checkpoint_every: PositiveInt = 500
@@ -304,10 +293,6 @@ class TrainConfig(Section):
     max_skipped: NonNegativeInt = 10
     stall_seconds: PositiveFloat = 300
 
-    @property
-    def optimizer_spec(self) -> OptimizerSpec:
-        return OPTIMIZERS[self.optimizer]
-
 
 class BenchConfig(Section):
     drafters: Names = ()
@@ -315,7 +300,7 @@ class BenchConfig(Section):
     concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32)
     requests_per_stream: PositiveInt = 8
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
-    temperature: NonNegativeFloat = AUTO
+    temperature: NonNegativeFloat | None = None
     speculative_tokens: Counts = ()
     prefix_caching: bool = True
     mtp_tokens: Counts = (1, 2, 3)
@@ -325,6 +310,14 @@ class BenchConfig(Section):
 class MonitorConfig(Section):
     tensorboard: bool = False
     wandb: Name | None = None
+
+
+class Recorded(BaseModel, frozen=True):
+    """What a run has noted in its config.yaml, which can be run again."""
+
+    format: int | None = None  # None in a config that no run has written
+    chosen: frozenset[str] = frozenset()  # the keys whose values the user did not ask for
+    settings: dict[str, Any] = {}  # the run's settings that the file's sections do not have, by dotted key
 
 
 class Config(Section):
@@ -337,8 +330,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     bench: BenchConfig = BenchConfig()
     monitor: MonitorConfig = MonitorConfig()
-    # What a run noted in its config.yaml. Accepted so that the file can be run again, and never read.
-    recorded: dict[str, Any] = Field(default={}, exclude=True)
+    recorded: Recorded = Field(default=Recorded(), exclude=True)
 
     @property
     def target_name(self) -> str:
@@ -350,15 +342,31 @@ class Config(Section):
         """The absolute path of the run's folder on this node, whether or not `run.dir` is given."""
         return node.place(self.run.dir or Path("runs", node.place(self.target.model).name.lower())).resolve()
 
-    def with_values(self, values: dict[str, Any]) -> Self:
-        """A copy with these values, by dotted key. They are not validated."""
-        config = self
-        for dotted, value in values.items():
-            name, key = dotted.split(".")
-            config = config.model_copy(update={name: getattr(config, name).model_copy(update={key: value})})
-        return config
+    def values(self) -> dict[str, Any]:
+        return {f"{name}.{key}": value for name, section in self if name != "recorded" for key, value in section}
 
-    def flat(self) -> dict[str, Any]:
-        """Values by dotted key, as JSON has them."""
-        sections = self.model_dump(mode="json")
-        return {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+    def given(self) -> dict[str, Any]:
+        """Returns the values that this config states, by dotted key."""
+        stated = {f"{name}.{key}" for name, section in self for key in section.model_fields_set}
+        return {key: value for key, value in self.values().items() if key in stated and value is not None}
+
+    def asked(self) -> dict[str, Any]:
+        """Returns the stated values that come from the user, and not from a run or from this node."""
+        return {key: value for key, value in self.given().items() if key not in self.recorded.chosen}
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy with values that a command has chosen, by dotted key. None asks for a key's default."""
+        recorded = self.recorded.model_copy(update={"chosen": self.recorded.chosen | values.keys()})
+        return self.model_validate(by_section(self.given() | {**values}) | {"recorded": recorded})
+
+
+def by_section(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nests values that are given by dotted key, as a config's file does."""
+    sections: dict[str, Any] = {}
+    for dotted, value in values.items():
+        name, _, key = dotted.partition(".")
+        sections.setdefault(name, {})[key] = value
+    return sections
+
+
+FIXED_DEFAULTS = Config(target=TargetConfig(model="any")).values()

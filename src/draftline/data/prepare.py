@@ -47,7 +47,7 @@ REPEATED = "repeat the answers of another row, which are supervised only once"
 
 def prepare_corpus(job: Job, regenerate: Regenerate, on_progress: Callable[[int], None]) -> tuple[Corpus, Report]:
     """`regenerate` is called only for data.regenerate, and `on_progress` with the rows done."""
-    data, cache = job.config.data, job.config.data.cache_dir
+    data, cache = job.data, job.data.cache_dir
     make_folder(cache, "data.cache_dir")
     target = job.target
     settings = Settings(
@@ -59,7 +59,7 @@ def prepare_corpus(job: Job, regenerate: Regenerate, on_progress: Callable[[int]
         serving=job.serving,
     )
     renderer_for.cache_clear()  # a folder's tokenizer can change under the same name
-    sources = [locate(source, cache) for source in data.sources]
+    sources = [locate(source, cache) for source in data.files]
     trained_on = {manifest.data_fingerprint for manifest in map(Manifest.read, job.folder.checkpoints()) if manifest}
 
     def prepared(folder: Path, settings: Settings) -> tuple[Corpus, Report]:
@@ -124,10 +124,10 @@ class _Preparation:
     rejects: IO[str]
 
     def __post_init__(self) -> None:
-        config = self.job.config
-        self.data, self.report = config.data, Report(sources=list(map(_describe, self.sources)))
+        job = self.job
+        self.data, self.report = job.data, Report(sources=list(map(_describe, self.sources)))
         rows = [source.rows for source in self.report.sources]
-        self._chosen = choose_rows(self.data.sources, rows, self.data.max_samples, config.run.seed)
+        self._chosen = choose_rows(self.data.files, rows, self.data.max_samples, job.run.seed)
         self._counts = [int(flags.sum()) for flags in self._chosen]
         self._seen: set[int] = set()
         self._repeats = Repeats()
@@ -224,7 +224,7 @@ def _describe(located: Located) -> SourceReport:
 
 
 def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer, trained_on: set[str]) -> Path:
-    data, seed = job.config.data, job.config.run.seed
+    data, seed = job.data, job.run.seed
     parts: list[object] = [corpus.FORMAT, renderer.identity, data.max_tokens, data.max_samples]
     parts += [digest(path) for located in sources for path in located.files]
     if data.max_samples:
@@ -246,7 +246,7 @@ def _cache_folder(job: Job, sources: Sequence[Located], renderer: Renderer, trai
     rest = (mix, is_mixed and seed, data.thinking, data.deduplicate, data.max_bad_share, job.target.vocab_size)
     # Earlier versions used these keys, and misread some files. What they prepared stays in use only if this run has
     # trained on it, or if it holds the target's responses, which took hours.
-    had_no_settings = data.thinking is None and not is_mixed and not any(s.columns for s in data.sources)
+    had_no_settings = data.thinking is None and not is_mixed and not any(s.columns for s in data.files)
     earlier = [path for path in (*[folder()] * had_no_settings, folder(*rest)) if path.exists()]
     resumed = [
         path for path in earlier if (report := _report_if_whole(path, trained_on)) and report.fingerprint in trained_on

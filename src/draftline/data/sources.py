@@ -10,10 +10,11 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from draftline.config.schema import DataConfig, Source
+from draftline.config.schema import Source
 from draftline.data.files import Record, read_records
 from draftline.errors import BadInput
 from draftline.jobs import preflight
+from draftline.runs.settings import DataSettings
 from draftline.system.node import data_path
 from draftline.system.storage import make_folder, write_atomically
 
@@ -53,16 +54,16 @@ def locate(source: Source, cache_dir: Path | None = None) -> Located:
     return Located(source, tuple(_download(source, cache_dir) if cache_dir and source.hub else _expand(source)))
 
 
-def is_here(data: DataConfig) -> bool:
+def is_here(data: DataSettings) -> bool:
     """Says whether all the data can be read with no download."""
     try:
-        for source in data.sources:
+        for source in data.files:
             files = _downloaded(source, data.cache_dir) if source.hub else _expand(source)
             if not files or not all(path.is_file() for path in files):
                 return False
     except BadInput:
         return False
-    return bool(data.sources)
+    return bool(data.files)
 
 
 def _expand(source: Source) -> list[Path]:

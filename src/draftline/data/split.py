@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from draftline.config.schema import DataConfig
 from draftline.data.corpus import MAIN, REPLAY, Corpus, Split
 from draftline.errors import BadInput
+from draftline.runs.settings import DataSettings
 
 
-def split_corpus(corpus: Corpus, data: DataConfig, seed: int, known_to_start: ArrayLike = ()) -> Split:
+def split_corpus(corpus: Corpus, data: DataSettings, seed: int, known_to_start: ArrayLike = ()) -> Split:
     """A conversation is held out if the hash of its first user message lies in the lowest `data.validation_share`.
 
     So its side depends neither on the other data nor on the seed, and adding data never holds out what was trained on.

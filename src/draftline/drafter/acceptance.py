@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from draftline.drafter.anchors import label_mask
+from draftline.drafter.estimate import Estimate, sum_by_conversation
 from draftline.drafter.head import best_tokens
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Step
-from draftline.runs.scores import Estimate, sum_by_conversation
 from draftline.target.shared import SharedWeights
 
 

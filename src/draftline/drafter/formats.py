@@ -5,22 +5,16 @@ A run uses z-lab's flat format only for a drafter that speculators' can't descri
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import fields, replace
-from pathlib import Path
+from dataclasses import fields
 from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
-from safetensors import safe_open
 
-from draftline.config import parse_config
 from draftline.drafter.architectures import ARCHITECTURES, architecture_class
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
-from draftline.runs.checkpoints import Manifest, damage
-from draftline.runs.folder import RunFolder
 from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.serving import ServingSettings
@@ -116,10 +110,10 @@ class StoredDrafter(BaseModel, frozen=True):
         )
 
     @classmethod
-    def read(cls, name: str, target: Target) -> Self:
-        RunFolder.check_if_recorded(name)
+    def read(cls, name: str, config: dict[str, Any], target: Target) -> Self:
+        """Parses the named drafter's config.json, and checks that the drafter suits this target."""
         try:
-            drafter = cls.parse(_checkpoint_config(name, target) or files.read_json(files.locate(name), "config.json"))
+            drafter = cls.parse(config)
         except KeyError as error:
             raise BadInput(
                 f"{name} is not a DFlash drafter: it has no config.json with {error}. "
@@ -142,19 +136,12 @@ class StoredDrafter(BaseModel, frozen=True):
             raise BadInput(f"The config.json of {name} is not valid: check its mask_token_id and its layer_types.")
         return drafter
 
-
-def _checkpoint_config(name: str, target: Target) -> dict[str, Any] | None:
-    """Returns the config.json that an export of this checkpoint would have, or None if it is not a checkpoint."""
-    if not (manifest := manifest_of(name)):
-        return None
-    if found := damage(Path(name)):
-        raise BadInput(f"{name} is damaged: {found}.")
-    spec = DrafterSpec.of(parse_config(manifest.sections()), target)
-    for path in Path(name).glob("part-*.safetensors"):
-        with safe_open(path, "numpy") as part:
-            if "weight/norm.weight" in part.keys():  # noqa: SIM118
-                spec = replace(spec, hidden_size=part.get_slice("weight/norm.weight").get_shape()[0])
-    return to_config(spec, target, "float32")
+    @property
+    def spec(self) -> DrafterSpec:
+        common_names = {field.name for field in fields(DrafterSpec)} - {"layers", "architecture"}
+        layers = tuple(map(LayerAttention, self.windows, self.causal))
+        architecture = architecture_class(self.architecture)(**self.options)
+        return DrafterSpec(layers=layers, architecture=architecture, **self.model_dump(include=common_names))
 
 
 def _stored_architecture(model_classes: list[str] | None, speculators_type: str | None) -> type[DFlash]:
@@ -269,20 +256,6 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
     }
 
 
-def read_spec(name: str, target: Target) -> DrafterSpec:
-    """Returns the shape of a stored drafter, after checking that it suits this target."""
-    spec = _spec_of(StoredDrafter.read(name, target))
-    spec.architecture.check(spec, target.vocab_size)
-    return spec
-
-
-def _spec_of(stored: StoredDrafter) -> DrafterSpec:
-    common_names = {field.name for field in fields(DrafterSpec)} - {"layers", "architecture"}
-    layers = tuple(map(LayerAttention, stored.windows, stored.causal))
-    architecture = architecture_class(stored.architecture)(**stored.options)
-    return DrafterSpec(layers=layers, architecture=architecture, **stored.model_dump(include=common_names))
-
-
 def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = None, **more: Any) -> list[str]:
     """Returns the flag with which `vllm serve` uses a drafter. By default it drafts a whole block."""
     method, tokens = spec.architecture.vllm_method, tokens or spec.speculative_tokens
@@ -290,26 +263,12 @@ def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = Non
     return ["--speculative-config", json.dumps(settings | more)]
 
 
-def read_serving_settings(name: str) -> ServingSettings:
-    """Returns how the target was set up when this drafter was trained. Other trainers don't record that."""
-    if manifest := manifest_of(name):
-        return ServingSettings.of(parse_config(manifest.sections()))
+def stored_serving_settings(name: str) -> ServingSettings:
     config = files.read_json(files.locate(name), "config.json")
     try:
         return ServingSettings(**{"thinking": config.get("draftline_thinking")} | config.get("draftline_serving", {}))
     except (ValidationError, TypeError) as error:
         raise BadInput(f"The config.json of {name} is not valid: {error}") from None
-
-
-def first_serving_settings(names: Sequence[str]) -> ServingSettings:
-    """Returns the settings of the first drafter that has any, so that a published drafter may be named first."""
-    defaults = ServingSettings()
-    return next((serving for serving in map(read_serving_settings, names) if serving != defaults), defaults)
-
-
-def manifest_of(name: str) -> Manifest | None:
-    """Returns the manifest if `name` is a run's checkpoint, which can be used in place of a drafter's folder."""
-    return Manifest.read(Path(name)) if Path(name).is_absolute() else None
 
 
 def serving_flags(target: Target) -> list[str]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from draftline.config import Config
 from draftline.drafter import fp8
 from draftline.drafter.head import FusedHead, HeadScores, PlainHead, best_tokens, loss_kernel
 from draftline.drafter.losses import LOSSES
@@ -26,11 +25,6 @@ class Objective:
     decay_gamma: float = 7.0
     dpace_alpha: float = 0.5
     temperature: float | None = None  # at which the target is served
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        train = config.train
-        return cls(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha, config.data.temperature)
 
     def weights(self, losses: Tensor, labelled: Tensor, acceptance: Tensor | None = None) -> Tensor:
         """Returns weights through which no gradient flows. All the tensors are [anchors, speculative tokens].

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from draftline.drafter.formats import Form, manifest_of, to_config
+from draftline.drafter.formats import Form, to_config
 from draftline.drafter.model import Drafter
 from draftline.drafter.modules import build_drafter
 from draftline.drafter.spec import DrafterSpec
@@ -86,10 +86,11 @@ def load_drafter(
     drafter's copy, while draftline uses the target's. With `upgrade`, a DFlash drafter gets the modules that the
     spec's architecture adds, in the state in which they change nothing.
     """
+    is_checkpoint = Path(name).is_absolute() and Path(name, "manifest.json").is_file()
     with torch.device("meta"):
         drafter = build_drafter(spec)
     try:
-        tensors = _checkpoint_weights(Path(name)) if manifest_of(name) else _folder_weights(name)
+        tensors = _checkpoint_weights(Path(name)) if is_checkpoint else _folder_weights(name)
         embedding, head, offsets, *_ = (tensors.pop(key, None) for key in _TARGET_TENSORS)
         if upgrade and not tensors.keys() & (added := drafter.added_weights()):
             tensors |= {key: weight for key, weight in build_drafter(spec).state_dict().items() if key in added}

@@ -12,11 +12,10 @@ from draftline.data.prompts import read_grouped_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
 from draftline.data.trained_prompts import trained_prompts
-from draftline.drafter.formats import first_serving_settings, read_spec
 from draftline.errors import BadInput
 from draftline.evaluation.results import Evaluation, Options
 from draftline.jobs import preflight
-from draftline.jobs.warm_start import drafter_in
+from draftline.runs.drafters import drafter_in, first_serving_settings, read_spec
 from draftline.system import node
 from draftline.target.config import Target, read_target
 from draftline.target.serving import Sampling

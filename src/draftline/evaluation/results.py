@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from draftline.runs.scores import Estimate
+from draftline.drafter.estimate import Estimate
 from draftline.target.serving import Sampling
 
 _SHORTEST_BAND = 512  # Contexts are grouped below this many tokens, and then by powers of two.

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from draftline.drafter.estimate import Estimate
 from draftline.evaluation.results import Evaluation
-from draftline.runs.scores import Estimate, outcome_of
+from draftline.runs.scores import outcome_of
 from draftline.system.tables import table
 from draftline.target.serving import Sampling
 

@@ -34,11 +34,11 @@ class CompletionRequest(BaseModel, allow_inf_nan=False):
 
 def serve_transformers(job: Job) -> None:
     app = create_app(Engine(job))
-    uvicorn.run(app, host=job.config.server.host, port=job.port, access_log=False, timeout_graceful_shutdown=1)
+    uvicorn.run(app, host=job.server.host, port=job.server.port, access_log=False, timeout_graceful_shutdown=1)
 
 
 def create_app(engine: Engine) -> FastAPI:
-    target, max_tokens = engine.job.target, engine.job.config.data.max_tokens
+    target, max_tokens = engine.job.target, engine.job.data.max_tokens
     app = FastAPI(openapi_url=None)
     app.add_middleware(RequestGuard, key=node.api_key(), max_bytes=32 * max_tokens + 2**16)
 
@@ -66,7 +66,7 @@ def create_app(engine: Engine) -> FastAPI:
             )
         if max(prompt) >= target.vocab_size:
             raise HTTPException(400, f"Token {max(prompt)} is outside the vocabulary of {target.vocab_size}.")
-        if engine.waiting >= (limit := engine.job.config.server.max_queue):
+        if engine.waiting >= (limit := engine.job.server.max_queue):
             raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
         temperature = request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0
         sampling = Sampling(temperature, request.top_p, request.top_k)

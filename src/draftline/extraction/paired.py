@@ -1,6 +1,6 @@
 """`draftline serve --paired` is the Compose stack's server. It runs exactly as long as the stack's trainer does.
 
-The trainer checks and resolves the job, and names the run's folder. The server then uses the config in that folder, as
+The trainer checks and resolves the job, and names its file. The server then reads the job from there, as
 it would under `draftline run`. So the two can't disagree, and no model is loaded for a job that is refused.
 """
 
@@ -9,9 +9,9 @@ import os
 import time
 from pathlib import Path
 
-from draftline.config import load_config
 from draftline.errors import RunFailed
 from draftline.hidden_states.sources import start_server
+from draftline.jobs.job import Job
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.system import machine
@@ -35,11 +35,11 @@ def serve_paired(volume: Path) -> RunFolder | None:
 
 
 def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock: LivenessLock) -> RunFolder:
-    path, *overrides = request.split("\n")
-    folder = RunFolder(Path(path))
+    job = Job.read(Path(request))
+    folder = job.folder
     follower = LogFollower(folder.log("server"))
     follower.new_lines()  # What an earlier stage's server wrote has been shown already.
-    server = start_server(folder, os.environ, *overrides, "server.gpus=null")  # Here the GPUs are numbered from 0.
+    server = start_server(Path(request), os.environ)
 
     def watch(seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -53,8 +53,7 @@ def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock
             time.sleep(0.2)
 
     try:
-        listed_gpus = load_config(folder.start_config).server.gpus
-        with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), listed_gpus)):
+        with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), job.server.gpus)):
             watch(math.inf)
         if server.child.exit_status is not None:
             server_lock.write_message(server.child.ending)

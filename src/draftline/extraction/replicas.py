@@ -1,4 +1,4 @@
-"""Runs several independent servers on one machine. Each is a `draftline serve` with its own GPUs and port."""
+"""Runs several independent servers on one machine. Each has its own GPUs and port."""
 
 import os
 import tempfile
@@ -11,7 +11,6 @@ from draftline.hidden_states.client import Client
 from draftline.hidden_states.recovery import hang_report
 from draftline.jobs import placement
 from draftline.jobs.job import Job
-from draftline.runs.folder import RunFolder
 from draftline.system import node
 from draftline.system.processes import Child, Service
 
@@ -21,11 +20,9 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
 
     The replicas write to this process's output.
     """
-    size, say = job.config.server.tensor_parallel, partial(print, flush=True)
+    size, say = job.server.tensor_parallel, partial(print, flush=True)
     services: list[Service] = []
-    with tempfile.TemporaryDirectory(prefix="draftline-") as folder:
-        scratch = RunFolder(Path(folder))
-        scratch.write_config(job.config.with_values({"server.replicas": 1, "server.gpus": None}))
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         try:
             for index, port in enumerate(job.ports):
                 replica_gpus = gpus[index * size : (index + 1) * size]
@@ -35,10 +32,12 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
                 env["VLLM_CACHE_ROOT"] = str(cache)
                 if volume := node.volume():  # By this, a replica knows that it is inside the stack.
                     env["DRAFTLINE_VOLUME"] = str(volume)
-                command = ["draftline", "serve", str(scratch.config), f"server.port={port}"]
+                replica = job.with_values({"server.replicas": 1, "server.port": port})
+                replica.write(file := Path(scratch, f"{port}.json"))
+                command = ["draftline.extraction.serve", str(file)]
                 start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
                 report = hang_report(job.folder, port)
-                services.append(Service(start, client.is_ready, job.config.server.restarts, say, report))
+                services.append(Service(start, client.is_ready, job.server.restarts, say, report))
             while True:
                 for service in [service for service in services if service.has_ended()]:
                     if not service.has_served or len(services) == 1:

@@ -1,13 +1,19 @@
-"""`draftline serve` runs the hidden-state server. Both of its engines use vLLM's protocol."""
+"""Runs the hidden-state server, for `draftline serve` or as a run's child. Both engines use vLLM's protocol."""
 
 import os
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 from draftline.config import Config
+from draftline.errors import DraftlineError
 from draftline.extraction.replicas import serve_replicas
 from draftline.jobs import preflight
+from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement, environment
 from draftline.jobs.resolve import resolve
 from draftline.system import machine, node
+from draftline.system.processes import interrupt_on_sigterm
 from draftline.system.storage import make_folder
 
 # The server's output goes to logs, which are harder to read with progress bars and colours.
@@ -18,24 +24,44 @@ def serve(config: Config) -> None:
     """Serves until interrupted. It needs neither the data nor the run's folder."""
     placement = Placement.of(config, together=False)
     preflight.check_server_machine(config, placement)
-    os.environ.update(_QUIET | dict(os.environ) | environment(placement.server) | config.server.env)
-    job = resolve(config, placement)
+    os.environ.update(config.server.env)  # It may say how to reach the target.
+    serve_job(resolve(config, placement), placement.server)
+
+
+def serve_job(job: Job, gpus: tuple[str, ...]) -> None:
+    os.environ.update(_QUIET | dict(os.environ) | environment(gpus) | job.server.env)
+    preflight.check_server_size(job.server.replicas, job.server.tensor_parallel, gpus)
     preflight.check_engine(job)
     preflight.check_port(job)
-    make_folder(job.config.handoff.dir, "handoff.dir")
-    if not node.api_key() and not machine.is_loopback(host := job.config.server.host) and not node.volume():
+    make_folder(job.handoff.dir, "handoff.dir")
+    if not node.api_key() and not machine.is_loopback(host := job.server.host) and not node.volume():
         print(f"Anyone who can reach {host} can use this server. Export VLLM_API_KEY on both sides to stop that.")
-    if job.config.server.replicas > 1:
-        serve_replicas(job, placement.server)
-    elif job.config.server.engine == "vllm":
+    if job.server.replicas > 1:
+        serve_replicas(job, gpus)
+    elif job.server.engine == "vllm":
         from draftline.extraction.vllm_engine import serve_vllm
 
         serve_vllm(job)
     else:
-        if job.config.run.device == "cpu":
+        if job.run.device == "cpu":
             machine.reuse_freed_memory()
             # Threads that spin while they wait make decoding several times slower if other work shares the cores.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch reads this when it is imported.
         from draftline.extraction.app import serve_transformers
 
         serve_transformers(job)
+
+
+def main(job_file: Path) -> None:
+    """The parent has shown this process only the server's GPUs."""
+    interrupt_on_sigterm()
+    try:
+        with suppress(KeyboardInterrupt):
+            job = Job.read(job_file)
+            serve_job(job, machine.visible_gpus() if job.run.device == "cuda" else ())
+    except DraftlineError as error:
+        sys.exit(f"draftline: {error}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

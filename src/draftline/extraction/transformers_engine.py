@@ -74,15 +74,14 @@ def take_alike(waiting: deque[Request], max_tokens: int) -> list[Request]:
 
 class Engine:
     def __init__(self, job: Job, model: TargetModel | None = None) -> None:
-        config = job.config
-        self.job, self._cuda = job, config.run.device == "cuda"
-        dtype = getattr(torch, config.server.dtype)
-        self.model = model or TargetModel(job.target, torch.device(config.run.device), dtype)
+        self.job, self._cuda = job, job.run.device == "cuda"
+        dtype = getattr(torch, job.server.dtype)
+        self.model = model or TargetModel(job.target, torch.device(job.run.device), dtype)
         if self._cuda:
             fuse_small_kernels(self.model.decoder)
             for rows in (2, 1):  # This compiles the kernels before /health reports that the server is ready.
                 self.model.states(
-                    [[0] * min(config.data.max_tokens, config.server.batch_tokens // 2 + 1)] * rows, job.served_layers
+                    [[0] * min(job.data.max_tokens, job.server.batch_tokens // 2 + 1)] * rows, job.served_layers
                 )
         self._writers = ThreadPoolExecutor(_WRITERS, "writer")
         self._waiting: deque[Request] = deque()
@@ -118,7 +117,7 @@ class Engine:
                     pass
                 return take_batch(self._waiting, _GENERATION_TOKENS, _GENERATION_ROWS)
             # Batching changes the last bits of the states and gains little on a CPU, where runs repeat exactly.
-            return take_alike(self._waiting, self.job.config.server.batch_tokens if self._cuda else 0)
+            return take_alike(self._waiting, self.job.server.batch_tokens if self._cuda else 0)
 
     def _generate(self, batch: list[Request]) -> None:
         prompts, limits = [r.prompt for r in batch], [r.max_tokens for r in batch]
@@ -151,7 +150,7 @@ class Engine:
         try:
             if copied:
                 copied.synchronize()
-            path = self.job.config.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors"
+            path = self.job.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors"
             write_states(path, request.prompt, states)
             path.with_name(f"{path.name}.lock").touch()  # Clients that were written for vLLM open this file first.
             request.reply.set_result(Completion([int(token)], path))

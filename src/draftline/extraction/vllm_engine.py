@@ -36,7 +36,7 @@ def serve_vllm(job: Job) -> None:
 
 def arguments(job: Job) -> list[str]:
     """Returns the arguments for `vllm serve`. The user's own come last, so they override the others."""
-    config, server = job.config, job.config.server
+    server = job.server
     speculative = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -45,12 +45,12 @@ def arguments(job: Job) -> list[str]:
     transfer = {
         "kv_connector": "ExampleHiddenStatesConnector",
         "kv_role": "kv_producer",
-        "kv_connector_extra_config": {"shared_storage_path": str(config.handoff.dir)},
+        "kv_connector_extra_config": {"shared_storage_path": str(job.handoff.dir)},
     }
     # A hybrid needs a cache block for each sequence, and blocks that hold hidden states are few and large.
     sequences = (server.text_sequences or DEFAULT_TEXT_SEQUENCES) if server.text_only else 64
     # A cached prefix would have no hidden states. For a hybrid, caching needs Triton, which the CPU build lacks.
-    caches_prefixes = server.text_only and not (job.target.hybrid and config.run.device == "cpu")
+    caches_prefixes = server.text_only and not (job.target.hybrid and job.run.device == "cpu")
     flags = [
         *common_arguments(job),
         f"--max-model-len={max_model_len(job)}",
@@ -61,7 +61,7 @@ def arguments(job: Job) -> list[str]:
     ]
     if share := chosen_share(job):
         flags.append(f"--gpu-memory-utilization={share}")
-    if config.run.device == "cpu":
+    if job.run.device == "cpu":
         transfer |= {
             "kv_connector": "CpuStatesConnector",
             "kv_connector_module_path": "draftline.extraction.cpu_connector",
@@ -73,10 +73,10 @@ def arguments(job: Job) -> list[str]:
 
 def common_arguments(job: Job) -> list[str]:
     """Returns the arguments that draftline passes whenever it starts vLLM."""
-    server = job.config.server
+    server = job.server
     flags = [
         f"--host={server.host}",
-        f"--port={job.port}",
+        f"--port={job.server.port}",
         f"--dtype={server.dtype}",
         f"--tensor-parallel-size={server.tensor_parallel}",
         "--disable-uvicorn-access-log",
@@ -88,7 +88,7 @@ def common_arguments(job: Job) -> list[str]:
         flags.append(f"--revision={job.target.revision}")
     if job.target.multimodal:
         flags.append("--language-model-only")
-    if job.config.run.device == "cpu":
+    if job.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
         if job.target.hybrid:  # vLLM forces this on some processors, so the cache is given that layout on all of them.
             flags.append("--mamba-ssm-cache-dtype=float32")
@@ -99,9 +99,9 @@ def common_arguments(job: Job) -> list[str]:
 
 def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    if job.config.run.device == "cpu":
+    if job.run.device == "cpu":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    elif job.config.server.tensor_parallel > 1:
+    elif job.server.tensor_parallel > 1:
         defaults |= _NCCL_ONLY_VARIABLES
     # vLLM refuses expandable segments when any connector is in use.
     kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}

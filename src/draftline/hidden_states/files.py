@@ -27,7 +27,7 @@ class StateShape:
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        return cls(len(job.served_layers), job.target.hidden_size, getattr(torch, job.config.server.dtype))
+        return cls(len(job.served_layers), job.target.hidden_size, getattr(torch, job.server.dtype))
 
 
 def write_states(path: Path, input_ids: list[int], states: Tensor) -> None:

@@ -36,7 +36,7 @@ class Provenance(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, job: Job, data_fingerprint: str) -> Self:
-        weights, taps = weights_digest(job.target), job.config.target.layers
+        weights, taps = weights_digest(job.target), job.taps
         return cls(target=job.target.name, weights=weights, layers=taps, data_fingerprint=data_fingerprint)
 
     @classmethod
@@ -49,7 +49,7 @@ class Provenance(BaseModel, frozen=True):
             raise BadInput(f"{folder}/draftline.json is damaged, or from a later version of draftline.") from error
 
     def check(self, job: Job, folder: Path) -> None:
-        if self.layers != (taps := job.config.target.layers):
+        if self.layers != (taps := job.taps):
             raise BadInput(
                 f"{folder} holds the states of layers {list(self.layers)}, and target.layers is {list(taps)}."
             )
@@ -65,7 +65,7 @@ class OfflineStore:
     """Finds a document by its tokens, so it does not matter if rows were reordered or dropped."""
 
     def __init__(self, job: Job, folder: Path) -> None:
-        self.folder, self.url, self._config = folder, str(folder), job.config
+        self.folder, self.url, self._job = folder, str(folder), job
         self._as_data = as_argument("data.files", [str(folder)])
         if not (parts := sorted(folder.glob("data-*.arrow"))):
             raise BadInput(f"handoff.offline is {folder}, which holds no extracted data. Run `draftline extract`.")
@@ -73,7 +73,7 @@ class OfflineStore:
         try:
             batches = (batch for part in parts for batch in pa.ipc.open_stream(pa.OSFile(str(part))))
             for row, ids in enumerate(ids for batch in batches for ids in batch["input_ids"]):
-                self._rows.setdefault(_key(ids.values.to_numpy()[: job.config.data.max_tokens]), row)
+                self._rows.setdefault(_key(ids.values.to_numpy()[: job.data.max_tokens]), row)
         except (OSError, KeyError, pa.ArrowException) as error:
             raise BadInput(f"Can't read the documents in {folder}: {error}") from error
 
@@ -92,7 +92,7 @@ class OfflineStore:
 
     def request_states(self, input_ids: Sequence[int]) -> str:
         stored = states_file(self.folder, self._rows[_key(np.array(input_ids))])
-        copy, dtype = self._config.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors", self._config.server.dtype
+        copy, dtype = self._job.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors", self._job.server.dtype
         token_ids, states = read_unchecked(stored)
         if token_ids[: len(input_ids)].tolist() != list(input_ids):
             raise RetryableError(f"{stored} holds the states of other tokens than those in its row.")

@@ -112,7 +112,7 @@ class ParityCheck:
 
     @classmethod
     def of(cls, job: Job, input_ids: list[int], device: torch.device, on_activity: Callable[[str], None]) -> Self:
-        if "states" in job.config.run.skip_checks:
+        if "states" in job.run.skip_checks:
             return cls(job, input_ids, None, "run.skip_checks has `states`")
 
         def on_layer(done: int) -> None:
@@ -134,7 +134,7 @@ class ParityCheck:
                 # Each server is asked twice, because a server with prefix caching is right only the first time.
                 answers = [self._retry(client, ids) for ids in (max(self.input_ids, checked, key=len), self.input_ids)]
                 errors += [error for _, error in answers]
-                if "states" not in self.job.config.run.skip_checks:
+                if "states" not in self.job.run.skip_checks:
                     alone = answers[0][0]
                     self._check_predictions(alone[: len(self.input_ids), -1], shared)
                     batched = self._check_in_batches(client, alone) if _batches(self.job) else []
@@ -157,10 +157,10 @@ class ParityCheck:
 
     @property
     def _limit(self) -> float:
-        return LIMITS["float8" if computes_in_fp8(self.job) else self.job.config.server.dtype]
+        return LIMITS["float8" if computes_in_fp8(self.job) else self.job.server.dtype]
 
     def _request(self, client: StateClient, input_ids: list[int]) -> Tensor:
-        handoff, checked = self.job.config.handoff, len(_checked_ids(self.job, self.input_ids))
+        handoff, checked = self.job.handoff, len(_checked_ids(self.job, self.input_ids))
         written = Volume(handoff.dir, handoff.timeout_seconds).await_file(client.request_states(input_ids))
         try:
             return read_states(written, np.array(input_ids), StateShape.of(self.job))[:checked].clone()
@@ -185,9 +185,9 @@ class ParityCheck:
         A full batch takes other kernels than a lone request, and its last document is split across two batches. The
         requests are prefixes of the probe, so one reference serves them all, whichever of them are split.
         """
-        config, layers, ids = self.job.config, self.job.served_layers, _checked_ids(self.job, self.input_ids)
+        job, layers, ids = self.job, self.job.served_layers, _checked_ids(self.job, self.input_ids)
         expected = alone.float() if self.reference is None else self.reference[:, to_state_ids(layers)]
-        count = min(2 * config.handoff.requests, max(8, 2 * _BATCHES * config.server.batch_tokens // len(ids)))
+        count = min(2 * job.handoff.requests, max(8, 2 * _BATCHES * job.server.batch_tokens // len(ids)))
         lengths = [len(ids), *np.random.default_rng(0).integers(len(ids) // 3 + 1, len(ids) + 1, count - 1).tolist()]
 
         def check(length: int) -> float:
@@ -202,8 +202,8 @@ class ParityCheck:
                 )
             return float(worst)
 
-        fit_the_quota = config.handoff.quota // (len(ids) * self.job.bytes_per_token + _FILE_OVERHEAD)
-        with ThreadPoolExecutor(max(1, min(config.handoff.requests, fit_the_quota))) as threads:
+        fit_the_quota = job.handoff.quota // (len(ids) * self.job.bytes_per_token + _FILE_OVERHEAD)
+        with ThreadPoolExecutor(max(1, min(job.handoff.requests, fit_the_quota))) as threads:
             return list(threads.map(check, lengths))
 
     def _check_predictions(self, last_layer: Tensor, shared: SharedWeights) -> None:
@@ -227,25 +227,24 @@ class ParityCheck:
             )
 
     def _advice(self) -> str:
-        advice = choose_source(self.job.config).parity_advice
-        if self.job.target.hybrid and self.job.config.server.engine == "vllm" and not self.job.config.handoff.offline:
-            kernel = as_argument("server.extra_args", [*self.job.config.server.extra_args, _TRITON_DELTA_NET])
+        advice = choose_source(self.job).parity_advice
+        if self.job.target.hybrid and self.job.server.engine == "vllm" and not self.job.handoff.offline:
+            kernel = as_argument("server.extra_args", [*self.job.server.extra_args, _TRITON_DELTA_NET])
             advice = f"Try vLLM's other DeltaNet kernel first, with {kernel}. {advice}"
         return f"{advice} If the difference is intended, set run.skip_checks=[states]."
 
 
 def _batches(job: Job) -> bool:
     """Returns whether the source computes several documents at once. On a CPU, the transformers engine does not."""
-    config = job.config
-    return not config.handoff.offline and (config.server.engine == "vllm" or config.run.device == "cuda")
+    return not job.handoff.offline and (job.server.engine == "vllm" or job.run.device == "cuda")
 
 
 def _checked_ids(job: Job, input_ids: list[int]) -> list[int]:
     """Returns the tokens to compare. For a server that batches, the probe is repeated to pass the drafter's window."""
     if not _batches(job):
         return input_ids[:PROBE_TOKENS]
-    window = min(_LONGEST_WINDOW, max(filter(None, job.config.drafter.windows), default=0))
-    length = min(job.config.data.max_tokens, max(PROBE_TOKENS, window + _PAST_THE_WINDOW))
+    window = min(_LONGEST_WINDOW, max(filter(None, job.drafter.windows), default=0))
+    length = min(job.data.max_tokens, max(PROBE_TOKENS, window + _PAST_THE_WINDOW))
     return np.resize(input_ids, length).tolist()
 
 

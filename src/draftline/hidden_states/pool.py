@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self, TypeVar
 
-from draftline.config.schema import HandoffConfig
 from draftline.errors import RetryableError, ServerFault
 from draftline.hidden_states.client import Client
+from draftline.runs.settings import HandoffSettings
 
 Answer = TypeVar("Answer")
 
@@ -130,7 +130,7 @@ class Pool:
         return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]
 
 
-def retry(request: Callable[[], Answer], pool: Pool, handoff: HandoffConfig) -> Answer:
+def retry(request: Callable[[], Answer], pool: Pool, handoff: HandoffSettings) -> Answer:
     """Sends a request again after it has failed, and waits for a server that is being restarted."""
     deadline = math.inf
     for _ in range(handoff.retries):

@@ -3,26 +3,26 @@
 To add a source, write a subclass of `StateSource` and select it in `choose_source`.
 """
 
-import json
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from draftline.config import Config, load_config
+from draftline.config import Config
 from draftline.errors import RunFailed, ServerFault
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.pool import StateClient
 from draftline.hidden_states.recovery import hang_report, report_hang
 from draftline.jobs import preflight
-from draftline.jobs.job import DEFAULT_PORT, Job
+from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement, environment
-from draftline.runs.folder import RunFolder
+from draftline.runs.settings import ServerSettings, Settings
 from draftline.system import machine, node
 from draftline.system.liveness import PATIENCE_SECONDS, LivenessLock
 from draftline.system.logs import error_excerpt
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 LaunchMode = Literal["own", "paired", "foreign"]
 
 
-def choose_source(config: Config, mode: LaunchMode = "own") -> type["StateSource"]:
+def choose_source(config: Config | Job | Settings, mode: LaunchMode = "own") -> type["StateSource"]:
     """This is the only place that decides where a job's hidden states come from."""
     if config.handoff.offline:
         return OfflineStates
@@ -54,10 +54,8 @@ class StateSource:
         "with 'server.env={VLLM_USE_V2_MODEL_RUNNER: 0}', or use server.engine=transformers."
     )
 
-    def __init__(self, job: Job, gpus: tuple[str, ...] = (), overrides: Mapping[str, Any] | None = None) -> None:
-        """`overrides` are config values in which this server differs from the job's own, by dotted key."""
-        self.job, self.gpus = job.with_values(dict(overrides or {})), gpus
-        self._overrides = [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()]
+    def __init__(self, job: Job, gpus: tuple[str, ...] = ()) -> None:
+        self.job, self.gpus = job, gpus
 
     @classmethod
     def place(cls, config: Config, mode: LaunchMode) -> Placement:
@@ -72,9 +70,9 @@ class StateSource:
         return config
 
     @classmethod
-    def size(cls, config: Config) -> int:
+    def size(cls, server: ServerSettings) -> int:
         """Returns how many GPUs the plan counts for this source."""
-        return config.server.size
+        return server.size
 
     @cached_property
     def clients(self) -> Sequence[StateClient]:
@@ -82,7 +80,7 @@ class StateSource:
 
     @cached_property
     def _servers(self) -> list[Client]:
-        job, seconds = self.job, self.job.config.handoff.timeout_seconds
+        job, seconds = self.job, self.job.handoff.timeout_seconds
         if not self.is_local:
             return [Client(url, seconds) for url in job.server_urls]
         return [Client(job.own_url(port), seconds, partial(report_hang, job.folder, port)) for port in job.ports]
@@ -115,14 +113,14 @@ class StateSource:
         With `or_some`, once one server is ready, the others get only `handoff.recovery_seconds` more.
         """
         self.start()
-        config, loading = self.job.config, list(self._servers)
-        deadline = time.monotonic() + (seconds := config.server.startup_seconds)
+        loading = list(self._servers)
+        deadline = time.monotonic() + (seconds := self.job.server.startup_seconds)
         while True:
             for client in [client for client in loading if client.is_ready()]:
                 client.check_model(self.job.target.name)
                 loading.remove(client)
                 if or_some:
-                    deadline = min(deadline, time.monotonic() + config.handoff.recovery_seconds)
+                    deadline = min(deadline, time.monotonic() + self.job.handoff.recovery_seconds)
             self.check_alive()
             is_late = time.monotonic() > deadline
             if not loading or (is_late and or_some and len(loading) < len(self._servers)):
@@ -155,8 +153,8 @@ class RemoteServers(StateSource):
     is_local = False
 
     @classmethod
-    def size(cls, config: Config) -> int:
-        return len(config.server.urls)
+    def size(cls, server: ServerSettings) -> int:
+        return len(server.urls)
 
 
 class OfflineStates(StateSource):
@@ -166,7 +164,7 @@ class OfflineStates(StateSource):
     parity_advice = "Extract the states again, with this target and these target.layers."
 
     @classmethod
-    def size(cls, config: Config) -> int:
+    def size(cls, server: ServerSettings) -> int:
         return 1
 
     @cached_property
@@ -177,8 +175,8 @@ class OfflineStates(StateSource):
     def _store(self) -> "OfflineStore":
         from draftline.hidden_states.offline import OfflineStore  # It imports torch, which takes seconds.
 
-        assert self.job.config.handoff.offline
-        return OfflineStore(self.job, self.job.config.handoff.offline)
+        assert self.job.handoff.offline
+        return OfflineStore(self.job, self.job.handoff.offline)
 
     def check_documents(self, documents: Iterable[np.ndarray], say: Callable[[str], None]) -> None:
         from draftline.hidden_states.offline import Provenance
@@ -195,7 +193,7 @@ class OfflineStates(StateSource):
 
 
 class ChildServer(StateSource):
-    """`draftline serve` as a child of the launcher, on the resolved config in the run's folder."""
+    """A server that is a child of the launcher."""
 
     is_child = True
     _service: Service | None = None
@@ -209,7 +207,7 @@ class ChildServer(StateSource):
         preflight.check_engine(self.job)
 
     def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list[StateSource]:
-        gpus, server = tuple(dict.fromkeys(self.gpus + trainer_gpus)), self.job.config.server
+        gpus, server = tuple(dict.fromkeys(self.gpus + trainer_gpus)), self.job.server
         if server.engine == "transformers" and len(gpus) <= server.size:  # It gives text and states equally well.
             return [self]
         return [_text_server_on(gpus, self.job, layout)]
@@ -217,7 +215,7 @@ class ChildServer(StateSource):
     def start(self) -> None:
         if self._service is None:
             variables = node.without_settings(os.environ) | environment(self.gpus)
-            self._service = start_server(self.job.folder, variables, *self._overrides)
+            self._service = start_server(_stored(self.job), variables)
 
     def stop(self) -> None:
         if self._service:
@@ -236,27 +234,25 @@ class ChildServer(StateSource):
 class PairedServer(StateSource):
     """The Compose stack's other container, which runs `draftline serve --paired`.
 
-    The trainer writes the run's folder and any overrides into its liveness lock, one on each line. The container runs
-    the server that this describes, and ends when that lock is released.
+    The trainer writes the path of a job's file into its liveness lock. The container runs that job's server, and ends
+    when the lock is released.
     """
 
     _started = False
 
     @cached_property
     def _lock(self) -> LivenessLock:
-        return LivenessLock(self.job.config.handoff.dir, "server")
+        return LivenessLock(self.job.handoff.dir, "server")
 
     def check_job(self) -> None:
         preflight.check_engine(self.job)
 
     def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list[StateSource]:
         """Each container starts servers on its own GPUs."""
-        config, size = self.job.config, layout["server.tensor_parallel"]
-        overrides = {**layout, "server.replicas": config.server.size // size}
-        servers: list[StateSource] = [
-            self if config.server.engine == "transformers" else PairedServer(self.job, (), overrides)
-        ]
-        shared_gpus = {*(config.server.gpus or ())} & {*(config.train.gpus or ())}
+        job, size = self.job, layout["server.tensor_parallel"]
+        text_job = job.with_values({**layout, "server.replicas": job.server.size // size})
+        servers: list[StateSource] = [self if job.server.engine == "transformers" else PairedServer(text_job)]
+        shared_gpus = {*(job.server.gpus or ())} & {*(job.train.gpus or ())}
         if len(trainer_gpus) >= size and not shared_gpus:
             servers.append(_text_server_on(trainer_gpus, self.job, layout))
         return servers
@@ -265,12 +261,12 @@ class PairedServer(StateSource):
         if not self._started:
             if not self._lock.wait_until_held():
                 raise RunFailed(f"The server's container was not seen in {PATIENCE_SECONDS} s. See its log.")
-            self._send_request("\n".join([str(self.job.folder.path), *self._overrides]))
+            self._send_request(str(_stored(self.job)))
             self._started = True
 
     def stop(self) -> None:
         """Stops a server that is text-only or takes turns, and waits until it has left its port to the next one."""
-        if self._started and (self._overrides or self.job.config.server.take_turns):
+        if self._started and (self.job.server.text_only or self.job.server.take_turns):
             self._send_request("")
             deadline = time.monotonic() + PATIENCE_SECONDS
             while any(client.is_ready() for client in self._servers) and time.monotonic() < deadline:
@@ -278,7 +274,7 @@ class PairedServer(StateSource):
             self._started = False
 
     def _send_request(self, message: str) -> None:
-        LivenessLock(self.job.config.handoff.dir, "trainer").write_message(message)
+        LivenessLock(self.job.handoff.dir, "trainer").write_message(message)
 
     def check_alive(self, wait_seconds: float = 0) -> None:
         deadline = time.monotonic() + wait_seconds
@@ -290,16 +286,24 @@ class PairedServer(StateSource):
 
 
 def _text_server_on(gpus: tuple[str, ...], job: Job, layout: Mapping[str, Any]) -> ChildServer:
-    replicas = max(1, len(gpus) // layout["server.tensor_parallel"]) if gpus else job.config.server.replicas
+    replicas = max(1, len(gpus) // layout["server.tensor_parallel"]) if gpus else job.server.replicas
     address = {"server.host": "127.0.0.1", "server.port": machine.free_port(replicas)}
-    return ChildServer(job, gpus, {**layout, **address, "server.replicas": replicas, "server.gpus": None})
+    return ChildServer(job.with_values({**layout, **address, "server.replicas": replicas}), gpus)
 
 
-def start_server(folder: RunFolder, environment: Mapping[str, str], *overrides: str) -> Service:
-    """Starts `draftline serve` as a child, on the resolved config in a run's folder."""
-    server = load_config(folder.start_config, overrides).server
-    command = ["draftline", "serve", str(folder.start_config), *overrides]
-    start = partial(Child, "The server", command, environment, folder.log("server"))
-    client = Client(machine.local_url(server.host, port := server.port or DEFAULT_PORT), 5)
-    restarts = server.restarts if server.replicas == 1 else 0  # The child restarts its replicas itself.
-    return Service(start, client.is_ready, restarts, folder.report_fault, hang_report(folder, port))
+def _stored(job: Job) -> Path:
+    job.write(path := job.folder.server_job(f"{'text' if job.server.text_only else 'states'}-{job.server.port}"))
+    return path
+
+
+def start_server(job_file: Path, environment: Mapping[str, str]) -> Service:
+    """Starts the server of a stored job as a child."""
+    job = Job.read(job_file)
+    folder, port = job.folder, job.server.port
+    start = partial(
+        Child, "The server", ["draftline.extraction.serve", str(job_file)], environment, folder.log("server")
+    )
+    restarts = job.server.restarts if job.server.replicas == 1 else 0  # The child restarts its replicas itself.
+    return Service(
+        start, Client(job.own_url(port), 5).is_ready, restarts, folder.report_fault, hang_report(folder, port)
+    )

@@ -1,90 +1,117 @@
-"""Defines a resolved job, and the sizes and addresses that follow from it."""
+"""Defines a job, and the sizes and addresses that follow from it."""
 
-import hashlib
-import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from draftline.config import Config
+from pydantic import BaseModel
+
+from draftline.drafter.spec import DrafterSpec
+from draftline.runs import settings as sections
 from draftline.runs.folder import RunFolder
-from draftline.system import node
+from draftline.runs.settings import Settings
 from draftline.system.machine import local_url
+from draftline.system.storage import write_atomically
 from draftline.target.config import Target
 from draftline.target.serving import ServingSettings
 from draftline.target.taps import served_layers
 
-DEFAULT_PORT = 8000
 PROBE_TOKENS = 1024  # the most tokens that the parity check compares with transformers
-LARGEST_DEFAULT_QUOTA = 64 * 2**30
-VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
 
 
-@dataclass(frozen=True)
-class Job:
-    """A job holds a config in which every default is resolved, and the target that the config names."""
+class Job(BaseModel, frozen=True):
+    """What was decided. `jobs.resolve` makes it from a config, once, and every child process reads it from a file."""
 
-    config: Config
-    target: Target
+    settings: Settings
+    target: Target  # what `settings.target` names
+    chosen: tuple[str, ...] = ()  # the settings that the user did not ask for, by dotted key
     notice: str | None = None  # how the job differs from what the config asked for
 
-    def with_values(self, values: dict[str, Any]) -> "Job":
-        return replace(self, config=self.config.with_values(values))
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate_json(path.read_bytes())
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2) + "\n")
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Returns a related job, such as that of a server which only writes text. The values are by dotted key."""
+        return self.model_copy(update={"settings": self.settings.with_values(values)})
+
+    @property
+    def run(self) -> sections.RunSettings:
+        return self.settings.run
+
+    @property
+    def drafter(self) -> sections.DrafterSettings:
+        return self.settings.drafter
+
+    @property
+    def data(self) -> sections.DataSettings:
+        return self.settings.data
+
+    @property
+    def server(self) -> sections.ServerSettings:
+        return self.settings.server
+
+    @property
+    def handoff(self) -> sections.HandoffSettings:
+        return self.settings.handoff
+
+    @property
+    def train(self) -> sections.TrainSettings:
+        return self.settings.train
+
+    @property
+    def bench(self) -> sections.BenchSettings:
+        return self.settings.bench
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.config.run.dir)
+        return RunFolder(self.run.dir)
 
     @property
     def serving(self) -> ServingSettings:
-        return ServingSettings.of(self.config)
+        return self.settings.serving
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.settings.target.layers
+
+    @property
+    def spec(self) -> DrafterSpec:
+        return self.drafter.spec(self.target, self.taps)
 
     @property
     def served_layers(self) -> tuple[int, ...]:
-        return served_layers(self.config.target.layers, self.target.layers)
+        return served_layers(self.taps, self.target.layers)
 
     @property
     def bytes_per_token(self) -> int:
-        """Returns the bytes that a token takes in a state file, for its hidden states and its id."""
-        itemsize = 4 if self.config.server.dtype == "float32" else 2
-        return len(self.served_layers) * self.target.hidden_size * itemsize + 8
+        """The bytes that a token takes in the file that a server writes."""
+        return token_bytes(self.target, self.taps, self.server.dtype, in_fp8=False)
 
     @property
     def held_bytes_per_token(self) -> int:
-        """Returns the bytes that a token takes on the volume while its document is in the window."""
-        if not self.config.handoff.fp8:
-            return self.bytes_per_token
-        return (len(self.served_layers) - 1) * (self.target.hidden_size + 4) + 2 * self.target.hidden_size + 8
-
-    @property
-    def port(self) -> int:
-        return self.config.server.port or DEFAULT_PORT
+        """The bytes that a token takes on the volume while its document is in the window."""
+        return token_bytes(self.target, self.taps, self.server.dtype, self.handoff.fp8)
 
     @property
     def ports(self) -> range:
-        """Returns one port for each replica."""
-        return range(self.port, self.port + self.config.server.replicas)
-
-    @property
-    def server_url(self) -> str:
-        return self.server_urls[0]
+        """One port for each replica."""
+        return range(self.server.port, self.server.port + self.server.replicas)
 
     @property
     def server_urls(self) -> tuple[str, ...]:
-        return self.config.server.urls or tuple(map(self.own_url, self.ports))
+        return self.server.urls or tuple(map(self.own_url, self.ports))
 
     def own_url(self, port: int) -> str:
-        return local_url(self.config.server.host, port)
+        return local_url(self.server.host, port)
 
 
-def volume_dir(config: Config) -> Path:
-    """Returns the volume's folder. The default depends on the run's folder, so `serve` and `train` agree on it."""
-    memory = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
-    default = memory / f"draftline-{hashlib.sha256(bytes(config.run_dir)).hexdigest()[:12]}"
-    return node.place(config.handoff.dir or node.volume() or default).resolve()
-
-
-def unfit_for_fp8(job: Job) -> dict[str, int]:
-    """Returns the sizes that are not multiples of 16, by name. FP8 matrix products need multiples of 16."""
-    sizes = {f"drafter.{key}": getattr(job.config.drafter, key) for key in ("ffn_size", "head_dim", "vocab_size")}
-    return {name: size for name, size in (sizes | {"the target's width": job.target.hidden_size}).items() if size % 16}
+def token_bytes(target: Target, taps: tuple[int, ...], dtype: str, in_fp8: bool) -> int:
+    """Returns the bytes of a token's hidden states and its id. In FP8 each tap has a scale, and the last layer none."""
+    layers, width = len(served_layers(taps, target.layers)), target.hidden_size
+    if in_fp8:
+        return (layers - 1) * (width + 4) + 2 * width + 8
+    return layers * width * (4 if dtype == "float32" else 2) + 8

@@ -26,7 +26,7 @@ def max_model_len(job: Job) -> int:
     For a hybrid, the number of tokens whose states share a block is a divisor of the length. At 4,097 that number is
     one, so each token would take a whole block. So the length that needs the least memory is chosen.
     """
-    shortest, most = (job.config.data.max_tokens // _LENGTH_STEP + 1) * _LENGTH_STEP, job.target.max_positions
+    shortest, most = (job.data.max_tokens // _LENGTH_STEP + 1) * _LENGTH_STEP, job.target.max_positions
     lengths = range(shortest, min(most, shortest * 5 // 4) + 1, _LENGTH_STEP)
     return min(lengths, key=lambda length: cache_blocks(job, length)[1], default=most)
 
@@ -34,9 +34,9 @@ def max_model_len(job: Job) -> int:
 def cache_blocks(job: Job, length: int) -> tuple[int, int]:
     """Returns the bytes of a block on each GPU, and how many blocks a request of `--max-model-len` takes."""
     target, itemsize = job.target, _itemsize(job)
-    token_bytes = 2 * itemsize * target.head_dim * max(1, target.kv_heads // job.config.server.tensor_parallel)
+    token_bytes = 2 * itemsize * target.head_dim * max(1, target.kv_heads // job.server.tensor_parallel)
     state_bytes = len(job.served_layers) * target.hidden_size * itemsize
-    block_size = 128 if job.config.run.device == "cpu" else 16
+    block_size = 128 if job.run.device == "cpu" else 16
     full, sliding = target.attention_layers - target.sliding_layers, target.sliding_layers
     linear = target.layers - target.attention_layers
     if not (sliding or linear):
@@ -61,10 +61,10 @@ def recurrent_state_bytes(job: Job) -> int:
     target, itemsize = job.target, _itemsize(job)
     (key_heads, value_heads), (key_dim, value_dim) = target.linear_heads or (0, 0), target.linear_head_dims
     convolution = (2 * key_heads * key_dim + value_heads * value_dim) * target.linear_conv_size * itemsize
-    is_fp32 = target.linear_state_in_fp32 or job.config.run.device == "cpu"
+    is_fp32 = target.linear_state_in_fp32 or job.run.device == "cpu"
     recurrence = value_heads * key_dim * value_dim * (4 if is_fp32 else itemsize)
-    return (convolution + recurrence) // job.config.server.tensor_parallel
+    return (convolution + recurrence) // job.server.tensor_parallel
 
 
 def _itemsize(job: Job) -> int:
-    return 4 if job.config.server.dtype == "float32" else 2
+    return 4 if job.server.dtype == "float32" else 2

@@ -1,9 +1,8 @@
 """Fits a job to its GPUs' memory: how many servers there are, and how the two services share a GPU."""
 
 import math
-from dataclasses import replace
+from collections.abc import Set
 
-from draftline.config import Config
 from draftline.jobs import memory
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import kv_bytes
@@ -14,18 +13,16 @@ _MOST_PERCENT = 92  # vLLM's own default
 _WINDOW_BYTES_IN_TURNS = 48 * 2**30  # Every pass reads the window again, so it should stay in the page cache.
 
 
-def fit_to_gpus(job: Job, asked: Config, placement: Placement) -> Job:
-    """Fills in the defaults that depend on GPU memory. `asked` is the config from before it was resolved."""
-    server, gpu_bytes = job.config.server, placement.gpu_bytes
-    if gpu_bytes and server.tensor_parallel > 1 and not (asked.server.replicas or asked.server.tensor_parallel):
+def fit_to_gpus(job: Job, fixed: Set[str], placement: Placement) -> Job:
+    """Chooses again the defaults that depend on GPU memory. The keys in `fixed` have values that are not defaults."""
+    server, gpu_bytes = job.server, placement.gpu_bytes
+    if gpu_bytes and server.tensor_parallel > 1 and fixed.isdisjoint({"server.replicas", "server.tensor_parallel"}):
         size = smallest_server(job, gpu_bytes)
         job = job.with_values({"server.tensor_parallel": size, "server.replicas": server.size // size})
     if placement.shared:
-        job = _share(job, gpu_bytes)
-    if not job.config.server.take_turns:
-        return job.with_values({"server.take_turns": False})
-    if asked.train.window_tokens is None:  # A turn has only the part of the quota that the window leaves.
-        window_bytes = min(job.config.handoff.quota // 3, _WINDOW_BYTES_IN_TURNS)
+        job = _share(job, gpu_bytes, may_take_turns="server.take_turns" not in fixed)
+    if job.server.take_turns and "train.window_tokens" not in fixed:  # A turn has only what the window leaves.
+        window_bytes = min(job.handoff.quota // 3, _WINDOW_BYTES_IN_TURNS)
         job = job.with_values({"train.window_tokens": max(1, window_bytes // job.held_bytes_per_token)})
     return job
 
@@ -35,7 +32,7 @@ def smallest_server(job: Job, gpu_bytes: int) -> int:
 
     Several small servers are faster than a large one, because they spend no time on all-reduces.
     """
-    most = job.config.server.tensor_parallel
+    most = job.server.tensor_parallel
     return next((size for size in range(1, most) if most % size == 0 and server_fits(job, size, gpu_bytes)), most)
 
 
@@ -44,21 +41,22 @@ def server_fits(job: Job, size: int, gpu_bytes: int) -> bool:
     return job.target.splits_over(size) and memory.server_needs(job) <= gpu_bytes * memory.server_share(job)
 
 
-def _share(job: Job, gpu_bytes: int | None) -> Job:
+def _share(job: Job, gpu_bytes: int | None, may_take_turns: bool) -> Job:
     """Divides a GPU's memory between the services. If they don't fit at once, they take turns."""
-    server, share = job.config.server, memory.chosen_share(job)
+    server, share = job.server, memory.chosen_share(job)
     chooses_share = server.engine == "vllm" and share is None
     if not gpu_bytes:
         return job.with_values({"server.gpu_memory_utilization": _USUAL_SHARE}) if chooses_share else job
     needed = max(memory.server_needs(job), (share or 0) * gpu_bytes)
     spare = gpu_bytes - needed - memory.trainer_bytes(job)
-    lists = [{*gpus} for gpus in (server.gpus, job.config.train.gpus) if gpus]
-    if server.take_turns is None and spare < 0 and lists[:1] == lists[-1:]:  # A partial overlap is likely a mistake.
+    lists = [{*gpus} for gpus in (server.gpus, job.train.gpus) if gpus]
+    if may_take_turns and spare < 0 and lists[:1] == lists[-1:]:  # A partial overlap is likely a mistake.
         notice = "The server and the trainer don't fit on their GPU at once, so they take turns."
-        job = replace(job.with_values({"server.take_turns": True}), notice=f"{job.notice or ''} {notice}".strip())
+        job = job.model_copy(update={"notice": f"{job.notice or ''} {notice}".strip()})
+        job = job.with_values({"server.take_turns": True})
     if not chooses_share:
         return job
-    if job.config.server.take_turns:
+    if job.server.take_turns:
         allowed = 0.99 * gpu_bytes - memory.comparison_bytes(job)  # The share is rounded up.
     else:  # Beyond the cache for a few documents, more memory does not make the server faster.
         allowed = min(needed + spare / 2, max(_USUAL_SHARE * gpu_bytes, needed + 3 * kv_bytes(job)))

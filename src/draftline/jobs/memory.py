@@ -3,7 +3,7 @@
 import re
 
 from draftline.drafter.losses import LOSSES
-from draftline.drafter.spec import CHUNK_LOGITS, DrafterSpec
+from draftline.drafter.spec import CHUNK_LOGITS
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import kv_bytes, recurrent_state_bytes
 from draftline.target.files import read_weights
@@ -17,13 +17,13 @@ _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20
 
 def trainer_bytes(job: Job) -> int:
     """Returns the peak memory on each worker's GPU."""
-    config, target, train = job.config, job.target, job.config.train
-    spec = DrafterSpec.of(config, target)
+    target, train = job.target, job.train
+    spec = job.spec
     # Each worker has all the bf16 weights and gradients. The fp32 masters, gradients and optimizer state are sharded.
     weights = spec.parameters * (2 + 2 + (4 + 4 + train.optimizer_spec.state_bytes) / train.workers)
     # FP8 needs another copy of the weights, and the head in two layouts.
     in_fp8 = spec.parameters + 2 * target.hidden_size * spec.vocab_size
-    slots, rows = train.pack_anchors * spec.block_size, max(train.pack_tokens, config.data.max_tokens)
+    slots, rows = train.pack_anchors * spec.block_size, max(train.pack_tokens, job.data.max_tokens)
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     activations = 2 * (slots * (3 * spec.ffn_size + 6 * spec.hidden_size + 3 * queries) + rows * 4 * keys)
     logits = slots * spec.vocab_size
@@ -34,35 +34,35 @@ def trainer_bytes(job: Job) -> int:
             head += logits * (1 if train.fp8 else 2)
     step = (len(spec.layers) * activations + head) * (2 if train.cuda_graphs else 1)  # Graphs have their own pool.
     # The loader holds the current pack, the packs that come next, and the logits for one document's labels.
-    loader = 5 * rows * job.bytes_per_token + 2 * min(config.data.max_tokens * spec.vocab_size, CHUNK_LOGITS)
+    loader = 5 * rows * job.bytes_per_token + 2 * min(job.data.max_tokens * spec.vocab_size, CHUNK_LOGITS)
     return int(_CUDA_BYTES + weights + _embedding_bytes(job) + in_fp8 * train.fp8 + step + loader)
 
 
 def comparison_bytes(job: Job) -> int:
     """Returns the memory of the compare stage, which scores two drafters while the server runs. It may be 0."""
-    if not job.config.drafter.init:
+    if not job.drafter.init:
         return 0
-    spec = DrafterSpec.of(job.config, job.target)
-    logits = min(_COMPARED_ANCHORS, job.config.train.pack_anchors) * spec.block_size * spec.vocab_size
-    states = 2 * job.config.data.max_tokens * job.bytes_per_token
+    spec = job.spec
+    logits = min(_COMPARED_ANCHORS, job.train.pack_anchors) * spec.block_size * spec.vocab_size
+    states = 2 * job.data.max_tokens * job.bytes_per_token
     return int(_CUDA_BYTES + _embedding_bytes(job) + 2 * 2 * spec.parameters + 8 * logits + states)
 
 
 def server_needs(job: Job) -> float:
     """Returns the least memory with which the server gives states, on each of its GPUs."""
-    if job.config.server.engine != "vllm":
+    if job.server.engine != "vllm":
         return _without_cache(job)
     return _without_cache(job) + max(kv_bytes(job), fixed_cache_bytes(job) or 0)
 
 
 def server_share(job: Job) -> float:
     """Returns the share of each GPU's memory that the server may use."""
-    return (chosen_share(job) or _VLLM_SHARE) if job.config.server.engine == "vllm" else 1
+    return (chosen_share(job) or _VLLM_SHARE) if job.server.engine == "vllm" else 1
 
 
 def chosen_share(job: Job) -> float | None:
     """Returns vLLM's --gpu-memory-utilization, or None if it keeps its default."""
-    server = job.config.server
+    server = job.server
     if given := _vllm_flag(job, "gpu-memory-utilization", r"\d*\.?\d+"):
         return float(given)
     # No trainer runs during regeneration. With a cache of a fixed size, though, a larger share would gain nothing.
@@ -96,12 +96,12 @@ def computes_in_fp8(job: Job) -> bool:
     """Returns whether the server's products are in FP8. The transformers engine turns FP8 weights into 16 bits."""
     quantization = job.target.quantization
     is_fp8 = quantization.is_fp8 if quantization else _vllm_flag(job, "quantization", "fp8")
-    return job.config.server.engine == "vllm" and bool(is_fp8)
+    return job.server.engine == "vllm" and bool(is_fp8)
 
 
 def weight_bytes(job: Job) -> float:
     """Returns the size of the target's weights on each of the server's GPUs."""
-    server, target, stored = job.config.server, job.target, read_weights(job.target.locator)
+    server, target, stored = job.server, job.target, read_weights(job.target.locator)
     converted = computes_in_fp8(job) != bool(target.quantization and target.quantization.is_fp8)
     if stored.refusal or converted:  # The files are not here, or don't say how large the loaded weights are.
         in_4_bits = target.quantization and not target.quantization.is_fp8
@@ -113,7 +113,7 @@ def weight_bytes(job: Job) -> float:
 
 
 def _without_cache(job: Job) -> float:
-    server = job.config.server
+    server = job.server
     activations = server.batch_tokens * job.target.hidden_size * (64 if server.engine == "vllm" else 256)
     return _CUDA_BYTES + weight_bytes(job) + activations
 
@@ -125,5 +125,5 @@ def _embedding_bytes(job: Job) -> int:
 
 def _vllm_flag(job: Job, name: str, pattern: str) -> str | None:
     """Returns the last value that the user has given to one of vLLM's flags."""
-    values = re.findall(rf"--{name.replace('-', '[-_]')}[= ]({pattern})", " ".join(job.config.server.vllm_args))
+    values = re.findall(rf"--{name.replace('-', '[-_]')}[= ]({pattern})", " ".join(job.server.vllm_args))
     return values[-1] if values else None

@@ -7,7 +7,8 @@ from pydantic import ByteSize
 
 from draftline.config import Config
 from draftline.errors import BadInput
-from draftline.jobs.job import Job, unfit_for_fp8
+from draftline.jobs.defaults import unfit_for_fp8
+from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.system import machine
 from draftline.target.config import Target
@@ -25,17 +26,8 @@ def require(extra: str, *packages: str) -> None:
 def check_server_machine(config: Config, placement: Placement) -> None:
     require("train", "torch", "accelerate", "fastapi", "uvicorn")
     _check_device(config, placement.server, "server.gpus", "SERVER_GPUS")
-    if (wanted := config.server.tensor_parallel or 1) > max(1, len(placement.server)):
-        raise BadInput(
-            f"server.tensor_parallel is {wanted}, and the server has {len(placement.server)} usable GPUs. "
-            "Lower it; with no GPU, `make demo` runs a small job."
-        )
-    server = config.server
-    if placement.server and server.size > len(placement.server):
-        raise BadInput(
-            f"server.replicas is {server.replicas}, which takes {server.size} GPUs, and the server has "
-            f"{len(placement.server)}. Lower it, or list more in server.gpus or SERVER_GPUS."
-        )
+    server, wanted = config.server, config.server.tensor_parallel or 1
+    check_server_size(server.replicas or 1, wanted, placement.server)
     if server.gpus and placement.server and math.prod(server.split(can_share_a_target=True)) != len(server.gpus):
         raise BadInput(
             f"server.gpus lists more than server.tensor_parallel ({wanted}) times server.replicas uses. "
@@ -43,6 +35,19 @@ def check_server_machine(config: Config, placement: Placement) -> None:
         )
     if config.server.engine == "vllm":
         require("vllm", "vllm")
+
+
+def check_server_size(replicas: int, tensor_parallel: int, gpus: tuple[str, ...]) -> None:
+    if tensor_parallel > max(1, len(gpus)):
+        raise BadInput(
+            f"server.tensor_parallel is {tensor_parallel}, and the server has {len(gpus)} usable GPUs. "
+            "Lower it; with no GPU, `make demo` runs a small job."
+        )
+    if gpus and replicas * tensor_parallel > len(gpus):
+        raise BadInput(
+            f"server.replicas is {replicas}, which takes {replicas * tensor_parallel} GPUs, and the server has "
+            f"{len(gpus)}. Lower it, or list more in server.gpus or SERVER_GPUS."
+        )
 
 
 def check_trainer_machine(config: Config, placement: Placement) -> None:
@@ -56,7 +61,7 @@ def check_trainer_machine(config: Config, placement: Placement) -> None:
 
 
 def check_engine(job: Job) -> None:
-    server = job.config.server
+    server = job.server
     for key, is_used in (
         ("extra_args", server.extra_args),
         ("text_extra_args", server.text_extra_args),
@@ -74,7 +79,7 @@ def check_port(job: Job) -> None:
 
 
 def port_obstacle(job: Job) -> str | None:
-    server = job.config.server
+    server = job.server
     family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
     for port in job.ports:
         try:
@@ -85,28 +90,27 @@ def port_obstacle(job: Job) -> str | None:
 
 
 def check_trainer(job: Job) -> None:
-    config = job.config
-    if config.server.text_only:
+    if job.server.text_only:
         raise BadInput("server.text_only is for a server that only writes responses. Set it to false for training.")
     _check_shared_weights(job.target)
-    if config.train.step == "tuned" and config.run.device == "cpu":
+    if job.train.step == "tuned" and job.run.device == "cpu":
         raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
-    require("boards", *(name for name in ("tensorboard", "wandb") if getattr(config.monitor, name)))
-    if config.train.fp8:
+    require("boards", *(name for name in ("tensorboard", "wandb") if getattr(job.settings.monitor, name)))
+    if job.train.fp8:
         _check_fp8(job)
-    quota = config.handoff.quota
+    quota = job.handoff.quota
     for key, tokens, size in (
-        ("data.max_tokens", config.data.max_tokens, job.bytes_per_token),
-        ("train.window_tokens", config.train.window_tokens, job.held_bytes_per_token),
+        ("data.max_tokens", job.data.max_tokens, job.bytes_per_token),
+        ("train.window_tokens", job.train.window_tokens, job.held_bytes_per_token),
     ):
         if (needed := ByteSize(tokens * size)) > quota:
             raise BadInput(
                 f"handoff.quota is {quota.human_readable()}, and {key} ({tokens}) alone needs "
                 f"{needed.human_readable()} of states. Raise the quota, or lower {key}."
             )
-    if quota > (room := ByteSize(machine.capacity(config.handoff.dir))):
+    if quota > (room := ByteSize(machine.capacity(job.handoff.dir))):
         raise BadInput(
-            f"handoff.quota is {quota.human_readable()}, but the file system of {config.handoff.dir} holds "
+            f"handoff.quota is {quota.human_readable()}, but the file system of {job.handoff.dir} holds "
             f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
         )
 
@@ -127,9 +131,9 @@ def _check_shared_weights(target: Target) -> None:
 
 
 def _check_fp8(job: Job) -> None:
-    if job.config.train.step != "tuned":
+    if job.train.step != "tuned":
         raise BadInput("train.fp8 is part of the tuned step, which needs a GPU. Set it to false.")
-    for name, size in unfit_for_fp8(job).items():
+    for name, size in unfit_for_fp8(job.spec).items():
         raise BadInput(
             f"train.fp8 needs multiples of 16, and {name} is {size}. Change that size, or set train.fp8=false."
         )

@@ -1,23 +1,48 @@
-"""Chooses the checkpoint to resume from, and checks that the current settings allow it."""
+"""Chooses the checkpoint to resume from, keeps the values that its run began with, and refuses any that differ."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest, damage, set_aside
 from draftline.runs.folder import RunFolder
 
+# Keys with these prefixes belong to one start, so each start chooses them anew.
+_OF_ONE_START = (
+    "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
+    "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir",
+    "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_", "train.cuda_graphs",
+)  # fmt: skip
 # Keys with these prefixes change neither the drafter nor its training data. The data is compared by its
 # fingerprint instead, so that its files may move.
 HARMLESS_KEYS = (
-    "run.dir", "run.device", "run.skip_checks", "server.", "handoff.", "bench.", "monitor.",
-    "target.trust_remote_code", "drafter.init_optional", "data.files", "data.cache_dir", "data.max_bad_share",
-    "target.chat_template", "data.validation_files", "data.replay_files", "data.comparison_tokens",
-    "train.gpus", "train.workers", "train.max_steps", "train.step", "train.fp8", "train.pack_", "train.cuda_graphs",
-    "train.validate_every", "train.checkpoint_", "train.keep_checkpoints", "train.max_skipped", "train.stall_seconds",
+    *_OF_ONE_START, "target.chat_template", "target.template_text", "data.validation_files", "data.replay_files",
+    "data.max_bad_share", "data.comparison_tokens", "train.validate_every", "train.checkpoint_",
+    "train.keep_checkpoints", "train.max_skipped", "train.stall_seconds",
 )  # fmt: skip
+# A later start need not repeat these, even if an earlier one asked for them.
+_RECIPE = (
+    "data.deduplicate", "data.replay_files", "data.replay_share", "train.batch_tokens", "train.window_tokens",
+    "train.optimizer", "train.lr", "train.upgrade_lr", "train.schedule", "train.weight_decay",
+)  # fmt: skip
+
+
+def kept_values(config: Config, given: Mapping[str, Any], checkpoint: Manifest | None) -> dict[str, Any]:
+    """Returns the values that a run keeps in place of the defaults, whatever this release or this machine has.
+
+    A value that the user once asked for, and no longer does, is not kept. That is a change, and it is refused.
+    """
+    kept = config.recorded.settings
+    if checkpoint and checkpoint.settings.target.model == given["target.model"]:
+        began = checkpoint.settings.values()
+        kept = {key: value for key, value in began.items() if key in checkpoint.chosen or key in _RECIPE}
+        if any(given.get(key, began[key]) != began[key] for key in ("drafter.architecture", "drafter.layers")):
+            kept = {key: value for key, value in kept.items() if not key.startswith("drafter.")}  # They can't fit.
+    return {key: value for key, value in kept.items() if not key.startswith(_OF_ONE_START)}
 
 
 def find_whole_checkpoint(folder: RunFolder) -> tuple[Manifest | None, dict[Path, str]]:
@@ -43,13 +68,12 @@ def last_whole_checkpoint(folder: RunFolder, say: Callable[[str], None]) -> Mani
 
 
 def check_settings(job: Job, checkpoint: Manifest) -> None:
-    before = {key: checkpoint.setting(key) for key in job.config.flat() if not key.startswith(HARMLESS_KEYS)}
-    before["drafter.norm_eps"] = before["drafter.norm_eps"] or job.target.norm_eps
-    now = job.config.flat()
+    before = {key: value for key, value in checkpoint.settings.flat().items() if not key.startswith(HARMLESS_KEYS)}
+    now = job.settings.flat()
     if job.folder.diverged.exists() and now["train.lr"] < before["train.lr"]:
         del before["train.lr"]
     changes = [f"{key} was {value} and is {now[key]}" for key, value in before.items() if value != now[key]]
-    if (limit := job.config.train.max_steps) and limit < checkpoint.step:
+    if (limit := job.train.max_steps) and limit < checkpoint.step:
         changes.append(f"train.max_steps is only {limit}")
     if changes:
         raise _refusal(job, checkpoint, "; ".join(changes))

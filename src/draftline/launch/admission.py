@@ -4,7 +4,6 @@ from draftline.config import Config
 from draftline.config.schema import as_source
 from draftline.data.rows import check_sources
 from draftline.drafter.formats import format_for
-from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import LaunchMode, choose_source
 from draftline.jobs import preflight, resume
@@ -31,7 +30,7 @@ def admit(config: Config, serving: LaunchMode) -> tuple[Job, Placement]:
         job = _for_the_cluster(job, requested_workers, serving)
     source(job).check_job()
     preflight.check_trainer(job)
-    format_for(DrafterSpec.of(job.config, job.target), job.target)
+    format_for(job.spec, job.target)
     if checkpoint := job.folder.latest_checkpoint():
         resume.check_settings(job, checkpoint)
     return job, placement

@@ -17,6 +17,7 @@ from typing import Self
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.volume import Volume
 from draftline.launch.workers import PeerFailed, run_workers
+from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.system import machine
 from draftline.system.machine import local_url
@@ -48,7 +49,7 @@ class Cluster:
 
     def lead(self, args: WorkerArgs) -> WorkerArgs:
         """Sends the workers' arguments to the other ranks, and returns the arguments for rank 0."""
-        handoff, launch_id = args.job.config.handoff, uuid.uuid4().hex
+        handoff, launch_id = args.job.handoff, uuid.uuid4().hex
         Volume(handoff.dir, handoff.timeout_seconds).launch_id_file.write_text(launch_id)
         args = args.model_copy(update={"rendezvous": f"{self._address}/{launch_id}", "local_rank": self.local_rank})
         self._store.set("worker-args", args.model_dump_json())
@@ -57,7 +58,9 @@ class Cluster:
     def follow(self) -> None:
         try:
             args = self._await_args().model_copy(update={"rank": self.rank, "local_rank": self.local_rank})
-            gpus = () if args.job.config.run.device == "cpu" else machine.visible_gpus()
+            if not RunFolder(args.run_dir).is_live:
+                raise _not_shared("run.dir", args.run_dir)
+            gpus = () if args.job.run.device == "cpu" else machine.visible_gpus()
             self._check_this_node(args, gpus)
             labels = gpu_labels(f"worker {self.rank}", gpus[self.local_rank :][:1])
             with heartbeat(args.job.folder.gauges(f"worker-{self.rank}"), labels):
@@ -90,20 +93,21 @@ class Cluster:
             raise RunFailed("Rank 0 has ended. Its output says why.") from error
 
     def _check_this_node(self, args: WorkerArgs, gpus: tuple[str, ...]) -> None:
-        config = args.job.config
-        launch_id_file = Volume(config.handoff.dir, config.handoff.timeout_seconds).launch_id_file
-        for key, is_shared in (
-            ("run.dir", args.job.folder.is_live),
-            ("data.cache_dir", Path(args.corpus).is_dir()),
-            ("handoff.dir", launch_id_file.exists() and args.rendezvous.endswith(launch_id_file.read_text())),
-        ):
-            if not is_shared:
-                raise BadInput(
-                    f"{key} ({config.flat()[key]}) is not the folder that rank 0 sees. Put it on a file system that "
-                    "all nodes share at one path, and that supports flock."
-                )
-        if config.run.device == "cuda" and self.local_rank >= len(gpus):
+        job = args.job
+        launch_id_file = Volume(job.handoff.dir, job.handoff.timeout_seconds).launch_id_file
+        if not args.corpus.is_dir():
+            raise _not_shared("data.cache_dir", job.data.cache_dir)
+        if not (launch_id_file.exists() and args.rendezvous.endswith(launch_id_file.read_text())):
+            raise _not_shared("handoff.dir", job.handoff.dir)
+        if job.run.device == "cuda" and self.local_rank >= len(gpus):
             raise BadInput(f"This node has {len(gpus)} usable GPUs. Start at most one trainer for each.")
+
+
+def _not_shared(key: str, folder: Path) -> BadInput:
+    return BadInput(
+        f"{key} ({folder}) is not the folder that rank 0 sees. Put it on a file system that all nodes share at one "
+        "path, and that supports flock."
+    )
 
 
 def is_launched() -> bool:

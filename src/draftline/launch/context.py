@@ -19,7 +19,8 @@ from draftline.hidden_states.pool import Pool, retry
 from draftline.hidden_states.sources import StateSource, choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs import preflight
-from draftline.jobs.job import Job, volume_dir
+from draftline.jobs.defaults import volume_dir
+from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement, environment
 from draftline.jobs.resolve import resolve
 from draftline.launch.display import Display
@@ -48,7 +49,7 @@ class StageContext:
 
     def fetch_states(self, input_ids: list[int]) -> Path:
         """Returns the file with a document's hidden states, which the caller must move or delete."""
-        handoff = self.job.config.handoff
+        handoff = self.job.handoff
         volume = Volume(handoff.dir, handoff.timeout_seconds)
         return retry(lambda: volume.await_file(self.pool.request_states(input_ids)), self.pool, handoff)
 
@@ -108,14 +109,16 @@ def open_context(job: Job, source: StateSource, **progress: Any) -> Iterator[Sta
     However the block ends, the source is stopped, the volume is emptied, and status.json records what happened.
     `progress` holds the values that the status begins with.
     """
-    folder, handoff = job.folder, job.config.handoff
+    folder, handoff = job.folder, job.handoff
     volume = Volume(handoff.dir, handoff.timeout_seconds)
     with folder.owned(), locked_folder(handoff.dir, "handoff.dir"), Display(job) as display:
         if source.is_child:
             preflight.check_port(job)
         folder.start(**progress)
         folder.status.reserve_space()
-        folder.write_config(job.config)
+        job.write(folder.job)
+        if not folder.checkpoints():  # Otherwise the file is kept until the data shows that the run can be resumed.
+            folder.write_config(job.settings, job.chosen)
         volume.sweep()
         context = StageContext(job, source, display)
         try:

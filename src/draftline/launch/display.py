@@ -12,11 +12,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from draftline import __version__
 from draftline.data.printable import printable
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.estimate import Estimate
 from draftline.jobs.job import Job
 from draftline.launch.summary import summary
 from draftline.runs.rates import Rates
-from draftline.runs.scores import Estimate, Verdict
+from draftline.runs.scores import Verdict
 from draftline.runs.status import Status
 from draftline.system.logs import LogFollower
 
@@ -60,14 +60,13 @@ class Display:
             self._bar.live.stop()
 
     def banner(self) -> None:
-        config, target = self.job.config, self.job.target
-        parameters = DrafterSpec.of(config, target).parameters
+        target, parameters = self.job.target, self.job.spec.parameters
         self._print_and_record(
             f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
             f"({target.kind}, {target.layers} layers of width {target.hidden_size})\n"
         )
-        sections = config.model_dump(mode="json", exclude={"bench"})
-        sections["handoff"]["quota"] = config.handoff.quota.human_readable()
+        sections = self.job.settings.model_dump(mode="json", exclude={"bench": True, "target": {"template_text"}})
+        sections["handoff"]["quota"] = self.job.handoff.quota.human_readable()
         for name, keys in sections.items():
             values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}
             text = "  ".join(f"{key}={value}" for key, value in values.items())
@@ -109,7 +108,7 @@ class Display:
         if status.agreement is not None and self._agreement is None:
             self._agreement = status.agreement
             self.say(f"The target would itself choose {status.agreement:.0%} of the held-out responses' tokens.")
-            data = self.job.config.data
+            data = self.job.data
             if status.agreement < _LOW_AGREEMENT and not (data.regenerate or data.temperature):
                 self.say("That is low. A drafter learns best from the target's own text: set data.regenerate=true.")
         if status.validated_step not in (None, self._validated_step):

@@ -26,7 +26,7 @@ def recovering_from_divergence(job: Job) -> Iterator[None]:
         if not (found := _DIVERGED.match(str(error))):
             raise
         job.folder.diverged.touch()
-        cause, train = found[1], job.config.train
+        cause, train = found[1], job.train
         if steps := _set_aside_diverged(job.folder, int(found[2])):
             cause += f" The checkpoints from step {steps[0]:,} on had already diverged, and are now named diverged-*."
         remedy = f"Add train.lr={min(train.lr / 3, _HIGHEST_ADVISED_LR):.2g} to the command, or another lower rate."

@@ -73,7 +73,7 @@ def extract(config: Config) -> None:
             cpu = torch.device("cpu")  # The servers have filled the GPUs.
             parity = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, context.report)
             context.display.say(parity.check_servers(context.pool.clients, load_shared(job.target, cpu, torch.float32)))
-            threads = job.config.handoff.requests * len(job.server_urls)
+            threads = job.handoff.requests * len(job.server_urls)
             for _ in as_completed(fetch, iter(missing), threads, show_progress):
                 done += 1
         context.display.say(f"Extracted. Train from it with {as_argument('handoff.offline', str(folder))}")

@@ -3,13 +3,14 @@
 from typing import Any
 
 from draftline.data.corpus import MAIN
-from draftline.drafter.formats import read_spec
+from draftline.drafter.estimate import Estimate, sum_by_conversation
 from draftline.errors import BadInput
 from draftline.hidden_states.volume import Volume
 from draftline.launch.context import StageContext
 from draftline.runs.checkpoints import best_of
+from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
-from draftline.runs.scores import Estimate, SetComparison, Verdict, estimate_in, sum_by_conversation
+from draftline.runs.scores import SetComparison, Verdict, estimate_in
 from draftline.runs.status import Stage, State
 from draftline.train.args import ComparisonArgs
 from draftline.train.plan import DataPlan
@@ -23,7 +24,7 @@ def best_step(folder: RunFolder, last: int) -> int:
 
 def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict | None:
     """Scores both drafters on the same held-out documents. Each document's result is saved, so this stage resumes."""
-    job, folder, init = context.job, context.job.folder, context.job.config.drafter.init
+    job, folder, init = context.job, context.job.folder, context.job.drafter.init
     step = best_step(folder, plan.steps)
     if not init:
         return _from_validations(context, step)
@@ -38,18 +39,18 @@ def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, .
             context.display.say(f"WARNING: The starting drafter can't be read, so the verdict is less exact. {error}")
             return _from_validations(context, step)
         context.await_server(or_some=True)
-        Volume(job.config.handoff.dir, job.config.handoff.timeout_seconds).sweep()
+        Volume(job.handoff.dir, job.handoff.timeout_seconds).sweep()
         context.report("comparing the best step with the starting drafter", state=State.TRAINING)
         arguments = ComparisonArgs(
-            job=job,
+            run_dir=folder.path,
             corpus=plan.corpus.folder,
             more_corpora=plan.corpus.more,
             step=step,
             documents=missing,
             total=len(wanted),
         )
-        (path := folder.path / ".comparison-args.json").write_text(arguments.model_dump_json())
-        context.run_child("compare", ["draftline.train.comparison", str(path)], gpus)
+        command = arguments.command("draftline.train.comparison", folder.path / ".comparison-args.json")
+        context.run_child("compare", command, gpus)
     lines = _compared(folder, step)
     sets = {}
     for name, indices in documents.items():

@@ -30,16 +30,15 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
     if restart.is_finished and not cluster:  # The other ranks of a cluster wait for their workers to be started.
         _report_finished(job)
         return
-    config, source = job.config, choose_source(job.config, serving)(job, placement.server)
+    source = choose_source(job, serving)(job, placement.server)
     gpus = _gpus_to_watch(job, placement, source, in_cluster=cluster is not None)
-    gauges = heartbeat(folder.gauges("trainer"), gpus, config.handoff.dir, config.handoff.quota)
-    stages = [Stage.REGENERATE, Stage.TRAIN] if config.data.regenerate else [Stage.TRAIN]
-    stages += [Stage.COMPARE, Stage.EXPORT] if config.drafter.init else [Stage.EXPORT]
+    gauges = heartbeat(folder.gauges("trainer"), gpus, job.handoff.dir, job.handoff.quota)
+    stages = [Stage.REGENERATE, Stage.TRAIN] if job.data.regenerate else [Stage.TRAIN]
+    stages += [Stage.COMPARE, Stage.EXPORT] if job.drafter.init else [Stage.EXPORT]
     with open_context(job, source, **restart.progress) as context, gauges:
-        shared_device = placement.shared or (config.run.device == "cpu" and source.is_local)
-        takes_turns = bool(config.server.take_turns)
+        shared_device = placement.shared or (job.run.device == "cpu" and source.is_local)
         folder.status.update(
-            stages=tuple(stages), stage=stages[0], shared_device=shared_device, takes_turns=takes_turns
+            stages=tuple(stages), stage=stages[0], shared_device=shared_device, takes_turns=job.server.take_turns
         )
         context.display.banner()
         _report_damage(context)
@@ -76,7 +75,7 @@ def _report_damage(context: StageContext) -> None:
 
 def _prepare(context: StageContext, placement: Placement, data: PreparedData | None) -> PreparedData:
     job, source = context.job, context.source
-    must_regenerate = job.config.data.regenerate and not data
+    must_regenerate = job.data.regenerate and not data
     if not must_regenerate:
         source.start()  # The server loads while the data is prepared.
     if data:
@@ -89,7 +88,7 @@ def _prepare(context: StageContext, placement: Placement, data: PreparedData | N
     return data
 
 
-def prepare_only(config: Config) -> PreparedData:
+def prepare_only(config: Config) -> tuple[Job, PreparedData]:
     """This is `draftline prepare`. It leaves the run's folder alone, and starts servers only to regenerate."""
     init = config.drafter.init if is_local_start(config) else None
     folder, config = RunFolder(config.run_dir), config.with_values(TEXT_ONLY | {"drafter.init": init})
@@ -97,7 +96,7 @@ def prepare_only(config: Config) -> PreparedData:
     with temporary_context(on_every_gpu(config) if needs_server else config, needs_server) as context:
         data = prepare_data(context, Regenerator(context, [context.source], folder))
         context.display.say(f"Prepared in {data.corpus.folder}")
-    return data
+    return context.job, data
 
 
 def _gpus_to_watch(job: Job, placement: Placement, source: StateSource, in_cluster: bool) -> dict[str, str]:
@@ -106,6 +105,6 @@ def _gpus_to_watch(job: Job, placement: Placement, source: StateSource, in_clust
     The Compose stack's server and the other ranks of a cluster monitor their own GPUs.
     """
     if not source.is_child:
-        return gpu_labels("trainer", placement.trainer[:1] if in_cluster else placement.trainer, job.config.train.gpus)
+        return gpu_labels("trainer", placement.trainer[:1] if in_cluster else placement.trainer, job.train.gpus)
     role = "shared" if placement.shared else "trainer"
     return gpu_labels("server", placement.server) | gpu_labels(role, placement.trainer)

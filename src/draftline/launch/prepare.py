@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from draftline.config.schema import Source, as_source
+from draftline.config.schema import Source
 from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.mixing import shares
 from draftline.data.prepare import digest, prepare_corpus
@@ -49,8 +49,8 @@ def prepare_without_server(job: Job) -> PreparedData | None:
 
 def sources_digest(job: Job) -> str:
     """Returns a digest of all the job's data files. It does not depend on where they are."""
-    data = job.config.data
-    sources = map(as_source, (*data.files, *data.validation_files, *data.replay_files))
+    data = job.data
+    sources = (*data.files, *data.validation_files, *data.replay_files)
     parts = [[s.count, s.weight, s.columns, *map(digest, locate(s, data.cache_dir).files)] for s in sources]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
@@ -85,16 +85,16 @@ def _prepare_parts(
 
 def _other_parts(job: Job) -> dict[str, Job]:
     """Returns a job for each other part of the corpus. That job's `data.files` are the files of the part."""
-    data, parts = job.config.data, {}
-    sources = list(map(as_source, data.validation_files))
+    data, parts = job.data, {}
+    sources = data.validation_files
     short_names = Counter(map(_short_name, sources))
     for source in sources:
         is_unique = short_names[_short_name(source)] == 1 and _short_name(source) not in (MAIN, REPLAY)
         name = _short_name(source) if is_unique else source.name
         parts[name] = job.with_values({"data.files": (source,)})
     if data.replay_files and data.replay_share:
-        counts = [locate(source, data.cache_dir).count() for source in data.sources]
-        rows = sum(shares(data.sources, counts, data.max_samples)) * data.replay_share / (1 - data.replay_share)
+        counts = [locate(source, data.cache_dir).count() for source in data.files]
+        rows = sum(shares(data.files, counts, data.max_samples)) * data.replay_share / (1 - data.replay_share)
         parts[REPLAY] = job.with_values({"data.files": data.replay_files, "data.max_samples": max(1, round(rows))})
     return parts
 

@@ -54,7 +54,7 @@ class Regenerator:
 
     def rows_for_training(self, rows: Callable[[], Iterator[Row]], is_last: bool = False) -> Iterator[Row]:
         """Yields each row with the target's tokens. They are cached, so no other run asks for them again."""
-        data = self._context.job.config.data
+        data = self._context.job.data
         with self._cache() as store, self._spares() as spares:
             work = Regeneration(rows, store, not data.deduplicate, spares, self._context.tick)
             self.complete(work)
@@ -75,7 +75,7 @@ class Regenerator:
         if done := work.done:
             context.display.say(f"{done:,} of {total:,} rows are done already.")
         if bad := work.bad_rows:
-            check_bad_share(len(bad), total, context.job.config.data.max_bad_share, bad[0])
+            check_bad_share(len(bad), total, context.job.data.max_bad_share, bad[0])
         if not work.missing:
             return
 
@@ -86,7 +86,7 @@ class Regenerator:
             stage_progress=StageProgress(done=total - len(work.missing), total=total, unit="rows")
         )
         generator = generator or self._start()
-        work.run(generator, concurrency or self._capacity(), context.job.config.data.max_bad_share, report)
+        work.run(generator, concurrency or self._capacity(), context.job.data.max_bad_share, report)
         if work.tokens_per_second:
             context.job.folder.status.update(generation_rate=work.tokens_per_second)
             context.display.say(f"Regenerated at {work.tokens_per_second:,.0f} tokens/s.")
@@ -99,7 +99,7 @@ class Regenerator:
 
     def _start(self) -> TokenGenerator:
         context, job = self._context, self._context.job
-        handoff, data, sampling = job.config.handoff, job.config.data, job.serving.sampling
+        handoff, data, sampling = job.handoff, job.data, job.serving.sampling
         context.start_text_servers(self._servers)
         renderer = Renderer.of(job.target, job.serving)
         for server in self._servers:
@@ -121,7 +121,7 @@ class Regenerator:
         This is a few more than the servers run at once, so that a request is always waiting when another one ends.
         """
         return sum(
-            len(server.clients) * (server.job.config.server.text_sequences or DEFAULT_TEXT_SEQUENCES) * 9 // 8
+            len(server.clients) * (server.job.server.text_sequences or DEFAULT_TEXT_SEQUENCES) * 9 // 8
             for server in self._servers
         )
 
@@ -133,7 +133,7 @@ class Regenerator:
             (path.name, path.stat().st_mtime_ns) for path in Path(job.target.name).glob("*") if path.is_file()
         )
         key = hashlib.sha256(json.dumps([job.target.name, files, generation_settings(job)]).encode()).hexdigest()[:24]
-        make_folder(folder := job.config.data.cache_dir / "regenerated", "data.cache_dir")
+        make_folder(folder := job.data.cache_dir / "regenerated", "data.cache_dir")
         with (folder / f".{key}.lock").open("w") as lock:
             while not try_lock(lock.fileno(), fcntl.LOCK_EX, seconds=0.5):
                 self._context.report("waiting for another run that is regenerating with the same settings")
@@ -162,11 +162,9 @@ def regenerate(config: Config, options: Options) -> None:
         TEXT_ONLY | ({} if options.temperature is None else {"data.temperature": options.temperature})
     )
     with temporary_context(config if options.url else on_every_gpu(config), needs_server=not options.url) as context:
-        job, data = context.job, context.job.config.data
-        sources = [locate(source, data.cache_dir) for source in data.sources]
-        chosen = choose_rows(
-            data.sources, [source.count() for source in sources], data.max_samples, job.config.run.seed
-        )
+        job, data = context.job, context.job.data
+        sources = [locate(source, data.cache_dir) for source in data.files]
+        chosen = choose_rows(data.files, [source.count() for source in sources], data.max_samples, job.run.seed)
         with Output.open(out, generation_settings(job, options.model)) as output:
             work = Regeneration(
                 lambda: chain.from_iterable(map(Located.rows, sources, chosen)), output.rows, True, [output.unused]
@@ -188,11 +186,11 @@ def regenerate(config: Config, options: Options) -> None:
 
 
 def _chat_generator(context: StageContext, url: str, model: str | None) -> ChatGenerator:
-    config, serving = context.job.config, context.job.serving
+    job, serving = context.job, context.job.serving
     temperature, top_p, top_k = serving.sampling
     kwargs = serving.template_kwargs | ({} if serving.thinking is None else {"enable_thinking": serving.thinking})
     # An API may refuse a key that it does not know, so these are sent only when they are set.
     optional = {"top_p": top_p < 1 and top_p, "top_k": top_k > 0 and top_k, "chat_template_kwargs": kwargs}
-    settings: dict[str, Any] = {"temperature": temperature, "max_tokens": config.data.max_new_tokens}
+    settings: dict[str, Any] = {"temperature": temperature, "max_tokens": job.data.max_new_tokens}
     settings |= {key: value for key, value in optional.items() if value}
-    return ChatGenerator(url, model or config.target.model, settings, 6 * config.handoff.timeout_seconds)
+    return ChatGenerator(url, model or job.target.name, settings, 6 * job.handoff.timeout_seconds)

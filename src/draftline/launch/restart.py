@@ -41,8 +41,8 @@ class Restart:
             # Regenerating takes hours, and is only worth it if the cache was lost, and not if the data has changed.
             if _recorded_sources(folder) not in (None, sources_digest(job).encode()):
                 resume.check_data(job, checkpoint, None)
-            limit, step = job.config.train.max_steps, checkpoint.step
-            may_go_further = checkpoint.setting("train.max_steps") == step != limit
+            limit, step = job.train.max_steps, checkpoint.step
+            may_go_further = checkpoint.settings.train.max_steps == step != limit
             is_finished = not (damaged or may_go_further) and _has_its_results(job, step)
             return cls(None, _progress(folder, checkpoint, folder.status.read().steps), is_finished)
         resume.check_data(job, checkpoint, data.fingerprint)
@@ -55,7 +55,7 @@ class Restart:
 def record_sources(job: Job, data: PreparedData) -> None:
     """Notes which files the data of a run that regenerates has come from, unless that data is about to be refused."""
     checkpoint = job.folder.latest_checkpoint()
-    if job.config.data.regenerate and (not checkpoint or checkpoint.data_fingerprint == data.fingerprint):
+    if job.data.regenerate and (not checkpoint or checkpoint.data_fingerprint == data.fingerprint):
         write_atomically(job.folder.sources_digest, f"{sources_digest(job)}\n" * 2)
 
 
@@ -66,7 +66,7 @@ def _recorded_sources(folder: RunFolder) -> bytes | None:
 
 
 def finished_notice(job: Job) -> str:
-    steps, limit = job.folder.status.read().step, job.config.train.max_steps
+    steps, limit = job.folder.status.read().step, job.train.max_steps
     notice = f"{job.folder.path} has already finished, at step {steps:,}, so nothing was trained or changed."
     more = steps
     if limit and limit > steps:
@@ -83,7 +83,7 @@ def _has_its_results(job: Job, steps: int) -> bool:
     """Returns whether the run is done, and all that it has produced is whole and up to date."""
     folder, status, best = job.folder, job.folder.status.read(), best_step(job.folder, steps)
     try:
-        compared_alike = folder.read_config().data.comparison_tokens == job.config.data.comparison_tokens
+        compared_alike = folder.read_settings().data.comparison_tokens == job.data.comparison_tokens
         has_verdict = not status.verdict or Verdict.read(folder.verdict).step == best
     except (BadInput, FileNotFoundError):
         return False

@@ -3,9 +3,9 @@
 import time
 from contextlib import suppress
 
-from draftline.config import load_config
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.volume import Volume
+from draftline.jobs.job import Job
 from draftline.runs.folder import KILLED, RunFolder
 from draftline.runs.status import STOP_GRACE_SECONDS
 from draftline.system.storage import locked_folder
@@ -49,7 +49,7 @@ def clean_up_killed_run(folder: RunFolder) -> None:
             folder.status.read_strictly()
             folder.status.fail(KILLED)
         folder.status.release_space()
-        handoff = load_config(folder.start_config if folder.start_config.exists() else folder.config).handoff
+        handoff = (Job.read(folder.job) if folder.job.exists() else folder.read_settings()).handoff
         if handoff.dir.is_dir():
             with locked_folder(handoff.dir, "handoff.dir"):
                 Volume(handoff.dir, handoff.timeout_seconds).sweep(and_remove=True)

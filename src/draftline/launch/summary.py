@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator
 
 from draftline.drafter.formats import serving_flags, speculative_config
-from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
 from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
@@ -17,7 +16,7 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
     if not status.takes_turns and (rates := Rates.of_whole_run(job.folder)):
         yield f"The bottleneck was the {rates.bottleneck}. The wait for states took {rates.waiting:.0%} of the time."
     if verdict:
-        yield from _scores_and_advice(verdict, job.config.drafter.init)
+        yield from _scores_and_advice(verdict, job.drafter.init)
     if not verdict or verdict.outcome != "worse":
         yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
 
@@ -44,6 +43,6 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
 
 
 def serve_command(job: Job) -> list[str]:
-    drafter, spec = job.folder.trained_drafter() or job.folder.drafter, DrafterSpec.of(job.config, job.target)
+    drafter, spec = job.folder.trained_drafter() or job.folder.drafter, job.spec
     flags = [*speculative_config(str(drafter), spec), *job.serving.vllm_flags(), *parser_flags(job)]
     return ["vllm", "serve", job.target.name, *flags, *serving_flags(job.target)]

@@ -25,7 +25,7 @@ _SECONDS_TO_FINISH = 30
 @contextmanager
 def trackers(job: Job, done: int) -> Iterator[None]:
     """Copies the metrics while the block runs. Call it after the metrics have been rewound to step `done`."""
-    finished, monitor = threading.Event(), job.config.monitor
+    finished, monitor = threading.Event(), job.settings.monitor
     with ExitStack() as stack:
 
         def start(name: str, tracker: AbstractContextManager[Log]) -> None:
@@ -84,16 +84,16 @@ def _wandb(job: Job, done: int) -> Iterator[Log]:
     """
     import wandb
 
-    config, name = job.config, job.folder.path.name
-    entity, _, project = str(config.monitor.wandb).rpartition("/")
+    name = job.folder.path.name
+    entity, _, project = str(job.settings.monitor.wandb).rpartition("/")
     settings = wandb.Settings(console="off", silent=True, disable_git=True, login_timeout=1)
     with wandb.init(
         entity=entity or None,
         project=project,
         group=name,
         name=f"{name} from step {done}",
-        config=config.flat(),
-        dir=config.data.cache_dir,
+        config=job.settings.flat(),
+        dir=job.data.cache_dir,
         settings=settings,
     ) as run:
         run.define_metric("*", step_metric="step")

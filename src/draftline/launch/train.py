@@ -32,7 +32,7 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         f"{len(data.corpus) - len(plan.split.training):,} held out."
         + (f" Resuming after step {done:,}." if done else "")
     )
-    if job.config.drafter.init and not done:
+    if job.drafter.init and not done:
         for note in _warm_start_notes(plan):
             display.say(note)
     # The other ranks of a cluster wait for their workers' arguments, so there the workers always start.
@@ -44,14 +44,14 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     context.await_server(or_some=True)
     folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(
-        job=job,
-        corpus=str(data.corpus.folder),
+        run_dir=folder.path,
+        corpus=data.corpus.folder,
         more_corpora=data.corpus.more,
         data_fingerprint=data.fingerprint,
         done=done,
     )
     with trackers(job, done):
-        if job.config.server.take_turns:
+        if job.server.take_turns:
             from draftline.launch.turns import train_in_turns  # It imports torch, which takes seconds.
 
             train_in_turns(context, plan, args, gpus)
@@ -67,7 +67,7 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
 
 def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
     """Says before training what will weaken the verdict. The old data may also be too small for the replay share."""
-    corpus, data = plan.corpus, plan.job.config.data
+    corpus, data = plan.corpus, plan.job.data
     for name, part in corpus.parts.items():
         held_out = corpus.groups[np.setdiff1d(part, plan.split.training)]
         if known := len(np.intersect1d(held_out, plan.known_to_start)):
@@ -118,11 +118,11 @@ def _forget_results(folder: RunFolder) -> None:
 
 
 def _plan(context: StageContext, corpus: Corpus) -> DataPlan:
-    init = context.job.config.drafter.init
+    init = context.job.drafter.init
     plan = DataPlan(context.job, corpus, trained_prompts(init) if init else ())
     plan.check_quota()
     context.source.check_documents((corpus[index].input_ids for index in range(len(corpus))), context.display.say)
-    if plan.passes > context.job.config.train.passes:
+    if plan.passes > context.job.train.passes:
         context.display.say(f"Taking {plan.passes} passes over each document, to reach train.min_steps.")
     return plan
 
@@ -134,12 +134,7 @@ def _rewind_to_checkpoint(context: StageContext, data_fingerprint: str) -> int:
     if checkpoint := resume.last_whole_checkpoint(folder, context.display.say):
         resume.check_settings(job, checkpoint)
         resume.check_data(job, checkpoint, data_fingerprint)
-        # A checkpoint has no checksums only if its release also counted sliding windows from the anchor.
-        if any(job.config.drafter.windows) and not checkpoint.checksums:
-            context.display.say(
-                "This run counted its windows from the anchor. It now counts from each slot, as vLLM does."
-            )
-    folder.write_config(job.config, data_fingerprint)
+    folder.write_config(job.settings, job.chosen, data_fingerprint)
     folder.metrics.rewind(done := checkpoint.step if checkpoint else 0)
     return done
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from draftline.config import Config
 from draftline.errors import DraftlineError
-from draftline.jobs.job import volume_dir
+from draftline.jobs.defaults import volume_dir
 from draftline.system.liveness import LivenessLock
 
 

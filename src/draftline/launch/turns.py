@@ -74,7 +74,7 @@ class _TurnStates:
     def __init__(self, context: StageContext, plan: DataPlan) -> None:
         """Runs the parity check."""
         job, self._context, self._plan = context.job, context, plan
-        self._volume = Volume(job.config.handoff.dir, job.config.handoff.timeout_seconds)
+        self._volume = Volume(job.handoff.dir, job.handoff.timeout_seconds)
         self._held: dict[str, tuple[int, int]] = {}  # each file's last step and size, by key
         self._skipped, self.served = 0, Served(0, 0)
         self._parity_check = ParityCheck.of(job, plan.probe, _CPU, context.report)
@@ -82,7 +82,7 @@ class _TurnStates:
         job.folder.status.update(proof=self._parity_check.check_servers(context.source.clients, shared))
 
     def fetch(self, done: int, last_step: int) -> None:
-        context, handoff = self._context, self._context.job.config.handoff
+        context, handoff = self._context, self._context.job.handoff
         context.report("starting the server", phase=Phase.STARTING)
         context.await_server()
         free = self._plan.prefetch_quota - sum(size for _, size in self._held.values())
@@ -117,5 +117,5 @@ class _TurnStates:
     def _admit(self, path: Path, input_ids: list[int]) -> None:
         shape = StateShape.of(self._context.job)
         read_states(path, np.array(input_ids), shape)
-        if self._context.job.config.handoff.fp8:
+        if self._context.job.handoff.fp8:
             quantize_file(path, input_ids, shape, _CPU)

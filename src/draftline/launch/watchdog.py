@@ -23,12 +23,12 @@ class Watchdog:
         ):
             self._last_progress = time.monotonic()
         self._last_status = status
-        config = self._job.config
-        limit = config.train.stall_seconds
+        job = self._job
+        limit = job.train.stall_seconds
         if status.state != State.TRAINING or status.phase == Phase.SAVING:
             limit += STOP_GRACE_SECONDS  # The workers may be compiling, or reading or writing 20 GB.
         elif status.phase == Phase.WAITING and time.time() - status.updated < limit:
-            limit += config.handoff.timeout_seconds  # The workers are alive, and a request may take that long.
+            limit += job.handoff.timeout_seconds  # The workers are alive, and a request may take that long.
         return time.monotonic() - self._last_progress > limit
 
     def save_stacks(self, workers: Mapping[int, Child]) -> str:

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 from draftline.errors import BadInput, RunFailed, ServerFault
 from draftline.jobs import placement
@@ -36,9 +37,9 @@ def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None
     workers: dict[int, Child] = {}
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         try:
-            for rank in range(job.config.train.workers) if args.local_rank is None else [args.rank]:
+            for rank in range(job.train.workers) if args.local_rank is None else [args.rank]:
                 rendezvous = args.rendezvous or f"file://{scratch}/rendezvous"
-                workers[rank] = _start(args.model_copy(update={"rank": rank, "rendezvous": rendezvous}), gpus)
+                workers[rank] = _start(args.model_copy(update={"rank": rank, "rendezvous": rendezvous}), gpus, scratch)
             while _running(workers.values(), job):
                 if watchdog.is_stalled(job.folder.status.read()):
                     cause = watchdog.save_stacks(workers)
@@ -49,12 +50,12 @@ def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None
                     tick()
                 except RunFailed as error:
                     can_save = not isinstance(error, PeerFailed)
-                    _stop_gracefully(workers.values(), job, job.config.train.stall_seconds if can_save else 1)
+                    _stop_gracefully(workers.values(), job, job.train.stall_seconds if can_save else 1)
                     raise
                 time.sleep(0.2)
         except KeyboardInterrupt:
             say("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
-            _stop_gracefully(workers.values(), job, job.config.train.stall_seconds)
+            _stop_gracefully(workers.values(), job, job.train.stall_seconds)
             # A worker that SIGTERM itself has ended was not yet training, and so there was nothing to save.
             if all(w.exit_status != -signal.SIGTERM for w in workers.values()) and _running(workers.values(), job):
                 raise RunFailed("The workers saved no checkpoint in time, and were killed.") from None
@@ -64,10 +65,11 @@ def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None
                 worker.stop(grace_seconds=0)
 
 
-def _start(args: WorkerArgs, gpus: tuple[str, ...]) -> Child:
+def _start(args: WorkerArgs, gpus: tuple[str, ...], scratch: str) -> Child:
     environment = worker_environment(args.job, args.rank, gpus) | {"LOCAL_RANK": str(args.gpu)}
     log = args.job.folder.log(f"worker-{args.rank}")
-    return Child(f"Worker {args.rank}", ["draftline.train.worker", args.model_dump_json()], environment, log)
+    command = args.command("draftline.train.worker", Path(scratch, f"worker-{args.rank}.json"))
+    return Child(f"Worker {args.rank}", command, environment, log)
 
 
 def _stop_gracefully(workers: Collection[Child], job: Job, seconds: float) -> None:
@@ -95,14 +97,13 @@ def _running(workers: Collection[Child], job: Job) -> bool:
 
 
 def worker_environment(job: Job, rank: int, gpus: tuple[str, ...]) -> dict[str, str]:
-    config = job.config
-    defaults = {"OMP_NUM_THREADS": str(max(1, machine.cores() // config.train.workers))}
-    if config.run.device == "cuda":
+    defaults = {"OMP_NUM_THREADS": str(max(1, machine.cores() // job.train.workers))}
+    if job.run.device == "cuda":
         defaults |= {"OMP_NUM_THREADS": "4", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     fixed = {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(config.train.workers),
-        "DS_ACCELERATOR": config.run.device,
+        "WORLD_SIZE": str(job.train.workers),
+        "DS_ACCELERATOR": job.run.device,
     }
     return defaults | dict(os.environ) | fixed | placement.environment(gpus)

@@ -9,8 +9,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from draftline.config import parse_config
 from draftline.data.printable import printable
+from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.monitor.history import History
@@ -18,11 +18,11 @@ from draftline.monitor.status import format_duration
 from draftline.runs.checkpoints import Manifest, best_of, scored_alike
 from draftline.runs.folder import RunFolder, short_names
 from draftline.runs.rates import Rates
-from draftline.runs.scores import FEWEST_CONVERSATIONS, Estimate, estimate_in
+from draftline.runs.scores import FEWEST_CONVERSATIONS, estimate_in
 from draftline.system import node
 from draftline.system.tables import table
 
-_ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port")
+_ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port", "target.template_text")
 _NOT_RANKED = "The runs were scored on different held-out data, so their scores can't be ranked."
 
 
@@ -73,7 +73,7 @@ class ComparedRun:
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
         status, checkpoint, best = folder.observe(), folder.latest_checkpoint(), best_of(folder.checkpoints())
-        config = parse_config(checkpoint.sections()) if checkpoint else folder.read_config()
+        settings = checkpoint.settings if checkpoint else folder.read_settings()
         validations, rates = folder.metrics.validations(), Rates.of_whole_run(folder)
         seconds = {line["step"]: line["seconds"] for line in folder.metrics.read() if line.get("seconds")}
         elapsed = {0: 0.0} | dict(zip(seconds, accumulate(seconds.values()), strict=True))
@@ -100,7 +100,7 @@ class ComparedRun:
             warnings=folder.metrics.warnings() + folder.checkpoint_warnings(),
             curves={key: curves[key] for key in ("acceptance", "loss", "validation_loss")}
             | {"acceptance_by_minute": by_minute},
-            settings=config.flat(),
+            settings=settings.flat(),
             checkpoint=checkpoint,
         )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from draftline.runs.scores import Estimate
+from draftline.drafter.estimate import Estimate
 
 _PANELS = {
     "acceptance": ("Acceptance length, held out", "Step"),

@@ -43,6 +43,6 @@ def next_steps(folder: RunFolder, status: Status) -> list[NextStep]:
 def _overrides_if_moved(folder: RunFolder) -> list[str]:
     """The config of a run that was moved or copied still names the folders in which it ran."""
     with suppress(BadInput):
-        if folder.read_config().run_dir.resolve() != folder.path.resolve():
+        if folder.read_settings().run.dir.resolve() != folder.path.resolve():
             return [f"run.dir={folder.path}", "handoff.dir=null"]
     return []

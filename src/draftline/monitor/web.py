@@ -22,7 +22,6 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from draftline.config import load_config
 from draftline.errors import BadInput
 from draftline.monitor.history import History
 from draftline.monitor.prometheus import exposition
@@ -88,8 +87,8 @@ class Monitor:
         name, *other_names = short_names([folder, *self._others])
         about: dict[str, Any] = {"name": name, "target": None, "init": None, "device": None}
         with suppress(BadInput):
-            config = load_config(folder.config)
-            about |= {"target": config.target.model, "init": config.drafter.init, "device": config.run.device}
+            settings = folder.read_settings()
+            about |= {"target": settings.target.model, "init": settings.drafter.init, "device": settings.run.device}
         error, saved = snapshot.status.error, folder.checkpoints()
         return (
             snapshot.as_json()

@@ -7,21 +7,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
 
-    from draftline.config.schema import TrainConfig
-
 _FP32_BYTES = 4
+
+
+class Hyperparameters(NamedTuple):
+    lr: float
+    weight_decay: float
+    cuda_graphs: bool
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
     # It takes torch's parameter groups, each marked with `is_matrix` and `reads_taps`. A checkpoint stores the tensors
     # in the optimizer's state under their own names. They must have their weight's shape, and exist after one step.
-    build: Callable[[list[dict[str, Any]], TrainConfig], torch.optim.Optimizer]
+    build: Callable[[list[dict[str, Any]], Hyperparameters], torch.optim.Optimizer]
     state_bytes: float  # the most that its state takes for each element of a weight
     needs_whole_weights: bool = False  # If this is false, a weight may be split between two workers.
     initial_fc_scale: float = 1  # a factor on the random weights with which a new drafter reads the taps
@@ -32,19 +36,17 @@ class OptimizerSpec:
         return _FP32_BYTES + self.state_bytes
 
 
-def _adamw(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
+def _adamw(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.Optimizer:
     import torch
 
     # This is torch's own AdamW, because DeepSpeed would compile an extension for its version.
-    return torch.optim.AdamW(groups, config.lr, betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True)
+    return torch.optim.AdamW(groups, given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
 
 
-def _muon(groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
+def _muon(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.Optimizer:
     from draftline.optimizers.muon import Muon
 
-    return Muon(
-        groups, config.cuda_graphs, lr=config.lr, betas=(0.9, 0.95), weight_decay=config.weight_decay, fused=True
-    )
+    return Muon(groups, given.cuda_graphs, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
 
 
 # The values of `train.optimizer`.

@@ -11,7 +11,8 @@ from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
 from draftline.jobs import memory
-from draftline.jobs.job import LARGEST_DEFAULT_QUOTA, Job
+from draftline.jobs.defaults import LARGEST_DEFAULT_QUOTA
+from draftline.jobs.job import Job
 from draftline.jobs.layout import fit_to_gpus, server_fits
 from draftline.jobs.placement import Placement
 from draftline.jobs.preflight import check_engine
@@ -42,12 +43,12 @@ class Split:
     @property
     def name(self) -> str:
         if self.shared:
-            return "in turns" if self.job.config.server.take_turns else "shared"
+            return "in turns" if self.job.server.take_turns else "shared"
         return f"{self.forecast.setup.server_gpus} + {self.forecast.setup.workers}"
 
     @property
     def settings(self) -> dict[str, Any]:
-        server, setup = self.job.config.server, self.forecast.setup
+        server, setup = self.job.server, self.forecast.setup
         first_worker = 0 if self.shared else setup.server_gpus
         return {
             "server.gpus": list(range(setup.server_gpus)),
@@ -151,7 +152,7 @@ def estimate(
         )
     link, splits = (bandwidth or card.link_gb_per_second) * 1e9, []
     for laid_out, shared in _layouts(job, config, card, gpus):
-        server, train = laid_out.config.server, laid_out.config.train
+        server, train = laid_out.server, laid_out.train
         costs = modelled.CostModel(laid_out, card, link).costs(work, gpus, shared)
         setup = Setup(server.size, train.workers, train.epochs, train.passes, train.anchors_per_token)
         findings = list(memory_findings(laid_out, card.memory_bytes, card.memory_bytes, shared))
@@ -182,14 +183,15 @@ def _resolve_for(card: Card, config: Config) -> Job:
 def _layouts(job: Job, asked: Config, card: Card, gpus: int) -> Iterator[tuple[Job, bool]]:
     """Yields the job for each split, and whether the services share their GPUs. The shared one comes last."""
     sizes = [size for size in range(1, gpus + 1) if job.target.splits_over(size)]
-    sizes = sizes if job.config.server.engine == "vllm" else [1]
+    sizes = sizes if job.server.engine == "vllm" else [1]
     size = next((size for size in sizes if server_fits(job, size, card.memory_bytes)), sizes[-1])
 
     def laid_out(server_gpus: int, workers: int, shared: bool, take_turns: bool | None) -> tuple[Job, bool]:
         values = {"server.tensor_parallel": size, "server.replicas": server_gpus // size, "train.workers": workers}
-        sized = job.with_values(values | {"server.take_turns": take_turns})
+        sized = job.with_values(values | {"server.take_turns": bool(take_turns)})
+        fixed = {*asked.given(), *values, *["server.take_turns"] * (take_turns is not None)}
         placement = Placement((), (), shared, card.memory_bytes)
-        return fit_to_gpus(sized, asked.with_values(values), placement), shared
+        return fit_to_gpus(sized, fixed, placement), shared
 
     for server_gpus in range(size, gpus, size):
         yield laid_out(server_gpus, gpus - server_gpus, shared=False, take_turns=False)

@@ -100,11 +100,10 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
 
 def turn_seconds_per_token(job: Job, work: Workload, seconds_a_turn: float) -> float:
     """Spreads the fixed cost of a turn over the new tokens that it brings. It is 0 if the services take no turns."""
-    config = job.config
-    if not config.server.take_turns:
+    if not job.server.take_turns:
         return 0
-    room = config.handoff.quota / job.held_bytes_per_token - config.train.window_tokens - work.held_out_tokens
-    return seconds_a_turn / max(room, work.tokens_per_step / config.train.passes)
+    room = job.handoff.quota / job.held_bytes_per_token - job.train.window_tokens - work.held_out_tokens
+    return seconds_a_turn / max(room, work.tokens_per_step / job.train.passes)
 
 
 def best_split(costs: Costs, work: Workload, setup: Setup, gpus_per_server: int, fewest_workers: int = 1) -> Forecast:

@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from draftline.config import Config, load_config
+from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
 from draftline.jobs.traffic import crossings
 from draftline.planning.hours import Costs
 from draftline.runs.folder import RunFolder
 from draftline.runs.rates import WARM_UP_STEPS, measured_steps
+from draftline.runs.settings import Settings
 
 FEWEST_STEPS = 10
 _ADVICE = "`make test-run` takes enough steps, and so does any run with train.min_steps=24."
@@ -23,7 +24,7 @@ _WITHOUT_A_RUN = "Or plan with no run: give --gpu NAME --gpus N."
 @dataclass(frozen=True)
 class Measured:
     folder: RunFolder
-    config: Config  # as that run resolved it
+    settings: Settings
     costs: Costs
     steps: int  # the number of steps from which the costs were computed
 
@@ -34,7 +35,7 @@ class Measured:
         errors = []
         for folder in (job_folder, *RunFolder.newest_first()):
             with suppress(BadInput):
-                if load_config(folder.config).target.model == model:
+                if folder.read_settings().target.model == model:
                     try:
                         return cls.of(folder)
                     except BadInput as error:
@@ -45,7 +46,7 @@ class Measured:
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
-        config, status, lines = load_config(folder.config), folder.observe(), measured_steps(folder)
+        settings, status, lines = folder.read_settings(), folder.observe(), measured_steps(folder)
         seconds, waited, computing, flops, serving = _columns(lines, "seconds waited computing flops serving_seconds")
         serving = np.diff(serving, prepend=0)  # the server's time during each step
         # A server on the same device slows the trainer down, so only steps in which it was idle are used.
@@ -61,12 +62,12 @@ class Measured:
         # A run of release 0.1.0 did not time its updates apart.
         updating = min(step, np.array([line.get("updating") or 0 for line in lines])[steady].mean())
         busy = serving.sum()
-        if status.shared_device and not config.server.take_turns:
+        if status.shared_device and not settings.server.take_turns:
             # Part of the time counted for the server was really used by the trainer.
             busy = max(busy / 4, busy - ((step + flop * flops) * np.minimum(1, serving / seconds)).sum())
-        workers = config.train.workers
+        workers = settings.train.workers
         costs = Costs(
-            served_token=float(busy / lines[-1]["served_tokens"]) * server_gpus(config),
+            served_token=float(busy / lines[-1]["served_tokens"]) * server_gpus(settings),
             flop=float(flop) * workers,
             step=float(step - updating),
             validated_anchor=workers / status.validation_rate if status.validation_rate else 0,
@@ -78,12 +79,12 @@ class Measured:
             traffic=float(updating) / crossings(workers) if workers > 1 else 0,
             optimizer=float(updating) if workers == 1 else 0,
         )
-        return cls(folder, config, costs, int(steady.sum()))
+        return cls(folder, settings, costs, int(steady.sum()))
 
 
-def server_gpus(config: Config) -> int:
+def server_gpus(settings: Settings) -> int:
     """Returns the number of the server's GPUs. A remote server counts as one GPU, and so do offline states."""
-    return choose_source(config).size(config)
+    return choose_source(settings).size(settings.server)
 
 
 def _columns(lines: Sequence[dict[str, Any]], keys: str) -> list[np.ndarray]:

@@ -52,16 +52,16 @@ class CostModel:
     bandwidth: float  # bytes a second on each link between the GPUs
 
     def costs(self, work: Workload, gpus: int, shared: bool) -> Costs:
-        config, spec = self.job.config, DrafterSpec.of(self.job.config, self.job.target)
+        job, spec = self.job, self.job.spec
         served_token = self._served_token()
         validated_anchor = spec.flops(1, 1) * self._flop_seconds("bf16") / 2  # There is no backward pass.
-        compared_token = 2 * work.supervised * validated_anchor + served_token / config.server.tensor_parallel
-        loading = _START_SECONDS + memory.weight_bytes(self.job) * config.server.tensor_parallel / _DISK_BYTES_A_SECOND
-        checkpoint = spec.parameters * config.train.optimizer_spec.checkpoint_bytes / _DISK_BYTES_A_SECOND
-        generating_servers = gpus // config.server.tensor_parallel
+        compared_token = 2 * work.supervised * validated_anchor + served_token / job.server.tensor_parallel
+        loading = _START_SECONDS + memory.weight_bytes(self.job) * job.server.tensor_parallel / _DISK_BYTES_A_SECOND
+        checkpoint = spec.parameters * job.train.optimizer_spec.checkpoint_bytes / _DISK_BYTES_A_SECOND
+        generating_servers = gpus // job.server.tensor_parallel
         return Costs(
             served_token=served_token,
-            flop=self._flop_seconds("fp8" if config.train.fp8 else "bf16"),
+            flop=self._flop_seconds("fp8" if job.train.fp8 else "bf16"),
             step=_LOOP_SECONDS,
             validated_anchor=validated_anchor,
             checkpoint=checkpoint,
@@ -73,8 +73,8 @@ class CostModel:
             optimizer=self._optimizer_seconds(spec),
             checked_token=self.job.bytes_per_token / _READ_BYTES_A_SECOND,
             turn_token=turn_seconds_per_token(self.job, work, loading + 2 * checkpoint),
-            comparison=min(config.data.comparison_tokens, work.tokens * config.data.validation_share) * compared_token
-            if config.drafter.init
+            comparison=min(job.data.comparison_tokens, work.tokens * job.data.validation_share) * compared_token
+            if job.drafter.init
             else 0,
         )
 
@@ -83,15 +83,15 @@ class CostModel:
         target, precision = self.job.target, self._target_precision
         other_on_h200 = 1 / _STATES_A_SECOND[precision] - 2 * _TARGET_PARAMETERS / _PRODUCT_FLOPS[precision]
         other = other_on_h200 * target.layers * target.hidden_size / _TARGET_STATE_SIZE * self._memory_slowdown
-        return self._target_products() + other + self.job.config.server.tensor_parallel * self._all_reduces()
+        return self._target_products() + other + self.job.server.tensor_parallel * self._all_reduces()
 
     def _generated_token(self, work: Workload) -> float:
         """Returns the seconds that a full server takes for each token that it generates."""
-        job, target, size = self.job, self.job.target, self.job.config.server.tensor_parallel
+        job, target, size = self.job, self.job.target, self.job.server.tensor_parallel
         context = work.tokens / work.documents * (1 - work.supervised / 2)
         keys_and_values = context * target.attention_layers * 4 * target.head_dim * max(1, target.kv_heads // size)
         state = (target.layers - target.attention_layers) * recurrent_state_bytes(job)
-        allowed = job.config.server.text_sequences or memory.text_sequences(job, self.card.memory_bytes)
+        allowed = job.server.text_sequences or memory.text_sequences(job, self.card.memory_bytes)
         sequences = max(
             1, min(allowed, memory.text_cache_bytes(job, self.card.memory_bytes) // (keys_and_values + state))
         )
@@ -106,12 +106,12 @@ class CostModel:
 
     def _all_reduces(self) -> float:
         """Returns the seconds of tensor parallelism's two all-reduces a layer, for one token in bf16."""
-        target, size = self.job.target, self.job.config.server.tensor_parallel
+        target, size = self.job.target, self.job.server.tensor_parallel
         return 2 * target.layers * (2 * target.hidden_size) * 2 * (size - 1) / size / self.bandwidth
 
     def _optimizer_seconds(self, spec: DrafterSpec) -> float:
         seconds = _OPTIMIZER_SECONDS * spec.parameters / _DRAFTER_PARAMETERS * self._memory_slowdown
-        if self.job.config.train.optimizer == "muon":  # Its iteration takes about 25 products by the width.
+        if self.job.train.optimizer == "muon":  # Its iteration takes about 25 products by the width.
             seconds += 25 * spec.hidden_size * spec.parameters / _PRODUCT_FLOPS["bf16"] * self._compute_slowdown("bf16")
         return seconds
 

@@ -28,6 +28,7 @@ from draftline.planning.measured import Measured, server_gpus
 from draftline.planning.workload import estimate_workload
 from draftline.runs.folder import RunFolder
 from draftline.runs.rates import Rates
+from draftline.runs.settings import Settings
 from draftline.system import machine
 
 
@@ -75,7 +76,7 @@ class Advice:
 
     def __str__(self) -> str:
         data = f"The job has about {self.work.tokens:,.0f} tokens to train on."
-        if not is_here(self.job.config.data):
+        if not is_here(self.job.data):
             data = "The job's data is not here yet, so this is for a billion tokens like that run's."
         lines = [
             f"In {self.measured.folder.path}, {Rates.of(self.measured.folder)}.",
@@ -101,7 +102,7 @@ class Advice:
 
     @property
     def _tensor_parallel(self) -> int:
-        return self.job.config.server.tensor_parallel
+        return self.job.server.tensor_parallel
 
     def _row(self, name: str, estimate: Forecast) -> str:
         setup = estimate.setup
@@ -115,8 +116,8 @@ class Advice:
     def _gpu_lists(self) -> str:
         if not self.gpus_per_server:
             return ""
-        config, setup = self.job.config, self.best.setup
-        listed = [*(config.server.gpus or ()), *(config.train.gpus or ())]
+        job, setup = self.job, self.best.setup
+        listed = [*(job.server.gpus or ()), *(job.train.gpus or ())]
         gpus = list(map(str, listed if len(listed) == (count := setup.server_gpus + setup.workers) else range(count)))
         return f"SERVER_GPUS={','.join(gpus[: setup.server_gpus])} TRAINER_GPUS={','.join(gpus[setup.server_gpus :])} "
 
@@ -145,16 +146,14 @@ def plan(
 
 def _plan_from_a_run(config: Config, run_dir: Path | None) -> Advice:
     measured = Measured.of(RunFolder.find(run_dir)) if run_dir else Measured.find(config)
-    if (model := measured.config.target.model) != config.target_name:
+    if (model := measured.settings.target.model) != config.target_name:
         raise BadInput(f"{measured.folder.path} is a run of {model}, and says nothing of {config.target.model}.")
-    job = resolve(
-        _with_machine_settings(measured.config, config).with_values({"drafter.init_optional": True}), Placement((), ())
-    )
-    costs, train = measured.costs, job.config.train
-    work = estimate_workload(job, Job(measured.config, job.target))
+    job = resolve(_with_machine_settings(measured.settings, config), Placement((), ()))
+    costs, train = measured.costs, job.train
+    work = estimate_workload(job, Job(settings=measured.settings, target=job.target))
     costs = replace(costs, turn_token=turn_seconds_per_token(job, work, costs.startup + costs.checkpoint))
-    setup = Setup(server_gpus(job.config), train.workers, train.epochs, train.passes, train.anchors_per_token)
-    size = None if costs.shared or not choose_source(job.config).is_local else gpus_per_server(job)
+    setup = Setup(server_gpus(job.settings), train.workers, train.epochs, train.passes, train.anchors_per_token)
+    size = None if costs.shared or not choose_source(job).is_local else gpus_per_server(job)
     best = forecast(costs, work, with_replay(setup))
     if size:
         best = best_split(costs, work, best.setup, size, _fewest_workers(job))
@@ -163,17 +162,19 @@ def _plan_from_a_run(config: Config, run_dir: Path | None) -> Advice:
     return Advice(job, measured, work, forecast(costs, work, setup), best, size)
 
 
-def _with_machine_settings(run: Config, config: Config) -> Config:
+def _with_machine_settings(run: Settings, config: Config) -> Config:
     """Fills the config's unset hardware settings from the measured run, so that they don't depend on this machine."""
-    server = config.server.filled(engine=run.server.engine, take_turns=run.server.take_turns)
+    keys, server = ["run.device", "server.engine", "server.take_turns"], config.server
     if not (server.gpus or server.replicas or server.tensor_parallel):
-        server = server.filled(replicas=run.server.replicas, tensor_parallel=run.server.tensor_parallel)
-    train = config.train.filled(workers=len(config.train.gpus or ()) or run.train.workers)
-    return config.model_copy(update={"run": config.run.filled(device=run.run.device), "server": server, "train": train})
+        keys += ["server.replicas", "server.tensor_parallel"]
+    values = {key: run.values()[key] for key in keys} | {
+        "train.workers": len(config.train.gpus or ()) or run.train.workers
+    }
+    return config.with_values(values | config.given() | {"drafter.init_optional": True})
 
 
 def _fewest_workers(job: Job) -> int:
     """Returns the fewest workers that fit in GPU memory. With fewer workers, each holds more optimizer state."""
-    gpus, workers = machine.visible_gpus(), job.config.train.workers
+    gpus, workers = machine.visible_gpus(), job.train.workers
     fitting = (n for n in range(1, workers) if not gpus or trainer_fits(job.with_values({"train.workers": n}), gpus))
     return next(fitting, workers)

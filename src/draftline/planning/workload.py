@@ -6,16 +6,15 @@ from typing import NoReturn
 
 import numpy as np
 
-from draftline.config.schema import DataConfig
 from draftline.data.mixing import shares
 from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.data.sources import is_here, locate
 from draftline.drafter.anchors import all_anchors
-from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.planning.hours import Workload
+from draftline.runs.settings import DataSettings
 
 SAMPLE_ROWS = 1000
 STAND_IN_TOKENS = 1e9  # the size that is assumed for data that isn't available yet
@@ -29,9 +28,9 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
     If the job's data is not available, or the target has not generated it yet, the measured run's documents are used
     instead.
     """
-    data, train = job.config.data, job.config.train
+    data, train = job.data, job.train
     rows = _count_rows(data)
-    if rows is None or (data.regenerate and measured.config.data.regenerate):
+    if rows is None or (data.regenerate and measured.data.regenerate):
         sampled = measured
     else:
         limit = SAMPLE_ROWS if rows > SAMPLE_ROWS else data.max_samples
@@ -62,7 +61,7 @@ def estimate_workload(job: Job, measured: Job) -> Workload:
 
 def workload_without_a_run(job: Job, row_tokens: int | None) -> tuple[Workload, list[str]]:
     """Returns the size of a job, and sentences that say what has been assumed for lack of data."""
-    data, assumed = job.config.data, []
+    data, assumed = job.data, []
     if is_here(data) and not data.regenerate and not row_tokens:
         return estimate_workload(job, job), []
     response = _THINKING_RESPONSE_TOKENS if data.thinking else _RESPONSE_TOKENS
@@ -71,7 +70,7 @@ def workload_without_a_run(job: Job, row_tokens: int | None) -> tuple[Workload, 
     supervised = response / (_PROMPT_TOKENS + response)
     advice = "" if row_tokens else " Give --row-tokens if you know."
     assumed.append(f"A row has {length:,} tokens, and {supervised:.0%} of them are the response.{advice}")
-    counts = [source.count or math.inf for source in data.sources] or [math.inf]
+    counts = [source.count or math.inf for source in data.files] or [math.inf]
     rows = _count_rows(data) or min(sum(counts), data.max_samples or math.inf)
     if rows == math.inf:
         rows = STAND_IN_TOKENS / length
@@ -79,21 +78,21 @@ def workload_without_a_run(job: Job, row_tokens: int | None) -> tuple[Workload, 
     return _workload(job, rows * length, length, supervised), assumed
 
 
-def _count_rows(data: DataConfig) -> int | None:
+def _count_rows(data: DataSettings) -> int | None:
     """Returns how many rows the job takes, or None if its data is not here."""
     if not is_here(data):
         return None
-    counts = [locate(source, data.cache_dir).count() for source in data.sources]
-    return sum(shares(data.sources, counts, data.max_samples))
+    counts = [locate(source, data.cache_dir).count() for source in data.files]
+    return sum(shares(data.files, counts, data.max_samples))
 
 
 def _workload(job: Job, tokens: float, length: float, supervised: float) -> Workload:
     """Describes a job of so many tokens in all, in documents of this mean length."""
-    data, train = job.config.data, job.config.train
+    data, train = job.data, job.train
     validated = min(data.validation_share * tokens, data.validation_tokens)
     held_out = validated if data.split == "seeded" else data.validation_share * tokens
     return Workload(
-        spec=DrafterSpec.of(job.config, job.target),
+        spec=job.spec,
         tokens=tokens - held_out,
         supervised=supervised,
         documents=(tokens - held_out) / length,

@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from draftline.config import Config, parse_config
-from draftline.drafter.formats import Form, check_form, format_for, read_spec
+from draftline.drafter.formats import Form, check_form, format_for
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
 from draftline.publishing.hub import card_facts, check_hub_name, open_repository, upload
 from draftline.publishing.model_card import TEMPLATE_FILE, model_card, public_name
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
+from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
+from draftline.runs.settings import Settings
 from draftline.system import node
 from draftline.system.storage import make_folder
 from draftline.target.config import read_target
@@ -20,7 +21,7 @@ from draftline.target.config import read_target
 
 @dataclass(frozen=True)
 class _Source:
-    config: Config
+    settings: Settings
     step: int
     checkpoint: Path | None  # None means the run's drafter/ folder.
 
@@ -30,7 +31,7 @@ class _Source:
         if not saved and choice == "last" and folder.drafter.is_dir():
             if problem := folder.drafter_damage(folder.drafter):
                 raise BadInput(f"{problem} The run has no checkpoint to take the weights from.")
-            return cls(folder.read_config(), max(folder.metrics.validations(), default=0), None)
+            return cls(folder.read_settings(), max(folder.metrics.validations(), default=0), None)
         if choice == "best" and (unreadable := folder.unreadable_checkpoints()):
             raise BadInput(
                 f"The manifest.json of {unreadable[0]} is damaged, and that may be the best checkpoint. "
@@ -47,7 +48,7 @@ class _Source:
     def of(cls, checkpoint: Path) -> Self:
         if (problem := damage(checkpoint)) or not (manifest := Manifest.read(checkpoint)):
             raise BadInput(f"{checkpoint} is damaged: {problem}. Choose another with --checkpoint.")
-        return cls(parse_config(manifest.sections()), manifest.step, checkpoint)
+        return cls(manifest.settings, manifest.step, checkpoint)
 
 
 def export(
@@ -79,8 +80,9 @@ def export(
         folder, source = RunFolder(run_dir.parents[1] if in_a_run else run_dir), _Source.of(run_dir)
     else:
         source = _Source.choose(folder := RunFolder(run_dir), checkpoint)
-    target = read_target(node.placed_model(model or source.config.target.model), revision=source.config.target.revision)
-    config = source.config.with_values({"target.model": target.name})
+    began = source.settings.target
+    target = read_target(node.placed_model(model or began.model), began.trust_remote_code, began.revision)
+    job = Job(settings=source.settings.with_values({"target.model": target.name}), target=target)
     spec = read_spec(stored := str((source.checkpoint or folder.drafter).resolve()), target)
     check_form(form := form or format_for(spec, target), spec, target)
     make_folder(out.parent, "folder")
@@ -95,12 +97,11 @@ def export(
     weights = drafter.state_dict()
     if dtype not in (None, "bfloat16", "float32"):
         raise BadInput(f"The dtype is {dtype!r}. Give bfloat16 or float32.")
-    weight_dtype = getattr(torch, dtype or ("bfloat16" if config.run.device == "cuda" else "float32"))
+    weight_dtype = getattr(torch, dtype or ("bfloat16" if job.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), weight_dtype).head[tokens]
     weights = {name: weight.to(weight_dtype) for name, weight in weights.items()}
-    job = Job(config, target)
     facts, serving = card_facts(job, folder, source.step, push, base_model, licence), job.serving
-    card = model_card(config, spec, form, source.step, folder.metrics.read(), facts)
+    card = model_card(job.settings, spec, form, source.step, folder.metrics.read(), facts)
     contents = Contents(spec, weights, tokens, head, card=card, serving=serving, trained_steps=source.step)
     if push:
         open_repository(push, public)

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import yaml
 
 from draftline import __version__
-from draftline.config import Config
-from draftline.config.schema import Source, as_source
-from draftline.drafter.formats import Form, manifest_of, speculative_config
+from draftline.config.schema import Source
+from draftline.drafter.formats import Form, speculative_config
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
+from draftline.runs.drafters import manifest_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import by_position
 from draftline.runs.scores import Verdict, estimate_in
+from draftline.runs.settings import Settings
 from draftline.target.files import read_json
-from draftline.target.serving import ServingSettings
 
 TEMPLATE_FILE = "chat_template.jinja"  # A run's own chat template is exported under this name.
 _SHOWN = {
@@ -61,7 +61,7 @@ class CardFacts:
 
 
 def model_card(
-    config: Config,
+    settings: Settings,
     spec: DrafterSpec,
     form: Form,
     step: int,
@@ -69,16 +69,16 @@ def model_card(
     facts: CardFacts | None = None,
 ) -> str:
     facts = facts or CardFacts()
-    model = facts.target or public_name(config.target.model)
+    model = facts.target or public_name(settings.target.model)
     front_matter = {"tags": [spec.architecture.name, "speculative-decoding", "draft-model"], "inference": False}
-    if facts.target or hub_name(config.target.model):
+    if facts.target or hub_name(settings.target.model):
         front_matter["base_model"] = model
-    if hub_datasets := [source.hub for source in config.data.sources if source.hub and hub_name(source.hub)]:
+    if hub_datasets := [source.hub for source in settings.data.files if source.hub and hub_name(source.hub)]:
         front_matter["datasets"] = hub_datasets
-    settings = {
+    shown = {
         "target": {"layers": list(spec.taps)},
-        "drafter": config.drafter.model_dump(mode="json", exclude={"init", "init_optional"}),
-        **{name: getattr(config, name).model_dump(mode="json", include=set(keys)) for name, keys in _SHOWN.items()},
+        "drafter": settings.drafter.model_dump(mode="json", exclude={"init", "init_optional"}),
+        **{name: getattr(settings, name).model_dump(mode="json", include=set(keys)) for name, keys in _SHOWN.items()},
     }
     tokens = next((line.get("target_tokens") for line in metrics if line["step"] == step and "loss" in line), None)
     return "\n\n".join(
@@ -88,18 +88,18 @@ def model_card(
             f"It has {spec.parameters / 1e6:,.1f}M parameters, proposes {spec.speculative_tokens} tokens at once, "
             f"and is in the {form} format. draftline {__version__} trained it for "
             f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It works only together with its target.",
-            _serving(config, spec, model, facts),
+            _serving(settings, spec, model, facts),
             "## Speed-up",
             _speed_ups(facts.benchmark),
             "## Scores",
             _scores(metrics, step),
-            _verdict(facts.verdict, step, is_warm_start=bool(config.drafter.init)),
+            _verdict(facts.verdict, step, is_warm_start=bool(settings.drafter.init)),
             "## Lineage",
-            "\n".join(f"{number}. {stage}" for number, stage in enumerate(reversed([*_lineage(config, step)]), 1)),
+            "\n".join(f"{number}. {stage}" for number, stage in enumerate(reversed([*_lineage(settings, step)]), 1)),
             "## Licence",
             _licence(facts),
             "## Settings",
-            f"```yaml\n{yaml.safe_dump(settings, sort_keys=False, default_flow_style=None)}```\n",
+            f"```yaml\n{yaml.safe_dump(shown, sort_keys=False, default_flow_style=None)}```\n",
         ]
     )
 
@@ -116,8 +116,8 @@ def public_name(name: str) -> str:
     return hub_name(name) or PurePath(name).name
 
 
-def _serving(config: Config, spec: DrafterSpec, model: str, facts: CardFacts) -> str:
-    serving, name = ServingSettings.of(config), facts.repository or "THIS_DRAFTER"
+def _serving(settings: Settings, spec: DrafterSpec, model: str, facts: CardFacts) -> str:
+    serving, name = settings.serving, facts.repository or "THIS_DRAFTER"
     commands = []
     if serving.chat_template_file:
         serving = serving.model_copy(update={"chat_template_file": f"{name}/{TEMPLATE_FILE}"})
@@ -185,40 +185,40 @@ def _verdict(verdict: Verdict | None, step: int, is_warm_start: bool) -> str:
     return " ".join([f"Verdict against {start}: {verdict}{other_step}", *others])
 
 
-def _lineage(config: Config, step: int) -> Iterator[str]:
+def _lineage(settings: Settings, step: int) -> Iterator[str]:
     """Yields the stages of training, newest first. It follows the starting drafters as long as their runs are here."""
-    yield f"This drafter: {step:,} steps {_data(config)}."
+    yield f"This drafter: {step:,} steps {_data(settings)}."
     seen = set()
-    while (init := config.drafter.init) and init not in seen:
+    while (init := settings.drafter.init) and init not in seen:
         seen.add(init)
         if not (earlier := _earlier_stage(init)):
             path = PurePath(init)
             in_a_run = re.search(r"[^/]+/(drafter|best|checkpoints/step-\d+)$", init) if path.is_absolute() else None
             yield f"The drafter {_code(in_a_run[0] if in_a_run else public_name(init))}."
             return
-        config, stage = earlier
+        settings, stage = earlier
         yield stage
     if not init:
         yield "Random weights."
 
 
-def _earlier_stage(drafter: str) -> tuple[Config, str] | None:
+def _earlier_stage(drafter: str) -> tuple[Settings, str] | None:
     with suppress(BadInput):
         if run := RunFolder.containing(drafter):
-            config, manifest = run.read_config(), manifest_of(drafter)
+            settings, manifest = run.read_settings(), manifest_of(drafter)
             step = manifest.step if manifest else read_json(drafter, "config.json").get("draftline_step")
             steps = f"{step:,} steps" if step else "trained"
-            return config, f"The run {_code(run.path.name)}: {steps} {_data(config)}."
+            return settings, f"The run {_code(run.path.name)}: {steps} {_data(settings)}."
     return None
 
 
-def _data(config: Config) -> str:
+def _data(settings: Settings) -> str:
     def names(sources: Sequence[Source]) -> str:
         return ", ".join(_code(public_name(s.name)) + (f" ({s.count:,} rows)" if s.count else "") for s in sources)
 
-    data, replayed = config.data, tuple(map(as_source, config.data.replay_files or ()))
+    data, replayed = settings.data, settings.data.replay_files
     return (
-        f"on {names(data.sources)}"
+        f"on {names(data.files)}"
         + (f", with a replay of {names(replayed)}" if replayed and data.replay_share else "")
         + ". The target itself wrote the responses" * data.regenerate
     )

@@ -23,7 +23,7 @@ _IN_FORMAT_1 = {"data.top_p": 1, "data.top_k": 0, "target.template_kwargs": {}}
 
 def generation_settings(job: Job, model: str | None = None) -> dict[str, Any]:
     """Returns everything that decides a response, apart from the prompt. `model` is the target's name at an API."""
-    data, serving = job.config.data, job.serving
+    data, serving = job.data, job.serving
     return {
         "the model": Path(model or job.target.name).name,
         "--temperature": serving.sampling.temperature,

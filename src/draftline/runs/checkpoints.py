@@ -8,79 +8,53 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, PlainSerializer
 
+from draftline import migrations
+from draftline.config.schema import by_section
 from draftline.errors import BadInput
+from draftline.runs.settings import Settings
 
 CHECKPOINT_FORMAT = 1
 
-# A checkpoint lacks the config keys that were added after it was written. These values give the behaviour of that time.
-# A new key that changes what is trained needs an entry here. One that doesn't is listed in `jobs.resume`.
-BEHAVIOUR_BEFORE_KEY: dict[str, Any] = {
-    "drafter.architecture": "dflash",
-    "drafter.options": {},
-    "drafter.norm_eps": None,  # None means the target's value.
-    "data.deduplicate": False,
-    "data.thinking": None,
-    "data.temperature": None,
-    "data.top_p": 1.0,
-    "data.top_k": 0,
-    "data.split": "seeded",
-    "data.replay_share": 0.0,
-    "target.revision": None,
-    "target.template_kwargs": {},
-    "train.min_steps": 1,
-    "train.optimizer": "adamw",
-    "train.upgrade_lr": None,
-    "train.schedule": "cosine",
-}
-_SCORING_KEYS = ("target.model", "data.temperature")
-_SPLIT_KEYS = ("data.split", "data.validation_share", "data.validation_tokens")
+
+def _nested(settings: Any) -> Any:
+    """A manifest's file has the settings by dotted key."""
+    return by_section(settings) if isinstance(settings, dict) else settings
 
 
 class Manifest(BaseModel, frozen=True, defer_build=True):
     """The contents of a checkpoint's manifest.json."""
 
-    format: int = Field(default=CHECKPOINT_FORMAT, le=CHECKPOINT_FORMAT)
+    format: int = CHECKPOINT_FORMAT
     step: int
     data_fingerprint: str
-    settings: dict[str, Any]  # the resolved config, by dotted key
+    settings: Annotated[Settings, BeforeValidator(_nested), PlainSerializer(Settings.flat)]
+    chosen: tuple[str, ...] = ()  # the settings that the user did not ask for
     skipped_steps: int = 0  # the steps so far that did not update the weights
     acceptance_length: float | None = None  # None unless this step was validated
     validation_checksum: int | None = None  # It identifies the documents on which that score is measured.
     checksums: dict[str, int] = {}  # each part's CRC-32
 
-    def setting(self, key: str) -> Any:
-        """Returns the value with which the run was trained, even if its release did not have that key yet."""
-        return self.settings[key] if key in self.settings else BEHAVIOUR_BEFORE_KEY.get(key)
-
-    def sections(self) -> dict[str, dict[str, Any]]:
-        """Returns the settings nested by section, as they are in a config file."""
-        sections: dict[str, dict[str, Any]] = {}
-        for dotted, value in (BEHAVIOUR_BEFORE_KEY | self.settings).items():
-            section, key = dotted.split(".")
-            sections.setdefault(section, {})[key] = value
-        return sections
-
     @classmethod
     def read(cls, checkpoint: Path) -> Self | None:
         """Returns a checkpoint's manifest, or None if the manifest is missing or damaged."""
         try:
-            manifest = cls.model_validate_json(text := (checkpoint / "manifest.json").read_bytes())
-        except ValidationError as error:
-            if any(problem["type"] == "less_than_equal" for problem in error.errors()):
-                raise BadInput(f"{checkpoint} is from a later version of draftline. Upgrade to use it.") from error
-            return None
+            values = json.loads((checkpoint / "manifest.json").read_bytes())
+            if values.get("format", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
+                raise BadInput(f"{checkpoint} is from a later version of draftline. Upgrade to use it.")
+            if values.pop("manifest_checksum", None) not in (None, _checksum_of(values)):
+                return None
+            manifest = cls.model_validate(migrations.manifest(values, checkpoint))
         except PermissionError as error:
             raise BadInput(f"Can't read {error.filename}: {error.strerror}.") from error
-        except OSError:
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):  # Damage can give JSON of any form.
             return None
-        values = json.loads(text)
-        stated = values.pop("manifest_checksum", None)  # Older manifests have none.
-        is_misnamed = re.fullmatch(r"step-\d{8}", checkpoint.name) and step_of(checkpoint) != manifest.step
-        return None if is_misnamed or stated not in (None, _checksum_of(values)) else manifest
+        return (
+            None if re.fullmatch(r"step-\d{8}", checkpoint.name) and step_of(checkpoint) != manifest.step else manifest
+        )
 
     def write(self, checkpoint: Path) -> None:
         values = self.model_dump(mode="json")
@@ -106,22 +80,21 @@ def checksum(path: Path) -> int:
 
 def damage(checkpoint: Path) -> str | None:
     """Reads a whole checkpoint, and returns a description of its damage, or None if it is intact."""
-    if not (manifest := Manifest.read(checkpoint)):
+    if not (manifest := Manifest.read(checkpoint)) or not manifest.checksums:
         return "its manifest.json is missing, unreadable or changed"
 
     def damage_to(name: str) -> str | None:
         part = checkpoint / name
         try:
-            intact = checksum(part) == manifest.checksums[name] if manifest.checksums else has_expected_size(part)
+            intact = checksum(part) == manifest.checksums[name]
         except PermissionError as error:
             raise BadInput(f"Can't read {part}: {error.strerror}.") from error
         except OSError as error:
             return f"{name} can't be read ({error.strerror})"
         return None if intact else f"{name} has been changed or cut short"
 
-    names = manifest.checksums or [f"part-{rank}.safetensors" for rank in range(manifest.settings["train.workers"])]
     with ThreadPoolExecutor(8) as threads:
-        return next(filter(None, threads.map(damage_to, names)), None)
+        return next(filter(None, threads.map(damage_to, manifest.checksums)), None)
 
 
 def best_of(checkpoints: list[Path]) -> Manifest | None:
@@ -134,13 +107,14 @@ def scored_alike(manifests: Sequence[Manifest]) -> bool:
     """Whether the checkpoints were validated on the same documents in the same way, so that they can be ranked."""
     have_checksums = all(manifest.validation_checksum is not None for manifest in manifests)
 
-    def conditions(manifest: Manifest) -> str:
-        scoring = list(map(manifest.setting, _SCORING_KEYS))
+    def conditions(manifest: Manifest) -> tuple[object, ...]:
+        settings, data = manifest.settings, manifest.settings.data
+        scoring = settings.target.model, data.temperature
         if have_checksums:
-            return json.dumps([manifest.validation_checksum, *scoring])
+            return manifest.validation_checksum, scoring
         # Without a checksum, the documents are known to be the same only if the same data was split in the same way.
-        seed = manifest.setting("run.seed") if manifest.setting("data.split") == "seeded" else None
-        return json.dumps([manifest.data_fingerprint, seed, *map(manifest.setting, _SPLIT_KEYS), *scoring])
+        seed = settings.run.seed if data.split == "seeded" else None
+        return manifest.data_fingerprint, seed, data.split, data.validation_share, data.validation_tokens, scoring
 
     return len(set(map(conditions, manifests))) <= 1
 

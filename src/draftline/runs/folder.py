@@ -9,19 +9,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import yaml
 
 from draftline import __version__
+from draftline.config import Config, load_config
+from draftline.config.load import read_values
+from draftline.config.schema import FIXED_DEFAULTS, by_section
 from draftline.errors import BadInput
 from draftline.runs.checkpoints import Manifest, checksum, has_expected_size
 from draftline.runs.gauges import read_gauges
 from draftline.runs.metrics import MetricsFile
+from draftline.runs.settings import Settings
 from draftline.runs.status import State, Status, StatusFile
-from draftline.system import node
+from draftline.system import machine, node
 from draftline.system.storage import in_use, is_locked, locked_folder, write_atomically
-
-if TYPE_CHECKING:
-    from draftline.config import Config
 
 RUN_FORMAT = 1
 _LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
@@ -168,9 +171,13 @@ class RunFolder:
         return list(problems.values())
 
     @property
-    def start_config(self) -> Path:
-        """The resolved config of the latest start. It is copied to `config` once it is known to fit the checkpoints."""
-        return self.path / ".start.yaml"
+    def job(self) -> Path:
+        """The job of the latest start, which its child processes read."""
+        return self.path / "job.json"
+
+    def server_job(self, name: str) -> Path:
+        """The job of one of this start's servers. It may differ in its port, its size, and whether it gives states."""
+        return self.path / f".server-{name}.json"
 
     @property
     def diverged(self) -> Path:
@@ -270,6 +277,7 @@ class RunFolder:
             self.stop_request,
             *stale_logs,
             *self.path.glob(".status.json.*"),
+            *self.path.glob(".server-*.json"),
             *self.path.glob("gauges/*.json"),
         ):
             stale.unlink(missing_ok=True)
@@ -277,37 +285,34 @@ class RunFolder:
             shutil.rmtree(unfinished, ignore_errors=True)
         self.status.reset(**progress)
 
-    def read_config(self) -> "Config":
-        """Returns the resolved config. A file that was cut short may be valid YAML, but it lacks its last section."""
-        from draftline.config import load_config
+    def read_config(self) -> Config:
+        """Returns config.yaml as a config. Its `asked` values are those of the config that began the run."""
+        return load_config(self.config)
 
+    def read_settings(self) -> Settings:
         advice = "Start that run again with the command that began it, and the file is written again."
         try:
-            config = load_config(self.config)
-        except BadInput as error:
+            sections = read_values(self.config)
+            recorded = sections.pop("recorded")
+            beyond = by_section(recorded["settings"])
+            return Settings.model_validate({name: keys | beyond.get(name, {}) for name, keys in sections.items()})
+        except (KeyError, TypeError):  # A file that was cut short may be valid YAML, but it lacks its last section.
+            raise BadInput(f"{self.config} has been cut short, or was not written by a run. {advice}") from None
+        except (BadInput, ValueError) as error:
             raise BadInput(f"{self.config} is damaged. {advice}\n{error}") from None
-        if not config.recorded:
-            raise BadInput(f"{self.config} has been cut short, or was not written by a run. {advice}")
-        return config
 
-    def write_config(self, config: "Config", data_fingerprint: str | None = None) -> None:
-        """Writes the resolved config, with the versions of the main packages.
-
-        A run that has a checkpoint keeps its old config.yaml until the data's fingerprint shows that it can be resumed.
-        """
-        # Only writing needs these two imports, and `draftline status` starts faster without them.
-        import yaml
-
-        from draftline.system import machine
-
-        packages = ("torch", "transformers", "deepspeed", "vllm")
-        versions = {"draftline": __version__} | {name: machine.installed(name) for name in packages}
-        recorded = {"format": RUN_FORMAT, "versions": versions, "data_fingerprint": data_fingerprint}
-        values = config.model_dump(mode="json") | {"recorded": recorded}
-        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-        write_atomically(self.start_config, text)
-        if data_fingerprint or not self.checkpoints():
-            write_atomically(self.config, text)
+    def write_config(self, settings: Settings, chosen: Sequence[str], data_fingerprint: str | None = None) -> None:
+        """Writes the settings as a config that can be run again, with the versions of the main packages."""
+        packages, values = ("torch", "transformers", "deepspeed", "vllm"), settings.flat()
+        recorded = {
+            "format": RUN_FORMAT,
+            "versions": {"draftline": __version__} | {name: machine.installed(name) for name in packages},
+            "data_fingerprint": data_fingerprint,
+            "chosen": list(chosen),
+            "settings": {key: values.pop(key) for key in sorted(values.keys() - FIXED_DEFAULTS.keys())},
+        }
+        text = yaml.safe_dump(by_section(values) | {"recorded": recorded}, sort_keys=False, allow_unicode=True)
+        write_atomically(self.config, text)
 
 
 def short_names(folders: Sequence[RunFolder]) -> list[str]:

@@ -1,42 +1,19 @@
-"""Estimates acceptance lengths with confidence intervals, and decides the verdict on a run."""
+"""Says when one drafter is better than another, and holds the verdict on a run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput
 from draftline.system.storage import write_atomically
 
 VERDICT_FORMAT = 1
 FEWEST_CONVERSATIONS = 10  # With fewer, resampling gives intervals that are far too narrow.
-_RESAMPLES = 2000
 
 Outcome = Literal["better", "worse", "can't tell"]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: tuple[float, float] | None  # the 95% confidence interval, or None if there is only one sample
-
-    @classmethod
-    def ratio(cls, above: Sequence[int], below: Sequence[int]) -> Self:
-        """Estimates the ratio of two sums over conversations.
-
-        Whole conversations are resampled, because the rounds within one are far from independent.
-        """
-        pairs = np.array([pair for pair in zip(above, below, strict=True) if pair[1]])
-        rng = np.random.default_rng(0)
-        sums = np.array([pairs[rng.integers(len(pairs), size=len(pairs))].sum(0) for _ in range(_RESAMPLES)])
-        low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975]).tolist()
-        return cls(sum(above) / sum(below), (low, high) if len(pairs) > 1 else None)
-
-    def __str__(self) -> str:
-        return f"{self.value:.3f}" + (" ({:.3f} to {:.3f})".format(*self.interval) if self.interval else "")
 
 
 def outcome_of(ratio: Estimate, conversations: int) -> Outcome:
@@ -51,12 +28,6 @@ def estimate_in(line: Mapping[str, Any]) -> Estimate:
     """Returns the acceptance length in a validation's line of the metrics."""
     low, high = line.get("acceptance_low"), line.get("acceptance_high")
     return Estimate(line["acceptance_length"], (low, high) if low and high else None)
-
-
-def sum_by_conversation(groups: Sequence[int], *counts: Sequence[int]) -> list[list[int]]:
-    """Adds up each list of the documents' counts over the documents of one conversation."""
-    _, conversation = np.unique(np.array(groups, np.uint64), return_inverse=True)
-    return [np.bincount(conversation, values).astype(int).tolist() for values in counts]
 
 
 class SetComparison(BaseModel, frozen=True):

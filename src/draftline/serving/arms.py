@@ -8,13 +8,13 @@ from typing import Any, Literal, Self
 
 from draftline.config import Config
 from draftline.drafter.architectures.dflash import DFlash
-from draftline.drafter.formats import read_spec, serving_flags, speculative_config
+from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.jobs import placement, preflight
 from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
-from draftline.jobs.warm_start import drafter_in
+from draftline.runs.drafters import drafter_in, read_spec
 from draftline.runs.folder import RunFolder
 from draftline.serving.advice import Advice, SampleMethod, Schedule
 from draftline.serving.parsers import parser_flags
@@ -86,15 +86,15 @@ class Setup:
         if not names:
             notes.append(f"{job.folder.path} has no drafter yet.")
         for name, spec in specs.items():
-            if job.config.run.device == "cpu" and spec.architecture.name != DFlash.name:
+            if job.run.device == "cpu" and spec.architecture.name != DFlash.name:
                 raise BadInput(f"{name} is a {spec.architecture.title} drafter, which vLLM's CPU build can't serve.")
-            if job.config.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
+            if job.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
                 raise BadInput(f"{name} mixes sliding and full layers, which vLLM's CPU build can't serve.")
         drafters = {name: spec.speculative_tokens for name, spec in specs.items()}
-        return cls(job, where.server[: job.config.server.tensor_parallel], drafters, tuple(notes))
+        return cls(job, where.server[: job.server.tensor_parallel], drafters, tuple(notes))
 
     def arms(self) -> list[Arm]:
-        bench, arms = self.job.config.bench, [Arm("none")]
+        bench, arms = self.job.bench, [Arm("none")]
         if self.job.target.mtp_layers:
             arms += [Arm("mtp", tokens) for tokens in sorted({*bench.mtp_tokens})]
         methods: tuple[SampleMethod, ...] = ("greedy", "probabilistic") if bench.temperature else ("greedy",)
@@ -105,27 +105,27 @@ class Setup:
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
         """Returns the arguments of `vllm serve`. bench.extra_args come last, so they override the others."""
-        config, flags = self.job.config, vllm_engine.common_arguments(self.job)
+        job, flags = self.job, vllm_engine.common_arguments(self.job)
         # For a hybrid, prefix caching needs Triton, which the CPU build lacks.
-        caches = config.bench.prefix_caching and not (config.run.device == "cpu" and self.job.target.hybrid)
+        caches = job.bench.prefix_caching and not (job.run.device == "cpu" and job.target.hybrid)
         flags.append("--enable-prefix-caching" if caches else "--no-enable-prefix-caching")
         if arm.drafter:
             flags += speculative_config(arm.drafter, read_spec(arm.drafter, self.job.target), arm.tokens, **arm.options)
         elif arm.method == "mtp":
             flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
-        return [self.job.target.name, *flags, *own, *self.job.config.bench.extra_args]
+        return [self.job.target.name, *flags, *own, *self.job.bench.extra_args]
 
     def serving_arguments(self, arm: Arm) -> list[str]:
         """Returns the arguments for real requests, which have a chat template, tools and any length."""
         job = self.job
-        length = "auto" if job.config.run.device == "cuda" else job.config.data.max_tokens
+        length = "auto" if job.run.device == "cuda" else job.data.max_tokens
         flags = [*job.serving.vllm_flags(), *parser_flags(job), *serving_flags(job.target)]
         return self.arguments(arm, f"--max-model-len={length}", *flags)
 
     def environment(self) -> dict[str, str]:
         # server.env may choose the other model runner as a workaround for extracting hidden states.
         # That runner can't serve a drafter with mixed layers, so the variable is left out here.
-        env = {name: value for name, value in self.job.config.server.env.items() if name != "VLLM_USE_V2_MODEL_RUNNER"}
+        env = {name: value for name, value in self.job.server.env.items() if name != "VLLM_USE_V2_MODEL_RUNNER"}
         return vllm_engine.environment(
             self.job, {"NO_COLOR": "1", **os.environ, **placement.environment(self.gpus), **env}
         )

@@ -9,7 +9,6 @@ from itertools import count
 from pathlib import Path
 
 from draftline.config import Config
-from draftline.config.schema import BenchConfig
 from draftline.data.printable import printable
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
@@ -18,6 +17,7 @@ from draftline.errors import BadInput, RunFailed
 from draftline.extraction.vllm_engine import start_vllm
 from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
+from draftline.runs.settings import BenchSettings
 from draftline.serving.advice import Advice
 from draftline.serving.arms import GREEDY_ONLY, Arm, Setup
 from draftline.serving.load import Measurement, measure
@@ -39,8 +39,8 @@ def bench(config: Config) -> Report:
     """Measures every arm, and saves the results after each. If an arm fails, it is reported and the others go on."""
     check_files(list(map(node.data_path, config.bench.prompts)))
     setup = Setup.of(config.with_values({"server.host": "127.0.0.1"}))
-    config = setup.job.config
-    if config.bench.temperature and setup.job.config.run.device == "cpu":
+    job = setup.job
+    if job.bench.temperature and setup.job.run.device == "cpu":
         raise BadInput(f"{GREEDY_ONLY} Set bench.temperature=0, or use `draftline evaluate --temperature`.")
     setup.job.folder.check_free()  # A live run would disturb the timing.
     preflight.require("train", "matplotlib")
@@ -58,9 +58,9 @@ def bench(config: Config) -> Report:
         print(f"{number} of {len(arms) + 1}: {label}", flush=True)
         try:
             with serving(setup, arm, prompts, log) as measure_at:
-                for concurrency in sorted({*config.bench.concurrency}):
+                for concurrency in sorted({*job.bench.concurrency}):
                     alone = baseline.setdefault(concurrency, measured := measure_at(concurrency))
-                    report.rows.append(_row(arm, concurrency, measured, alone, config.bench.temperature))
+                    report.rows.append(_row(arm, concurrency, measured, alone, job.bench.temperature))
                     speed_ups[concurrency] = report.rows[-1].speed_up
                     print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
         except RunFailed as error:
@@ -103,17 +103,17 @@ def _advice(
     if not (advice := Advice.derive(drafter, speed_ups)).tokens:
         return advice
     advice = advice.model_copy(update={"speed_ups": run(Arm.advised(advice))})
-    if advice.pays_up_to < max(setup.job.config.bench.concurrency):
+    if advice.pays_up_to < max(setup.job.bench.concurrency):
         advice = Advice.fixed(drafter, speed_ups) or advice
     return advice.model_copy(update={"command": ["vllm", "serve", *setup.serving_arguments(Arm.advised(advice))]})
 
 
 def choose_prompts(setup: Setup) -> list[list[int]]:
-    config, target, bench = setup.job.config, setup.job.target, setup.job.config.bench
+    job, target, bench = setup.job, setup.job.target, setup.job.bench
     renderer = Renderer.of(target, setup.job.serving)
     room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
-    prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, config.run.seed)]
-    random.Random(config.run.seed).shuffle(prompts)  # A low concurrency uses only the first few prompts.
+    prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, job.run.seed)]
+    random.Random(job.run.seed).shuffle(prompts)  # A low concurrency uses only the first few prompts.
     return prompts
 
 
@@ -124,13 +124,11 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
     That function can also be given a part of the prompts, and other settings.
     """
     setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
-    config, client = setup.job.config, Client(setup.job.server_url, setup.job.config.handoff.timeout_seconds)
-    length = min(
-        setup.job.target.max_positions, (max(map(len, prompts)) + config.bench.max_new_tokens) // 256 * 256 + 512
-    )
-    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(config.bench.concurrency)}", _OWN_SAMPLING)
+    job, client = setup.job, Client(setup.job.server_urls[0], setup.job.handoff.timeout_seconds)
+    length = min(setup.job.target.max_positions, (max(map(len, prompts)) + job.bench.max_new_tokens) // 256 * 256 + 512)
+    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(job.bench.concurrency)}", _OWN_SAMPLING)
     server = start_vllm(setup.arguments(arm, *flags), setup.environment(), log)
-    deadline = time.monotonic() + config.server.startup_seconds
+    deadline = time.monotonic() + job.server.startup_seconds
 
     def check_alive() -> None:
         if server.exit_status is not None:
@@ -147,9 +145,9 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
                 last_notice = now
             time.sleep(0.2)
 
-    def measure_at(concurrency: int, part: list[list[int]] = prompts, bench: BenchConfig = config.bench) -> Measurement:
+    def measure_at(concurrency: int, part: list[list[int]] = prompts, bench: BenchSettings = job.bench) -> Measurement:
         await_ready()
-        return measure(client, part, concurrency, bench, check_alive, config.data.top_p, config.data.top_k)
+        return measure(client, part, concurrency, bench, check_alive, job.data.top_p, job.data.top_k)
 
     try:
         yield measure_at
@@ -170,14 +168,14 @@ def _row(arm: Arm, concurrency: int, measured: Measurement, baseline: Measuremen
 
 
 def _setting(setup: Setup, prompts: int) -> str:
-    config, bench = setup.job.config, setup.job.config.bench
+    job, bench = setup.job, setup.job.bench
     hardware = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
-    sampling = Sampling(bench.temperature, config.data.top_p, config.data.top_k)
-    trained_on = {node.data_path(source.path) for source in config.data.sources if source.path}
+    sampling = Sampling(bench.temperature, job.data.top_p, job.data.top_k)
+    trained_on = {node.data_path(source.path) for source in job.data.files if source.path}
     is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
     files = ", ".join(Path(name).name for name in bench.prompts)
     return (
-        f"vLLM {machine.installed('vllm')} on {hardware}, in {config.server.dtype}. Each stream sends "
+        f"vLLM {machine.installed('vllm')} on {hardware}, in {job.server.dtype}. Each stream sends "
         f"{bench.requests_per_stream} of {prompts:,} prompts from {files}, for up to {bench.max_new_tokens} "
         f"new tokens, {sampling}.{_SEEN_WARNING * is_seen}"
     )

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftline.config.schema import BenchConfig
 from draftline.hidden_states.client import Client
+from draftline.runs.settings import BenchSettings
 from draftline.system.threads import in_order
 
 
@@ -29,7 +29,7 @@ def measure(
     client: Client,
     prompts: Sequence[list[int]],
     concurrency: int,
-    config: BenchConfig,
+    config: BenchSettings,
     tick: Callable[[], None],
     top_p: float = 1,
     top_k: int = 0,

@@ -28,7 +28,7 @@ NEEDED_TOKENS = {
 
 def parser_flags(job: Job) -> list[str]:
     """Without a tool parser, vLLM refuses a request whose tool choice is automatic."""
-    tokenizer, server = Renderer.of(job.target, job.serving).tokenizer, job.config.server
+    tokenizer, server = Renderer.of(job.target, job.serving).tokenizer, job.server
     template, vocabulary = str(tokenizer.chat_template), tokenizer.get_vocab().keys()
 
     def choose(given: str | None, parsers: dict[str, tuple[str, ...]]) -> str:

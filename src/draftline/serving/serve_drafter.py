@@ -26,7 +26,7 @@ def serve_drafter(config: Config) -> None:
     preflight.check_port(job)
     arguments = setup.serving_arguments(choose_arm(setup, drafter))
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
-    if job.config.run.device == "cpu":
+    if job.run.device == "cpu":
         print(f"WARNING: {GREEDY_ONLY} Send a temperature of 0 with each request.", flush=True)
     server = start_vllm(arguments, setup.environment())
     try:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from draftline.config import Config
-from draftline.config.schema import as_source
+from draftline.config.schema import as_source, template_file
 from draftline.errors import BadInput
-from draftline.jobs.job import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA, VOLUME_OVER_DEFAULT_QUOTA
+from draftline.jobs.defaults import DEFAULT_PORT, LARGEST_DEFAULT_QUOTA, VOLUME_OVER_DEFAULT_QUOTA
 from draftline.system import machine, node
 
 _HEADROOM = 1 / 32  # The volume is this much larger than the quota, for partly filled pages and files being deleted.
@@ -51,7 +51,7 @@ def _on_the_host(paths: Iterable[Path]) -> list[Path]:
 
 def _inputs(config: Config) -> Iterator[Path]:
     yield from map(node.place, filter(None, (config.target.model, config.drafter.init, *config.bench.drafters)))
-    if template := config.target.chat_template_file:
+    if template := template_file(config.target.chat_template):
         yield node.place(template)
     entries = (*config.data.files, *config.data.validation_files, *(config.data.replay_files or ()))
     for name in filter(None, (*(as_source(entry).path for entry in entries), *config.bench.prompts)):

@@ -1,13 +1,9 @@
 """Describes how the target will be served. Regeneration, validation, `evaluate`, `bench` and `serve` all use this."""
 
 import json
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
-
-from draftline.config import Config
-from draftline.errors import BadInput
-from draftline.system import node
 
 
 class Sampling(NamedTuple):
@@ -36,29 +32,6 @@ class ServingSettings(BaseModel, frozen=True):
     temperature: float | None = None  # With None, draftline decodes greedily and a server keeps its own default.
     top_p: float = 1
     top_k: int = 0
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        target, data = config.target, config.data
-        thinking = target.template_kwargs.get("enable_thinking", data.thinking)
-        if data.thinking not in (None, thinking):
-            raise BadInput("data.thinking and enable_thinking in target.template_kwargs disagree. Give only one.")
-        name = config.target.chat_template_file
-        file = node.place(name).resolve() if name else None
-        try:
-            template = file.read_text(encoding="utf-8-sig") if file else target.chat_template
-        except (OSError, UnicodeError) as error:
-            raise BadInput(f"Can't read target.chat_template: {error}") from error
-        return cls(
-            revision=target.revision,
-            chat_template=template,
-            chat_template_file=str(file) if file else None,
-            template_kwargs=target.template_kwargs,
-            thinking=thinking,
-            temperature=data.temperature,
-            top_p=data.top_p,
-            top_k=data.top_k,
-        )
 
     @property
     def sampling(self) -> Sampling:

@@ -1,12 +1,15 @@
 """Defines the arguments, signals and exit statuses that pass between the launcher and its worker processes."""
 
 import signal
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
 from draftline.hidden_states.pool import Served
 from draftline.jobs.job import Job
+from draftline.runs.folder import RunFolder
 
 STACKS_SIGNAL = signal.SIGUSR1  # This signal makes a worker write its stack traces to a log.
 SERVER_FAULT_STATUS = 3  # This exit status of a worker tells the launcher to look in the server's log.
@@ -19,14 +22,29 @@ class Turn(BaseModel, frozen=True):
     served: Served  # by the server's turns so far
 
 
-class WorkerArgs(BaseModel, frozen=True):
-    """Holds everything that the launcher passes to a worker."""
+class ChildArgs(BaseModel, frozen=True):
+    """A child that trains or scores gets the path of a file with its arguments, and reads the job from the run."""
 
-    job: Job
-    corpus: str  # the folder of the prepared data
+    run_dir: Path
+    corpus: Path  # the folder of the prepared data
+    more_corpora: dict[str, Path]  # the folders of the validation files and the replayed data, by name
+
+    @classmethod
+    def read(cls, path: str) -> Self:
+        return cls.model_validate_json(Path(path).read_bytes())
+
+    def command(self, module: str, file: Path) -> list[str]:
+        file.write_text(self.model_dump_json(), encoding="utf-8")
+        return [module, str(file)]
+
+    @cached_property
+    def job(self) -> Job:
+        return Job.read(RunFolder(self.run_dir).job)
+
+
+class WorkerArgs(ChildArgs, frozen=True):
     data_fingerprint: str
     done: int  # the step of the checkpoint to start from, or 0
-    more_corpora: dict[str, Path] = {}  # the folders of the validation files and the replayed data, by name
     turn: Turn | None = None
     rank: int = 0
     rendezvous: str = ""
@@ -37,12 +55,9 @@ class WorkerArgs(BaseModel, frozen=True):
         return self.rank if self.local_rank is None else self.local_rank
 
 
-class ComparisonArgs(BaseModel, frozen=True):
+class ComparisonArgs(ChildArgs, frozen=True):
     """Holds the arguments of the process that compares a checkpoint with the starting drafter."""
 
-    job: Job
-    corpus: Path
-    more_corpora: dict[str, Path]
     step: int  # the step of the checkpoint
     documents: list[int]  # the documents that are still to be scored
     total: int

@@ -92,7 +92,7 @@ class CheckpointManager:
     def skip_step(self, not_finite: bool) -> None:
         self.skipped_steps += 1
         self._not_finite += not_finite
-        if self._not_finite > (limit := self._job.config.train.max_skipped):  # These weights are not worth saving.
+        if self._not_finite > (limit := self._job.train.max_skipped):  # These weights are not worth saving.
             raise RunFailed(
                 f"The loss or its gradient is not finite at step {self.step}, which is more often than "
                 f"train.max_skipped ({limit}) allows. Try a lower train.lr, or train.fp8=false."
@@ -106,27 +106,28 @@ class CheckpointManager:
 
     def is_due(self) -> bool:
         """Returns True if the step count or any worker's clock calls for a checkpoint, or if this is the best step."""
-        config = self._job.config.train
+        train = self._job.train
         if self.step == self._last_not_finite and self.step not in self._scores:
             return False  # These weights may have diverged, and saving them would delete a good checkpoint.
-        is_overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
+        is_overdue = time.monotonic() - self._saved_at > 60 * train.checkpoint_minutes
         is_best = self._scores.get(self.step, 0) > self._best
-        return any(self._engine.group.any_worker(self.step % config.checkpoint_every == 0, is_overdue, is_best))
+        return any(self._engine.group.any_worker(self.step % train.checkpoint_every == 0, is_overdue, is_best))
 
     def save(self) -> None:
         if self.step == self._saved_step:
             return
         self._logger.advance(Phase.SAVING, "saving a checkpoint")
-        began, config = time.monotonic(), self._job.config
+        began = time.monotonic()
         manifest = Manifest(
             step=self.step,
             data_fingerprint=self._data_fingerprint,
-            settings=config.flat(),
+            settings=self._job.settings,
+            chosen=self._job.chosen,
             skipped_steps=self.skipped_steps,
             acceptance_length=self._scores.get(self.step),
             validation_checksum=self._validation_checksum,
         )
-        save_checkpoint(self._job.folder, self._engine, manifest, config.train.keep_checkpoints)
+        save_checkpoint(self._job.folder, self._engine, manifest, self._job.train.keep_checkpoints)
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._best = max(self._best, manifest.acceptance_length or 0)
         self._logger.status(checkpoint_seconds=self._saved_at - began, checkpoint_step=self.step)

@@ -3,7 +3,6 @@
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -11,7 +10,6 @@ from draftline.data.corpus import Corpus
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
 from draftline.errors import DraftlineError
@@ -27,18 +25,18 @@ _ANCHORS_AT_ONCE = 256  # The plain step holds all their logits, which take 7 Gi
 
 
 def compare(args: ComparisonArgs) -> None:
-    job, config, corpus = args.job, args.job.config, Corpus(args.corpus, args.more_corpora)
-    device, spec = torch.device(config.run.device), DrafterSpec.of(config, job.target)
+    job, corpus = args.job, Corpus(args.corpus, args.more_corpora)
+    device, spec = torch.device(job.run.device), job.spec
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a new plan for each document's length.
     shared = load_shared(job.target, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     steps = []
-    for name in (str(config.drafter.init), str(job.folder.checkpoint(args.step))):
-        drafter, draft_tokens = load_drafter(name, spec, shared, upgrade=config.train.upgrade_lr is not None)
+    for name in (str(job.drafter.init), str(job.folder.checkpoint(args.step))):
+        drafter, draft_tokens = load_drafter(name, spec, shared, upgrade=job.train.upgrade_lr is not None)
         steps.append(Step(drafter.to(shared.head), shared, Objective(), draft_tokens))
-    packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, config.train.pack_anchors))
-    clients = choose_source(config)(job).clients
+    packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, job.train.pack_anchors))
+    clients = choose_source(job)(job).clients
     pool = Pool([client for client in clients if client.is_ready()] or clients)
-    volume = Volume(config.handoff.dir, config.handoff.timeout_seconds)
+    volume = Volume(job.handoff.dir, job.handoff.timeout_seconds)
 
     def fetch(index: int) -> Example:
         document = corpus[index]
@@ -51,7 +49,7 @@ def compare(args: ComparisonArgs) -> None:
 
     meter = ProgressMeter(args.total - len(args.documents), args.total, "documents")
     for index in args.documents:
-        example = replace(retry(partial(fetch, index), pool, config.handoff), is_sampled=bool(config.data.temperature))
+        example = replace(retry(partial(fetch, index), pool, job.handoff), is_sampled=bool(job.data.temperature))
         start, best = (measure(step, packer, [example]) for step in steps)
         job.folder.comparison.append(
             step=args.step, document=index, tokens=start.tokens, start_rounds=start.rounds, best_rounds=best.rounds
@@ -62,6 +60,6 @@ def compare(args: ComparisonArgs) -> None:
 
 if __name__ == "__main__":
     try:
-        compare(ComparisonArgs.model_validate_json(Path(sys.argv[1]).read_bytes()))
+        compare(ComparisonArgs.read(sys.argv[1]))
     except DraftlineError as error:
         sys.exit(str(error))

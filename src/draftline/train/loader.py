@@ -45,7 +45,7 @@ class BatchLoader:
         job = plan.job
         self.plan, self.volume, self.packer, self.rank = plan, volume, packer, rank
         self.shape = StateShape.of(job)
-        self._step, self._is_quantized = step, job.config.handoff.fp8
+        self._step, self._is_quantized = step, job.handoff.fp8
         self._device = step.head.device if step else torch.device("cpu")
         # On a GPU, copying and labelling run on their own streams, at a higher priority than the training step.
         cuda = self._device.type == "cuda"
@@ -57,8 +57,8 @@ class BatchLoader:
 
         With several workers this is not done, because a document goes to a different worker in each pass.
         """
-        config = self.plan.job.config
-        if self._copy_stream and config.handoff.gpu_cache and config.train.workers == 1 and self.plan.passes > 1:
+        job = self.plan.job
+        if self._copy_stream and job.handoff.gpu_cache and job.train.workers == 1 and self.plan.passes > 1:
             self._cache = {} if self.plan.window_bytes < torch.cuda.mem_get_info(self._device)[0] / 2 else None
 
     def batches(self, done: int, poll_seconds: float | None = None) -> Iterator[Batch | None]:
@@ -98,7 +98,7 @@ class BatchLoader:
         """Yields this worker's share of one of the plan's validation sets."""
         if not (tasks := self._available(self.plan.validation_tasks(name))) and name == MAIN:
             raise RunFailed("The server returned states for none of the held-out documents. See logs/faults.log.")
-        is_sampled = bool(self.plan.job.config.data.temperature)
+        is_sampled = bool(self.plan.job.data.temperature)
         for task in self._share(tasks):
             example = self._read(task)
             yield replace(example, states=self._dequantized(example.states), is_sampled=is_sampled, group=task.group)
@@ -177,7 +177,7 @@ class BatchLoader:
         return [task for task in tasks if task.key in (self._cache or ()) or arrives(task.key)]
 
     def _share(self, tasks: list[Task]) -> list[Task]:
-        return share_out(tasks, self.plan.job.config.train.workers, self.packer.spec)[self.rank]
+        return share_out(tasks, self.plan.job.train.workers, self.packer.spec)[self.rank]
 
     def _read(self, task: Task) -> Example:
         path, ids = self.volume.wait_for(task.key), task.document.input_ids

@@ -9,9 +9,9 @@ from functools import partial
 from threading import Event
 from typing import TypeVar
 
-from draftline.config.schema import TrainConfig
 from draftline.drafter.store import save_drafter
 from draftline.jobs.job import Job
+from draftline.runs.settings import TrainSettings
 from draftline.runs.status import Phase, State
 from draftline.train.checkpoints import CheckpointManager
 from draftline.train.distributed import RankZeroLogger, SharedFailure
@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.2
 _WAITING = "waiting for states"
 
 
-def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+def learning_rate(config: TrainSettings, step: int, steps: int) -> float:
     """Returns a step's learning rate.
 
     It warms up linearly, and then falls along a cosine or a line that would reach zero one step after the last.
@@ -86,7 +86,7 @@ class Loop:
         batches = self.loader.batches(checkpoints.step, _POLL_SECONDS)
         while checkpoints.step < steps:
             self._take_step(partial(next, batches), checkpoints)
-            if checkpoints.step == steps or checkpoints.step % self.job.config.train.validate_every == 0:
+            if checkpoints.step == steps or checkpoints.step % self.job.train.validate_every == 0:
                 checkpoints.note_score(validation.score_the_drafter(checkpoints.step))
             if checkpoints.step == steps or checkpoints.is_due():
                 checkpoints.save()
@@ -105,7 +105,7 @@ class Loop:
     def _take_step(self, next_batch: Callable[[], Batch | None], checkpoints: CheckpointManager) -> None:
         began = time.monotonic()
         batch, waited = self._await(next_batch), time.monotonic() - began
-        lr = learning_rate(self.job.config.train, batch.step, self.plan.steps)
+        lr = learning_rate(self.job.train, batch.step, self.plan.steps)
         loss = accepted = computing = updating = norm = math.nan
         if batch.slots:  # There are none if all the step's documents were skipped.
             local_sums = self.engine.update(map(self.loader.upload, batch.packs), batch.slots, lr)

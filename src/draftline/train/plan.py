@@ -37,9 +37,9 @@ class Task:
 class DataPlan:
     def __init__(self, job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> None:
         """`known_to_start` changes only the verdict's sets, so only the launcher gives it."""
-        config, train = job.config, job.config.train
+        train = job.train
         self.job, self.corpus, self.known_to_start = job, corpus, np.asarray(known_to_start, np.uint64)
-        self.split = split_corpus(corpus, config.data, config.run.seed, self.known_to_start)
+        self.split = split_corpus(corpus, job.data, job.run.seed, self.known_to_start)
         self.validation_sets = {MAIN: self.split.validation} | self.split.other_validation
         self.validated = np.concatenate(list(self.validation_sets.values()))
         lengths = corpus.lengths[self.split.training]
@@ -48,7 +48,7 @@ class DataPlan:
         self.schedule = Schedule(
             self.split.training,
             corpus.lengths,
-            seed=config.run.seed,
+            seed=job.run.seed,
             epochs=train.epochs,
             passes=self.passes,
             batch_tokens=train.batch_tokens,
@@ -57,7 +57,7 @@ class DataPlan:
         )
         self.steps = self.schedule.steps
         self._sizes = corpus.lengths * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
-        self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * config.handoff.fp8
+        self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * job.handoff.fp8
 
     @property
     def probe(self) -> list[int]:
@@ -73,7 +73,7 @@ class DataPlan:
     @property
     def prefetch_quota(self) -> int:
         """The quota for prefetching. It leaves room for each server's probe, as far as the run can spare it."""
-        quota, probe = self.job.config.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
+        quota, probe = self.job.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
         return max(sum(self._bytes_needed()), quota - len(self.job.server_urls) * probe)
 
     @property
@@ -82,7 +82,7 @@ class DataPlan:
         return self._bytes_needed()[0]
 
     def check_quota(self) -> None:
-        quota, (training, validation) = self.job.config.handoff.quota, self._bytes_needed()
+        quota, (training, validation) = self.job.handoff.quota, self._bytes_needed()
         if training + validation > quota:
             raise BadInput(
                 f"handoff.quota is {quota.human_readable()}, and this run must hold {training.human_readable()} of "
@@ -91,11 +91,11 @@ class DataPlan:
             )
 
     def training_tasks(self, step: int) -> list[Task]:
-        config = self.job.config
+        job = self.job
         tasks = []
         for visit in self.schedule.visits(step):
-            document, seed = self.corpus[visit.document], (config.run.seed, visit.arrival)
-            anchors = sample_anchors(document.loss_mask, config.train.anchors_per_token, seed, visit.pass_index)
+            document, seed = self.corpus[visit.document], (job.run.seed, visit.arrival)
+            anchors = sample_anchors(document.loss_mask, job.train.anchors_per_token, seed, visit.pass_index)
             tasks.append(Task(str(visit.arrival), document, anchors, is_last_visit=visit.pass_index == self.passes - 1))
         return tasks
 
@@ -134,7 +134,7 @@ class DataPlan:
 
     def draft_tokens(self) -> np.ndarray | None:
         """Returns the ids of the draft vocabulary, or None if the drafter uses the target's whole vocabulary."""
-        count, vocab_size = self.job.config.drafter.vocab_size, self.job.target.vocab_size
+        count, vocab_size = self.job.drafter.vocab_size, self.job.target.vocab_size
         return None if count == vocab_size else self.corpus.most_common_tokens(self.split.training, count, vocab_size)
 
 

@@ -23,7 +23,7 @@ class StateProvider:
         """Runs the parity check. Call this before the drafter is built, while its memory is still free."""
         job, status = plan.job, plan.job.folder.status
         self._plan = plan
-        self.pool = Pool(choose_source(job.config)(job).clients)
+        self.pool = Pool(choose_source(job)(job).clients)
         self._parity_check = ParityCheck.of(
             job, plan.probe, shared.head.device, lambda text: status.advance(Phase.STARTING, text)
         )
@@ -33,7 +33,7 @@ class StateProvider:
 
     @contextmanager
     def fetching(self, loader: BatchLoader, done: int) -> Iterator[None]:
-        job, handoff = self._plan.job, self._plan.job.config.handoff
+        job, handoff = self._plan.job, self._plan.job.handoff
         recovery = Recovery(
             self.pool,
             OrphanCleanup(loader.volume),

@@ -1,11 +1,10 @@
-"""Runs one worker process. The launcher starts it as `python -m draftline.train.worker WORKER_ARGS_JSON`."""
+"""Runs one worker process. The launcher starts it as `python -m draftline.train.worker ARGS_FILE`."""
 
 import faulthandler
 import os
 import signal
 import sys
 import traceback
-from pathlib import Path
 from threading import Event
 
 import torch
@@ -21,6 +20,7 @@ from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, open_tensors
 from draftline.errors import DraftlineError, ServerFault
 from draftline.hidden_states.volume import Volume
+from draftline.jobs.job import Job
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system import machine
 from draftline.system.processes import end_after_parent
@@ -49,8 +49,8 @@ def work(args: WorkerArgs) -> None:
 
 
 def assemble(args: WorkerArgs) -> Loop:
-    job, config, train = args.job, args.job.config, args.job.config.train
-    cuda, tuned = config.run.device == "cuda", train.step == "tuned"
+    job, train = args.job, args.job.train
+    cuda, tuned = job.run.device == "cuda", train.step == "tuned"
     device = torch.device("cuda", args.gpu) if cuda else torch.device("cpu")
     logger = RankZeroLogger(job.folder, args.rank == 0)
     if cuda:
@@ -59,10 +59,10 @@ def assemble(args: WorkerArgs) -> Loop:
     else:
         machine.reuse_freed_memory()
     # This is longer than the watchdog waits, so that the watchdog ends a hang and saves the stack traces.
-    timeout = config.server.startup_seconds + config.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
+    timeout = job.server.startup_seconds + job.handoff.timeout_seconds + train.stall_seconds + STOP_GRACE_SECONDS
     join_workers(device, args.rank, train.workers, args.rendezvous, timeout)
 
-    plan, dtype = DataPlan(job, Corpus(Path(args.corpus), args.more_corpora)), torch.bfloat16 if cuda else torch.float32
+    plan, dtype = DataPlan(job, Corpus(args.corpus, args.more_corpora)), torch.bfloat16 if cuda else torch.float32
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
     provider, stop_requested = None, Event()
@@ -70,20 +70,20 @@ def assemble(args: WorkerArgs) -> Loop:
         provider = TurnProvider(args.turn, stop_requested) if args.turn else StateProvider(plan, shared)
 
     logger.advance(Phase.STARTING, "building the drafter")
-    spec = DrafterSpec.of(config, job.target)
+    spec = job.spec
     drafter, draft_tokens = first_drafter(plan, spec, shared, args.done)
-    if config.drafter.init and draft_tokens is not None and (missed := plan.share_outside(draft_tokens.numpy())) > 0.02:
+    if job.drafter.init and draft_tokens is not None and (missed := plan.share_outside(draft_tokens.numpy())) > 0.02:
         logger.fault(
             f"WARNING: The starting drafter can propose only {len(draft_tokens):,} tokens, and {missed:.0%} of the "
             "new responses' tokens are not among them. Only a run from scratch, with drafter.init=null, chooses "
             "a new vocabulary."
         )
-    step = Step(drafter.to(device, dtype), shared, Objective.of(config), draft_tokens, tuned)
+    step = Step(drafter.to(device, dtype), shared, objective_of(job), draft_tokens, tuned)
     packer = Packer(spec, train.pack_tokens, train.pack_anchors, sparse=tuned, pinned=cuda, bucketed=train.cuda_graphs)
-    loader = BatchLoader(plan, Volume(config.handoff.dir, config.handoff.timeout_seconds), packer, args.rank, step)
+    loader = BatchLoader(plan, Volume(job.handoff.dir, job.handoff.timeout_seconds), packer, args.rank, step)
 
     # On a GPU, warm up with the largest possible pack. Kernels are tuned for it, and a lack of memory shows at once.
-    largest = (max(train.pack_tokens, config.data.max_tokens), train.pack_anchors) if cuda else ()
+    largest = (max(train.pack_tokens, job.data.max_tokens), train.pack_anchors) if cuda else ()
     blank = packer.blank(loader.shape.dtype, *largest)
     logger.advance(Phase.STARTING, "compiling the step" if tuned else "starting the optimizer")
     precision = choose_precision(step, packer, blank, train.fp8)
@@ -97,20 +97,25 @@ def assemble(args: WorkerArgs) -> Loop:
     return Loop(job, plan, loader, engine, args.data_fingerprint, stop_requested, provider)
 
 
+def objective_of(job: Job) -> Objective:
+    train = job.train
+    return Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha, job.data.temperature)
+
+
 def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:
     """Returns the drafter to start from, and the ids of its draft vocabulary if it has one.
 
     If `done` is not 0, the weights don't matter, because the checkpoint's weights replace them.
     """
-    config = plan.job.config
-    torch.manual_seed(config.run.seed)
-    if config.drafter.init and not done:
-        return load_drafter(config.drafter.init, spec, shared, upgrade=config.train.upgrade_lr is not None)
+    job = plan.job
+    torch.manual_seed(job.run.seed)
+    if job.drafter.init and not done:
+        return load_drafter(job.drafter.init, spec, shared, upgrade=job.train.upgrade_lr is not None)
     with shared.head.device:
         drafter = build_drafter(spec)
-    drafter.fc.weight.data *= config.train.optimizer_spec.initial_fc_scale
+    drafter.fc.weight.data *= job.train.optimizer_spec.initial_fc_scale
     if done:
-        return drafter, open_tensors(plan.job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
+        return drafter, open_tensors(job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
     return drafter, None if (tokens := plan.draft_tokens()) is None else torch.from_numpy(tokens)
 
 
@@ -129,7 +134,7 @@ def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -
 
 
 def main() -> None:
-    args = WorkerArgs.model_validate_json(sys.argv[1])
+    args = WorkerArgs.read(sys.argv[1])
     exit_status = 1
     try:
         work(args)

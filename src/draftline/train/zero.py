@@ -12,13 +12,13 @@ import deepspeed
 import torch
 from torch import Tensor, distributed, nn
 
-from draftline.config.schema import TrainConfig
 from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Pack
 from draftline.drafter.step import Step
 from draftline.errors import RunFailed
-from draftline.optimizers import OPTIMIZERS
+from draftline.optimizers import Hyperparameters
+from draftline.runs.settings import TrainSettings
 from draftline.train.distributed import ControlGroup
 from draftline.train.partition import Layout, PartitionOptimizer
 
@@ -48,23 +48,23 @@ class ZeroEngine:
     over the workers.
     """
 
-    def __init__(self, step: Step, config: TrainConfig) -> None:
+    def __init__(self, step: Step, train: TrainSettings) -> None:
         self.step, self.device, self.group = step, step.head.device, ControlGroup()
         self._began, self._computed, self._updated = (_Timestamp(self.device) for _ in range(3))
-        self._forward_backward = GraphedStep() if config.cuda_graphs else forward_backward
+        self._forward_backward = GraphedStep() if train.cuda_graphs else forward_backward
         self._loss_scale = torch.ones((), device=self.device)
         self._weights = dict(step.drafter.named_parameters())
         shapes = {name: weight.shape for name, weight in self._weights.items()}
-        self._layout = layout = Layout.of(shapes, self.group.size, OPTIMIZERS[config.optimizer].needs_whole_weights)
+        self._layout = layout = Layout.of(shapes, self.group.size, train.optimizer_spec.needs_whole_weights)
 
         flat = step.head.new_zeros(layout.size)
         for name, weight in self._weights.items():
             weight.data = layout.view(flat, name).copy_(weight.data)
         self._chunks = nn.ParameterList(layout.chunks(flat))
-        build = partial(_build_optimizer, step.drafter, config)
+        build = partial(_build_optimizer, step.drafter, train)
         self._optimizer = PartitionOptimizer(list(self._chunks), layout, self.group.rank, build)
         self._engine, *_ = deepspeed.initialize(
-            model=self._chunks, optimizer=self._optimizer, config=_settings(config, flat.dtype)
+            model=self._chunks, optimizer=self._optimizer, config=_settings(train, flat.dtype)
         )
         self._optimizer.attach()
 
@@ -157,10 +157,10 @@ class ZeroEngine:
         self._optimizer.set_update_count(updates)
 
 
-def _settings(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
+def _settings(train: TrainSettings, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": config.clip_norm,
+        "gradient_clipping": train.clip_norm,
         # With this check, an update whose gradient is not finite is skipped. In fp32 that is the default.
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "data_types": {"grad_accum_dtype": "fp32"},
@@ -175,7 +175,7 @@ def _settings(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def _build_optimizer(drafter: Drafter, config: TrainConfig, pieces: dict[str, Tensor]) -> torch.optim.Optimizer:
+def _build_optimizer(drafter: Drafter, train: TrainSettings, pieces: dict[str, Tensor]) -> torch.optim.Optimizer:
     matrices, added = drafter.hidden_matrices(), drafter.added_weights()
     kinds = {name: (name in matrices, name in added, name == "fc.weight") for name in pieces}
     groups = [
@@ -183,11 +183,11 @@ def _build_optimizer(drafter: Drafter, config: TrainConfig, pieces: dict[str, Te
             "params": [piece for name, piece in pieces.items() if kinds[name] == (is_matrix, is_added, reads_taps)],
             "is_matrix": is_matrix,
             "reads_taps": reads_taps,
-            "lr_factor": config.upgrade_lr / config.lr if is_added and config.upgrade_lr else 1.0,
+            "lr_factor": train.upgrade_lr / train.lr if is_added and train.upgrade_lr else 1.0,
         }
         for is_matrix, is_added, reads_taps in product((False, True), repeat=3)
     ]
-    return OPTIMIZERS[config.optimizer].build(groups, config)
+    return train.optimizer_spec.build(groups, Hyperparameters(train.lr, train.weight_decay, train.cuda_graphs))
 
 
 class _Timestamp:

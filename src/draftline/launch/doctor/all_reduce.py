@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftline.drafter.spec import DrafterSpec
 from draftline.jobs import placement as placements
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
@@ -65,7 +64,7 @@ class Probe:
 
 def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
     """Checks each group of GPUs. For a single GPU, this still shows that this build of torch can compute on it."""
-    groups = {placement.server: job.config.server.env, placement.trainer: {}}
+    groups = {placement.server: job.server.env, placement.trainer: {}}
     probes = {}
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         try:
@@ -75,7 +74,7 @@ def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
                     folder = Path(tempfile.mkdtemp(dir=scratch))
                     probes[gpus] = Probe.start(f"GPU {','.join(gpus)}", folder, len(gpus), "cuda", env)
             findings = [probe.finding() for probe in probes.values()]
-            if (trainer := probes.get(placement.trainer)) and trainer.bandwidth and job.config.train.workers > 1:
+            if (trainer := probes.get(placement.trainer)) and trainer.bandwidth and job.train.workers > 1:
                 findings.append(traffic_finding(job, trainer.bandwidth))
         finally:
             for probe in probes.values():
@@ -84,7 +83,7 @@ def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
 
 
 def traffic_finding(job: Job, bandwidth: float) -> Finding:
-    seconds = crossings(job.config.train.workers) * crossing_seconds(DrafterSpec.of(job.config, job.target), bandwidth)
+    seconds = crossings(job.train.workers) * crossing_seconds(job.spec, bandwidth)
     return Finding(
         f"At that speed, the traffic between the workers adds about {seconds:.2g} s to each step. "
         f"`draftline plan --gpu` takes it as --bandwidth {bandwidth / 1e9:.3g}."

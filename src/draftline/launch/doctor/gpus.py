@@ -39,10 +39,10 @@ def read_gpu(gpu: str) -> Gpu:
 
 
 def check_gpus(job: Job, placement: Placement) -> Iterator[Finding]:
-    if job.config.run.device == "cpu":
+    if job.run.device == "cpu":
         return
     both = [gpu for gpu in placement.server if gpu in placement.trainer]
-    if both and len(machine.visible_gpus()) > 1 and not job.config.server.take_turns:
+    if both and len(machine.visible_gpus()) > 1 and not job.server.take_turns:
         text = f"The server and the trainer both have GPU {','.join(both)}."
         yield Finding(text, "Give each its own: SERVER_GPUS and TRAINER_GPUS in .env. Or set server.take_turns=true.")
     gpus = {number: read_gpu(number) for number in dict.fromkeys(placement.server + placement.trainer)}
@@ -61,7 +61,7 @@ def check_gpus(job: Job, placement: Placement) -> Iterator[Finding]:
 
 
 def check_driver(job: Job, _placement: Placement) -> Iterator[Finding]:
-    if job.config.run.device == "cpu" or not (needed := torch_cuda_major()):
+    if job.run.device == "cpu" or not (needed := torch_cuda_major()):
         return
     with machine.nvml():
         driver, offered = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000

@@ -6,7 +6,6 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from draftline.drafter.spec import DrafterSpec
 from draftline.hidden_states.sources import choose_source
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
@@ -18,10 +17,10 @@ from draftline.target.files import read_weights
 
 
 def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
-    config, cpu = job.config, job.config.run.device == "cpu"
-    states = config.handoff.quota if _in_memory(config.handoff.dir) else 0
-    servers = config.server.replicas if choose_source(config).is_local else 0
-    processes = (config.train.workers + servers * config.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
+    cpu = job.run.device == "cpu"
+    states = job.handoff.quota if _in_memory(job.handoff.dir) else 0
+    servers = job.server.replicas if choose_source(job).is_local else 0
+    processes = (job.train.workers + servers * job.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
     target = 2 * servers * read_weights(job.target.locator).size if cpu else 0
     needed = states + processes + target + _checkpoint_bytes(job)  # A checkpoint passes through RAM.
     total, free = machine.ram(), min(machine.ram(), psutil.virtual_memory().available)
@@ -34,7 +33,7 @@ def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def check_shared_memory(job: Job, placement: Placement) -> Iterator[Finding]:
-    handoff, shm = job.config.handoff, Path("/dev/shm")
+    handoff, shm = job.handoff, Path("/dev/shm")
     if _in_memory(handoff.dir):
         free = _free(handoff.dir) + _size(handoff.dir, "*.safetensors")  # A run deletes these files when it starts.
         yield judge(
@@ -51,18 +50,17 @@ def check_shared_memory(job: Job, placement: Placement) -> Iterator[Finding]:
 
 
 def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
-    config = job.config
     # The best checkpoint is kept too, and a new one is written before the oldest is deleted. A run that is known to be
     # short writes fewer.
-    at_once = config.train.keep_checkpoints + 2
-    if config.train.max_steps:
-        every = min(config.train.checkpoint_every, config.train.validate_every)
-        at_once = min(at_once, config.train.max_steps // every + 2)
+    at_once = job.train.keep_checkpoints + 2
+    if job.train.max_steps:
+        every = min(job.train.checkpoint_every, job.train.validate_every)
+        at_once = min(at_once, job.train.max_steps // every + 2)
     results = at_once * _checkpoint_bytes(job) + 2 * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
     uses = [
         ("checkpoints", job.folder.path, max(0, results), "RUNS_DIR"),
         ("the target", Path(HF_HUB_CACHE), read_weights(job.target.locator).to_download, "MODEL_CACHE"),
-        ("states", config.handoff.dir, 0 if _in_memory(config.handoff.dir) else config.handoff.quota, "handoff.dir"),
+        ("states", job.handoff.dir, 0 if _in_memory(job.handoff.dir) else job.handoff.quota, "handoff.dir"),
     ]
     disks: dict[int, list[tuple[str, Path, int, str]]] = {}
     for use in uses:
@@ -82,17 +80,17 @@ def check_port(job: Job, _placement: Placement) -> Iterator[Finding]:
     obstacle = preflight.port_obstacle(job)
     yield judge(
         not obstacle,
-        obstacle or f"The server can listen on {job.config.server.host}:{job.port}.",
+        obstacle or f"The server can listen on {job.server.host}:{job.server.port}.",
         preflight.ANOTHER_PORT,
     )
 
 
 def _parameters(job: Job) -> int:
-    return DrafterSpec.of(job.config, job.target).parameters
+    return job.spec.parameters
 
 
 def _checkpoint_bytes(job: Job) -> int:
-    return int(OPTIMIZERS[job.config.train.optimizer].checkpoint_bytes * _parameters(job))
+    return int(OPTIMIZERS[job.train.optimizer].checkpoint_bytes * _parameters(job))
 
 
 def _free(folder: Path) -> int:

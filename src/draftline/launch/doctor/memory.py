@@ -33,28 +33,28 @@ def server_bytes(job: Job, gpus: Sequence[str]) -> tuple[float, float]:
 
 def gpus_per_server(job: Job) -> int:
     """Returns how many of this machine's GPUs one server takes, which is at most `server.tensor_parallel`."""
-    size, gpus = job.config.server.tensor_parallel, machine.visible_gpus()
+    size, gpus = job.server.tensor_parallel, machine.visible_gpus()
     return smallest_server(job, _smallest(gpus)) if size > 1 and gpus else size
 
 
 def text_layout(job: Job) -> dict[str, Any]:
     """Returns the overrides for a server that only generates text: its GPUs, and how many sequences it runs at once."""
-    server, size, gpus = job.config.server, gpus_per_server(job), machine.visible_gpus()
+    server, size, gpus = job.server, gpus_per_server(job), machine.visible_gpus()
     sequences = server.text_sequences
-    if not sequences and job.config.run.device == "cuda" and server.engine == "vllm" and gpus:
+    if not sequences and job.run.device == "cuda" and server.engine == "vllm" and gpus:
         sequences = text_sequences(job.with_values({"server.tensor_parallel": size}), machine.gpu_memory(gpus) or 0)
     return {"server.text_only": True, "server.tensor_parallel": size, "server.text_sequences": sequences}
 
 
 def check_gpu_memory(job: Job, placement: Placement) -> Iterator[Finding]:
-    if job.config.run.device == "cuda":
+    if job.run.device == "cuda":
         server = _smallest(placement.server) if placement.server else None
         yield from memory_findings(job, server, _smallest(placement.trainer), placement.shared)
 
 
 def memory_findings(job: Job, server_gpu: int | None, trainer_gpu: int, shared: bool) -> Iterator[Finding]:
     """Says whether the job fits on GPUs of these sizes. The server has none if it runs elsewhere."""
-    server, taken = job.config.server, 0.0
+    server, taken = job.server, 0.0
     if server_gpu:
         needed, room, vllm = server_needs(job), server_gpu * server_share(job), server.engine == "vllm"
         cache = f", {gib(kv_bytes(job))} of KV cache for data.max_tokens" if vllm else ""
@@ -81,8 +81,8 @@ def memory_findings(job: Job, server_gpu: int | None, trainer_gpu: int, shared: 
         )
     if server.take_turns:
         yield judge(
-            job.config.handoff.quota >= _SHORT_TURN_BYTES,
-            f"The services take turns, and both start again after at most {gib(job.config.handoff.quota)} of states.",
+            job.handoff.quota >= _SHORT_TURN_BYTES,
+            f"The services take turns, and both start again after at most {gib(job.handoff.quota)} of states.",
             "For fewer starts, put handoff.dir on a fast disk, and raise handoff.quota to 1TiB or so.",
             fatal=False,
         )

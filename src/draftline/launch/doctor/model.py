@@ -12,7 +12,7 @@ from draftline.target.files import read_weights
 
 
 def check_vllm(job: Job, _placement: Placement) -> Iterator[Finding]:
-    server = job.config.server
+    server = job.server
     if server.engine != "vllm" or not (installed := machine.installed("vllm")):
         return
     fixed_in = [("0.24", "has no states for a chunked prompt")]
@@ -26,7 +26,7 @@ def check_vllm(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def check_heads(job: Job, _placement: Placement) -> Iterator[Finding]:
-    if (size := job.config.server.tensor_parallel) > 1:
+    if (size := job.server.tensor_parallel) > 1:
         fits = job.target.splits_over(size)
         sizes = ", ".join(str(n) for n in range(1, 17) if job.target.splits_over(n))
         text = f"The target's heads {'split' if fits else 'do not split'} over {size} GPUs."

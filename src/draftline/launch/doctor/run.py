@@ -48,9 +48,9 @@ def doctor(job: Job, placement: Placement, verbose: bool) -> None:
 def _examine(job: Job, placement: Placement) -> Iterator[tuple[str, Finding]]:
     failed = False
     for name, check in _CHECKS.items():
-        if name in job.config.run.skip_checks:
+        if name in job.run.skip_checks:
             yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
-        elif name in _LOCAL_SERVER_CHECKS and not choose_source(job.config).is_local:
+        elif name in _LOCAL_SERVER_CHECKS and not choose_source(job).is_local:
             continue
         # The all-reduce takes seconds, and after a failure the GPUs may belong to another job.
         elif not (failed and name == "all_reduce"):

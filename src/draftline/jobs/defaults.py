@@ -1,0 +1,136 @@
+"""Chooses every default that depends on the target, on the machine or on another setting, and says why.
+
+docs/performance.md has the sweeps from which the rates come. `jobs.layout` then fits the job to the GPUs' memory.
+"""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from draftline.config import Config
+from draftline.drafter.architectures import architecture_class
+from draftline.drafter.spec import DrafterSpec
+from draftline.errors import BadInput
+from draftline.jobs.choices import Choices
+from draftline.jobs.job import token_bytes
+from draftline.jobs.placement import Placement
+from draftline.runs.settings import DrafterSettings
+from draftline.system import machine, node
+from draftline.target.config import Target, default_mask_token
+from draftline.target.taps import default_taps
+
+DEFAULT_PORT = 8000
+LARGEST_DEFAULT_QUOTA = 64 * 2**30
+VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
+
+_ADAMW_LR, _MUON_LR, _WARM_START_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3
+_SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
+_LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
+_REPLAY_SHARE = 0.25
+_HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
+
+
+def choose_defaults(values: Choices, config: Config, target: Target, placement: Placement, is_upgrade: bool) -> None:
+    cuda = values.choose("run.device", "cuda" if placement.server or placement.trainer else "cpu") == "cuda"
+    values.choose("target.layers", default_taps(target.layers))
+    spec = _choose_drafter(values, target)
+    _choose_data(values, target)
+    _choose_server(values, config, target, cuda)
+    _choose_handoff(values, config, target, cuda)
+    _choose_step(values, spec, placement, cuda)
+    _choose_optimizer(values, target, is_upgrade)
+
+
+def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
+    name = values.choose("drafter.architecture", "dflash")
+    try:
+        values["drafter.options"] = architecture_class(name)(**values["drafter.options"] or {}).model_dump(mode="json")
+    except ValidationError as error:
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None
+    # FlexAttention has failed on Blackwell for heads wider than 128, so such heads are split.
+    splits = max(1, target.head_dim // 128)
+    values.choose("drafter.heads", target.heads if splits == 1 else 4 * splits * target.kv_heads)
+    values.choose("drafter.kv_heads", splits * target.kv_heads)
+    values.choose("drafter.head_dim", min(128, target.head_dim))
+    for key in ("ffn_size", "rope_theta", "norm_eps", "vocab_size"):
+        values.choose(f"drafter.{key}", getattr(target, key))
+    values.choose("drafter.windows", (None,) * values["drafter.layers"])
+    values.choose("drafter.causal", (False,) * values["drafter.layers"])
+    if "drafter.mask_token_id" not in values:  # Finding one reads the whole tokenizer.
+        values.choose("drafter.mask_token_id", default_mask_token(target))
+    return DrafterSettings(**values.section("drafter")).spec(target, values["target.layers"])
+
+
+def _choose_data(values: Choices, target: Target) -> None:
+    values.choose("data.max_tokens", min(4096, target.max_positions - 1))
+    values.choose("data.deduplicate", True)
+    values.choose("data.split", "content")
+    values.choose("data.replay_share", _REPLAY_SHARE if values.choose("data.replay_files", ()) else 0.0)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    values.choose("data.cache_dir", node.place(caches / "draftline").resolve())
+    values.choose("bench.temperature", values["data.temperature"] or 0)
+
+
+def _choose_server(values: Choices, config: Config, target: Target, cuda: bool) -> None:
+    vllm = values.choose("server.engine", "vllm" if cuda and machine.installed("vllm") else "transformers") == "vllm"
+    replicas, tensor_parallel = config.server.split(can_share_a_target=cuda and vllm)
+    values.choose("server.replicas", replicas if cuda else 1)
+    values.choose("server.tensor_parallel", tensor_parallel)
+    # vLLM has no fp32 kernels for DeltaNet.
+    values.choose("server.dtype", "bfloat16" if cuda or (vllm and target.hybrid) else "float32")
+    values.choose("server.port", DEFAULT_PORT)
+    values.choose("server.take_turns", False)
+
+
+def _choose_handoff(values: Choices, config: Config, target: Target, cuda: bool) -> None:
+    room = min(machine.capacity(values.choose("handoff.dir", volume_dir(config))), machine.ram())
+    quota = values.choose("handoff.quota", min(LARGEST_DEFAULT_QUOTA, room // VOLUME_OVER_DEFAULT_QUOTA))
+    values.choose("handoff.recovery_seconds", 900.0 if cuda else 120.0)  # A server must load the target again.
+    held = token_bytes(target, values["target.layers"], values["server.dtype"], values["handoff.fp8"])
+    values.choose("train.window_tokens", max(1, quota * 3 // 4 // held))  # Validation and prefetching take the rest.
+
+
+def volume_dir(config: Config) -> Path:
+    """Returns the volume's folder. The default depends on the run's folder, so `serve` and `train` agree on it."""
+    memory = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
+    default = memory / f"draftline-{hashlib.sha256(bytes(config.run_dir)).hexdigest()[:12]}"
+    return node.place(config.handoff.dir or node.volume() or default).resolve()
+
+
+def _choose_step(values: Choices, spec: DrafterSpec, placement: Placement, cuda: bool) -> None:
+    values.choose("train.workers", len(placement.trainer) or 1)
+    values.choose("train.batch_tokens", 32768 if cuda else 1024)
+    values.choose("train.decay_gamma", min(7.0, spec.block_size / 2))  # The paper has 4 for 8 slots, and 7 for 16.
+    tuned = values.choose("train.step", "tuned" if cuda else "plain") == "tuned"
+    pack_flops = spec.flops(values["train.pack_anchors"], values.choose("train.pack_tokens", 8192 if cuda else 512))
+    values.choose("train.fp8", tuned and not unfit_for_fp8(spec))
+    values.choose("train.cuda_graphs", tuned and pack_flops < _HOST_BOUND_FLOPS)
+
+
+def unfit_for_fp8(spec: DrafterSpec) -> dict[str, int]:
+    """Returns the sizes that are not multiples of 16, by name. FP8 matrix products need multiples of 16."""
+    sizes = {f"drafter.{key}": getattr(spec, key) for key in ("ffn_size", "head_dim", "vocab_size")}
+    return {name: size for name, size in (sizes | {"the target's width": spec.hidden_size}).items() if size % 16}
+
+
+def _choose_optimizer(values: Choices, target: Target, is_upgrade: bool) -> None:
+    def for_width(lr: float, power: float = 1) -> float:
+        return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size) ** power:.2g}")
+
+    is_warm = bool(values["drafter.init"])
+    muon = values.choose("train.optimizer", "adamw" if is_warm else "muon") == "muon"
+    if is_warm:
+        large_step = max(1, values["train.batch_tokens"] / _LARGE_STEP_TOKENS)
+        values.choose("train.lr", for_width(_WARM_START_LR * large_step**0.5))
+    elif muon:
+        values.choose("train.lr", for_width(_MUON_LR, power=0.5))  # Its update's norm grows with the width's root.
+        values.choose("train.schedule", "linear")
+        values.choose("train.weight_decay", 0.1)
+    else:
+        values.choose("train.lr", _ADAMW_LR)
+    if is_upgrade:  # The new modules are untrained, so they get a higher rate.
+        values.choose("train.upgrade_lr", for_width(_UPGRADE_LR))

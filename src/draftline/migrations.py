@@ -1,0 +1,127 @@
+"""Turns what an earlier release has stored into today's form. No other module knows that there were earlier forms.
+
+The functions take and return plain values, and the tables are frozen: they describe the past, so they never follow
+the schema or its defaults. tests/released holds files that each release has written, by the name of its commit.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Values = dict[str, Any]
+
+# Release 95ea0d6 did not store these settings, and behaved as these values say. A new setting needs an entry here.
+_BEFORE_IT_WAS_STORED: Values = {
+    "target.revision": None,
+    "target.chat_template": None,
+    "target.template_kwargs": {},
+    "drafter.architecture": "dflash",
+    "drafter.options": {},
+    "data.validation_files": [],
+    "data.replay_files": [],
+    "data.replay_share": 0.0,
+    "data.temperature": None,
+    "data.top_p": 1.0,
+    "data.top_k": 0,
+    "data.comparison_tokens": 262144,
+    "data.split": "seeded",
+    "server.gpu_memory_utilization": None,
+    "server.take_turns": False,
+    "server.tool_call_parser": None,
+    "server.reasoning_parser": None,
+    "server.text_sequences": None,
+    "server.text_extra_args": [],
+    "handoff.gpu_cache": False,
+    "train.optimizer": "adamw",
+    "train.upgrade_lr": None,
+    "train.schedule": "cosine",
+    "train.cuda_graphs": False,
+    "bench.prefix_caching": True,
+}
+# Releases up to 38ead91 did not record which values the user had asked for. These were their fixed defaults, so a
+# run that has another value has asked for it.
+_FIXED_DEFAULTS: Values = {
+    "run.seed": 0,
+    "target.revision": None,
+    "target.chat_template": None,
+    "target.template_kwargs": {},
+    "drafter.init": None,
+    "drafter.layers": 5,
+    "drafter.block_size": 16,
+    "data.validation_files": [],
+    "data.max_samples": None,
+    "data.thinking": None,
+    "data.temperature": None,
+    "data.top_p": 1.0,
+    "data.top_k": 0,
+    "data.regenerate": False,
+    "data.max_new_tokens": 2048,
+    "data.validation_share": 0.05,
+    "data.validation_tokens": 65536,
+    "train.epochs": 1,
+    "train.passes": 6,
+    "train.min_steps": 1,
+    "train.anchors_per_token": 0.125,
+    "train.loss": "ce",
+    "train.position_weights": "dpace",
+    "train.dpace_alpha": 0.5,
+    "train.warmup_share": 0.04,
+    "train.clip_norm": 1.0,
+}
+# Those releases chose these values for the machine, unless the user gave them.
+_FOR_THE_MACHINE = (
+    "run.device", "server.engine", "server.gpus", "server.replicas", "server.tensor_parallel", "server.dtype",
+    "server.gpu_memory_utilization", "server.take_turns", "handoff.quota", "handoff.recovery_seconds", "train.gpus",
+    "train.workers", "train.window_tokens", "train.step", "train.fp8", "train.cuda_graphs",
+)  # fmt: skip
+_BY_DEVICE = {"train.batch_tokens": {"cuda": 32768, "cpu": 1024}, "train.pack_tokens": {"cuda": 8192, "cpu": 512}}
+
+
+def manifest(stored: Values, checkpoint: Path) -> Values:
+    """Migrates a checkpoint's manifest.json."""
+    if "chosen" in stored:
+        return stored
+    settings = _settings(stored["settings"], checkpoint.parent.parent)
+    chosen = [key for key, value in settings.items() if _FIXED_DEFAULTS.get(key, value) == value]
+    return stored | {"settings": settings, "chosen": chosen}
+
+
+def run_config(stored: Values, run_dir: Path) -> Values:
+    """Migrates a run's config.yaml. Any other config is returned as it is."""
+    recorded = stored.get("recorded")
+    if not isinstance(recorded, dict) or "chosen" in recorded:
+        return stored
+    sections = {name: dict(keys) for name, keys in stored.items() if isinstance(keys, dict) and name != "recorded"}
+    written = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+    settings = _settings(written, run_dir)
+    sections.get("data", {}).pop("split", None)  # It is a setting that users can no longer give.
+    beyond = {key: value for key, value in settings.items() if key not in written or key == "data.split"}
+    return stored | sections | {"recorded": recorded | {"chosen": _chosen_in(settings), "settings": beyond}}
+
+
+def _settings(stored: Values, run_dir: Path) -> Values:
+    settings = _BEFORE_IT_WAS_STORED | stored
+    template = _template_text(settings["target.chat_template"], run_dir)
+    return settings | {"target.template_text": template, "server.port": settings.get("server.port") or 8000}
+
+
+def _template_text(template: str | None, run_dir: Path) -> str | None:
+    """Release 38ead91 stored the name of a template's file. Only a finished run's drafter has the text."""
+    if not template or "{" in template:
+        return template
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((run_dir / "drafter/config.json").read_bytes())["draftline_serving"]["chat_template"]
+    with suppress(OSError, UnicodeError):
+        return Path(template).read_text(encoding="utf-8-sig")
+    return None
+
+
+def _chosen_in(settings: Values) -> list[str]:
+    """Returns the keys that an earlier release has most likely chosen by itself. All others count as the user's."""
+    defaults = _FIXED_DEFAULTS | {key: values.get(settings.get("run.device", "")) for key, values in _BY_DEVICE.items()}
+    defaults["bench.temperature"] = settings["data.temperature"] or 0
+    volume = Path(settings.get("handoff.dir", ""))
+    is_own_volume = volume.name.startswith("draftline-") or volume == Path("/states")
+    chosen = [key for key, default in defaults.items() if settings.get(key) == default]
+    return [*chosen, *_FOR_THE_MACHINE, *["handoff.dir"] * is_own_volume]
