@@ -364,6 +364,8 @@ def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_r
         expect(page.locator("#acceptance")).to_contain_text("run2.500 at step 150")
         page.locator("#positions .u-over").hover(position={"x": 10, "y": 10})
         expect(page.locator("#positions")).to_contain_text("latest70% at position 1")
+        page.locator("#positions").get_by_text("at the start").click()
+        assert pixels_of(page, "#positions", "text") == 0
 
         page.evaluate("getSelection().selectAllChildren(document.querySelector('#figures div:nth-child(2) dd'))")
         top = page.locator("#acceptance").bounding_box()["y"]

@@ -50,7 +50,8 @@ def test_the_api_raises_what_the_command_line_would_say(tmp_path, dense):
 
 
 def test_looking_at_a_run_imports_nothing_heavy():
-    heavy = "{'torch', 'transformers', 'numpy', 'pyarrow', 'httpx', 'yaml', 'psutil', 'pynvml', 'draftline.config'}"
+    heavy = {"torch", "transformers", "numpy", "pyarrow", "httpx", "yaml", "psutil", "pynvml", "draftline.config"}
+    heavy |= {"rich", "starlette", "uvicorn"}
     script = f"import sys, draftline.cli, draftline.monitor.status; print({heavy} & sys.modules.keys())"
     script += "; import draftline.monitor.web; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["set()", "False"]
