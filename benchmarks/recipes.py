@@ -45,6 +45,7 @@ from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch.prepare import _other_parts
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 from draftline.train.loop import learning_rate
 from draftline.train.plan import DataPlan
@@ -90,7 +91,7 @@ def all_documents(corpus: Corpus, _model: TargetModel) -> list[Document]:
 def sampled_again(job: Job, examples: list[Example], temperature: float, model: TargetModel) -> list[Document]:
     prompts = [example.input_ids[: example.loss_mask.argmax()].tolist() for example in examples]
     torch.manual_seed(0)
-    responses = model.generate(prompts, [job.data.max_new_tokens] * len(prompts), temperature)
+    responses = model.generate(prompts, [job.data.max_new_tokens] * len(prompts), Sampling(temperature))
     pairs = zip(prompts, responses, strict=True)
     return [Document(np.array(p + r), np.arange(len(p + r)) >= len(p)) for p, r in pairs if len(r) > 1]
 

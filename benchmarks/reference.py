@@ -42,6 +42,17 @@ TARGET = Target(
     multimodal=True,
     attention_layers=16,
     linear_heads=(16, 48),
+    trust_remote_code=False,
+    mtp_layers=1,
+    revision=None,
+    sliding_layers=0,
+    linear_head_dims=(128, 128),
+    linear_conv_size=4,
+    linear_state_in_fp32=True,
+    experts=0,
+    layer_parameters=24_326_963_200,
+    active_parameters=24_326_963_200,
+    quantization=None,
 )
 SPEC = DrafterSpec(
     hidden_size=TARGET.hidden_size,

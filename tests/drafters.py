@@ -15,6 +15,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, save_drafter, write_drafter
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 from draftline.target.taps import served_layers
 
@@ -88,7 +89,7 @@ def save_trained_drafter(folder, target, prompts, new_tokens, steps=60, **change
     """It has learnt the target's greedy responses to these prompts, in a second or two."""
     cpu, spec = torch.device("cpu"), small_spec(target, **changes)
     model, examples = TargetModel(target, cpu, torch.float32), []
-    for prompt, response in zip(prompts, model.generate(prompts, [new_tokens] * len(prompts)), strict=True):
+    for prompt, response in zip(prompts, model.generate(prompts, [new_tokens] * len(prompts), Sampling()), strict=True):
         (states,) = model.states([prompt + response], served_layers(spec.taps, target.layers))
         mask = np.arange(len(states)) >= len(prompt)
         examples.append(Example(np.array(prompt + response), mask, states.clone(), all_anchors(mask)))

@@ -26,6 +26,7 @@ from draftline.evaluation.results import Options
 from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 
 CPU = torch.device("cpu")
@@ -85,7 +86,7 @@ def test_validation_and_evaluate_count_the_same_rounds(tmp_path, dense, target, 
     prompts = [prompt for _, prompt in read_prompts(["sample:code"], Renderer(target.name), 999, 4)]
     name = save_trained_drafter(tmp_path / "drafter", target, prompts, 24, steps=24, architecture=architecture)
     model, spec, examples = TargetModel(target, CPU, torch.float32), read_spec(name, target), []
-    for prompt, response in zip(prompts, model.generate(prompts, [24] * 4), strict=True):
+    for prompt, response in zip(prompts, model.generate(prompts, [24] * 4, Sampling()), strict=True):
         mask, (states,) = np.arange(len(prompt + response)) >= len(prompt), model.states([prompt + response], (1, 3, 5))
         examples.append(Example(np.array(prompt + response), mask, states, all_anchors(mask)))
     validated = measure(Step(load_drafter(name, spec)[0], shared, Objective()), Packer(spec, 999, 999), examples)

@@ -153,7 +153,7 @@ def test_the_search_by_groups_finds_the_largest_logits(columns):
 @pytest.mark.parametrize("loss", ["kl", "tv", "lk"])
 def test_a_slot_s_acceptance_is_the_chance_that_speculative_sampling_accepts_it(loss):
     q, p = torch.tensor([[0.7, 0.2, 0.1]]), torch.tensor([[0.1, 0.5, 0.4]])
-    assert head.PlainHead(torch.eye(3), LOSSES[loss])(q.log(), p.log()).acceptance.item() == pytest.approx(0.4)
+    assert head.PlainHead(torch.eye(3), LOSSES[loss])(q.log(), p.log(), None, 1).acceptance.item() == pytest.approx(0.4)
 
 
 def test_the_chain_skips_the_anchors_that_a_round_accepts():

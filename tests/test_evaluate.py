@@ -24,6 +24,7 @@ from draftline.evaluation.trials import chain_rounds, run_trials, tree_rounds
 from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.decoding import choose
+from draftline.target.serving import Sampling
 
 NEW_TOKENS = 40
 
@@ -59,8 +60,8 @@ def test_a_tree_with_one_rank_is_the_chain_and_a_complete_one_accepts_everything
         np.random.default_rng(1).integers(2, size=41).tolist(),
     )
     firsts = Candidates(*(its[..., :1] for its in candidates))
-    assert tree_rounds(response, firsts, 3) == chain_rounds(response, candidates)
-    assert len(set(chain_rounds(response, candidates))) > 2
+    assert tree_rounds(response, firsts, 3) == chain_rounds(response, candidates.tokens[..., 0])
+    assert len(set(chain_rounds(response, candidates.tokens[..., 0]))) > 2
     assert tree_rounds(response, candidates, 14) == [3] * 10
 
 
@@ -78,9 +79,9 @@ def test_intervals_cover_the_truth_as_often_as_they_claim():
 def test_sampling_follows_the_temperature():
     torch.manual_seed(0)
     logits = torch.tensor([0.0, 1.0, 2.0])
-    shares = choose(logits.expand(20_000, 3), 2.0).flatten().bincount() / 20_000
+    shares = choose(logits.expand(20_000, 3), Sampling(2.0)).flatten().bincount() / 20_000
     torch.testing.assert_close(shares, (logits / 2).softmax(0), rtol=0, atol=0.01)
-    assert choose(logits[None], 1e-30).item() == choose(logits[None], 0).item() == 2
+    assert choose(logits[None], Sampling(1e-30)).item() == choose(logits[None], Sampling()).item() == 2
 
 
 def trained_for(folder, model):
@@ -99,7 +100,7 @@ def test_decoding_with_trees_gives_the_greedy_text_in_the_rounds_that_are_counte
     target, prompts, drafter = trained
     arguments = {drafter: read_spec(drafter, target)}, target, [("", prompt) for prompt in prompts[:3]]
     counted, decoded = (
-        run_trials(*arguments, Options(NEW_TOKENS, tree_nodes=nodes, decode=its)) for its in (False, True)
+        run_trials(*arguments, Options(NEW_TOKENS, tree_nodes=nodes, decode=its), print) for its in (False, True)
     )
     for (count,), (decoding,) in ((a.attempts, b.attempts) for a, b in zip(counted, decoded, strict=True)):
         assert decoding.is_exact

@@ -50,7 +50,7 @@ def test_z_lab_s_package_loads_an_export_and_proposes_the_same_tokens(tmp_path, 
         model(torch.tensor([ids]), output_hidden_states=True).hidden_states, peer.target_layer_ids
     )
     proposer = Proposer(folder, read_spec(folder, target), load_shared(target, torch.device("cpu"), torch.float32))
-    ours = proposer.propose(ids, taps[0].detach().unflatten(1, (2, -1)), anchors := np.array([5, 20, 39]), ranks=5)
+    ours, _ = proposer.draft(ids, taps[0].detach().unflatten(1, (2, -1)), anchors := np.array([5, 20, 39]), ranks=5)
     for index, anchor in enumerate(anchors):
         block = model.get_input_embeddings()(torch.tensor([[ids[anchor], *[peer.mask_token_id] * 3]]))
         hidden = peer(torch.arange(anchor + 4)[None], noise_embedding=block, target_hidden=taps[:, :anchor])
@@ -65,7 +65,7 @@ def test_z_lab_s_decoder_takes_the_rounds_that_evaluate_counts(tmp_path, dense, 
     folder = save_trained_drafter(tmp_path / "drafter", target, [prompt], 60, steps=12, layers=(SLIDING_CAUSAL, FULL))
     models = DFlashDraftModel.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(dense)
     theirs = dflash_generate(*models, torch.tensor([prompt]), 60, [2], return_stats=True).acceptance_lengths
-    (trial,) = run_trials({folder: read_spec(folder, target)}, target, [("", prompt)], Options(60))
+    (trial,) = run_trials({folder: read_spec(folder, target)}, target, [("", prompt)], Options(60), print)
     assert [count + 1 for count in trial.attempts[0].chain[:-2]] == theirs[: len(trial.attempts[0].chain) - 2]
     assert len(set(theirs)) > 2
 

@@ -41,7 +41,7 @@ def test_the_quantised_head_follows_the_plain_one(monkeypatch, loss):
     teacher = torch.randn(37, 64) if loss.needs_distribution else torch.randint(480, (37,))
     bias = head.LowRankBias(*((torch.randn(rows, 4) / 2).requires_grad_() for rows in (37, 480)))
     fused = head.FusedHead(weight, loss, head.loss_kernel(loss, in_fp8=True), fp8.Head(weight))
-    rough, exact = (apply(hidden, teacher, bias).losses for apply in (fused, head.PlainHead(weight, loss)))
+    rough, exact = (apply(hidden, teacher, bias, 1).losses for apply in (fused, head.PlainHead(weight, loss)))
     assert 0 < relative_error(rough, exact) < 0.03
     gradients = (torch.autograd.grad(losses.sum(), [hidden, *bias]) for losses in (rough, exact))
     # The gradient of the total variation jumps where q crosses p, so rounding moves it more.

@@ -31,6 +31,7 @@ from draftline.system import machine
 from draftline.system.node import data_path
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 
 KEY = "sk-" + "hush" * 6
@@ -258,7 +259,7 @@ def test_in_a_run_both_services_gpus_regenerate(tmp_path, dense):
 def test_the_target_agrees_with_its_own_text_up_to_a_token_that_was_changed(dense):
     target, cpu = read_target(str(dense)), torch.device("cpu")
     model, prompt = TargetModel(target, cpu, torch.float32), list(range(20, 30))
-    ids = np.array(prompt + model.generate([prompt], [9])[0])
+    ids = np.array(prompt + model.generate([prompt], [9], Sampling())[0])
     mask, states = np.arange(19) >= 10, model.states([ids.tolist()], (1, target.layers - 1))[0]
     ids[-1] += 1
     example = Example(ids, mask, states, all_anchors(mask))
@@ -271,5 +272,5 @@ def test_the_real_engine_s_responses_are_the_target_s_own(tmp_path, dense):
     assert "4 rows are in" in draftline("regenerate", config).stdout
     renderer, model = Renderer(str(dense)), TargetModel(read_target(str(dense)), torch.device("cpu"), torch.float32)
     for row in map(json.loads, (tmp_path / "run/regenerated.jsonl").open()):
-        (tokens,) = model.generate(renderer.prompts(read_row(row, "here"))[:1], [6])
+        (tokens,) = model.generate(renderer.prompts(read_row(row, "here"))[:1], [6], Sampling())
         assert (supervised(row, dense), row["messages"][-1]["content"]) == (tokens, renderer.tokenizer.decode(tokens))

@@ -115,7 +115,9 @@ def test_a_new_loss_has_the_same_gradient_in_the_fused_head_as_through_autograd(
     torch.manual_seed(0)
     hidden, weight, teacher = torch.randn(7, 16, requires_grad=True), torch.randn(90, 16) / 4, torch.randn(7, 16)
     heads = FusedHead(weight, BRIER, loss_kernel(BRIER)), PlainHead(weight, BRIER)
-    torch.testing.assert_close(*(torch.autograd.grad(head(hidden, teacher)[0].sum(), hidden) for head in heads))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(head(hidden, teacher, None, 1)[0].sum(), hidden) for head in heads)
+    )
 
 
 def test_under_deepspeed_a_new_optimizer_gives_each_group_its_rate_and_stores_its_state(

@@ -19,6 +19,7 @@ from draftline.system.machine import free_port
 from draftline.system.node import data_path
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from preloaded import SMALL_VLLM
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
@@ -75,7 +76,7 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
     drafter = tmp_path / "run" / "drafter"
     if dtype == "float32":
         alone = TargetModel(read_target(str(target)), torch.device("cpu"), torch.float32)
-        assert texts == alone.generate(prompts, [NEW_TOKENS] * len(prompts))
+        assert texts == alone.generate(prompts, [NEW_TOKENS] * len(prompts), Sampling())
         options = ["--target", target, "--prompts", file, "--max-new-tokens", NEW_TOKENS, "--json"]
         evaluated = json.loads(draftline("evaluate", drafter, *options).stdout)["acceptance_length"]
     else:  # in bf16 a random model soon writes other text, so vLLM's own text is scored

@@ -23,6 +23,7 @@ from draftline.launch.summary import serve_command
 from draftline.runs.drafters import read_serving_settings
 from draftline.target.config import default_mask_token, read_target
 from draftline.target.decoding import choose
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 
 TEMPLATE = (
@@ -93,7 +94,7 @@ def test_every_file_of_a_hub_target_comes_from_its_revision(dense, monkeypatch):
 def test_top_k_is_applied_before_top_p(top_p, top_k, kept):
     torch.manual_seed(0)
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().expand(2000, 4)
-    assert choose(logits, 1.0, top_p, top_k).unique().tolist() == list(range(kept))
+    assert choose(logits, Sampling(1.0, top_p, top_k)).unique().tolist() == list(range(kept))
 
 
 def test_at_a_temperature_validation_holds_drafts_to_the_sampled_text(job, step):
@@ -109,7 +110,9 @@ def test_at_a_temperature_validation_holds_drafts_to_the_sampled_text(job, step)
 
 
 def test_evaluate_gives_each_band_of_context_lengths_its_own_score_and_ratio():
-    trial = Trial("file", 24, (Attempt([0] * 12 + [3] * 3), Attempt([1] * 12)), prompt_tokens=500)
-    first, second = (Evaluation.of([trial], index, "", 3, Options()) for index in (0, 1))
+    trial = Trial(
+        "file", 24, (Attempt([0] * 12 + [3] * 3, None, None), Attempt([1] * 12, None, None)), prompt_tokens=500
+    )
+    first, second = (Evaluation.of([trial], index, "", 3, Options(), 0) for index in (0, 1))
     assert {band: score.value for band, score in first.by_context.items()} == {"under 512": 1, "512 to 1,024": 4}
     assert [ratio.value for ratio in second.over_first_by_context.values()] == [2, 0.5]

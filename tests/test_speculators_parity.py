@@ -143,7 +143,7 @@ def test_dspark_s_logits_and_its_confidence_match(tmp_path, dense, monkeypatch, 
     ours = hidden @ step.head.T + bias.inputs @ bias.weight.T
     torch.testing.assert_close(ours[labelled], logits, rtol=1e-4, atol=1e-5)
     # For a slot that is sure to be accepted, the loss is minus the logarithm of the confidence.
-    loss = step.drafter.extra_loss(pack, Drafted(hidden, step.head, None), None, torch.ones(len(hidden)))
+    loss = step.drafter.extra_loss(pack, Drafted(hidden, step.head, None, None), None, torch.ones(len(hidden)))
     torch.testing.assert_close((-loss[labelled]).exp(), confidence.sigmoid(), rtol=1e-4, atol=1e-5)
 
 

@@ -9,6 +9,7 @@ import targets
 from draftline.errors import BadInput
 from draftline.target.config import default_mask_token, read_target
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 from draftline.target.taps import default_taps, from_state_ids, served_layers, to_state_ids
 
@@ -70,10 +71,10 @@ def test_batching_changes_neither_states_nor_text(request, model):
         for prompt, limit in zip(prompts, limits, strict=True)
     ]
     lengths = []
-    assert ours.generate(prompts, limits, on_token=lengths.append) == alone
+    assert ours.generate(prompts, limits, Sampling(), on_token=lengths.append) == alone
     assert lengths == list(range(1, max(map(len, alone)) + 1))
     ours.stop_tokens = {alone[2][0]}
-    assert ours.generate(prompts, limits)[2] == alone[2][:1]
+    assert ours.generate(prompts, limits, Sampling())[2] == alone[2][:1]
     singly = [ours.states([prompt], [0, 4])[0] for prompt in prompts]
     torch.testing.assert_close(ours.states(prompts, [0, 4]), singly, rtol=1e-3, atol=1e-4)
 

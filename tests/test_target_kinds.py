@@ -16,6 +16,7 @@ from draftline.launch.admission import admit
 from draftline.target.config import read_target
 from draftline.target.layerwise import reference_states
 from draftline.target.model import TargetModel
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 
 CPU, IDS = torch.device("cpu"), list(range(10, 50))
@@ -54,7 +55,7 @@ def test_the_engine_and_the_reference_equal_transformers_on_the_real_values(tmp_
     engine = TargetModel(target, CPU, torch.float32)
     (served,) = engine.states([IDS], [1, target.layers - 1])
     torch.testing.assert_close(served, states[:, [2, target.layers]])
-    assert engine.generate([IDS], [1]) == [[int(expected.logits[0, -1].argmax())]]
+    assert engine.generate([IDS], [1], Sampling()) == [[int(expected.logits[0, -1].argmax())]]
     in_layers = sum(weight.numel() for weight in whole.get_decoder().layers.parameters())
     assert target.layer_parameters == pytest.approx(in_layers, rel=0.02)
     idle_experts = sum(w.numel() for name, w in whole.named_parameters() if ".experts." in name) / 2

@@ -32,9 +32,6 @@ class Scaled(NamedTuple):
         by_rows, by_columns = _cast_both_ways(matrix, scale, dtype)
         return cls(by_rows, scale), cls(by_columns, scale)
 
-    def transposed(self) -> "Scaled":
-        return Scaled(self.data.T.contiguous(), self.scale)
-
     def dot(self, other: "Scaled", dtype: torch.dtype, fast: bool = False) -> Tensor:
         """Returns `self @ other.T`.
 

@@ -57,7 +57,7 @@ class PlainHead:
     weight: Tensor
     loss: Loss
 
-    def __call__(self, hidden: Tensor, teacher: Tensor, bias: LowRankBias | None = None, top_k: int = 1) -> HeadScores:
+    def __call__(self, hidden: Tensor, teacher: Tensor, bias: LowRankBias | None, top_k: int) -> HeadScores:
         logits = hidden @ self.weight.T
         logits = (logits if bias is None else logits + bias.inputs @ bias.weight.T).float()
         log_q = logits.log_softmax(-1)
@@ -76,7 +76,7 @@ class FusedHead:
     kernel: Kernel  # from `loss_kernel`, compiled or not
     quantized: fp8.Head | None = None  # the weight in FP8, which the teacher's logits never go through
 
-    def __call__(self, hidden: Tensor, teacher: Tensor, bias: LowRankBias | None = None, top_k: int = 1) -> HeadScores:
+    def __call__(self, hidden: Tensor, teacher: Tensor, bias: LowRankBias | None, top_k: int) -> HeadScores:
         factors = bias or (None, None)
         return HeadScores(*_FusedLosses.apply(hidden, *factors, teacher, self, top_k, torch.is_grad_enabled()))
 

@@ -26,7 +26,7 @@ class Drafted(NamedTuple):
     hidden: Tensor  # [slots, hidden_size], from `Drafter.forward`
     head: Tensor  # [vocabulary, hidden_size]
     candidates: Tensor  # [slots, top_k]: the likeliest tokens, best first
-    tokens: Tensor | None = None  # the target's id for each row of `head`, if the drafter has a smaller vocabulary
+    tokens: Tensor | None  # the target's id for each row of `head`, if the drafter has a smaller vocabulary
 
 
 class Drafter(nn.Module):
@@ -94,7 +94,7 @@ class Drafter(nn.Module):
         with torch.device("meta"):
             return self.state_dict().keys() - Drafter(self.spec).state_dict().keys()
 
-    def train_in_fp8(self, on: bool = True) -> None:
+    def train_in_fp8(self, on: bool) -> None:
         """Turns FP8 training on or off in the layers.
 
         `fc` never uses FP8, because a target's hidden states have outliers that a single scale can't cover.

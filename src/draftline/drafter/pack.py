@@ -37,9 +37,9 @@ class Pack(NamedTuple):
     labelled: Tensor  # [anchors, speculative tokens], bool
     teacher_rows: Tensor  # the rows whose last layer gives a label, each once
     teacher_of: Tensor  # [anchors * speculative tokens], indices into teacher_rows
-    labels: Tensor | None = None  # shaped like teacher_of; set if every example has labels
-    sampled: Tensor | None = None  # shaped like teacher_of: the text's own tokens, if the target sampled them
-    previous: Tensor = torch.empty(0)  # shaped like teacher_of: the text's token just before each drafted one
+    labels: Tensor | None  # shaped like teacher_of; set if every example has labels
+    sampled: Tensor | None  # shaped like teacher_of: the text's own tokens, if the target sampled them
+    previous: Tensor  # shaped like teacher_of: the text's token just before each drafted one
 
     def to(self, device: torch.device) -> "Pack":
         return self if self.tokens.device == device else self.map(lambda t: t.to(device, non_blocking=True))

@@ -26,16 +26,12 @@ class Objective:
     dpace_alpha: float = 0.5
     temperature: float | None = None  # at which the target is served
 
-    def weights(self, losses: Tensor, labelled: Tensor, acceptance: Tensor | None = None) -> Tensor:
-        """Returns weights through which no gradient flows. All the tensors are [anchors, speculative tokens].
-
-        `acceptance` is each slot's chance of being accepted. Without it, the losses must be cross-entropies.
-        """
+    def weights(self, labelled: Tensor, acceptance: Tensor) -> Tensor:
+        """Returns each slot's weight, given its chance of being accepted. All are [anchors, speculative tokens]."""
         if self.position_weights == "decay":
-            return labelled * torch.exp(-torch.arange(losses.shape[1], device=losses.device) / self.decay_gamma)
+            return labelled * torch.exp(-torch.arange(labelled.shape[1], device=labelled.device) / self.decay_gamma)
         # Under D-PACE, a slot's weight is the expected number of accepted tokens from that slot on.
         # The chances are smoothed, so that the late slots of a poor drafter learn too.
-        acceptance = (-losses.detach()).exp() if acceptance is None else acceptance
         reached = (self.dpace_alpha + (1 - self.dpace_alpha) * acceptance).cumprod(1) * labelled
         return reached.flip(1).cumsum(1).flip(1)
 
@@ -90,7 +86,7 @@ class Step(nn.Module):
         losses, candidates, acceptance = self._score(pack, hidden, labels)
         drafted = Drafted(hidden, self.head, candidates, self.draft_tokens)
         losses = losses.view_as(pack.labelled)
-        weights = self.objective.weights(losses, pack.labelled, acceptance.view_as(losses))
+        weights = self.objective.weights(pack.labelled, acceptance.view_as(losses))
         if (extra := self.drafter.extra_loss(pack, drafted, labels, acceptance)) is not None:
             losses = losses + extra.view_as(losses)
         choices = candidates[:, 0]

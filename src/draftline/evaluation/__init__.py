@@ -1,1 +1,1 @@
-"""Measures stored drafters: their acceptance length, with chains and with trees, and their speed in vLLM."""
+"""Measures stored drafters: their acceptance length, with chains and with trees."""

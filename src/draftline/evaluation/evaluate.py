@@ -57,7 +57,7 @@ def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Op
     if not any(trial.tokens for trial in trials):
         raise BadInput("The target ended every response at its first token, so nothing was drafted. Use other prompts.")
     return [
-        replace(Evaluation.of(trials, i, name, spec.speculative_tokens, options), trained_prompts=seen[name])
+        Evaluation.of(trials, i, name, spec.speculative_tokens, options, seen[name])
         for i, (name, spec) in enumerate(specs.items())
     ]
 

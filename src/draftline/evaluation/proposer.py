@@ -22,9 +22,6 @@ class Proposer:
         self._head = shared.head if tokens is None else shared.head[self._tokens]
         self._packer = Packer(spec, max_tokens=0, max_anchors=_ANCHORS_AT_ONCE)
 
-    def propose(self, input_ids: list[int], states: Tensor, anchors: np.ndarray, ranks: int) -> Candidates:
-        return self.draft(input_ids, states, anchors, ranks)[0]
-
     @torch.inference_mode()
     def draft(
         self, input_ids: list[int], states: Tensor, anchors: np.ndarray, ranks: int

@@ -1,7 +1,7 @@
 """Computes acceptance lengths and their confidence intervals from the rounds of each prompt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
@@ -35,8 +35,8 @@ class Attempt:
     """Holds one drafter's result on one response, which is the number of drafted tokens accepted in each round."""
 
     chain: list[int]
-    tree: list[int] | None = None
-    is_exact: bool | None = None  # whether decoding with the trees gave that response
+    tree: list[int] | None
+    is_exact: bool | None  # whether decoding with the trees gave that response
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Trial:
     source: str
     tokens: int  # The first token of a response is not counted, because it comes from the prefill and not from a round.
     attempts: tuple[Attempt, ...]
-    prompt_tokens: int = 0
+    prompt_tokens: int
 
     def by_context(self, index: int) -> dict[int, tuple[int, int]]:
         """Returns one drafter's tokens and rounds in each band of context lengths. The key is the band's upper end."""
@@ -73,22 +73,24 @@ class Evaluation:
     prompts: int
     tokens: int
     rounds: int
-    drafter: str = ""
-    temperature: float = 0
-    interval: tuple[float, float] | None = None
-    by_position: list[float] = field(default_factory=list)  # the share of the rounds in which each slot was accepted
-    by_source: dict[str, Estimate] = field(default_factory=dict)
-    over_first: Estimate | None = None  # the ratio to the first drafter's acceptance length, on the same responses
-    tree: TreeScore | None = None
-    over_first_by_source: dict[str, Estimate] = field(default_factory=dict)
-    by_context: dict[str, Estimate] = field(default_factory=dict)  # by the length of the context, in tokens
-    over_first_by_context: dict[str, Estimate] = field(default_factory=dict)
-    trained_prompts: int = 0  # how many of the prompts the drafter's run is known to have trained on
-    top_p: float = 1
-    top_k: int = 0
+    drafter: str
+    temperature: float
+    interval: tuple[float, float] | None
+    by_position: list[float]  # the share of the rounds in which each slot was accepted
+    by_source: dict[str, Estimate]
+    over_first: Estimate | None  # the ratio to the first drafter's acceptance length, on the same responses
+    tree: TreeScore | None
+    over_first_by_source: dict[str, Estimate]
+    by_context: dict[str, Estimate]  # by the length of the context, in tokens
+    over_first_by_context: dict[str, Estimate]
+    trained_prompts: int  # how many of the prompts the drafter's run is known to have trained on
+    top_p: float
+    top_k: int
 
     @classmethod
-    def of(cls, trials: Sequence[Trial], index: int, drafter: str, slots: int, options: Options) -> Self:
+    def of(
+        cls, trials: Sequence[Trial], index: int, drafter: str, slots: int, options: Options, trained_prompts: int
+    ) -> Self:
         def chain_rounds(trials: Sequence[Trial], drafter_index: int) -> list[int]:
             return [len(trial.attempts[drafter_index].chain) for trial in trials]
 
@@ -128,6 +130,7 @@ class Evaluation:
             over_first_by_context=over_first_by_context,
             over_first=over_first(trials) if index else None,
             tree=tree,
+            trained_prompts=trained_prompts,
         )
 
 

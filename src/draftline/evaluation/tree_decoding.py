@@ -36,7 +36,7 @@ def decode_with_trees(
     rounds: list[int] = []
     while len(response) < limit and target.stop_tokens.isdisjoint(response):
         cached = len(states)  # This excludes the anchor, which the target has chosen but not yet read.
-        candidates = proposer.propose(prompt + response, F.pad(states, (0, 0, 0, 0, 0, 1)), np.array([cached]), nodes)
+        candidates, _ = proposer.draft(prompt + response, F.pad(states, (0, 0, 0, 0, 0, 1)), np.array([cached]), nodes)
         tree = Tree.grow(response[-1], candidates.at(0), nodes)
         mask = F.pad(torch.from_numpy(tree.ancestry()), (cached, 0), value=True)[None, None].to(target.device)
         positions = cached + torch.tensor([tree.depths], device=target.device)

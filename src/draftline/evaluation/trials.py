@@ -21,13 +21,14 @@ from draftline.target.config import Target
 from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 
+_TOKENS_AT_ONCE = 32768
 
-def chain_rounds(response: Sequence[int], candidates: Candidates, chain: np.ndarray | None = None) -> list[int]:
+
+def chain_rounds(response: Sequence[int], drafts: np.ndarray) -> list[int]:
     """Returns the number of drafted tokens accepted in each round.
 
-    `candidates` has an entry for each token of the response except the last.
+    `drafts` has a chain of tokens for each token of the response except the last.
     """
-    drafts = candidates.tokens[..., 0] if chain is None else chain
 
     def accepted(anchor: int) -> int:
         correct = [*map(int.__eq__, drafts[anchor].tolist(), response[anchor + 1 :]), False]
@@ -44,15 +45,12 @@ def tree_rounds(response: Sequence[int], candidates: Candidates, nodes: int) -> 
     return visit_chain(range(len(response) - 1), accepted)
 
 
-_TOKENS_AT_ONCE = 32768
-
-
 def run_trials(
     drafters: dict[str, DrafterSpec],
     target: Target,
     prompts: Sequence[tuple[str, list[int]]],  # each with its source
     options: Options,
-    on_progress: Callable[[int], None] = lambda _: None,
+    on_progress: Callable[[int], None],
 ) -> list[Trial]:
     cuda = torch.cuda.is_available()
     device = torch.device("cuda" if cuda else "cpu")
@@ -79,13 +77,13 @@ def run_trials(
                 is_exact = text == response
             elif nodes:
                 tree = tree_rounds(response, candidates, nodes)
-            yield Attempt(chain_rounds(response, candidates, chain), tree, is_exact)
+            yield Attempt(chain_rounds(response, chain), tree, is_exact)
 
     trials = []
     try:
         for group in _batches(prompts, options.max_new_tokens, 128 if cuda else 32):
             sources, batch = zip(*group, strict=True)
-            responses = model.generate(batch, [options.max_new_tokens] * len(batch), *options.sampling)
+            responses = model.generate(batch, [options.max_new_tokens] * len(batch), options.sampling)
             for source, prompt, response in zip(sources, batch, responses, strict=True):
                 trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response)), len(prompt)))
             on_progress(len(trials))

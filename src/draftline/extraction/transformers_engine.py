@@ -128,7 +128,7 @@ class Engine:
 
         # Generation runs one token at a time, so it is not compiled.
         with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():
-            texts = self.model.generate(prompts, limits, *batch[0].sampling, on_token=report)
+            texts = self.model.generate(prompts, limits, batch[0].sampling, on_token=report)
         for request, token_ids in zip(batch, texts, strict=True):
             request.reply.set_result(Completion(token_ids, None))
 

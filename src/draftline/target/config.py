@@ -36,17 +36,17 @@ class Target:
     multimodal: bool
     attention_layers: int  # the number of layers that have a KV cache
     linear_heads: tuple[int, ...]  # DeltaNet's key and value heads; empty in a dense model
-    trust_remote_code: bool = False  # whether the model's own Python code may run
-    mtp_layers: int = 0  # the number of layers in the model's own multi-token prediction head
-    revision: str | None = None
-    sliding_layers: int = 0  # how many of the attention layers have a sliding window
-    linear_head_dims: tuple[int, int] = (128, 128)  # the sizes of DeltaNet's key and value heads
-    linear_conv_size: int = 4
-    linear_state_in_fp32: bool = True  # If not, DeltaNet's recurrent state has the model's own dtype.
-    experts: int = 0  # in each layer; 0 in a dense model
-    layer_parameters: int = 0  # all but the embedding and the head
-    active_parameters: int = 0  # those of `layer_parameters` through which one token passes
-    quantization: Quantization | None = None
+    trust_remote_code: bool  # whether the model's own Python code may run
+    mtp_layers: int  # the number of layers in the model's own multi-token prediction head
+    revision: str | None
+    sliding_layers: int  # how many of the attention layers have a sliding window
+    linear_head_dims: tuple[int, int]  # the sizes of DeltaNet's key and value heads
+    linear_conv_size: int
+    linear_state_in_fp32: bool  # If not, DeltaNet's recurrent state has the model's own dtype.
+    experts: int  # in each layer; 0 in a dense model
+    layer_parameters: int  # all but the embedding and the head
+    active_parameters: int  # those of `layer_parameters` through which one token passes
+    quantization: Quantization | None
 
     @property
     def kind(self) -> str:

@@ -15,6 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 from transformers.cache_utils import DynamicLayer
 
+from draftline.target.serving import Sampling
+
 ATTENTION = "draftline_sdpa"
 _PREFILL_CHUNKS = 8
 
@@ -25,10 +27,8 @@ def decode(
     prompts: Sequence[Sequence[int]],
     limits: Sequence[int],
     stop_tokens: Collection[int],
-    temperature: float = 0,
-    top_p: float = 1,
-    top_k: int = 0,
-    on_token: Callable[[int], None] = lambda _: None,  # It gets the length of the longest response so far.
+    sampling: Sampling,
+    on_token: Callable[[int], None],  # It gets the length of the longest response so far.
 ) -> list[list[int]]:
     batch = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # the index of the prompt in each row
     rows = [torch.tensor(prompts[i], device=model.device) for i in batch]
@@ -53,7 +53,7 @@ def decode(
         logits = model(
             tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
         ).logits
-        tokens = choose(logits[:, 0], temperature, top_p, top_k)
+        tokens = choose(logits[:, 0], sampling)
         mask, positions = F.pad(mask, (0, 1), value=1), positions[:, -1:] + 1
         for i, token in zip(batch, tokens[:, 0].tolist(), strict=True):
             if i in unfinished:
@@ -77,8 +77,9 @@ def _prefill(model: Any, cache: DynamicCache, tokens: Tensor, mask: Tensor, posi
         )
 
 
-def choose(logits: Tensor, temperature: float, top_p: float = 1, top_k: int = 0) -> Tensor:
+def choose(logits: Tensor, sampling: Sampling) -> Tensor:
     """Samples [rows, 1] tokens from [rows, vocabulary] logits. As in vLLM, top-k is applied before top-p."""
+    temperature, top_p, top_k = sampling
     if not temperature:
         return logits.argmax(-1, keepdim=True)
     logits = logits.float()

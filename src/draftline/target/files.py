@@ -90,7 +90,7 @@ def tensor_names(model: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Weights:
-    size: int = 0  # bytes
+    size: int  # bytes
     to_download: int = 0
     refusal: str = ""  # the reason why the weights are not available
     remedy: str = ""

@@ -16,6 +16,7 @@ from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.decoding import ATTENTION, decode
 from draftline.target.loading import empty_model, fill, missing_weights
+from draftline.target.serving import Sampling
 from draftline.target.shared import Tensors
 
 
@@ -69,13 +70,11 @@ class TargetModel:
         self,
         prompts: Sequence[Sequence[int]],
         limits: Sequence[int],
-        temperature: float = 0,
-        top_p: float = 1,
-        top_k: int = 0,
+        sampling: Sampling,
         on_token: Callable[[int], None] = lambda _: None,
     ) -> list[list[int]]:
         """Returns a continuation of each prompt, which ends with a stop token or at its limit of new tokens."""
-        return decode(self.model, prompts, limits, self.stop_tokens, temperature, top_p, top_k, on_token)
+        return decode(self.model, prompts, limits, self.stop_tokens, sampling, on_token)
 
 
 def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:

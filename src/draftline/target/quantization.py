@@ -15,8 +15,8 @@ VLLM_METHODS = (
 @dataclass(frozen=True)
 class Quantization:
     method: str  # the checkpoint's `quant_method`
-    is_fp8: bool = False  # whether each weight is a plain FP8 tensor with scales, which draftline can read itself
-    block: tuple[int, int] | None = None  # the rows and columns that share a scale, if the scales are by block
+    is_fp8: bool  # whether each weight is a plain FP8 tensor with scales, which draftline can read itself
+    block: tuple[int, int] | None  # the rows and columns that share a scale, if the scales are by block
 
     @classmethod
     def parse(cls, settings: dict[str, Any]) -> Self:

@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -41,13 +40,12 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return any(prefix + name in self._shards for prefix in _PREFIXES)
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def read(self, name: str) -> Tensor:
         key = next((prefix + name for prefix in _PREFIXES if prefix + name in self._shards), None)
         if key is None:
             raise BadInput(f"The weights of {self._model} have no {name}.")
         with _open(self._model, self._shards[key]) as shard:
-            tensor: Tensor = shard.get_tensor(key)
-        return tensor[rows] if tensor.ndim else tensor
+            return shard.get_tensor(key)
 
     def read_weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         """Returns a tensor's real values. An FP8 tensor is multiplied by its scales."""
@@ -84,7 +82,7 @@ def weights_digest(target: Target) -> str:
     """
     tensors, digest = Tensors(target), hashlib.sha256()
     for name in ("norm.weight", "embed_tokens.weight"):
-        digest.update(tensors.read(name, slice(256)).float().numpy().tobytes())
+        digest.update(tensors.read(name)[:256].float().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -96,7 +94,7 @@ def _shard_of_each_tensor(model: str) -> dict[str, str]:
 
 
 def _open(model: str, name: str) -> safe_open:
-    path: Path | None = files.find(model, name)
+    path = files.find(model, name)
     if path is None:
         raise BadInput(f"{model} has no {name}. Only safetensors weights are loaded.")
     try:

@@ -6,11 +6,13 @@ vLLM, speculators and transformers count the embedding as state 0, so their *sta
 
 from collections.abc import Iterable
 
+_TAPS = 5
 
-def default_taps(layers: int, count: int = 5) -> tuple[int, ...]:
+
+def default_taps(layers: int) -> tuple[int, ...]:
     """Returns taps that are evenly spread from the second layer to the third from last, as in the DFlash paper."""
     first, last = (1, layers - 3) if layers >= 5 else (0, layers - 1)
-    return tuple(sorted({round(first + i * (last - first) / (count - 1)) for i in range(count)}))
+    return tuple(sorted({round(first + i * (last - first) / (_TAPS - 1)) for i in range(_TAPS)}))
 
 
 def to_state_ids(taps: Iterable[int]) -> list[int]:
