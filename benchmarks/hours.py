@@ -12,7 +12,7 @@ import argparse
 from dataclasses import replace
 
 from draftline.config import load_config
-from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.jobs.traffic import crossing_seconds
 from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
 from reference import DOCUMENTS, REFERENCE_CONFIG, SPEC, TOKENS
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=load_config(REFERENCE_CONFIG).train.batch_tokens)
     parser.add_argument("--architecture", choices=ARCHITECTURES, default="dflash2")
     given = parser.parse_args()
-    spec = replace(SPEC, architecture=architecture_class(given.architecture)())
+    spec = replace(SPEC, architecture=ARCHITECTURES[given.architecture]())
     length = PROMPT + RESPONSE
     work = Workload(
         spec,

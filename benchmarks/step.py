@@ -19,7 +19,7 @@ import torch
 from triton.testing import do_bench
 
 from draftline.drafter import fp8
-from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
@@ -132,7 +132,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.architecture != "dflash" and (unable := {"specforge", "fp8-cached-32k"} & {*arguments.only}):
         parser.error(f"Only DFlash is set up for {' and '.join(sorted(unable))}. Name the other steps in --only.")
-    spec, limits = replace(SPEC, architecture=architecture_class(arguments.architecture)()), card_limits()
+    spec, limits = replace(SPEC, architecture=ARCHITECTURES[arguments.architecture]()), card_limits()
     print(f"{card()}: {limits['bf16'] / 1e12:,.0f} TFLOP/s in bf16 and {limits['fp8'] / 1e12:,.0f} in FP8")
     for anchors in arguments.anchors:
         results = []

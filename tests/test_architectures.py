@@ -21,7 +21,7 @@ from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
-from draftline.evaluation.evaluate import compare
+from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Options
 from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
@@ -90,7 +90,8 @@ def test_validation_and_evaluate_count_the_same_rounds(tmp_path, dense, target, 
         mask, (states,) = np.arange(len(prompt + response)) >= len(prompt), model.states([prompt + response], (1, 3, 5))
         examples.append(Example(np.array(prompt + response), mask, states, all_anchors(mask)))
     validated = measure(Step(load_drafter(name, spec)[0], shared, Objective()), Packer(spec, 999, 999), examples)
-    assert 1.3 < validated.acceptance_length == compare(name, dense, "sample:code", Options(24, 4))[0].acceptance_length
+    (evaluated,) = evaluate(name, dense, "sample:code", Options(24, 4))
+    assert 1.3 < validated.acceptance_length == evaluated.acceptance_length
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -14,7 +14,7 @@ from draftline.config import parse_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.errors import BadInput, RunFailed
-from draftline.evaluation.evaluate import compare
+from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.serving.arms import Arm, Setup
@@ -98,7 +98,7 @@ def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, 
     drafter = train(tmp_path, dense, (layer, layer))
     said = draftline("bench", write_config(tmp_path, dense, server={"env": SMALL_VLLM}, bench=LOAD)).stdout
     *alone, _, served = rows = [row for row in rows_of(tmp_path) if row["arm"] != "the serve line"]
-    (evaluated,) = compare([drafter], str(dense), ["sample:code"], Options(96, 12))
+    (evaluated,) = evaluate([drafter], str(dense), ["sample:code"], Options(96, 12))
     print(said, evaluated)
     assert [(row["speed_up"], row["acceptance_length"]) for row in alone] == [(1, None)] * 2
     assert [row["same_text"] for row in rows] == [1] * 4

@@ -17,7 +17,7 @@ from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.errors import BadInput
 from draftline.evaluation import table
-from draftline.evaluation.evaluate import compare
+from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Estimate, Options
 from draftline.evaluation.tree import Candidates, Tree
 from draftline.evaluation.trials import chain_rounds, run_trials, tree_rounds
@@ -129,7 +129,7 @@ def test_a_hybrid_is_scored_greedily_at_a_temperature_and_with_trees(tmp_path, h
     target, _, drafter = trained_for(tmp_path, hybrid)
 
     def score(**options):
-        return compare(drafter, target.name, "sample:code", Options(NEW_TOKENS, 6, **options))[0]
+        return evaluate(drafter, target.name, "sample:code", Options(NEW_TOKENS, 6, **options))[0]
 
     greedy, hot = score(tree_nodes=16), score(temperature=16)
     assert hot == score(temperature=16)

@@ -34,7 +34,7 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter import fp8, head
-from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
@@ -130,7 +130,7 @@ def test_fp8_follows_bf16_s_gradients_and_is_off_while_scoring(target, spec, los
 @pytest.mark.parametrize(("architecture", "loss"), [("dflash2", "lk"), ("dspark", "ce")])
 def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_one(target, spec, architecture, loss):
     torch.compiler.reset()
-    spec = replace(spec, architecture=architecture_class(architecture)())
+    spec = replace(spec, architecture=ARCHITECTURES[architecture]())
     drafter, scale = random_drafter(spec).to(torch.bfloat16), torch.ones((), device="cuda")
     for name, weight in drafter.named_parameters():
         if "_conv." in name:  # Large random convolutions would amplify rounding, so these stay near the identity.

@@ -12,7 +12,7 @@ from drafters import FULL, random_examples, small_spec
 from draftline.config import parse_config
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
-from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import to_config
 from draftline.drafter.head import FusedHead, PlainHead, loss_kernel
@@ -22,7 +22,7 @@ from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, write_drafter
 from draftline.errors import BadInput
-from draftline.evaluation.evaluate import compare
+from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.hidden_states import sources
@@ -72,7 +72,7 @@ def test_a_new_architecture_is_stored_read_back_evaluated_and_warm_started(tmp_p
     write_drafter(folder, Contents(spec, step.drafter.state_dict()), job.target, form)
     assert json.loads((folder / "config.json").read_text())["architectures"] == ["ToyDraftModel"]
     assert read_spec(str(folder), job.target) == spec
-    assert len(compare(folder, dense, "sample:code", Options(6, 2))[0].by_position) == 4
+    assert len(evaluate(folder, dense, "sample:code", Options(6, 2))[0].by_position) == 4
     warm = small_job(tmp_path, dense, drafter={"init": str(folder)})
     assert warm.spec == spec
     assert '"method": "toy_method"' in " ".join(serve_command(job))
@@ -93,11 +93,11 @@ def test_validation_and_evaluate_take_an_architecture_s_own_proposals(tmp_path, 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "toy"])
 def test_each_architecture_counts_its_weights_and_has_names_of_its_own(job, name):
-    architecture, target = architecture_class(name), job.target
+    architecture, target = ARCHITECTURES[name], job.target
     spec = small_spec(target, architecture=architecture())
     assert spec.parameters == sum(weight.numel() for weight in build_drafter(spec).parameters())
     assert architecture.name == name
-    assert [architecture_class(key).model_class for key in ARCHITECTURES].count(architecture.model_class) == 1
+    assert [ARCHITECTURES[key].model_class for key in ARCHITECTURES].count(architecture.model_class) == 1
     shared = to_config(small_spec(target), target, "float32", "speculators")
     shared |= to_config(small_spec(target), target, "float32", "z-lab")["dflash_config"]
     # Its options are stored beside these keys.

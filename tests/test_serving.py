@@ -12,7 +12,7 @@ import torch
 from commands import draftline, read_metrics, started, wait_until, write_config, write_rows
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.evaluation.evaluate import compare
+from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.system.machine import free_port
@@ -81,7 +81,7 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
         evaluated = json.loads(draftline("evaluate", drafter, *options).stdout)["acceptance_length"]
     else:  # in bf16 a random model soon writes other text, so vLLM's own text is scored
         monkeypatch.setattr(TargetModel, "generate", lambda _, batch, *__: [texts[prompts.index(p)] for p in batch])
-        evaluated = compare([str(drafter)], str(target), [str(file)], Options(NEW_TOKENS))[0].acceptance_length
+        evaluated = evaluate([str(drafter)], str(target), [str(file)], Options(NEW_TOKENS))[0].acceptance_length
     print(f"{untrained=:.3f} {trained=:.3f} {evaluated=:.3f} {served=:.3f}")
 
     assert untrained < 1.05

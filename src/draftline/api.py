@@ -165,7 +165,7 @@ def evaluate(
     files = [prompt_files] if isinstance(prompt_files, str | Path) else [*prompt_files]
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         given = [] if prompts is None else [str(_write_prompts(prompts, Path(scratch)))]
-        results = evaluating.compare(drafters, str(target), [*files, *given], options or Options())
+        results = evaluating.evaluate(drafters, str(target), [*files, *given], options or Options())
     for scores in (by_name for result in results for by_name in (result.by_source, result.over_first_by_source)):
         for temporary_file in scores.keys() & given:
             scores["prompts"] = scores.pop(temporary_file)

@@ -305,14 +305,14 @@ def evaluate(
 ) -> None:
     """Measure acceptance lengths on the target's own responses to some prompts."""
     from draftline.evaluation import table
-    from draftline.evaluation.evaluate import compare
+    from draftline.evaluation.evaluate import evaluate
     from draftline.evaluation.results import Options
 
     options = Options(
         max_new_tokens, max_samples, temperature, tree_nodes, decode, seed, dtype, trust_remote_code, top_p, top_k
     )
     with redirect_stdout(sys.stderr):
-        evaluations = compare(drafters, target, prompts, options)
+        evaluations = evaluate(drafters, target, prompts, options)
     print(json.dumps(table.as_json(evaluations)) if as_json else table.as_text(evaluations))
 
 

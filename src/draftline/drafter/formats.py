@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from draftline.drafter.architectures import ARCHITECTURES, architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
@@ -140,18 +140,17 @@ class StoredDrafter(BaseModel, frozen=True):
     def spec(self) -> DrafterSpec:
         common_names = {field.name for field in fields(DrafterSpec)} - {"layers", "architecture"}
         layers = tuple(map(LayerAttention, self.windows, self.causal))
-        architecture = architecture_class(self.architecture)(**self.options)
+        architecture = ARCHITECTURES[self.architecture](**self.options)
         return DrafterSpec(layers=layers, architecture=architecture, **self.model_dump(include=common_names))
 
 
 def _stored_architecture(model_classes: list[str] | None, speculators_type: str | None) -> type[DFlash]:
     if speculators_type in ARCHITECTURES.keys() - {DFlash.name}:  # vLLM goes by this too, whatever the class's name.
-        return architecture_class(str(speculators_type))
-    known = []
-    for architecture in map(architecture_class, ARCHITECTURES):
+        return ARCHITECTURES[str(speculators_type)]
+    for architecture in ARCHITECTURES.values():
         if model_classes in (None, [architecture.model_class]):
             return architecture
-        known.append(architecture.model_class)
+    known = [architecture.model_class for architecture in ARCHITECTURES.values()]
     raise BadInput(f"This drafter's architectures is {model_classes}, and draftline computes only {known}.")
 
 

@@ -1,7 +1,7 @@
 """Saves and loads a drafter's weights. The embedding and the head are the target's, and vLLM takes them from it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +38,14 @@ class Contents:
     weights: dict[str, Tensor]  # by the names of a Drafter's parameters
     draft_tokens: Tensor | None = None
     head: Tensor | None = None  # the rows of the target's head for the draft tokens
-    thinking: bool | None = None
     card: str | None = None
-    serving: ServingSettings | None = None
+    serving: ServingSettings = field(default_factory=ServingSettings)
     trained_steps: int | None = None
 
 
-def save_drafter(folder: Path, step: Step, target: Target, thinking: bool | None = None, **more: Any) -> None:
+def save_drafter(folder: Path, step: Step, target: Target, **more: Any) -> None:
     """Writes the step's drafter to a folder. `more` holds further fields of `Contents`."""
-    contents = Contents(step.drafter.spec, step.drafter.state_dict(), step.draft_tokens, step.head, thinking, **more)
+    contents = Contents(step.drafter.spec, step.drafter.state_dict(), step.draft_tokens, step.head, **more)
     write_drafter(folder, contents, target)
 
 
@@ -57,8 +56,8 @@ def write_drafter(folder: Path, contents: Contents, target: Target, form: Form |
         tensors["d2t"] = tokens.cpu() - torch.arange(len(tokens))  # offsets, not ids
         tensors["t2d"] = torch.isin(torch.arange(target.vocab_size), tokens.cpu())
     config = to_config(contents.spec, target, str(dtype).removeprefix("torch."), form)
-    config["draftline_thinking"] = contents.serving.thinking if contents.serving else contents.thinking
-    if contents.serving and (settings := contents.serving.model_dump(exclude_defaults=True, exclude={"thinking"})):
+    config["draftline_thinking"] = contents.serving.thinking
+    if settings := contents.serving.model_dump(exclude_defaults=True, exclude={"thinking"}):
         config["draftline_serving"] = settings
     if contents.trained_steps is not None:
         config["draftline_step"] = contents.trained_steps

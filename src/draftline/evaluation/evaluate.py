@@ -21,10 +21,9 @@ from draftline.target.config import Target, read_target
 from draftline.target.serving import Sampling
 
 Names = str | Path | Sequence[str | Path]
-_DEFAULTS = Options()
 
 
-def compare(drafters: Names, model: str | Path, prompt_files: Names, options: Options = _DEFAULTS) -> list[Evaluation]:
+def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: Options) -> list[Evaluation]:
     """Scores each drafter on the same responses. The target follows the serving settings that the drafters record."""
     drafters, prompt_files = _listed(drafters, "drafter"), _listed(prompt_files, "file of prompts")
     check_files(list(map(node.data_path, prompt_files)))

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from draftline.config import Config
-from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
@@ -47,7 +47,7 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
 def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
     name = values.choose("drafter.architecture", "dflash")
     try:
-        values["drafter.options"] = architecture_class(name)(**values["drafter.options"] or {}).model_dump(mode="json")
+        values["drafter.options"] = ARCHITECTURES[name](**values["drafter.options"] or {}).model_dump(mode="json")
     except ValidationError as error:
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None

@@ -98,4 +98,4 @@ def _check(job: Job) -> None:
     ):
         if value > maximum:
             raise BadInput(f"{key} is {value}, but the target's {limit} allows at most {maximum}.")
-    job.spec.architecture.check(job.spec, target.vocab_size)
+    job.spec.architecture.check(job.spec)

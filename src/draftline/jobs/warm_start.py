@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from draftline.config import Config
 from draftline.config.schema import Source
-from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.formats import StoredDrafter
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
@@ -74,7 +74,7 @@ def _check_access(name: str) -> None:
 
 def _upgraded(stored: StoredDrafter, name: str, options: dict[str, Any]) -> StoredDrafter:
     """An upgrade keeps the starting drafter's proposals at step 0."""
-    architecture = architecture_class(name)
+    architecture = ARCHITECTURES[name]
     for key, value in architecture.upgrade_options.items():
         if options.get(key, value) != value:
             raise BadInput(f"A DFlash drafter upgrades to {architecture.title} only with {key}: {json.dumps(value)}.")

@@ -43,7 +43,7 @@ def read_drafter(name: str, target: Target) -> StoredDrafter:
 def read_spec(name: str, target: Target) -> DrafterSpec:
     """Returns the shape of a stored drafter, after checking that it suits this target."""
     spec = read_drafter(name, target).spec
-    spec.architecture.check(spec, target.vocab_size)
+    spec.architecture.check(spec)
     return spec
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ByteSize, PlainSerializer
 
 from draftline.config.schema import Source, as_source, by_section, template_file
-from draftline.drafter.architectures import architecture_class
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
@@ -80,7 +80,7 @@ class DrafterSettings(Section, frozen=True):
             taps=taps,
             mask_token_id=self.mask_token_id,
             vocab_size=self.vocab_size,
-            architecture=architecture_class(self.architecture)(**self.options),
+            architecture=ARCHITECTURES[self.architecture](**self.options),
             target_vocab_size=target.vocab_size,
         )
 

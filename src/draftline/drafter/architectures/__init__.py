@@ -9,7 +9,3 @@ from draftline.drafter.architectures.dspark import DSpark
 
 # The values of `drafter.architecture`.
 ARCHITECTURES = {architecture.name: architecture for architecture in (DFlash, DFlash2, DSpark)}
-
-
-def architecture_class(name: str) -> type[DFlash]:
-    return ARCHITECTURES[name]

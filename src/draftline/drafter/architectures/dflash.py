@@ -34,7 +34,7 @@ class DFlash(BaseModel, frozen=True, extra="forbid"):
         """Whether the anchor's own slot drafts a token too. vLLM calls this `sample_from_anchor`."""
         return False
 
-    def check(self, shape: Shape, target_vocab_size: int) -> None:
+    def check(self, shape: Shape) -> None:
         """Raises BadInput for a shape that this architecture can't have."""
 
     def speculative_tokens(self, shape: Shape) -> int:

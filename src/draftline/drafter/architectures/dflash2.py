@@ -22,11 +22,11 @@ class DFlash2(DFlash, frozen=True):
     selector_rank: PositiveInt = 256
     selector_top_k: PositiveInt = 16
 
-    def check(self, shape: Shape, target_vocab_size: int) -> None:
-        if shape.vocab_size != target_vocab_size:
+    def check(self, shape: Shape) -> None:
+        if shape.vocab_size != shape.target_vocab_size:
             raise BadInput(
-                f"DFlash 2 needs the target's whole vocabulary of {target_vocab_size:,} tokens, and this drafter has "
-                f"{shape.vocab_size:,}. Set drafter.vocab_size to null, or use the architecture dspark."
+                f"DFlash 2 needs the target's whole vocabulary of {shape.target_vocab_size:,} tokens, and this drafter "
+                f"has {shape.vocab_size:,}. Set drafter.vocab_size to null, or use the architecture dspark."
             )
         if shape.hidden_size % self.conv_group_size:
             raise BadInput(
