@@ -17,8 +17,9 @@ from draftline import api
 from draftline.config import load_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
-from draftline.serving.arms import Arm, Setup
+from draftline.serving.arms import Setup
 from draftline.serving.bench import serving
+from draftline.serving.line import Arm
 
 STREAMS = 40  # Each stream sends the same number of prompts, so a file's last few may be left out.
 

@@ -37,8 +37,9 @@ from draftline.hidden_states.offline import states_file
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import read_spec
-from draftline.serving.arms import Arm, Setup
+from draftline.serving.arms import Setup
 from draftline.serving.bench import choose_prompts, serving
+from draftline.serving.line import Arm
 from draftline.target.shared import load_shared
 from draftline.target.taps import to_state_ids
 from draftline.train.plan import DataPlan

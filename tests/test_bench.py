@@ -17,8 +17,9 @@ from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
-from draftline.serving.arms import Arm, Setup
+from draftline.serving.arms import Setup
 from draftline.serving.bench import bench
+from draftline.serving.line import Arm
 from draftline.serving.report import Report, Row
 from draftline.serving.serve_drafter import speculative_tokens
 from draftline.system.machine import free_port

@@ -24,10 +24,10 @@ from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.evaluation.trials import run_trials
+from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.publishing.export import export
 from draftline.publishing.model_card import public_name
 from draftline.runs.drafters import read_spec
-from draftline.runs.scores import SetComparison, Verdict
 from draftline.serving.advice import Advice
 from draftline.serving.report import Report, Row
 from draftline.target.config import read_target

@@ -11,8 +11,9 @@ from commands import small_config, small_job
 from drafters import FULL, save_random_drafter
 from draftline.config import parse_config
 from draftline.serving.advice import Advice
-from draftline.serving.arms import Arm, Setup
+from draftline.serving.arms import Setup
 from draftline.serving.bench import _advice
+from draftline.serving.line import Arm
 from draftline.serving.parsers import REASONING_PARSERS, TOOL_PARSERS, parser_flags
 from draftline.serving.report import Report, Row
 from draftline.serving.serve_drafter import choose_arm

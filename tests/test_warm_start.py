@@ -33,6 +33,7 @@ from draftline.drafter.estimate import Estimate
 from draftline.drafter.formats import format_for
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
+from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.jobs.choices import Choices
 from draftline.jobs.defaults import choose_defaults
 from draftline.jobs.placement import Placement
@@ -40,7 +41,6 @@ from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
 from draftline.launch.summary import summary
 from draftline.runs.drafters import read_spec
-from draftline.runs.scores import SetComparison, Verdict
 from draftline.serving.serve_drafter import serve_drafter
 from draftline.system.machine import free_port
 from draftline.target.config import read_target

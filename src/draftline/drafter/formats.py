@@ -4,7 +4,6 @@ speculators' format has one flag for causality, and trains its full layers in bo
 A run uses z-lab's flat format only for a drafter that speculators' can't describe.
 """
 
-import json
 from dataclasses import fields
 from typing import Any, Literal, Self, get_args
 
@@ -255,25 +254,9 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
     }
 
 
-def speculative_config(drafter: str, spec: DrafterSpec, tokens: int | None = None, **more: Any) -> list[str]:
-    """Returns the flag with which `vllm serve` uses a drafter. By default it drafts a whole block."""
-    method, tokens = spec.architecture.vllm_method, tokens or spec.speculative_tokens
-    settings = {"method": method, "model": drafter, "num_speculative_tokens": tokens}
-    return ["--speculative-config", json.dumps(settings | more)]
-
-
 def stored_serving_settings(name: str) -> ServingSettings:
     config = files.read_json(files.locate(name), "config.json")
     try:
         return ServingSettings(**{"thinking": config.get("draftline_thinking")} | config.get("draftline_serving", {}))
     except (ValidationError, TypeError) as error:
         raise BadInput(f"The config.json of {name} is not valid: {error}") from None
-
-
-def serving_flags(target: Target) -> list[str]:
-    """Returns the flags that `vllm serve` needs for this target.
-
-    A hybrid needs a cache block for each sequence, and vLLM won't start if the blocks for its default of up to 1,024
-    sequences don't fit.
-    """
-    return ["--max-num-seqs=64"] * target.hybrid + ["--trust-remote-code"] * target.trust_remote_code

@@ -6,7 +6,7 @@ from typing import Any
 
 from draftline.drafter.estimate import Estimate
 from draftline.evaluation.results import Evaluation
-from draftline.runs.scores import outcome_of
+from draftline.evaluation.verdict import outcome_of
 from draftline.system.tables import table
 from draftline.target.serving import Sampling
 

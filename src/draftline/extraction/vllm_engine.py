@@ -52,13 +52,17 @@ def arguments(job: Job) -> list[str]:
     # A cached prefix would have no hidden states. For a hybrid, caching needs Triton, which the CPU build lacks.
     caches_prefixes = server.text_only and not (job.target.hybrid and job.run.device == "cpu")
     flags = [
-        *common_arguments(job),
+        *machine_flags(job),
         f"--max-model-len={max_model_len(job)}",
         f"--max-num-batched-tokens={server.batch_tokens}",
         f"--max-num-seqs={min(sequences, server.batch_tokens)}",
         "--generation-config=vllm",  # A checkpoint's own penalties would change the text.
         "--enable-prefix-caching" if caches_prefixes else "--no-enable-prefix-caching",
     ]
+    if job.target.trust_remote_code:
+        flags.append("--trust-remote-code")
+    if job.target.revision:
+        flags.append(f"--revision={job.target.revision}")
     if share := chosen_share(job):
         flags.append(f"--gpu-memory-utilization={share}")
     if job.run.device == "cpu":
@@ -71,8 +75,8 @@ def arguments(job: Job) -> list[str]:
     return [job.target.name, *flags, *server.vllm_args]
 
 
-def common_arguments(job: Job) -> list[str]:
-    """Returns the arguments that draftline passes whenever it starts vLLM."""
+def machine_flags(job: Job) -> list[str]:
+    """Returns the flags that draftline adds whenever it starts vLLM on this machine."""
     server = job.server
     flags = [
         f"--host={server.host}",
@@ -82,10 +86,6 @@ def common_arguments(job: Job) -> list[str]:
         "--disable-uvicorn-access-log",
         "--load-format=safetensors",  # By default, vLLM would fall back on pickle files.
     ]
-    if job.target.trust_remote_code:
-        flags.append("--trust-remote-code")
-    if job.target.revision:
-        flags.append(f"--revision={job.target.revision}")
     if job.target.multimodal:
         flags.append("--language-model-only")
     if job.run.device == "cpu":

@@ -39,6 +39,8 @@ def warm_start(values: Choices, target: Target, checkpoint: Manifest | None) -> 
     if checkpoint and values["drafter.init_optional"]:
         values["drafter.init"] = None
         return Start((f"This run began from scratch, and goes on so: {name} is not used.",))
+    if checkpoint:  # The run began with no such drafter, and `jobs.resume` refuses that change.
+        return Start()
     try:
         _check_access(name := drafter_in(files.locate(name)))
     except BadInput as refusal:

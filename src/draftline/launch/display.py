@@ -13,10 +13,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from draftline import __version__
 from draftline.data.printable import printable
 from draftline.drafter.estimate import Estimate
+from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.launch.summary import summary
 from draftline.runs.rates import Rates
-from draftline.runs.scores import Verdict
 from draftline.runs.status import Status
 from draftline.system.logs import LogFollower
 

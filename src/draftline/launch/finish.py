@@ -5,12 +5,13 @@ from typing import Any
 from draftline.data.corpus import MAIN
 from draftline.drafter.estimate import Estimate, sum_by_conversation
 from draftline.errors import BadInput
+from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.hidden_states.volume import Volume
 from draftline.launch.context import StageContext
 from draftline.runs.checkpoints import best_of
 from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
-from draftline.runs.scores import SetComparison, Verdict, estimate_in
+from draftline.runs.metrics import estimate_in
 from draftline.runs.status import Stage, State
 from draftline.train.args import ComparisonArgs
 from draftline.train.plan import DataPlan
@@ -81,20 +82,12 @@ def export_best(context: StageContext, step: int) -> None:
 
 
 def _from_validations(context: StageContext, step: int) -> Verdict | None:
-    """Returns a verdict from the validation scores, for a run that has no starting drafter to compare with.
-
-    The scores are not paired, so the ratio's interval is computed from the far ends of their two intervals.
-    """
+    """Returns a verdict from the validation scores, for a run that has no starting drafter to compare with."""
     lines = context.job.folder.metrics.validations()
     if not ((first := lines.get(0)) and (line := lines.get(step))):
         context.display.say(
             f"WARNING: There is no verdict, because {context.job.folder.metrics.path} has lost its scores."
         )
         return None
-    start, best = estimate_in(first), estimate_in(line)
-    interval = None
-    if start.interval and best.interval:
-        interval = (best.interval[0] / start.interval[1], best.interval[1] / start.interval[0])
-    ratio, conversations = Estimate(best.value / start.value, interval), line.get("validated_conversations", 0)
-    held_out = SetComparison(conversations=conversations, start=start, best=best, ratio=ratio)
+    held_out = SetComparison.unpaired(estimate_in(first), estimate_in(line), line.get("validated_conversations", 0))
     return Verdict(outcome=held_out.outcome, step=step, is_paired=False, held_out=held_out)

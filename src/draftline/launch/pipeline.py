@@ -4,6 +4,7 @@ import sys
 
 from draftline.config import Config
 from draftline.data.printable import printable
+from draftline.evaluation.verdict import Verdict
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
@@ -20,7 +21,6 @@ from draftline.launch.summary import summary
 from draftline.launch.train import train
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
-from draftline.runs.scores import Verdict
 from draftline.runs.status import Stage, State
 
 

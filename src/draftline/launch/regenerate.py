@@ -188,7 +188,7 @@ def regenerate(config: Config, options: Options) -> None:
 def _chat_generator(context: StageContext, url: str, model: str | None) -> ChatGenerator:
     job, serving = context.job, context.job.serving
     temperature, top_p, top_k = serving.sampling
-    kwargs = serving.template_kwargs | ({} if serving.thinking is None else {"enable_thinking": serving.thinking})
+    kwargs = serving.template_arguments
     # An API may refuse a key that it does not know, so these are sent only when they are set.
     optional = {"top_p": top_p < 1 and top_p, "top_k": top_k > 0 and top_k, "chat_template_kwargs": kwargs}
     settings: dict[str, Any] = {"temperature": temperature, "max_tokens": job.data.max_new_tokens}

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftline.errors import BadInput
+from draftline.evaluation.verdict import Verdict
 from draftline.jobs import resume
 from draftline.jobs.job import Job
 from draftline.launch.finish import best_step
 from draftline.launch.prepare import PreparedData, prepare_without_server, sources_digest
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
-from draftline.runs.metrics import by_other_set
-from draftline.runs.scores import Verdict, estimate_in
+from draftline.runs.metrics import by_other_set, estimate_in
 from draftline.runs.status import State
 from draftline.system.storage import write_atomically
 from draftline.train.plan import DataPlan

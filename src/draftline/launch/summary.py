@@ -3,11 +3,10 @@
 import shlex
 from collections.abc import Iterator
 
-from draftline.drafter.formats import serving_flags, speculative_config
+from draftline.evaluation.verdict import FEWEST_CONVERSATIONS, Verdict
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
-from draftline.runs.scores import FEWEST_CONVERSATIONS, Verdict
-from draftline.serving.parsers import parser_flags
+from draftline.serving.line import Arm, serve_line
 
 
 def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
@@ -43,6 +42,5 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
 
 
 def serve_command(job: Job) -> list[str]:
-    drafter, spec = job.folder.trained_drafter() or job.folder.drafter, job.spec
-    flags = [*speculative_config(str(drafter), spec), *job.serving.vllm_flags(), *parser_flags(job)]
-    return ["vllm", "serve", job.target.name, *flags, *serving_flags(job.target)]
+    arm = Arm("dflash", job.spec.speculative_tokens, str(job.folder.trained_drafter() or job.folder.drafter))
+    return ["vllm", "serve", *serve_line(job, arm, job.spec)]

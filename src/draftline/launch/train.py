@@ -8,6 +8,7 @@ import numpy as np
 from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.trained_prompts import record_trained_prompts, trained_prompts
 from draftline.errors import RunFailed
+from draftline.evaluation.verdict import FEWEST_CONVERSATIONS
 from draftline.jobs import resume
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import StageContext
@@ -15,8 +16,7 @@ from draftline.launch.prepare import PreparedData
 from draftline.launch.trackers import trackers
 from draftline.launch.workers import run_workers
 from draftline.runs.folder import RunFolder
-from draftline.runs.metrics import by_other_set
-from draftline.runs.scores import FEWEST_CONVERSATIONS, estimate_in
+from draftline.runs.metrics import by_other_set, estimate_in
 from draftline.runs.status import Phase, State
 from draftline.target.files import read_json
 from draftline.train.args import WorkerArgs

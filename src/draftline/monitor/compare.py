@@ -12,13 +12,14 @@ from typing import Any, Self
 from draftline.data.printable import printable
 from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput
+from draftline.evaluation.verdict import Outcome, SetComparison
 from draftline.jobs import preflight
 from draftline.monitor.history import History
 from draftline.monitor.status import format_duration
 from draftline.runs.checkpoints import Manifest, best_of, scored_alike
 from draftline.runs.folder import RunFolder, short_names
+from draftline.runs.metrics import estimate_in
 from draftline.runs.rates import Rates
-from draftline.runs.scores import FEWEST_CONVERSATIONS, estimate_in
 from draftline.system import node
 from draftline.system.tables import table
 
@@ -31,7 +32,7 @@ class Score:
     step: int
     acceptance_length: float
     interval: tuple[float, float] | None  # at 95%
-    conversations: int | None  # An older run did not record this, or the interval.
+    conversations: int | None  # None if the metrics do not have it
 
     @classmethod
     def of(cls, line: dict[str, Any] | None) -> Self | None:
@@ -44,6 +45,10 @@ class Score:
     @property
     def estimate(self) -> Estimate:
         return Estimate(self.acceptance_length, self.interval)
+
+    def against(self, other: Self) -> Outcome:
+        conversations = min(self.conversations or 0, other.conversations or 0)
+        return SetComparison.unpaired(other.estimate, self.estimate, conversations).outcome
 
     def __str__(self) -> str:
         return str(self.estimate)
@@ -131,12 +136,9 @@ class Comparison:
 
     @property
     def is_clear(self) -> bool:
-        """Whether the best run's interval lies wholly above those of all the others."""
+        """Whether the best run is better than each of the others."""
         scores = [score for _, score in self._ranking()]
-        intervals = [s.interval for s in scores if s.interval and (s.conversations or 0) >= FEWEST_CONVERSATIONS]
-        if not self.best or len(intervals) < len(scores):
-            return False
-        return all(high < intervals[0][0] for _, high in intervals[1:])
+        return bool(self.best) and all(scores[0].against(other) == "better" for other in scores[1:])
 
     def as_json(self) -> dict[str, Any]:
         return {

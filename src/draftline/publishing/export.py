@@ -8,8 +8,8 @@ from draftline.drafter.formats import Form, check_form, format_for
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
-from draftline.publishing.hub import card_facts, check_hub_name, open_repository, upload
-from draftline.publishing.model_card import TEMPLATE_FILE, model_card, public_name
+from draftline.publishing.hub import check_hub_name, open_repository, upload
+from draftline.publishing.model_card import TEMPLATE_FILE, Publication, model_card, public_name
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
 from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
@@ -100,8 +100,7 @@ def export(
     weight_dtype = getattr(torch, dtype or ("bfloat16" if job.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), weight_dtype).head[tokens]
     weights = {name: weight.to(weight_dtype) for name, weight in weights.items()}
-    facts, serving = card_facts(job, folder, source.step, push, base_model, licence), job.serving
-    card = model_card(job.settings, spec, form, source.step, folder.metrics.read(), facts)
+    serving, card = job.serving, model_card(job, folder, source.step, form, Publication(push, base_model, licence))
     contents = Contents(spec, weights, tokens, head, card=card, serving=serving, trained_steps=source.step)
     if push:
         open_repository(push, public)

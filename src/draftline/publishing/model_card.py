@@ -1,107 +1,105 @@
-"""Writes an exported drafter's model card. It is meant to be published, so it names no local path."""
+"""Gathers what an exported drafter's model card says. The card is meant to be published, so it names no local path."""
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import yaml
+from huggingface_hub import ModelCard, ModelCardData, metadata_load
 
 from draftline import __version__
-from draftline.config.schema import Source
-from draftline.drafter.formats import Form, speculative_config
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.formats import Form
 from draftline.errors import BadInput
+from draftline.evaluation.verdict import Verdict
+from draftline.jobs.job import Job
+from draftline.publishing.benchmark import newest_benchmark
 from draftline.runs.drafters import manifest_of
 from draftline.runs.folder import RunFolder
-from draftline.runs.metrics import by_position
-from draftline.runs.scores import Verdict, estimate_in
-from draftline.runs.settings import Settings
-from draftline.target.files import read_json
+from draftline.runs.metrics import by_position, estimate_in
+from draftline.runs.settings import DataSettings, Settings
+from draftline.serving.line import Arm, serve_line
+from draftline.target import files
+from draftline.target.config import Target
 
 TEMPLATE_FILE = "chat_template.jinja"  # A run's own chat template is exported under this name.
+_PLACEHOLDER = "THIS_DRAFTER"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
 _SHOWN = {
-    "data": ("max_samples", "max_tokens", "thinking", "temperature", "top_p", "top_k", "regenerate", "replay_share"),
-    "train": (
-        *("epochs", "passes", "batch_tokens", "anchors_per_token"),
-        *("loss", "position_weights", "optimizer", "lr", "fp8"),
-    ),
+    "target": {"layers"},
+    "data": {"max_samples", "max_tokens", "thinking", "temperature", "top_p", "top_k", "regenerate", "replay_share"},
+    "train": {
+        "epochs",
+        "passes",
+        "batch_tokens",
+        "anchors_per_token",
+        "loss",
+        "position_weights",
+        "optimizer",
+        "lr",
+        "fp8",
+    },
 }
 
 
-class SpeedUp(NamedTuple):
-    concurrency: int
-    speculative_tokens: int
-    tokens_per_second: float
-    speed_up: float
+class Publication(NamedTuple):
+    """What the user has said about the drafter's place on the Hub."""
+
+    repository: str | None = None
+    base_model: str | None = None  # the target's name there, if the run had it in a folder
+    licence: str | None = None  # None takes the target's.
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    setting: str  # in words: the machine, the prompts and the decoding
-    speed_ups: Sequence[SpeedUp]
-    tokens: int  # num_speculative_tokens, for the serve line
-    options: dict[str, Any]  # further entries of its speculative config
+class _Stage(NamedTuple):
+    run: str | None  # None for the exported drafter's own run
+    steps: int | None
+    data: DataSettings
 
 
-@dataclass(frozen=True)
-class CardFacts:
-    """What the card says that is not in the run's config or its metrics."""
-
-    repository: str | None = None  # the drafter's own name on the Hub
-    target: str | None = None  # the target's name on the Hub, if the run had it in a folder
-    licence: dict[str, str] = field(default_factory=dict)  # the Hub's keys: license, license_name and license_link
-    licence_is_targets: bool = False
-    verdict: Verdict | None = None
-    benchmark: Benchmark | None = None
-    serving_flags: Sequence[str] = ()
-
-
-def model_card(
-    settings: Settings,
-    spec: DrafterSpec,
-    form: Form,
-    step: int,
-    metrics: list[dict[str, Any]],
-    facts: CardFacts | None = None,
-) -> str:
-    facts = facts or CardFacts()
-    model = facts.target or public_name(settings.target.model)
-    front_matter = {"tags": [spec.architecture.name, "speculative-decoding", "draft-model"], "inference": False}
-    if facts.target or hub_name(settings.target.model):
-        front_matter["base_model"] = model
-    if hub_datasets := [source.hub for source in settings.data.files if source.hub and hub_name(source.hub)]:
-        front_matter["datasets"] = hub_datasets
-    shown = {
-        "target": {"layers": list(spec.taps)},
-        "drafter": settings.drafter.model_dump(mode="json", exclude={"init", "init_optional"}),
-        **{name: getattr(settings, name).model_dump(mode="json", include=set(keys)) for name, keys in _SHOWN.items()},
-    }
-    tokens = next((line.get("target_tokens") for line in metrics if line["step"] == step and "loss" in line), None)
-    return "\n\n".join(
-        [
-            f"---\n{yaml.safe_dump(facts.licence | front_matter, sort_keys=False)}---",
-            f"# A {spec.architecture.title} drafter for {_code(model)}",
-            f"It has {spec.parameters / 1e6:,.1f}M parameters, proposes {spec.speculative_tokens} tokens at once, "
-            f"and is in the {form} format. draftline {__version__} trained it for "
-            f"{step:,} steps{f' on {tokens:,} tokens' if tokens else ''}. It works only together with its target.",
-            _serving(settings, spec, model, facts),
-            "## Speed-up",
-            _speed_ups(facts.benchmark),
-            "## Scores",
-            _scores(metrics, step),
-            _verdict(facts.verdict, step, is_warm_start=bool(settings.drafter.init)),
-            "## Lineage",
-            "\n".join(f"{number}. {stage}" for number, stage in enumerate(reversed([*_lineage(settings, step)]), 1)),
-            "## Licence",
-            _licence(facts),
-            "## Settings",
-            f"```yaml\n{yaml.safe_dump(shown, sort_keys=False, default_flow_style=None)}```\n",
-        ]
+def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: Publication) -> str:
+    """`folder` is where the job's run is now."""
+    model = publication.base_model or public_name(job.target.name)
+    licence = {"license": publication.licence} if publication.licence else _licence_of(job.target)
+    front_matter = ModelCardData(
+        **licence,  # type: ignore[arg-type]
+        base_model=publication.base_model or hub_name(job.target.name),
+        datasets=[source.hub for source in job.data.files if source.hub and hub_name(source.hub)] or None,
+        tags=[job.drafter.architecture, "speculative-decoding", "draft-model"],
+        inference=False,
     )
+    benchmark, verdict = newest_benchmark(folder, step), None
+    with suppress(BadInput, FileNotFoundError):  # The card then says that there is none.
+        verdict = Verdict.read(folder.verdict)
+    steps = {line["step"]: line for line in folder.metrics.read() if "loss" in line}
+    validated = [line for at, line in sorted(folder.metrics.validations().items()) if at <= step]
+    stages, origin = _lineage(job.settings, step)
+    shown = job.settings.model_dump(mode="json", include=_SHOWN)
+    shown["drafter"] = job.drafter.model_dump(mode="json", exclude={"init", "init_optional"})
+    card = ModelCard.from_template(
+        front_matter,
+        template_path=str(Path(__file__).with_suffix(".md.jinja")),
+        public_name=public_name,
+        model=model,
+        spec=job.spec,
+        form=form,
+        version=__version__,
+        step=step,
+        tokens=steps.get(step, {}).get("target_tokens"),
+        commands=_commands(job, model, publication.repository, benchmark.arm if benchmark else None),
+        placeholder=None if publication.repository else _PLACEHOLDER,
+        benchmark=benchmark,
+        scores={line["step"]: (estimate_in(line), by_position(line)) for line in validated[:1] + validated[-1:]},
+        verdict=verdict,
+        is_warm_start=bool(job.drafter.init),
+        stages=stages,
+        origin=origin,
+        licence=licence.get("license_name") or licence.get("license"),
+        licence_is_targets=not publication.licence,
+        settings=yaml.safe_dump(shown, sort_keys=False, default_flow_style=None),
+    )
+    return str(card)
 
 
 def hub_name(name: str) -> str | None:
@@ -116,120 +114,40 @@ def public_name(name: str) -> str:
     return hub_name(name) or PurePath(name).name
 
 
-def _serving(settings: Settings, spec: DrafterSpec, model: str, facts: CardFacts) -> str:
-    serving, name = settings.serving, facts.repository or "THIS_DRAFTER"
-    commands = []
-    if serving.chat_template_file:
-        serving = serving.model_copy(update={"chat_template_file": f"{name}/{TEMPLATE_FILE}"})
-        if facts.repository:  # vLLM takes a template only from a local file.
-            commands.append(["hf", "download", name, TEMPLATE_FILE, "--local-dir", "."])
-            serving = serving.model_copy(update={"chat_template_file": TEMPLATE_FILE})
-    tokens, options = (facts.benchmark.tokens, facts.benchmark.options) if facts.benchmark else (None, {})
-    speculation = speculative_config(name, spec, tokens, **options)
-    commands.append(["vllm", "serve", model, *speculation, *serving.vllm_flags(), *facts.serving_flags])
-    block = "\n".join(["```sh", *map(shlex.join, commands), "```"])
-    return block if facts.repository else f"{block}\n\nReplace `{name}` with this folder, or with its name on the Hub."
+def _commands(job: Job, model: str, repository: str | None, measured: Arm | None) -> list[str]:
+    arm = replace(measured or Arm("dflash", job.spec.speculative_tokens), drafter=repository or _PLACEHOLDER)
+    commands, template = [], None
+    if job.serving.chat_template_file:
+        template = TEMPLATE_FILE if repository else f"{_PLACEHOLDER}/{TEMPLATE_FILE}"
+        if repository:  # vLLM takes a template only from a local file.
+            commands.append(["hf", "download", repository, TEMPLATE_FILE, "--local-dir", "."])
+    commands.append(["vllm", "serve", *serve_line(job, arm, job.spec, model=model, template=template)])
+    return list(map(shlex.join, commands))
 
 
-def _speed_ups(benchmark: Benchmark | None) -> str:
-    if not benchmark:
-        return "Its speed-up has not been measured. `draftline bench` measures it in vLLM."
-    rows = [
-        f"| {row.concurrency} | {row.speculative_tokens} | {row.tokens_per_second:,.1f} | {row.speed_up:.2f} |"
-        for row in benchmark.speed_ups
-    ]
-    return "\n".join(
-        [
-            f"The speed-up is over the same server with no speculation. {benchmark.setting}",
-            "",
-            "| requests at a time | num_speculative_tokens | tokens/s | speed-up |",
-            "|---|---|---|---|",
-            *rows,
-        ]
-    )
+def _licence_of(target: Target) -> dict[str, str]:
+    """Returns the licence that the target's own card states, if it has a card that does."""
+    with suppress(BadInput, ValueError, yaml.YAMLError):
+        card = files.find(target.locator, "README.md")
+        stated = (card and metadata_load(card)) or {}
+        return {key: stated[key] for key in _LICENCE_KEYS if isinstance(stated.get(key), str)}
+    return {}
 
 
-def _scores(metrics: list[dict[str, Any]], step: int) -> str:
-    lines = {line["step"]: line for line in metrics if "acceptance_length" in line and line["step"] <= step}
-    rows = [
-        f"| {row_step:,}{' (this drafter)' * (row_step == step)} | {estimate_in(lines[row_step])} | "
-        f"{' '.join(f'{share:.0%}' for share in by_position(lines[row_step]))} |"
-        for row_step in sorted({min(lines), max(lines)} if lines else ())
-    ]
-    if not rows:
-        return "The run's metrics hold no score for this drafter."
-    return "\n".join(
-        [
-            "These scores are from held-out documents of the training data. The acceptance length is the mean number "
-            "of tokens that a round of verification produces, including the target's own. Intervals are at 95%."
-            + ("" if step in lines else " This drafter's own step was not validated."),
-            "",
-            "| step | acceptance length | accepted, by position |",
-            "|---|---|---|",
-            *rows,
-        ]
-    )
+def _lineage(settings: Settings, step: int) -> tuple[list[_Stage], str | None]:
+    """Follows the starting drafters as long as their runs are here.
 
-
-def _verdict(verdict: Verdict | None, step: int, is_warm_start: bool) -> str:
-    if not verdict:
-        return "The run has no verdict on this drafter."
-    start = "the starting drafter" if is_warm_start else "the untrained drafter"
-    other_step = (
-        "" if verdict.step == step else f" That is the run's best step, and this drafter is from step {step:,}."
-    )
-    others = (
-        f"On {_code(public_name(name))}: {other.outcome}, with {other.ratio} times the start's acceptance length."
-        for name, other in verdict.others.items()
-    )
-    return " ".join([f"Verdict against {start}: {verdict}{other_step}", *others])
-
-
-def _lineage(settings: Settings, step: int) -> Iterator[str]:
-    """Yields the stages of training, newest first. It follows the starting drafters as long as their runs are here."""
-    yield f"This drafter: {step:,} steps {_data(settings)}."
-    seen = set()
-    while (init := settings.drafter.init) and init not in seen:
+    Returns the stages of training, newest first, and the drafter that the oldest began with, if it had one.
+    """
+    stages, seen = [_Stage(None, step, settings.data)], set()
+    while (init := settings.drafter.init) and init not in seen and (run := RunFolder.containing(init)):
         seen.add(init)
-        if not (earlier := _earlier_stage(init)):
-            path = PurePath(init)
-            in_a_run = re.search(r"[^/]+/(drafter|best|checkpoints/step-\d+)$", init) if path.is_absolute() else None
-            yield f"The drafter {_code(in_a_run[0] if in_a_run else public_name(init))}."
-            return
-        settings, stage = earlier
-        yield stage
-    if not init:
-        yield "Random weights."
-
-
-def _earlier_stage(drafter: str) -> tuple[Settings, str] | None:
-    with suppress(BadInput):
-        if run := RunFolder.containing(drafter):
-            settings, manifest = run.read_settings(), manifest_of(drafter)
-            step = manifest.step if manifest else read_json(drafter, "config.json").get("draftline_step")
-            steps = f"{step:,} steps" if step else "trained"
-            return settings, f"The run {_code(run.path.name)}: {steps} {_data(settings)}."
-    return None
-
-
-def _data(settings: Settings) -> str:
-    def names(sources: Sequence[Source]) -> str:
-        return ", ".join(_code(public_name(s.name)) + (f" ({s.count:,} rows)" if s.count else "") for s in sources)
-
-    data, replayed = settings.data, settings.data.replay_files
-    return (
-        f"on {names(data.files)}"
-        + (f", with a replay of {names(replayed)}" if replayed and data.replay_share else "")
-        + ". The target itself wrote the responses" * data.regenerate
-    )
-
-
-def _licence(facts: CardFacts) -> str:
-    terms = "The terms of the target, of any starting drafter and of the data may apply too."
-    if not (name := facts.licence.get("license_name") or facts.licence.get("license")):
-        return f"No licence has been stated for this drafter. {terms}"
-    return f"This drafter is under the licence {_code(name)}{', as its target is' * facts.licence_is_targets}. {terms}"
-
-
-def _code(text: str) -> str:
-    return "`" + re.sub(r"[`\s]", " ", text) + "`"
+        try:
+            settings, manifest = run.read_settings(), manifest_of(init)
+            steps = manifest.step if manifest else files.read_json(init, "config.json").get("draftline_step")
+        except BadInput:
+            break
+        stages.append(_Stage(run.path.name, steps, settings.data))
+    if init and init.startswith("/") and (in_a_run := re.search(r"[^/]+/(drafter|best|checkpoints/step-\d+)$", init)):
+        return stages, in_a_run[0]
+    return stages, init and public_name(init)

@@ -1,12 +1,13 @@
 """Reads and writes metrics.jsonl, which has one line for each optimizer step and one for each validation."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from draftline.drafter.estimate import Estimate
 from draftline.system.storage import write_atomically
 
 OTHER_SET_PREFIX = "acceptance_length/"  # This is followed by the name of a separately scored validation set.
@@ -17,6 +18,12 @@ _LINE = TypeAdapter(dict[str, int | float | None], config=ConfigDict(strict=True
 def position_keys(shares: Sequence[float]) -> dict[str, float]:
     """Returns the acceptance rate at each position under a key of its own, because a line holds only numbers."""
     return {f"accepted_at_{slot}": share for slot, share in enumerate(shares, 1)}
+
+
+def estimate_in(line: Mapping[str, Any]) -> Estimate:
+    """Returns the acceptance length in a validation's line of the metrics."""
+    low, high = line.get("acceptance_low"), line.get("acceptance_high")
+    return Estimate(line["acceptance_length"], (low, high) if low and high else None)
 
 
 def by_other_set(line: dict[str, Any]) -> dict[str, float]:

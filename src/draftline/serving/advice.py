@@ -56,6 +56,9 @@ class Advice(BaseModel, frozen=True):
     def tokens(self) -> int:
         return max(tokens for *_, tokens in self.schedule)
 
+    def tokens_at(self, concurrency: int) -> int:
+        return [tokens for first, _, tokens in self.schedule if first <= concurrency][-1]
+
     @property
     def pays_up_to(self) -> int:
         """The largest concurrency up to which the line was never slower than no speculation, or 0."""

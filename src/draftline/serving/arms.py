@@ -1,14 +1,12 @@
 """Defines the benchmark's arms, which serve the target alone, with its own MTP head, or with a drafter."""
 
-import json
 import os
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal, Self
+from typing import Self
 
 from draftline.config import Config
 from draftline.drafter.architectures.dflash import DFlash
-from draftline.drafter.formats import serving_flags, speculative_config
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.jobs import placement, preflight
@@ -16,39 +14,12 @@ from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import drafter_in, read_spec
 from draftline.runs.folder import RunFolder
-from draftline.serving.advice import Advice, SampleMethod, Schedule
-from draftline.serving.parsers import parser_flags
+from draftline.serving.advice import SampleMethod
+from draftline.serving.line import Arm, serve_line
 from draftline.system import node
 from draftline.target.files import read_weights
 
 GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
-
-
-@dataclass(frozen=True)
-class Arm:
-    method: Literal["none", "mtp", "dflash"]
-    tokens: int = 0  # vLLM's num_speculative_tokens
-    drafter: str | None = None
-    sample_method: SampleMethod = "greedy"
-    schedule: Schedule = ()
-
-    @classmethod
-    def advised(cls, advice: Advice) -> Self:
-        schedule = advice.schedule if len(advice.schedule) > 1 else ()
-        return cls("dflash", advice.tokens, advice.drafter, advice.sample_method, schedule)
-
-    @property
-    def name(self) -> str:
-        if self.schedule:
-            return "the serve line"
-        name = self.drafter or {"none": "no speculation", "mtp": "the target's MTP head"}[self.method]
-        return name + ", sampling its drafts" * (self.sample_method == "probabilistic")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The entries of vLLM's speculative config that differ from its defaults."""
-        sampling = {"draft_sample_method": self.sample_method} if self.sample_method != "greedy" else {}
-        return sampling | ({"num_speculative_tokens_per_batch_size": self.schedule} if self.schedule else {})
 
 
 @dataclass(frozen=True)
@@ -104,23 +75,18 @@ class Setup:
         return arms
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
-        """Returns the arguments of `vllm serve`. bench.extra_args come last, so they override the others."""
-        job, flags = self.job, vllm_engine.common_arguments(self.job)
+        """Returns the arguments of `vllm serve` on this machine. bench.extra_args come last, so they override the others."""
+        job, flags = self.job, vllm_engine.machine_flags(self.job)
         # For a hybrid, prefix caching needs Triton, which the CPU build lacks.
         caches = job.bench.prefix_caching and not (job.run.device == "cpu" and job.target.hybrid)
         flags.append("--enable-prefix-caching" if caches else "--no-enable-prefix-caching")
-        if arm.drafter:
-            flags += speculative_config(arm.drafter, read_spec(arm.drafter, self.job.target), arm.tokens, **arm.options)
-        elif arm.method == "mtp":
-            flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": arm.tokens})]
-        return [self.job.target.name, *flags, *own, *self.job.bench.extra_args]
+        spec = read_spec(arm.drafter, job.target) if arm.drafter else None
+        return [*serve_line(job, arm, spec), *flags, *own, *job.bench.extra_args]
 
     def serving_arguments(self, arm: Arm) -> list[str]:
-        """Returns the arguments for real requests, which have a chat template, tools and any length."""
-        job = self.job
-        length = "auto" if job.run.device == "cuda" else job.data.max_tokens
-        flags = [*job.serving.vllm_flags(), *parser_flags(job), *serving_flags(job.target)]
-        return self.arguments(arm, f"--max-model-len={length}", *flags)
+        """Returns the arguments for real requests, which may have any length."""
+        length = "auto" if self.job.run.device == "cuda" else self.job.data.max_tokens
+        return self.arguments(arm, f"--max-model-len={length}")
 
     def environment(self) -> dict[str, str]:
         # server.env may choose the other model runner as a workaround for extracting hidden states.

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from draftline.config import Config
 from draftline.errors import BadInput, RunFailed
+from draftline.evaluation.verdict import Verdict
 from draftline.extraction.vllm_engine import start_vllm
 from draftline.jobs import preflight
 from draftline.runs.folder import RunFolder
-from draftline.runs.scores import Verdict
-from draftline.serving.arms import GREEDY_ONLY, Arm, Setup
+from draftline.serving.arms import GREEDY_ONLY, Setup
+from draftline.serving.line import Arm
 from draftline.serving.report import Report
 
 

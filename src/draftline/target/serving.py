@@ -1,6 +1,5 @@
 """Describes how the target will be served. Regeneration, validation, `evaluate`, `bench` and `serve` all use this."""
 
-import json
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -37,15 +36,7 @@ class ServingSettings(BaseModel, frozen=True):
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_p, self.top_k) if self.temperature else Sampling()
 
-    def vllm_flags(self) -> list[str]:
-        """Returns the flags with which `vllm serve` renders and samples as the drafter was trained."""
-        flags = []
-        if self.revision:
-            flags += ["--revision", self.revision]
-        if template := self.chat_template_file or self.chat_template:
-            flags += ["--chat-template", template]
-        if kwargs := self.template_kwargs | ({} if self.thinking is None else {"enable_thinking": self.thinking}):
-            flags += ["--default-chat-template-kwargs", json.dumps(kwargs)]
-        if self.temperature is not None:
-            flags += ["--override-generation-config", json.dumps(self.sampling._asdict())]
-        return flags
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        """What the chat template is given, with the thinking mode."""
+        return self.template_kwargs | ({} if self.thinking is None else {"enable_thinking": self.thinking})

@@ -1,8 +1,7 @@
 """Says when one drafter is better than another, and holds the verdict on a run."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -24,19 +23,22 @@ def outcome_of(ratio: Estimate, conversations: int) -> Outcome:
     return "better" if low > 1 else "worse" if high < 1 else "can't tell"
 
 
-def estimate_in(line: Mapping[str, Any]) -> Estimate:
-    """Returns the acceptance length in a validation's line of the metrics."""
-    low, high = line.get("acceptance_low"), line.get("acceptance_high")
-    return Estimate(line["acceptance_length"], (low, high) if low and high else None)
-
-
 class SetComparison(BaseModel, frozen=True):
-    """Compares the starting drafter with the run's best one, on one set of held-out conversations."""
+    """Compares a drafter with the one that it should beat, on one set of held-out conversations."""
 
     conversations: int
     start: Estimate
     best: Estimate
     ratio: Estimate  # the best drafter's acceptance length divided by the starting drafter's
+
+    @classmethod
+    def unpaired(cls, start: Estimate, best: Estimate, conversations: int) -> Self:
+        """For scores that were measured apart, the ratio's interval comes from the far ends of their own."""
+        interval = None
+        if start.interval and best.interval:
+            interval = (best.interval[0] / start.interval[1], best.interval[1] / start.interval[0])
+        ratio = Estimate(best.value / start.value, interval)
+        return cls(conversations=conversations, start=start, best=best, ratio=ratio)
 
     @property
     def is_too_small(self) -> bool:
