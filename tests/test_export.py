@@ -252,3 +252,10 @@ def test_an_upload_that_can_t_be_made_as_asked_is_refused_before_anything_is_wri
     with pytest.raises(RunFailed, match=r"storage is full.*hf upload me/closed"):
         export(run, out, push="me/closed")
     assert (out / "model.safetensors").exists()
+
+
+def test_an_export_trusts_the_target_s_code_if_its_run_did(tmp_path, dense):
+    for trust in (False, True):
+        job, _ = make_run(tmp_path / str(trust), dense, target={"trust_remote_code": trust})
+        export(job.folder.path, out := tmp_path / f"out-{trust}")
+        assert ("--trust-remote-code" in (out / "README.md").read_text()) == trust

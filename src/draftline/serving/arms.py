@@ -75,7 +75,7 @@ class Setup:
         return arms
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
-        """Returns the arguments of `vllm serve` on this machine. bench.extra_args come last, so they override the others."""
+        """Adds this machine's flags to the serve line. bench.extra_args come last, so they override the others."""
         job, flags = self.job, vllm_engine.machine_flags(self.job)
         # For a hybrid, prefix caching needs Triton, which the CPU build lacks.
         caches = job.bench.prefix_caching and not (job.run.device == "cpu" and job.target.hybrid)

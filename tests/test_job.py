@@ -1,0 +1,164 @@
+"""A config is what was asked for, and a job what was decided. A run keeps the one apart from the other."""
+
+import json
+import shlex
+
+import pytest
+import yaml
+
+from commands import draftline, read_status, save_manifest, small_config, small_job, write_config, write_rows
+from drafters import save_random_drafter
+from draftline import api
+from draftline.config.load import load_for_node
+from draftline.config.schema import FIXED_DEFAULTS
+from draftline.errors import BadInput
+from draftline.jobs.job import Job
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.jobs.resume import check_settings
+from draftline.launch.admission import admit
+from draftline.launch.continuation import continued_config
+from draftline.runs.folder import RunFolder
+from draftline.system import machine
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+NO_GPUS = Placement((), ())
+
+
+def differences(job, other):
+    ours, theirs = job.settings.flat(), other.settings.flat()
+    return {key: theirs[key] for key in ours if ours[key] != theirs[key]}
+
+
+def store(job):
+    """Makes the folder of a run that has finished with this job."""
+    job.folder.path.mkdir(parents=True, exist_ok=True)
+    job.folder.write_config(job.settings, job.chosen)
+    if not job.folder.drafter.exists():
+        save_random_drafter(job.folder.drafter, job.target)
+    return job.folder
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_learning_rate_changes_only_the_rate(tmp_path, dense, is_warm):
+    drafter = {"init": str(store(small_job(tmp_path / "earlier", dense)).drafter)} if is_warm else {}
+    default, given = (
+        small_job(tmp_path, dense, drafter=drafter, train={"optimizer": None, "lr": lr}) for lr in (None, 7e-4)
+    )
+    assert default.train.optimizer == ("adamw" if is_warm else "muon")
+    assert differences(default, given) == {"train.lr": 7e-4}
+
+
+def test_a_job_is_frozen_and_a_related_one_is_checked(tmp_path, dense):
+    job = small_job(tmp_path, dense)
+    job.write(tmp_path / "job.json")
+    assert Job.read(tmp_path / "job.json") == job
+    with pytest.raises(ValueError, match="frozen"):
+        job.train.lr = 1
+    for wrong in ({"train.rl": 1}, {"train.lr": None}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            job.with_values(wrong)
+
+
+def test_a_run_resumes_with_the_defaults_that_it_began_with(tmp_path, dense, monkeypatch):
+    began = small_job(tmp_path, dense)
+    checkpoint = save_manifest(began)
+    new_defaults = {"data.regenerate": True, "data.temperature": 0.6, "train.loss": "kl", "train.validate_every": 7}
+    for key, value in new_defaults.items():
+        monkeypatch.setitem(FIXED_DEFAULTS, key, value)
+    assert differences(began, small_job(tmp_path / "new", dense)).items() >= new_defaults.items()
+    check_settings(resumed := small_job(tmp_path, dense), checkpoint)
+    assert differences(began, resumed) == {}
+
+
+def test_a_value_that_is_no_longer_asked_for_is_a_change_and_is_refused(tmp_path, dense):
+    checkpoint = save_manifest(small_job(tmp_path, dense))
+    for sections, change in (
+        ({"data": {"max_samples": None}}, "data.max_samples was 12 and is None"),
+        ({"drafter": {"layers": 3}}, "drafter.layers was 2 and is 3"),
+        ({"drafter": {"architecture": "dspark"}}, "drafter.architecture was dflash and is dspark"),
+    ):
+        with pytest.raises(BadInput, match=change):
+            check_settings(small_job(tmp_path, dense, **sections), checkpoint)
+
+
+def test_stored_settings_open_after_a_key_has_left_the_schema(tmp_path, dense):
+    folder = store(job := small_job(tmp_path, dense))
+    stored = yaml.safe_load(folder.config.read_text())
+    stored["train"]["a_former_key"] = 3
+    folder.config.write_text(yaml.safe_dump(stored))
+    assert folder.read_settings() == job.settings
+
+
+@pytest.mark.parametrize("started_again", [False, True])
+def test_continue_inherits_what_was_asked_for_and_nothing_that_was_chosen_for_a_machine(
+    tmp_path, dense, monkeypatch, started_again
+):
+    sections = {"run": {"device": None}, "server": {"engine": None}, "handoff": {"dir": None, "quota": None}}
+    config = write_config(tmp_path, dense, **sections, train={"passes": 3}, data={"temperature": 0.7})
+    with monkeypatch.context() as on_a_node:
+        on_a_node.setattr(machine, "visible_gpus", lambda: tuple("0123"))
+        on_a_node.setattr(machine, "installed", lambda _: "1.0")
+        on_a_node.setenv("DRAFTLINE_TRAINER_GPUS", "1,2,3")
+        earlier, _ = admit(load_for_node(config, []), "own")
+        if started_again:
+            earlier, _ = admit(load_for_node(store(earlier).config, []), "own")
+    assert (earlier.train.workers, earlier.server.engine, earlier.bench.temperature) == (3, "vllm", 0.7)
+
+    more = continued_config(store(earlier).path, tmp_path / "more", None, ["data.temperature=0.2"])
+    job = resolve(more, NO_GPUS)
+    assert (job.run.device, job.train.workers, job.train.gpus, job.train.step) == ("cpu", 1, None, "plain")
+    assert (job.server.engine, job.server.dtype, more.server.port) == ("transformers", "float32", None)
+    assert job.handoff.dir != earlier.handoff.dir
+    assert (job.bench.temperature, job.train.passes, job.data.files) == (0.2, 3, earlier.data.files)
+
+
+def test_continue_inherits_a_machine_s_value_that_was_asked_for_at_any_start(tmp_path, dense):
+    folder = store(small_job(tmp_path, dense, train={"workers": 2}))
+    store(resolve(load_for_node(folder.config, ["server.dtype=bfloat16"]), NO_GPUS))
+    more = continued_config(folder.path, tmp_path / "more", None, [])
+    assert (more.train.workers, more.server.dtype) == (2, "bfloat16")
+
+
+def test_the_api_takes_a_config_as_a_dict(tmp_path, dense):
+    values = small_config(tmp_path, dense)
+    assert api.load_config(values, {"train.passes": 5}).given() == api.parse_config(values).given() | {
+        "train.passes": 5
+    }
+    assert values == small_config(tmp_path, dense)
+    for wrong, message in (({"target": {"modle": "m"}}, "Did you mean target.model"), (7, "A config should be")):
+        with pytest.raises(api.BadInput, match=message):
+            api.run(wrong)
+
+
+@pytest.mark.slow
+def test_a_job_of_thousands_of_files_runs_from_a_dict(tmp_path, dense):
+    (folder := tmp_path / ("a-long-name-" * 8)).mkdir()
+    files = [
+        str(write_rows(folder / f"{n}.jsonl", [{"prompt": f"Spell {n}.", "response": "No."}])) for n in range(2500)
+    ]
+    assert len(json.dumps(files)) > 2**17  # Linux allows this many bytes in one argument.
+    done = api.run(small_config(tmp_path, dense, data={"files": files, "max_samples": None}, train={"max_steps": 2}))
+    assert (done.state, done.step) == ("DONE", 2)
+    assert len(Job.read(tmp_path / "run/job.json").data.files) == 2500
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_chat_template_when_the_file_is_edited_or_gone(tmp_path, dense):
+    (file := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    config, run = write_config(tmp_path, dense, target={"chat_template": str(file)}), RunFolder(tmp_path / "run")
+    assert f"--chat-template {file}" in draftline("run", config, "train.max_steps=2").stdout
+    file.write_text("Edited. " + TEMPLATE)
+    said = draftline("run", config, "train.max_steps=4").stdout
+    assert f"{file} has changed, and the run keeps the template" in said
+    assert f"--chat-template {shlex.quote(TEMPLATE)}" in said
+    assert read_status(run.path)["step"] == 4
+    api.export(run.path, edited := tmp_path / "edited")
+    file.unlink()
+    api.export(run.path, gone := tmp_path / "gone")
+    assert [(out / "chat_template.jinja").read_text() for out in (edited, gone)] == [TEMPLATE] * 2
+    for drafter in (run.drafter, edited, gone):
+        assert json.loads((drafter / "config.json").read_text())["draftline_serving"]["chat_template"] == TEMPLATE
