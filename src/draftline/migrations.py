@@ -100,6 +100,11 @@ def run_config(stored: Values, run_dir: Path) -> Values:
     return stored | sections | {"recorded": recorded | {"chosen": _chosen_in(settings), "settings": beyond}}
 
 
+def last_start(lines: list[str]) -> list[str]:
+    """Migrates the stack's record of its last start. Release 95ea0d6 wrote a process id before the time."""
+    return [*lines[:-1], *(line.rpartition(" ")[2] for line in lines[-1:])]
+
+
 def _settings(stored: Values, run_dir: Path) -> Values:
     settings = _BEFORE_IT_WAS_STORED | stored
     template = _template_text(settings["target.chat_template"], run_dir)

@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Self
 
+from draftline import migrations
 from draftline.errors import BadInput
 from draftline.runs.folder import RunFolder
 from draftline.system.storage import write_atomically
@@ -35,9 +36,8 @@ class LastStart:
     @classmethod
     def read(cls) -> Self | None:
         try:
-            mode, device, run_dir, program, project, stamp = RECORD.read_text().splitlines()
-            # Release 0.1.0 wrote a process id before the time.
-            return cls(mode, device, Path(run_dir), program, project, float(stamp.rpartition(" ")[2]))
+            mode, device, run_dir, program, project, stamp = migrations.last_start(RECORD.read_text().splitlines())
+            return cls(mode, device, Path(run_dir), program, project, float(stamp))
         except FileNotFoundError:
             return None
         except ValueError:
