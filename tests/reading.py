@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 from commands import small_job
 from draftline.config.schema import Source
-from draftline.data.forms import read_row
+from draftline.data.conversation import BadRow
 from draftline.data.render import Renderer
 from draftline.data.sources import locate
 from draftline.launch.regenerate import Regenerator
@@ -17,7 +17,11 @@ MERGING_TEMPLATE = THINKING_TEMPLATE.replace("<think>\n", " t").replace("\n</thi
 
 
 def conversations(path):
-    return [read_row(row, origin) for origin, row in locate(Source(path=str(path))).records()]
+    rows = [record.parse() for record in locate(Source(path=str(path))).records()]
+    for row in rows:
+        if isinstance(row, BadRow):
+            raise row
+    return rows
 
 
 def marked(renderer, document):

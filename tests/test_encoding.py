@@ -8,20 +8,14 @@ import pytest
 from pyarrow import parquet
 
 from draftline.data.conversation import BadRow
-from draftline.data.forms import read_row
 from draftline.data.sources import locate, source_at
 
 
 def prompts(path, content):
     """Returns each row's prompt, or the reason for which the row is refused."""
     path.write_bytes(content)
-    found = []
-    for origin, row in locate(source_at(path)).records():
-        try:
-            found.append(read_row(row, origin).messages[0]["content"])
-        except BadRow as refusal:
-            found.append(refusal.reason)
-    return found
+    rows = [record.parse() for record in locate(source_at(path)).records()]
+    return [row.reason if isinstance(row, BadRow) else row.messages[0]["content"] for row in rows]
 
 
 @pytest.mark.parametrize("offset", range(-2, 2))

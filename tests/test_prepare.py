@@ -1,5 +1,6 @@
 """Sources, their mix, the report and the cache."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -18,6 +19,7 @@ from commands import save_manifest, small_job, write_rows
 from draftline.config import parse_config
 from draftline.config.schema import Source
 from draftline.data import prepare as preparing
+from draftline.data import sources as locating
 from draftline.data import tokenising
 from draftline.data.inspect import inspect
 from draftline.data.mixing import choose_rows, shares
@@ -25,6 +27,7 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
 from draftline.data.sources import is_here
 from draftline.errors import BadInput
+from draftline.launch.prepare import prepare_without_server
 
 SAMPLES = ["sample:instructions", "sample:code", "sample:tools"]
 
@@ -59,8 +62,11 @@ def test_the_report_accounts_for_every_row_and_the_rejects_name_each_bad_one(tmp
     assert rejects.keys() == expected.keys()
     assert all(words in rejects[line] for line, words in expected.items())
     assert "1 dropped, as the row is not JSON: line 46" in str(report)
-    with pytest.raises(BadInput, match=re.escape("line 44: a token id is outside the target's vocabulary: 512")):
+    with pytest.raises(
+        BadInput, match=re.escape("line 44: a token id is outside the target's vocabulary: 512")
+    ) as stop:
         prepared(path, max_bad_share=0.05)
+    assert "line 44" in Path(str(stop.value).rpartition("They are listed in ")[2]).read_text()
 
 
 def test_a_folder_a_glob_and_a_hub_data_set_give_the_files_own_rows(tmp_path, prepared, hybrid):
@@ -102,14 +108,41 @@ def test_a_mix_keeps_its_weights_within_a_row_and_never_repeats_one(entries, lim
     assert all(low <= high for low, _ in bounds for _, high in bounds)
 
 
-def test_only_the_chosen_rows_are_tokenised_and_they_come_from_all_over(tmp_path, prepared, monkeypatch):
+@pytest.fixture
+def parsed(monkeypatch):
+    """Lists the origin of each row that is parsed."""
+    seen, real = [], locating.read_row
+    monkeypatch.setattr(locating, "read_row", lambda row, origin, columns: seen.append(origin) or real(row, origin))
+    return seen
+
+
+def test_a_row_that_is_regenerated_is_parsed_once(tmp_path, hybrid, parsed):
+    path = write_rows(tmp_path / "rows", [*pairs("a", 20), {"x": 1}])
+    job = small_job(tmp_path, hybrid, data={"files": [str(path)], "max_samples": None, "regenerate": True})
+    report = prepare_corpus(job, regenerating(tmp_path, hybrid, lambda *_: [7, 8]), lambda _: None)[1]
+    assert parsed == [f"{path}, line {number}" for number in range(1, 22)]
+    assert (report.documents, report.sources[0].dropped["unknown columns ['x']"].first) == (20, ["line 21"])
+
+
+def test_a_run_waits_for_another_that_regenerates_with_the_same_settings(tmp_path, dense):
+    regenerate, row = regenerating(tmp_path, dense, lambda *_: [7, 8]), locating.read_row({"prompt": "a"}, "here")
+    context, first = regenerate.__self__._context, regenerate([row])
+    next(first)
+    (lock,) = context.job.data.cache_dir.glob("regenerated/.*.lock")
+    with lock.open() as file, pytest.raises(BlockingIOError):  # It is the kernel's lock, which ends with its process.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    context.report.side_effect = lambda *_, **__: first.close()
+    (second,) = regenerate([row])
+    assert "waiting for another run" in context.report.call_args.args[0]
+    assert second.documents[0].input_ids[-2:].tolist() == [7, 8]
+
+
+def test_only_the_chosen_rows_are_tokenised_and_they_come_from_all_over(tmp_path, prepared, parsed):
     big, small = (write_rows(tmp_path / name, pairs(name, n)) for name, n in (("big", 5000), ("small", 50)))
-    seen, real = [], tokenising.read_row
-    monkeypatch.setattr(tokenising, "read_row", lambda row, origin, columns: seen.append(origin) or real(row, origin))
     report = prepared({"path": str(big), "count": 150}, small, max_samples=40)[1]
     assert [source.kept for source in report.sources] == [30, 10]
-    assert len(seen) == 40
-    assert np.ptp([int(origin.rpartition(" ")[2]) for origin in seen[:30]]) > 3000
+    assert len(parsed) == 40
+    assert np.ptp([int(origin.rpartition(" ")[2]) for origin in parsed[:30]]) > 3000
     with pytest.raises(BadInput, match="has 50 rows, and its count is 51"):
         prepared({"path": str(small), "count": 51})
 
@@ -199,12 +232,24 @@ def test_inspect_shows_prompts_alone_and_no_control_characters(tmp_path, dense, 
     assert "not used: topic" in remarks
 
 
+def test_inspect_supervises_a_log_s_answers_once_and_names_each_row_that_it_drops(tmp_path, dense, capsys):
+    log = growing_log(3)
+    rows = [log[1], log[2], log[0], {"prompt": "long " * 999, "response": "b"}, {"x": 1}]
+    inspect(write_rows(tmp_path / "rows", rows), str(dense), 256, None, as_json=False)
+    shown, remarks = capsys.readouterr()
+    assert re.findall(r"Answer (\d)\.<\|im_end\|>⟧", shown) == list("012")
+    assert re.findall(r"Dropped .*(line \d): (\w+)", remarks) == [("line 4", "under"), ("line 5", "unknown")]
+    assert "2 repeat the answers of another row" in remarks
+
+
 def test_a_few_long_rows_use_several_processes(tmp_path, prepared, monkeypatch):
     asked = []
     monkeypatch.setattr(preparing, "_BYTES_A_PROCESS", 50)
     monkeypatch.setattr(preparing.machine, "cores", lambda: 8)
     monkeypatch.setattr(
-        preparing, "tokenise", lambda *given: asked.append(given[2]) or tokenising.tokenise(*given[:2], 1)
+        preparing,
+        "tokenise_records",
+        lambda *given: asked.append(given[2]) or tokenising.tokenise_records(*given[:2], 1),
     )
     prepared(write_rows(tmp_path / "rows", pairs("a long row " * 9, 3)))
     assert asked == [3]
@@ -235,5 +280,28 @@ def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(t
     now = prepare_corpus(job, None, lambda _: None)[1]
     released = "a0058cfaa21fee76feb280211be5356b6f6dbdb8441de3d41b828756feafb391"  # what the first reader prepared
     save_manifest(job, data_fingerprint=released)
-    resumed = prepare_corpus(job, None, lambda _: None)[1]
-    assert (resumed.fingerprint, resumed.documents > now.documents) == (released, True)
+    resumed = prepare_without_server(job)
+    assert (resumed.fingerprint, len(resumed.corpus) > now.documents) == (released, True)
+
+
+@pytest.mark.parametrize("others", [[], ["sample:code"]])
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_only_the_run_that_trained_on_a_misread_file_gets_it_so_again(tmp_path, dense, has_cache, others):
+    """Commit 38ead91 took this file for cp1252."""
+    text = "prompt,response\nKiedy będzie przypływ?,Przypływ będzie jutro o świcie więc weź łódź.\n"
+    (path := tmp_path / "rows.csv").write_bytes(text.encode("cp1250"))
+    job = small_job(tmp_path, dense, data={"files": [str(path)], "validation_files": others})
+    data, renderer = job.data, Renderer(str(dense))
+    (garbled := tmp_path / "garbled.csv").write_text(text.encode("cp1250").decode("cp1252"))
+    earlier = prepare_without_server(job.with_values({"data.files": (Source(path=str(garbled)),)}))
+    parts = [1, renderer.identity, 256, 12, preparing.digest(path), 0, [(1, None, None, {})], False, None, True]
+    parts += [data.max_bad_share, 512, 3, sorted(renderer.stop_tokens)]
+    old = earlier.corpus.folder.rename(data.cache_dir / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24])
+    assert "weź łódź" in marked(renderer, prepare_without_server(job).corpus[0])
+
+    if not has_cache:
+        shutil.rmtree(data.cache_dir)
+    save_manifest(job, data_fingerprint=earlier.fingerprint)
+    resumed = prepare_without_server(job)
+    assert resumed.fingerprint == earlier.fingerprint
+    assert others or (resumed.corpus.folder == old) == has_cache

@@ -14,7 +14,7 @@ from commands import draftline, small_config, small_job, write_config, write_row
 from draftline.config import parse_config
 from draftline.data.forms import read_row
 from draftline.data.render import Renderer
-from draftline.data.tokenising import Settings, tokenise_batch
+from draftline.data.tokenising import Settings, tokenise
 from draftline.drafter.acceptance import agreement
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
@@ -84,7 +84,7 @@ def test_a_tool_s_result_always_follows_a_call_of_that_tool(new, stays):
 def supervised(row, target, **settings):
     """Returns the tokens that a row is trained on."""
     settings = Settings(str(target), **{"thinking": None, "max_tokens": 999, "vocab_size": 512} | settings)
-    (tokens,) = tokenise_batch([("here", json.dumps(row), {})], settings)
+    tokens = tokenise(read_row(json.dumps(row), "here"), settings)
     return [token for document in tokens.documents for token in document.input_ids[document.loss_mask].tolist()]
 
 
@@ -107,6 +107,15 @@ def test_a_row_s_text_is_used_if_it_was_edited_or_is_for_another_template(dense,
     assert renderer.tokenizer.decode(supervised(row, hybrid)) == "\n</think>\n\nthe secret<|im_end|>"
     row["messages"][1]["content"] = "the ..."
     assert renderer.tokenizer.decode(supervised(row, dense)) == "the ...<|im_end|>"
+
+
+@pytest.mark.parametrize("checksum", [None, 1])
+def test_a_row_s_text_is_used_if_its_tokens_do_not_match_a_checksum(dense, checksum):
+    renderer = Renderer(str(dense))
+    tokens = [*(renderer.tokenizer.encode(letter)[0] for letter in "the"), targets.END]
+    row = rewrite(read_row({"prompt": "Q"}, "here"), TokenGenerator(renderer, lambda *_: tokens, 999, 99))
+    row["draftline"]["checksum"] = checksum
+    assert supervised(row, dense) == renderer.tokenizer.encode("the<|im_end|>") != tokens
 
 
 def test_a_cut_off_row_without_tokens_gets_no_ending(hybrid):

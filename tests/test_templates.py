@@ -14,6 +14,7 @@ import targets
 from draftline.data.conversation import BadRow
 from draftline.data.forms import read_row
 from draftline.data.render import Renderer, join_turns
+from draftline.data.template import WITHOUT_REASONING
 
 WITH_TOOLS = ["qwen3_6", "qwen3_5_nothink", "qwen3", "qwen2_5", "llama3_1", "glm4moe", "nemotron_3_nano"]
 WITHOUT = ["smollm2", "llama3", "gemma3", "phi4", "deepseek_r1_distill"]
@@ -95,6 +96,10 @@ def test_a_template_that_would_lose_tools_says_so(renderer, name):
 THOUGHT = {"prompt": "Q", "response": "<think>R</think>A"}
 
 
+def loses_reasoning(renderer):
+    return WITHOUT_REASONING in renderer.render(read_row(THOUGHT, "here")).notes
+
+
 @pytest.mark.parametrize(
     ("name", "thinking", "prompt_ends", "response_starts"),
     [
@@ -109,7 +114,7 @@ THOUGHT = {"prompt": "Q", "response": "<think>R</think>A"}
 def test_thinking_follows_the_setting(renderer, name, thinking, prompt_ends, response_starts):
     ((before, response),) = pieces(renderer(name, thinking), THOUGHT)
     assert (before[-len(prompt_ends) :], response[: len(response_starts)]) == (prompt_ends, response_starts)
-    assert renderer(name, thinking).loses_reasoning(read_row(THOUGHT, "here")) == ("R" not in response)
+    assert loses_reasoning(renderer(name, thinking)) == ("R" not in response)
 
 
 def test_a_thought_s_marker_in_an_answer_stays_in_the_answer(renderer):
@@ -209,8 +214,8 @@ def test_calls_get_ids_that_the_template_takes(under, given):
 
 
 def test_reasoning_is_counted_where_the_template_reads_it_but_does_not_show_it(under):
-    assert under("gemma4_v10").loses_reasoning(read_row(THOUGHT, "here"))
-    assert not under("gemma4_v10", thinking=True).loses_reasoning(read_row(THOUGHT, "here"))
+    assert loses_reasoning(under("gemma4_v10"))
+    assert not loses_reasoning(under("gemma4_v10", thinking=True))
 
 
 def test_tags_with_no_tools_are_calls_only_for_a_template_that_has_them(renderer):

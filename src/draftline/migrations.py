@@ -5,7 +5,12 @@ the schema or its defaults. tests/released holds files that each release has wri
 """
 
 import json
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from hashlib import sha256
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +81,8 @@ _FOR_THE_MACHINE = (
     "train.workers", "train.window_tokens", "train.step", "train.fp8", "train.cuda_graphs",
 )  # fmt: skip
 _BY_DEVICE = {"train.batch_tokens": {"cuda": 32768, "cpu": 1024}, "train.pack_tokens": {"cuda": 8192, "cpu": 512}}
+# Releases up to 38ead91 chose among these by another rule, which took any text with lone accents for the first.
+_EARLIER_CODE_PAGES = (*(f"cp125{n}" for n in "2013456"), "gb18030", "cp950", "cp932", "cp949")
 
 
 def manifest(stored: Values, checkpoint: Path) -> Values:
@@ -130,3 +137,56 @@ def _chosen_in(settings: Values) -> list[str]:
     is_own_volume = volume.name.startswith("draftline-") or volume == Path("/states")
     chosen = [key for key, default in defaults.items() if settings.get(key) == default]
     return [*chosen, *_FOR_THE_MACHINE, *["handoff.dir"] * is_own_volume]
+
+
+def earlier_cache_keys(key: Mapping[str, list[Any]], regenerates: bool) -> list[tuple[list[Any], bool]]:
+    """Returns the keys that earlier releases gave the same data, each with whether a new run may use that folder.
+
+    Those releases misread some files, so their folders are for the runs that trained on them. The exception is a
+    folder from before regenerated rows were cached, because its responses took the target hours.
+    """
+    data, mix, reader = key["data"], key["mix"], key["reader"]
+    sources, _, thinking, *_ = mix
+    is_plain = thinking is None and not any(count or weight or columns for _, count, weight, columns in sources)
+    has_only_copy = regenerates and not key["reading"]
+    return [*[(data, has_only_copy)] * is_plain, (data + mix, has_only_copy), (data + mix + reader, False)]
+
+
+def earlier_readings(has_code_pages: bool, regenerates: bool) -> Iterator[dict[str, Any]]:
+    """Yields the arguments of `prepare_corpus` that give what an earlier release may have given a run."""
+    code_pages = (None, *_EARLIER_CODE_PAGES) if has_code_pages else (None,)
+    for code_page, turns in product(code_pages, (None,) if regenerates else (None, _turns_with_whole_prompts)):
+        if code_page or turns:
+            yield {"code_page": code_page, "turns": turns}
+
+
+def _turns_with_whole_prompts(renderer: Any, conversation: Any, max_tokens: int) -> list[Any]:
+    """Release 95ea0d6 tokenised each prompt anew, so it began a document wherever two tokens merged at a border."""
+    pairs = zip(renderer.turns(conversation, max_tokens), renderer.prompts(conversation, max_tokens), strict=False)
+    return [replace(turn, prompt=prompt) for turn, prompt in pairs]
+
+
+def regeneration_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not record these settings, and always had these values."""
+    return {"data.top_p": 1, "data.top_k": 0, "target.template_kwargs": {}} | stored
+
+
+class RowsWithoutKeys:
+    """The regenerated rows of format 1 have no keys, so they are recognised by the turns before the first answer."""
+
+    def __init__(self) -> None:
+        self._offsets: defaultdict[bytes, deque[int]] = defaultdict(deque)
+
+    def add(self, row: Mapping[str, Any], offset: int) -> None:
+        if "regenerated" in row:
+            self._offsets[self._opening(row["messages"])].append(offset)
+
+    def take(self, messages: Sequence[Mapping[str, Any]]) -> int | None:
+        """Returns the offset of a row that opens as this conversation does. Each row is given out once."""
+        offsets = self._offsets and self._offsets.get(self._opening(messages))
+        return offsets.popleft() if offsets else None
+
+    @staticmethod
+    def _opening(messages: Sequence[Mapping[str, Any]]) -> bytes:
+        opening = takewhile(lambda message: message["role"] != "assistant", messages)
+        return sha256(ascii([(message["role"], message["content"]) for message in opening]).encode()).digest()

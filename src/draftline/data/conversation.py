@@ -52,6 +52,7 @@ class Conversation:
     notes: tuple[str, ...] = ()  # what the report says about the row
     record: dict[str, Any] | None = None  # of a regenerated row: the tokens that the target wrote, if they are known
     is_cut_off: bool = False  # whether a regenerated row says that its last answer reached the limit
+    documents: list[Document] | None = None  # If regeneration has just made these, nothing is rendered.
 
 
 class BadRow(BadInput):
@@ -70,6 +71,9 @@ class BadRow(BadInput):
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.reason}{self.detail or '.'}"
+
+
+Row = Conversation | BadRow
 
 
 def too_large() -> BadRow:

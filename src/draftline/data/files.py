@@ -5,6 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -21,8 +22,7 @@ from draftline.data.printable import printable
 from draftline.data.values import plain_name
 from draftline.errors import BadInput
 
-# A record is a row's origin and the row, which is a line of JSON that is yet to be parsed, its fields, or a BadRow.
-Record = tuple[str, Any]
+Placed = tuple[str, Any]  # a row's place in its file, and the row
 
 _HEAD_LINES = 20
 _SEPARATORS = ",\t;|"
@@ -39,13 +39,27 @@ _NOT_DATA = {
 }
 
 
-def read_records(path: Path, columns: Collection[str] = (), contents: bool = True) -> Iterator[Record]:
-    """`columns` are names that mark a row, besides the usual ones. Without `contents`, rows may come as None."""
-    name = printable(str(path))
+def read_file(path: Path, columns: Collection[str], contents: bool, code_page: str | None) -> Iterator[Placed]:
+    """Yields each row as a line of JSON that is yet to be parsed, as its fields, or as a BadRow.
+
+    `columns` are names that mark a row, besides the usual ones. Without `contents`, rows may come as None.
+    """
     mapped = {plain_name(part) for column in columns for part in (column, re.split(r"[.\[]", column)[0])}
+    with _reading(path):
+        yield from _rows(path, COLUMNS | mapped, contents, code_page)
+
+
+def guess_code_page(path: Path) -> str | None:
+    """Returns the encoding of a text file, if that is not one of Unicode's."""
+    with _reading(path), open_bytes(path) as file:
+        is_unicode = file.read(8).startswith(_ARROW) or find_encoding(path).startswith("utf")
+        return None if is_unicode else find_encoding(path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        for place, row in _records(path, COLUMNS | mapped, contents):
-            yield f"{name}, {place}", row
+        yield
     except BadInput as error:
         raise BadInput(printable(str(error))) from error
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
@@ -56,15 +70,7 @@ def read_records(path: Path, columns: Collection[str] = (), contents: bool = Tru
         raise BadInput(printable(f"{path} is not JSON, or is cut short: {cause}")) from error
 
 
-def guessed_encoding(path: Path) -> str | None:
-    """Returns the encoding of a text file, if that is not one of Unicode's."""
-    with open_bytes(path) as file:
-        if file.read(8).startswith(_ARROW):
-            return None
-    return None if (name := find_encoding(path)).startswith("utf") else name
-
-
-def _records(path: Path, known: frozenset[str], contents: bool) -> Iterator[Record]:
+def _rows(path: Path, known: frozenset[str], contents: bool, code_page: str | None) -> Iterator[Placed]:
     with open_bytes(path) as file:
         magic = file.read(32)
     for start, what in _NOT_DATA.items():
@@ -73,7 +79,7 @@ def _records(path: Path, known: frozenset[str], contents: bool) -> Iterator[Reco
     if magic.startswith(_ARROW):
         yield from _numbered(_arrow_rows(path, magic, contents))
         return
-    encoding = find_encoding(path)
+    encoding = code_page if code_page and guess_code_page(path) else find_encoding(path)
     with open_text(path, encoding) as text:
         head = [line for _, line in islice(_lines(text), _HEAD_LINES)]
     with open_text(path, encoding) as text:
@@ -97,12 +103,12 @@ def _endings(path: Path) -> set[str]:
     return set(map(str.lower, path.suffixes))
 
 
-def _line_rows(text: IO[str], as_row: Callable[[str], Any]) -> Iterator[Record]:
+def _line_rows(text: IO[str], as_row: Callable[[str], Any]) -> Iterator[Placed]:
     for number, line in _lines(text):
         yield f"line {number}", too_large() if len(line) > MAX_ROW_CHARACTERS else as_row(line)
 
 
-def _numbered(rows: Iterator[Any]) -> Iterator[Record]:
+def _numbered(rows: Iterator[Any]) -> Iterator[Placed]:
     return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
 
 
@@ -184,7 +190,7 @@ def _is_names(cells: list[str]) -> bool:
     return all(_COLUMN_NAME.fullmatch(cell.strip()) and not cell.endswith(".") for cell in cells)
 
 
-def _table_rows(text: IO[str], header_line: str, separator: str, path: Path) -> Iterator[Record]:
+def _table_rows(text: IO[str], header_line: str, separator: str, path: Path) -> Iterator[Placed]:
     header = _cells(header_line, separator)
     if repeated := [name for name in header if name and list(map(plain_name, header)).count(plain_name(name)) > 1]:
         raise BadInput(f"{path} has two columns named {repeated[0]!r}. Rename one.")

@@ -7,7 +7,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,22 +20,13 @@ _EDITED = "were edited after they were regenerated, so their text is used in pla
 _DAMAGED = "have stored tokens that do not match their checksum, so their text is used in place of those"
 
 
-@dataclass(frozen=True)
-class GeneratedRow:
-    """A row of the user's data, with the record of what the target wrote for it."""
-
-    source: Any
-    record: Mapping[str, Any] | None  # None if the prompt left no room for a response
-
-
 def record_tokens(row: Mapping[str, Any], documents: Sequence[Document], renderer: str | None) -> dict[str, Any]:
     stored = [{"input_ids": doc.input_ids.tolist(), "responses": response_spans(doc)} for doc in documents]
-    return {"documents": stored, "checksum": _checksum(stored), "renderer": renderer, "text": text_digest(row)}
+    return {"documents": stored, "checksum": _checksum(stored), "renderer": renderer, "text": _text_digest(row)}
 
 
 def has_damaged_tokens(record: Mapping[str, Any]) -> bool:
-    """A record from before there were checksums is believed."""
-    return record.get("checksum") is not None and record["checksum"] != _checksum(record.get("documents"))
+    return "documents" in record and record.get("checksum") != _checksum(record["documents"])
 
 
 def _checksum(documents: Any) -> int:
@@ -47,7 +38,7 @@ def as_regenerated(conversation: Conversation, row: Mapping[str, Any]) -> Conver
     conversation, record = replace(conversation, is_cut_off=row["regenerated"].get("cut_off") is True), row.get(RECORD)
     if not isinstance(record, dict) or "documents" not in record or conversation.tokenised:
         return conversation
-    if record.get("text") != text_digest(row):
+    if record.get("text") != _text_digest(row):
         return replace(conversation, notes=(*conversation.notes, _EDITED))
     if has_damaged_tokens(record):
         return replace(conversation, notes=(*conversation.notes, _DAMAGED))
@@ -76,7 +67,7 @@ def response_spans(document: Document) -> list[list[int]]:
     return np.flatnonzero(np.diff(document.loss_mask, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-def text_digest(row: Mapping[str, Any]) -> str:
+def _text_digest(row: Mapping[str, Any]) -> str:
     """If somebody edits a row's text, this changes, and the row's tokens are no longer used."""
     text = json.dumps([row.get("messages"), row.get("tools")], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

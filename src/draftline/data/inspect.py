@@ -7,25 +7,25 @@ from dataclasses import replace
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
 from draftline.config import parse_config
-from draftline.data.conversation import BadRow, Document
-from draftline.data.files import guessed_encoding
-from draftline.data.forms import read_row
-from draftline.data.prepare import ALL_CONTEXT, REPEATED, fit
+from draftline.data.conversation import BadRow, Conversation, Document
+from draftline.data.keeping import Keeper
 from draftline.data.printable import printable
-from draftline.data.render import NO_RESPONSE, Renderer, join_turns
-from draftline.data.repeats import Repeats, without_answers
+from draftline.data.render import NO_RESPONSE, Renderer
+from draftline.data.repeats import REPEATED, Repeats
 from draftline.data.report import Report, SourceReport
 from draftline.data.rows import check_sources
 from draftline.data.sources import locate, source_at
-from draftline.data.tokenising import Settings, renderer_for, tokenise_batch
+from draftline.data.tokenising import Settings, Tokens, renderer_for, tokenise
 from draftline.errors import BadInput
 from draftline.target.config import read_target
 
 _PROMPT_ONLY = "are prompts with no response. They can be used by `regenerate`, `evaluate` and data.regenerate=true"
+_LATER_PROMPTS = "have later prompts that need the target's own answers first, which regeneration writes"
 
 
 def inspect(
@@ -46,7 +46,8 @@ def inspect(
     settings = Settings(target.name, thinking, max_tokens, target.vocab_size, trust_remote_code=trust_remote_code)
     report, console, repeats = Report(), Console(soft_wrap=True), Repeats()
     located, renderer = locate(source), renderer_for(settings)
-    summary = SourceReport(name="", encodings=sorted(set(filter(None, map(guessed_encoding, located.files)))))
+    summary = SourceReport(name="", encodings=sorted(set(located.code_pages())))
+    keeper = Keeper(summary, report, max_tokens, lambda refusal: print(f"Dropped {refusal}", file=sys.stderr))
 
     def show(document: Document, origin: str) -> None:
         if as_json:
@@ -56,34 +57,37 @@ def inspect(
             console.rule(Text(origin))
             console.print(_marked(document, renderer))
 
-    for origin, row in islice(located.records(), limit):
-        (result,) = tokenise_batch([(origin, row, source.columns)], settings)
-        if isinstance(result, BadRow) and result.reason == NO_RESPONSE:
-            (result,) = tokenise_batch([(origin, row, source.columns)], replace(settings, prompts_only=True))
-        if isinstance(result, BadRow):
-            print(f"Dropped {result}", file=sys.stderr)
-            continue
-        if result.turns:
-            result.notes.add(_PROMPT_ONLY)
-            show(join_turns(result.turns)[0], origin)
-            for earlier, message in pairwise(() if as_json else read_row(row, origin, source.columns).messages):
+    for record in islice(located.records(), limit):
+        tokens = tokenise(row := record.parse(), settings)
+        if isinstance(tokens, Tokens):
+            repeats.remove_from([tokens])
+            for document in keeper.keep(tokens):
+                show(document, row.origin)
+        elif isinstance(row, BadRow) or tokens.reason != NO_RESPONSE:
+            keeper.drop(tokens)
+        elif isinstance(prompt := _prompt_alone(row, settings), BadRow):
+            keeper.drop(prompt)
+        else:
+            show(prompt.documents[0], row.origin)
+            summary.note_row(prompt)
+            for earlier, message in pairwise(() if as_json else row.messages):
                 if earlier.get("unanswered"):
                     console.print(Text(printable(f"After the answer, the user says: {message['content']}")))
-        elif not result.documents:
-            print(f"Dropped {BadRow(ALL_CONTEXT, origin=origin)}", file=sys.stderr)
-        else:
-            if count := repeats.count(result.keys):
-                result.documents = without_answers(result.documents, result.answers, count)
-                result.notes.add(REPEATED)
-            documents = fit(result.documents, max_tokens, origin, report)
-            summary.note_documents(documents)
-            for document in documents:
-                show(document, origin)
-        summary.note_row(result)
+    summary.notes[REPEATED] = summary.notes.get(REPEATED, 0) + summary.duplicated
     if not report.conversations and _PROMPT_ONLY not in summary.notes:
         raise BadInput(printable(f"None of these rows of {path} is usable, for the reasons above."))
     totals = [report] if report.conversations else []
     print(*totals, *summary.remarks(), sep="\n", file=sys.stderr)
+
+
+def _prompt_alone(row: Conversation, settings: Settings) -> Tokens | BadRow:
+    try:
+        prompt = np.array(renderer_for(settings).prompts(row)[0])
+    except BadRow as refusal:
+        return refusal
+    notes = [_PROMPT_ONLY, *(_LATER_PROMPTS for message in row.messages if message.get("unanswered"))]
+    document = Document(prompt, np.zeros(len(prompt), bool))
+    return tokenise(replace(row, documents=[document], notes=(*row.notes, *notes)), settings)
 
 
 def _marked(document: Document, renderer: Renderer) -> Text:

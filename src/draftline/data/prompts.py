@@ -1,13 +1,12 @@
 """Reads prompts to measure on: each conversation of some files, up to its last response."""
 
 from collections.abc import Sequence
-from itertools import compress
 from pathlib import Path
 
-from draftline.data.forms import read_row
-from draftline.data.mixing import choose_rows
+from draftline.data.conversation import BadRow
 from draftline.data.printable import printable
 from draftline.data.render import Renderer
+from draftline.data.rows import Selection
 from draftline.data.sources import Located, locate, source_at
 from draftline.data.tokenising import conversation_group
 from draftline.errors import BadInput
@@ -29,14 +28,12 @@ def read_grouped_prompts(
     for name in names:
         files = locate(source_at(node.data_path(name))).files
         paths |= {printable(name): files[0]} if len(files) == 1 else {printable(str(file)): file for file in files}
-    sources = list(map(source_at, paths.values()))
-    located = [Located(source, (path,)) for source, path in zip(sources, paths.values(), strict=True)]
-    chosen = choose_rows(sources, [source.count() for source in located], limit, seed)
-    prompts = []
-    for name, source, flags in zip(paths, located, chosen, strict=True):
-        for origin, row in compress(source.records(), flags):
-            conversation = read_row(row, origin)
-            prompts.append((name, renderer.prompts(conversation)[-1], conversation_group(conversation)))
-            if len(prompts[-1][1]) > max_tokens:
-                raise BadInput(f"{origin}: the prompt and the new tokens exceed the target's context.")
+    selection = Selection([Located(source_at(path), (path,)) for path in paths.values()], limit, seed)
+    sources, prompts = list(paths), []
+    for index, record in zip(selection.source_indexes(), selection.records(), strict=True):
+        if isinstance(row := record.parse(), BadRow):
+            raise row
+        if len(prompt := renderer.prompts(row)[-1]) > max_tokens:
+            raise BadInput(f"{row.origin}: the prompt and the new tokens exceed the target's context.")
+        prompts.append((sources[index], prompt, conversation_group(row)))
     return prompts

@@ -17,8 +17,7 @@ import numpy as np
 
 from draftline.data.conversation import BadRow, Conversation, Document, Message
 from draftline.data.forms import OPENING_LEFT_OUT, without_opening
-from draftline.data.template import WITHOUT_REASONING, Served, Template, Tools
-from draftline.data.tools import with_arguments_as_text as with_arguments_as_text
+from draftline.data.template import Served, Template, Tools
 from draftline.errors import BadInput
 from draftline.target.config import Target
 from draftline.target.files import at_revision, locate, read_json
@@ -76,9 +75,8 @@ class Renderer:
             raise BadInput(
                 f"{model} has no chat template. Use its instruction-tuned version, or set target.chat_template."
             )
-        configured = read_json(at_revision(locate(model), serving.revision), "generation_config.json").get(
-            "eos_token_id"
-        )
+        generation = read_json(at_revision(locate(model), serving.revision), "generation_config.json")
+        configured = generation.get("eos_token_id")
         listed = configured if isinstance(configured, list) else [configured]
         self.stop_tokens: set[int] = {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
         self._template = Template(self.tokenizer, thinking, self.stop_tokens, serving.template_kwargs)
@@ -146,9 +144,6 @@ class Renderer:
         rendered = self.render(conversation, max_tokens)
         ids = [document.input_ids.tolist() for document in rendered.documents]
         return [Turn(ids[a.document][: a.start], ids[a.document][a.start : a.end]) for a in rendered.answers]
-
-    def loses_reasoning(self, conversation: Conversation) -> bool:
-        return WITHOUT_REASONING in self.render(conversation).notes
 
     def _accepted(self, conversation: Conversation) -> tuple[Sequence[Message], list[str]]:
         """Returns the turns in a form that the template takes, and notes on what that left out."""

@@ -1,27 +1,13 @@
-"""A log repeats a growing conversation on every line. This finds the answers that another row has already given."""
+"""A log repeats a growing conversation on every line. This supervises each of its answers only once."""
 
-import json
-from collections.abc import Sequence
-from hashlib import sha256
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from draftline.data.conversation import Document, Message
-from draftline.data.render import Answer
-from draftline.data.template import Tools
+from draftline.data.conversation import Document
+from draftline.data.tokenising import Tokens
 
-
-def history_keys(messages: Sequence[Message], tools: Tools) -> list[int]:
-    """Returns a number for each message, which is equal wherever the conversation up to it is.
-
-    Clients send an answer back without its reasoning, and often with other ids or white space, so those don't count.
-    """
-    running, keys = sha256(json.dumps(tools).encode()), []
-    for message in messages:
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        running.update(json.dumps([message["role"], message["content"].strip(), calls]).encode())
-        keys.append(int.from_bytes(running.digest()[:8]))
-    return keys
+REPEATED = "repeat the answers of another row, which are supervised only once"
 
 
 class Repeats:
@@ -31,10 +17,20 @@ class Repeats:
         self._last: set[int] = set()  # the key of each row's last answer
         self._earlier: set[int] = set()  # the keys of all other answers
 
-    def count(self, keys: Sequence[int]) -> int:
+    def remove_from(self, batch: Iterable[Tokens]) -> None:
+        """Where a row goes on from another one of the batch, its document takes the place of that row's last."""
+        by_last_answer: dict[int, Tokens] = {}
+        # Many logs are exported with the newest row first. Only the row that ends in an answer has its reasoning.
+        for tokens in sorted((tokens for tokens in batch if tokens.keys), key=lambda tokens: len(tokens.keys)):
+            if count := self._count(tokens.keys):
+                tokens.documents = _without_answers(tokens, count)
+                tokens.notes.add(REPEATED)
+                if earlier := by_last_answer.get(tokens.keys[count - 1]):
+                    _absorb(earlier, tokens)
+            by_last_answer[tokens.keys[-1]] = tokens
+
+    def _count(self, keys: Sequence[int]) -> int:
         """Returns how many of a row's answers, from its first on, other rows have given. It then records the row."""
-        if not keys:
-            return 0
         if keys[-1] in self._earlier:
             return len(keys)
         repeated = max((n for n, key in enumerate(keys[:-1], start=1) if key in self._last), default=0)
@@ -43,18 +39,20 @@ class Repeats:
         return repeated
 
 
-def without_answers(documents: Sequence[Document], answers: Sequence[Answer], count: int) -> list[Document]:
+def _without_answers(tokens: Tokens, count: int) -> list[Document]:
     """Makes the first answers context only, and leaves out the documents that held no other."""
-    if count >= len(answers):
+    if count >= len(tokens.answers):
         return []
-    first, *later = documents[answers[count].document :]
-    mask = first.loss_mask & (np.arange(len(first.loss_mask)) >= answers[count].start)
+    first, *later = tokens.documents[tokens.answers[count].document :]
+    mask = first.loss_mask & (np.arange(len(first.loss_mask)) >= tokens.answers[count].start)
     return [Document(first.input_ids, mask), *later]
 
 
-def absorb(earlier: Document, later: Document) -> Document | None:
-    """Returns one document with the answers of both, if the later one starts with all of the earlier one's tokens."""
-    length = len(earlier.input_ids)
-    if not np.array_equal(earlier.input_ids, later.input_ids[:length]):
-        return None
-    return Document(later.input_ids, np.concatenate([earlier.loss_mask, later.loss_mask[length:]]))
+def _absorb(earlier: Tokens, later: Tokens) -> None:
+    """If the later row starts with all of the earlier one's last document, it takes over that document's answers."""
+    if not (earlier.documents and later.documents):
+        return
+    last, first = earlier.documents[-1], later.documents[0]
+    if np.array_equal(last.input_ids, first.input_ids[: len(last.input_ids)]):
+        mask = np.concatenate([last.loss_mask, first.loss_mask[len(last.input_ids) :]])
+        earlier.documents, later.documents[0] = earlier.documents[:-1], Document(first.input_ids, mask)

@@ -1,6 +1,6 @@
 """Says what became of each source's rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -53,16 +53,15 @@ class SourceReport(BaseModel):
 
     def note_documents(self, documents: list[Document]) -> None:
         """Counts the tokens of one conversation."""
-        if not documents:
-            return
         total, longest = sum(len(d.input_ids) for d in documents), max(documents, key=lambda d: len(d.input_ids))
         once = len(longest.input_ids) + sum(int(d.loss_mask.sum()) for d in documents if d is not longest)
         self.tokens += total
         self.history_tokens += total - once
 
-    def note_lengths(self, lengths: np.ndarray) -> None:
-        for name, share in (("shortest", 0), ("median", 0.5), ("95%", 0.95), ("longest", 1)) * bool(len(lengths)):
-            self.lengths[name] = int(np.quantile(lengths, share))
+    def note_lengths(self, lengths: Sequence[int]) -> None:
+        if lengths:
+            shares = {"shortest": 0, "median": 0.5, "95%": 0.95, "longest": 1}
+            self.lengths = {name: int(np.quantile(lengths, share)) for name, share in shares.items()}
 
     def remarks(self) -> list[str]:
         """Returns the lines that `inspect` shows too."""
@@ -107,6 +106,11 @@ class Report(BaseModel):
     sources: list[SourceReport] = []
     rejects: str | None = None  # the file that lists every dropped row
     replaced: str | None = Field(default=None, exclude=True)  # the damaged folder that was just prepared again
+
+    def note_document(self, document: Document) -> None:
+        self.documents += 1
+        self.tokens += len(document.input_ids)
+        self.supervised_tokens += int(document.loss_mask.sum())
 
     def __str__(self) -> str:
         text = (

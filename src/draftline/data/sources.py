@@ -4,21 +4,21 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from draftline.config.schema import Source
-from draftline.data.files import Record, read_records
+from draftline.data.conversation import BadRow, Row
+from draftline.data.files import guess_code_page, read_file
+from draftline.data.forms import read_row
+from draftline.data.printable import printable
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.runs.settings import DataSettings
 from draftline.system.node import data_path
 from draftline.system.storage import make_folder, write_atomically
-
-Row = tuple[str, Any, Mapping[str, str]]  # a row's origin, the row, and its source's column mapping
 
 # These files lie beside the data in a folder.
 _BESIDE = re.compile(
@@ -27,21 +27,38 @@ _BESIDE = re.compile(
 )
 
 
+class Record(NamedTuple):
+    """A row as its file holds it. Parsing is a separate step, so that it can be left to another process."""
+
+    origin: str
+    content: Any
+    columns: Mapping[str, str]
+
+    def parse(self) -> Row:
+        try:
+            return read_row(self.content, self.origin, self.columns)
+        except BadRow as refusal:
+            return refusal.with_traceback(None)
+
+
 @dataclass(frozen=True)
 class Located:
     source: Source
     files: tuple[Path, ...]
+    code_page: str | None = None  # It is used in place of a guess.
 
     def records(self, contents: bool = True) -> Iterator[Record]:
         for path in self.files:
-            yield from read_records(path, self.source.columns.values(), contents)
+            name, columns = printable(str(path)), self.source.columns
+            for place, content in read_file(path, columns.values(), contents, self.code_page):
+                yield Record(f"{name}, {place}", content, columns)
 
     def count(self) -> int:
         return sum(1 for _ in self.records(contents=False))
 
-    def rows(self, chosen: Iterable[bool]) -> Iterator[Row]:
-        """Yields the rows whose flag is set."""
-        return ((origin, row, self.source.columns) for origin, row in compress(self.records(), chosen))
+    def code_pages(self) -> list[str]:
+        """Returns the encoding of each file that is not in one of Unicode's."""
+        return [self.code_page or guess for guess in map(guess_code_page, self.files) if guess]
 
 
 def source_at(path: Path, columns: Mapping[str, str] | None = None) -> Source:
@@ -49,9 +66,10 @@ def source_at(path: Path, columns: Mapping[str, str] | None = None) -> Source:
     return Source.model_construct(path=str(path), columns=dict(columns or {}))
 
 
-def locate(source: Source, cache_dir: Path | None = None) -> Located:
+def locate(source: Source, cache_dir: Path | None = None, code_page: str | None = None) -> Located:
     """Downloads a Hub data set, the first time."""
-    return Located(source, tuple(_download(source, cache_dir) if cache_dir and source.hub else _expand(source)))
+    files = _download(source, cache_dir) if cache_dir and source.hub else _expand(source)
+    return Located(source, tuple(files), code_page)
 
 
 def is_here(data: DataSettings) -> bool:

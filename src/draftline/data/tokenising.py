@@ -1,32 +1,31 @@
 """Turns rows into tokens, in their order. It uses every core when there is much to do."""
 
+import json
 import math
 import multiprocessing
 import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
 from hashlib import sha256
 
-import numpy as np
-
-from draftline.data.conversation import BadRow, Conversation, Document
-from draftline.data.forms import read_row
-from draftline.data.generated import GeneratedRow, recorded_documents
+from draftline.data.conversation import BadRow, Conversation, Document, Message, Row
+from draftline.data.generated import recorded_documents
 from draftline.data.render import Answer, Renderer, Turn, is_supervised, join_turns
-from draftline.data.repeats import history_keys
-from draftline.data.sources import Row
+from draftline.data.sources import Record
+from draftline.data.template import Tools
 from draftline.system.processes import stop_with_parent
 from draftline.target.serving import ServingSettings
 
 _BATCHES_AHEAD = 3
 _CONTEXT_ONLY = "have a turn of weight 0, which is context only"
-_LATER_PROMPTS = "have later prompts that need the target's own answers first, which regeneration writes"
 OTHER_RENDERING = "were regenerated under another tokenizer, template or thinking mode, so their text is rendered again"
+
+Turns = Callable[[Renderer, Conversation, int], Iterable[Turn]]  # It gives the turns that start within so many tokens.
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,9 @@ class Settings:
     thinking: bool | None
     max_tokens: int
     vocab_size: int
-    prompts_only: bool = False  # for showing rows that have no response
     trust_remote_code: bool = False
-    split_by_tokens: bool = False  # as the first reader did, which only a run that it began needs
     serving: ServingSettings | None = field(default=None, hash=False)
+    turns: Turns | None = None  # If this is given, the documents are joined from its turns.
 
 
 @dataclass
@@ -47,20 +45,21 @@ class Tokens:
 
     origin: str
     group: int  # rows that open alike are one conversation: a repeat, or the same one at another length
+    notes: set[str]  # what the report says about the row
+    used_columns: tuple[str, ...]
+    unused_columns: tuple[str, ...]
     identity: int = 0  # equal for rows that give the same tokens, whatever their forms
     documents: list[Document] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)  # with no responses yet, in place of documents
     answers: list[Answer] = field(default_factory=list)
-    keys: list[int] = field(default_factory=list)  # for each answer, its `history_keys`
-    notes: set[str] = field(default_factory=set)  # what the report says about the row
-    used_columns: tuple[str, ...] = ()
-    unused_columns: tuple[str, ...] = ()
+    keys: list[int] = field(default_factory=list)  # for each answer, its `_history_keys`
 
 
-def tokenise(batches: Iterable[list[Row]], settings: Settings, processes: int) -> Iterator[list[Tokens | BadRow]]:
-    """Only a few batches are ever in memory."""
+def tokenise_records(
+    batches: Iterable[list[Record]], settings: Settings, processes: int
+) -> Iterator[list[Tokens | BadRow]]:
+    """Each process parses its own records. Only a few batches are ever in memory."""
     if processes == 1:
-        yield from (tokenise_batch(batch, settings) for batch in batches)
+        yield from (_tokenise_batch(batch, settings) for batch in batches)
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_process)
     pending: deque[list[Future[list[Tokens | BadRow]]]] = deque()
@@ -68,7 +67,7 @@ def tokenise(batches: Iterable[list[Row]], settings: Settings, processes: int) -
         for batch in batches:
             size = math.ceil(len(batch) / processes)  # even one batch of long rows keeps all processes busy
             parts = (batch[start : start + size] for start in range(0, len(batch), size))
-            pending.append([pool.submit(tokenise_batch, part, settings) for part in parts])
+            pending.append([pool.submit(_tokenise_batch, part, settings) for part in parts])
             if len(pending) > _BATCHES_AHEAD:
                 yield [result for future in pending.popleft() for result in future.result()]
         yield from ([result for future in futures for result in future.result()] for futures in pending)
@@ -76,14 +75,11 @@ def tokenise(batches: Iterable[list[Row]], settings: Settings, processes: int) -
         pool.shutdown(cancel_futures=True)
 
 
-def tokenise_batch(rows: list[Row], settings: Settings) -> list[Tokens | BadRow]:
-    results: list[Tokens | BadRow] = []
-    for row in rows:
-        try:
-            results.append(_tokenise_row(row, settings))
-        except BadRow as refusal:
-            results.append(refusal.with_traceback(None))
-    return results
+def tokenise(row: Row, settings: Settings) -> Tokens | BadRow:
+    try:
+        return row if isinstance(row, BadRow) else _tokens(row, settings)
+    except BadRow as refusal:
+        return refusal.with_traceback(None)
 
 
 @cache
@@ -91,45 +87,37 @@ def renderer_for(settings: Settings) -> Renderer:
     return Renderer(settings.model, settings.thinking, settings.trust_remote_code, settings.serving)
 
 
-def _tokenise_row(row: Row, settings: Settings) -> Tokens:
-    (origin, fields, columns), renderer = row, renderer_for(settings)
-    conversation = read_row(fields.source if isinstance(fields, GeneratedRow) else fields, origin, columns)
-    tokens = Tokens(origin, conversation_group(conversation), notes=set(conversation.notes))
-    tokens.used_columns, tokens.unused_columns = conversation.used_columns, conversation.unused_columns
-    if isinstance(fields, GeneratedRow):
-        if fields.record is None:  # It has no document to learn from, and is no duplicate of another such row.
-            return replace(
-                tokens, identity=_number(origin.encode()), documents=[Document(np.zeros(0, int), np.zeros(0, bool))]
-            )
-        tokens.documents = recorded_documents(fields.record, origin)
-    elif settings.prompts_only:
-        tokens.turns = [Turn(prompt, []) for prompt in renderer.prompts(conversation, settings.max_tokens)]
-        tokens.notes.update(_LATER_PROMPTS for message in conversation.messages if message.get("unanswered"))
-    elif conversation.tokenised:
-        tokens.documents = [conversation.tokenised]
-    elif recorded := _usable_record(conversation, renderer, tokens.notes):
+def _tokenise_batch(records: list[Record], settings: Settings) -> list[Tokens | BadRow]:
+    return [tokenise(record.parse(), settings) for record in records]
+
+
+def _tokens(row: Conversation, settings: Settings) -> Tokens:
+    renderer = renderer_for(settings)
+    tokens = Tokens(row.origin, conversation_group(row), set(row.notes), row.used_columns, row.unused_columns)
+    if row.documents:
+        tokens.documents = row.documents
+    elif row.tokenised:
+        tokens.documents = [row.tokenised]
+    elif recorded := _usable_record(row, renderer, tokens.notes):
         tokens.documents = recorded
+    elif settings.turns:
+        tokens.documents = join_turns(settings.turns(renderer, row, settings.max_tokens))
     else:
-        if conversation.is_cut_off and not settings.split_by_tokens:
-            *earlier, last = conversation.messages
-            conversation = replace(conversation, messages=(*earlier, last | {"cut_off": True}), with_parsed_tags=None)
-        rendered = renderer.render(conversation, settings.max_tokens)
-        keys = history_keys(rendered.messages, conversation.tools)
+        if row.is_cut_off:
+            *earlier, last = row.messages
+            row = replace(row, messages=(*earlier, last | {"cut_off": True}), with_parsed_tags=None)
+        rendered = renderer.render(row, settings.max_tokens)
+        keys = _history_keys(rendered.messages, row.tools)
         tokens.documents, tokens.answers = rendered.documents, rendered.answers
-        if settings.split_by_tokens:
-            pairs = zip(
-                *(f(conversation, settings.max_tokens) for f in (renderer.prompts, renderer.turns)), strict=False
-            )
-            tokens.documents = join_turns(Turn(prompt, turn.response) for prompt, turn in pairs)
         tokens.keys = [key for key, m in zip(keys, rendered.messages, strict=True) if is_supervised(m)]
         tokens.notes.update(rendered.notes, (_CONTEXT_ONLY for m in rendered.messages if m.get("weight") == 0))
-    arrays = [np.array(turn.prompt, np.int32) for turn in tokens.turns] + [d.input_ids for d in tokens.documents]
+    arrays = [document.input_ids for document in tokens.documents]
     for ids in arrays:
         if len(outside := ids[(ids < 0) | (ids >= settings.vocab_size)]):
-            raise BadRow(
-                "a token id is outside the target's vocabulary", f": {outside[0]}, of {settings.vocab_size:,}.", origin
-            )
-    tokens.identity = _number(b"".join(a.tobytes() for a in (*arrays, *(d.loss_mask for d in tokens.documents))))
+            detail = f": {outside[0]}, of {settings.vocab_size:,}."
+            raise BadRow("a token id is outside the target's vocabulary", detail, row.origin)
+    content = b"".join(a.tobytes() for a in (*arrays, *(d.loss_mask for d in tokens.documents)))
+    tokens.identity = _number(content or row.origin.encode())  # A row with no tokens is no duplicate of another one.
     return tokens
 
 
@@ -150,6 +138,19 @@ def _usable_record(conversation: Conversation, renderer: Renderer, notes: set[st
             notes.add(OTHER_RENDERING)
             return None
     return documents
+
+
+def _history_keys(messages: Sequence[Message], tools: Tools) -> list[int]:
+    """Returns a number for each message, which is equal wherever the conversation up to it is.
+
+    Clients send an answer back without its reasoning, and often with other ids or white space, so those don't count.
+    """
+    running, keys = sha256(json.dumps(tools).encode()), []
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        running.update(json.dumps([message["role"], message["content"].strip(), calls]).encode())
+        keys.append(int.from_bytes(running.digest()[:8]))
+    return keys
 
 
 def _number(content: bytes) -> int:

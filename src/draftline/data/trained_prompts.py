@@ -9,13 +9,12 @@ from tokenize import TokenError
 import numpy as np
 
 from draftline.runs.folder import RunFolder
+from draftline.system.storage import atomic
 
 
 def record_trained_prompts(folder: RunFolder, groups: np.ndarray) -> None:
-    path = folder.trained_prompts
-    draft = path.with_name(f".{path.name}")
-    np.save(draft, groups)
-    draft.replace(path)
+    with atomic(folder.trained_prompts) as draft, draft.open("wb") as file:
+        np.save(file, groups)
 
 
 def trained_prompts(drafter: str) -> np.ndarray:

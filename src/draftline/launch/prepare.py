@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from draftline import migrations
 from draftline.config.schema import Source
 from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.mixing import shares
-from draftline.data.prepare import digest, prepare_corpus
-from draftline.data.sources import locate
+from draftline.data.prepare import digest, prepare_corpus, trained_on
+from draftline.data.sources import Located, locate
+from draftline.errors import BadInput
 from draftline.hidden_states.sources import StateSource
 from draftline.jobs.job import Job
 from draftline.launch.context import StageContext
@@ -39,20 +41,33 @@ def prepare_data(context: StageContext, regenerator: Regenerator) -> PreparedDat
 
 def prepare_without_server(job: Job) -> PreparedData | None:
     """Prepares the data, and leaves the run's folder as it is. Returns None if the target has responses to write."""
-    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch, suppress(_RowsMissing):
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         elsewhere = job.with_values({"run.dir": Path(scratch)})
         context = StageContext(elsewhere, StateSource(elsewhere), Display(elsewhere))
         context.display.record("checking the data")  # Progress is then printed only if this takes long.
-        return _prepare_parts(job, context, _StoredRows(context, [], job.folder), say=lambda _: None)
-    return None
+        prepare = partial(_prepare_parts, job, context, _StoredRows(context, [], job.folder), lambda _: None)
+        data, fingerprints = None, trained_on(job)
+        with suppress(_RowsMissing):
+            data = prepare()
+        if not fingerprints or (data and data.fingerprint in fingerprints):
+            return data
+        has_code_pages = any(located.code_pages() for located in _all_sources(job))
+        for reading in migrations.earlier_readings(has_code_pages, job.data.regenerate):
+            with suppress(_RowsMissing, BadInput):  # Under a wrong code page, too many rows may be bad.
+                if (other := prepare(**reading)).fingerprint in fingerprints:
+                    return other
+        return data
 
 
 def sources_digest(job: Job) -> str:
     """Returns a digest of all the job's data files. It does not depend on where they are."""
-    data = job.data
-    sources = (*data.files, *data.validation_files, *data.replay_files)
-    parts = [[s.count, s.weight, s.columns, *map(digest, locate(s, data.cache_dir).files)] for s in sources]
+    parts = [[s.source.count, s.source.weight, s.source.columns, *map(digest, s.files)] for s in _all_sources(job)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _all_sources(job: Job) -> list[Located]:
+    data = job.data
+    return [locate(source, data.cache_dir) for source in (*data.files, *data.validation_files, *data.replay_files)]
 
 
 class _RowsMissing(Exception):
@@ -68,14 +83,16 @@ class _StoredRows(Regenerator):
 
 
 def _prepare_parts(
-    whole_job: Job, context: StageContext, regenerator: Regenerator, say: Callable[[str], None]
+    whole_job: Job, context: StageContext, regenerator: Regenerator, say: Callable[[str], None], **reading: Any
 ) -> PreparedData:
     """The job's own data comes last, so that the text-only servers can stop before the longest tokenising begins."""
     folders, fingerprints, reports = dict[str, Path](), dict[str, str](), list[str]()
     for name, job in (_other_parts(whole_job) | {MAIN: whole_job}).items():
         context.report("preparing the data")
         regenerate = partial(regenerator.rows_for_training, is_last=name == MAIN)
-        corpus, report = prepare_corpus(job, regenerate, lambda done: context.report(f"prepared {done:,} rows"))
+        corpus, report = prepare_corpus(
+            job, regenerate, lambda done: context.report(f"prepared {done:,} rows"), **reading
+        )
         reports.append(str(report) if name == MAIN else f"For {name}: {report}")
         say(reports[-1])
         folders[name], fingerprints[name] = corpus.folder, report.fingerprint

@@ -1,37 +1,36 @@
 """Runs a run's regeneration stage, and `draftline regenerate`, which writes the same rows to a separate file."""
 
-import fcntl
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from draftline.config import Config
 from draftline.config.load import as_argument
 from draftline.config.schema import plain_url
-from draftline.data.conversation import BadRow
-from draftline.data.generated import RECORD, GeneratedRow
-from draftline.data.mixing import choose_rows
+from draftline.data.conversation import Row
 from draftline.data.render import Renderer
-from draftline.data.sources import Located, Row, locate
+from draftline.data.rows import Selection
+from draftline.data.sources import Record, locate
 from draftline.errors import BadInput
 from draftline.extraction.vllm_engine import DEFAULT_TEXT_SEQUENCES
 from draftline.hidden_states.pool import Pool, retry
 from draftline.hidden_states.sources import StateSource
 from draftline.hidden_states.volume import Volume
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, temporary_context
-from draftline.regeneration.generators import NO_ROOM, ChatGenerator, TokenGenerator, TurnGenerator
+from draftline.regeneration.generators import ChatGenerator, TokenGenerator, TurnGenerator
 from draftline.regeneration.output import Output, generation_settings, has_settings
 from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration, check_bad_share
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import StageProgress
 from draftline.system import node
-from draftline.system.storage import make_folder, try_lock
+from draftline.system.storage import make_folder
 
 _API_CONCURRENCY = 128
 
@@ -52,21 +51,18 @@ class Regenerator:
         """If `draftline regenerate` has written rows into `run_folder`, they are used."""
         self._context, self._servers, self._run_folder = context, servers, run_folder
 
-    def rows_for_training(self, rows: Callable[[], Iterator[Row]], is_last: bool = False) -> Iterator[Row]:
+    def rows_for_training(self, rows: Iterable[Row], is_last: bool = False) -> Iterator[Row]:
         """Yields each row with the target's tokens. They are cached, so no other run asks for them again."""
         data = self._context.job.data
-        with self._cache() as store, self._spares() as spares:
-            work = Regeneration(rows, store, not data.deduplicate, spares, self._context.tick)
+        with ExitStack() as stack:
+            store, spares = self._open_cache(stack), self._open_spares(stack)
+            work = stack.enter_context(
+                closing(Regeneration(rows, store, not data.deduplicate, spares, self._context.tick))
+            )
             self.complete(work)
             if is_last:
                 self.hand_over()
-            for (origin, fields, columns), outcome in zip(rows(), work.outcomes, strict=True):
-                if not isinstance(outcome, BadRow):
-                    yield origin, GeneratedRow(fields, store.read(outcome)[RECORD]), columns
-                elif outcome.reason == NO_ROOM:
-                    yield origin, GeneratedRow(fields, None), columns
-                else:
-                    yield origin, outcome.at(origin), columns
+            yield from work.regenerated_rows()
 
     def complete(
         self, work: Regeneration, generator: TurnGenerator | None = None, concurrency: int | None = None
@@ -125,8 +121,7 @@ class Regenerator:
             for server in self._servers
         )
 
-    @contextmanager
-    def _cache(self) -> Iterator[RowStore]:
+    def _open_cache(self, stack: ExitStack) -> RowStore:
         job = self._context.job
         # A folder's weights and tokenizer can change under the same name.
         files = sorted(
@@ -134,20 +129,18 @@ class Regenerator:
         )
         key = hashlib.sha256(json.dumps([job.target.name, files, generation_settings(job)]).encode()).hexdigest()[:24]
         make_folder(folder := job.data.cache_dir / "regenerated", "data.cache_dir")
-        with (folder / f".{key}.lock").open("w") as lock:
-            while not try_lock(lock.fileno(), fcntl.LOCK_EX, seconds=0.5):
+        while True:
+            try:
+                stack.enter_context(FileLock(folder / f".{key}.lock", timeout=0.5))
+                return stack.enter_context(RowStore.open(folder / f"{key}.jsonl"))
+            except Timeout:
                 self._context.report("waiting for another run that is regenerating with the same settings")
-            with RowStore.open(folder / f"{key}.jsonl") as store:
-                yield store
 
-    @contextmanager
-    def _spares(self) -> Iterator[list[RowStore]]:
+    def _open_spares(self, stack: ExitStack) -> list[RowStore]:
         path = self._run_folder.regenerated if self._run_folder else None
         if path and has_settings(path, generation_settings(self._context.job)):
-            with RowStore.open(path, needs_tokens=True) as store:
-                yield [store]
-        else:
-            yield []
+            return [stack.enter_context(RowStore.open(path, needs_tokens=True))]
+        return []
 
 
 def regenerate(config: Config, options: Options) -> None:
@@ -164,11 +157,11 @@ def regenerate(config: Config, options: Options) -> None:
     with temporary_context(config if options.url else on_every_gpu(config), needs_server=not options.url) as context:
         job, data = context.job, context.job.data
         sources = [locate(source, data.cache_dir) for source in data.files]
-        chosen = choose_rows(data.files, [source.count() for source in sources], data.max_samples, job.run.seed)
-        with Output.open(out, generation_settings(job, options.model)) as output:
-            work = Regeneration(
-                lambda: chain.from_iterable(map(Located.rows, sources, chosen)), output.rows, True, [output.unused]
-            )
+        rows = map(Record.parse, Selection(sources, data.max_samples, job.run.seed).records())
+        with (
+            Output.open(out, generation_settings(job, options.model)) as output,
+            closing(Regeneration(rows, output.rows, keep_duplicates=True, spares=[output.unused])) as work,
+        ):
             regenerator = Regenerator(context, [context.source])
             if options.url:
                 regenerator.complete(

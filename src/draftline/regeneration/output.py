@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from draftline import migrations
 from draftline.data.conversation import BadRow
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration
-from draftline.system.storage import flush, make_folder, try_lock, write_atomically
+from draftline.system.storage import atomic, make_folder, remove_drafts, try_lock, write_atomically
 
 FORMAT = 2
-# Format 1 did not record these settings, and always had these values.
-_IN_FORMAT_1 = {"data.top_p": 1, "data.top_k": 0, "target.template_kwargs": {}}
 
 
 def generation_settings(job: Job, model: str | None = None) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def has_settings(path: Path, settings: dict[str, Any]) -> bool:
 def _changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
     """Returns the name of a setting that was different when this file was begun, if there is one."""
     try:
-        before = _IN_FORMAT_1 | json.loads(_sidecar(path, "settings").read_bytes())
+        before = migrations.regeneration_settings(json.loads(_sidecar(path, "settings").read_bytes()))
         is_later = before["format"] > FORMAT
     except OSError as error:
         raise BadInput(f"{path} exists, and regenerate did not write it. Choose another --out.") from error
@@ -138,11 +137,9 @@ def _whole_lines(rejects: IO[str]) -> list[dict[str, Any]]:
 
 
 def _rewrite(path: Path, lines: list[tuple[RowStore, int]]) -> None:
-    draft = _sidecar(path, "draft")
-    with draft.open("wb") as file:
+    remove_drafts(path)
+    with atomic(path) as draft, draft.open("wb") as file:
         file.writelines(store.line_at(offset) for store, offset in lines)
-    flush(draft)
-    draft.replace(path)
 
 
 def _sidecar(path: Path, kind: str) -> Path:

@@ -6,27 +6,26 @@ rows are regenerated.
 
 import hashlib
 import json
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
 from pydantic_core import from_json
 
-from draftline.data.conversation import BadRow, Conversation, Message
+from draftline import migrations
+from draftline.data.conversation import BadRow, Conversation
 from draftline.data.generated import RECORD, has_damaged_tokens
 
 
 class RowStore:
     def __init__(self, file: IO[bytes], needs_tokens: bool = False) -> None:
         """With `needs_tokens`, a row that holds only text counts as missing."""
-        self._file, self._needs_tokens = file, needs_tokens
+        self.path, self._file, self._needs_tokens = Path(file.name), file, needs_tokens
         self.offsets: dict[str, int] = {}  # the offset of each row's line, by the row's key
         self.lines: list[int] = []  # the offset of every line that is not blank, whether or not it holds a row
-        # These are the offsets of the rows with no key, by the hash of their opening turns.
-        self._without_key: defaultdict[str, deque[int]] = defaultdict(deque)
+        self._without_key = migrations.RowsWithoutKeys()
         self.refused: dict[str, str] = {}  # why each row that can't be regenerated was refused, by its key
         self.on_refusal: Callable[[str, BadRow], None] = lambda key, refusal: None
         self._index()
@@ -38,11 +37,9 @@ class RowStore:
             yield cls(file, needs_tokens)
 
     def find(self, key: str, conversation: Conversation) -> bool:
-        """Returns whether the row is here. Format 1 has no keys, so its rows are recognised by their opening turns."""
-        if key not in self.offsets and self._without_key:
-            matches = self._without_key[_opening_hash(conversation.messages)]
-            if matches:
-                self.offsets[key] = matches.popleft()
+        """Returns whether the row is here."""
+        if key not in self.offsets and (offset := self._without_key.take(conversation.messages)) is not None:
+            self.offsets[key] = offset
         return key in self.offsets
 
     def line_at(self, offset: int) -> bytes:
@@ -76,14 +73,13 @@ class RowStore:
     def _index_line(self, line: bytes, offset: int) -> bool:
         try:
             row = from_json(line)
-            if has_damaged_tokens(row.get(RECORD, {})):  # The row counts as missing, and so is regenerated.
-                return True
-            if self._needs_tokens and "documents" not in row.get(RECORD, {}):
-                return True
-            if key := row.get(RECORD, {}).get("key"):
+            record = row.get(RECORD, {})
+            if has_damaged_tokens(record) or (self._needs_tokens and "documents" not in record):
+                return True  # The row counts as missing, and so is regenerated.
+            if key := record.get("key"):
                 self.offsets.setdefault(key, offset)
-            elif "regenerated" in row:
-                self._without_key[_opening_hash(row["messages"])].append(offset)
+            else:
+                self._without_key.add(row, offset)
         except (ValueError, AttributeError, KeyError, TypeError):
             return False
         return True
@@ -101,11 +97,6 @@ def turn_keys(conversation: Conversation) -> list[str]:
         is_replaced = message["role"] == "assistant" and following["role"] != "tool" and message.get("weight") != 0
         so_far = _hash([so_far, None if is_replaced else message])
     return keys
-
-
-def _opening_hash(messages: Any) -> str:
-    opening: list[Message] = list(takewhile(lambda message: message["role"] != "assistant", messages))
-    return _hash([[message["role"], message["content"]] for message in opening])
 
 
 def _hash(value: Any) -> str:

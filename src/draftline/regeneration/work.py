@@ -1,14 +1,17 @@
 """Finds the rows that a store lacks, and asks the target to write them."""
 
+import pickle
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from draftline.data.conversation import BadRow
-from draftline.data.forms import read_row
-from draftline.data.generated import RECORD, count_generated
-from draftline.data.sources import Row
+import numpy as np
+
+from draftline.data.conversation import BadRow, Conversation, Document, Row
+from draftline.data.generated import RECORD, count_generated, recorded_documents
 from draftline.errors import BadInput
 from draftline.regeneration.generators import NO_ROOM, TurnGenerator
 from draftline.regeneration.rewriting import rewrite
@@ -22,26 +25,27 @@ class Regeneration:
 
     def __init__(
         self,
-        rows: Callable[[], Iterator[Row]],  # This is called once more if any row is missing.
+        rows: Iterable[Row],
         store: RowStore,
         keep_duplicates: bool,  # whether a repeated prompt gets a response of its own
         spares: Sequence[RowStore] = (),  # A row that one of these has is copied from there.
         tick: Callable[[], None] = lambda: None,
     ) -> None:
-        self._rows, self.store = rows, store
+        self.store = store
+        # The parsed rows wait on disk, because a million of them may not fit in memory.
+        self._parsed = tempfile.TemporaryFile(dir=store.path.parent)  # noqa: SIM115
         self.outcomes: list[str | BadRow] = []
         self.missing: dict[str, int] = {}  # the index of each missing row, by its key
         self.tokens_per_second: float | None = None
         repeats: Counter[str] = Counter()
         # For each key, this holds the number of earlier turns and the key of the longest row that continues it.
         longest: dict[str, tuple[int, str]] = {}
-        for index, (origin, fields, columns) in enumerate(rows()):
+        for index, conversation in enumerate(rows):
             if index % 4096 == 0:
                 tick()
-            try:
-                conversation = read_row(fields, origin, columns)
-            except BadRow as refusal:
-                self.outcomes.append(refusal.with_traceback(None))
+            pickle.dump(conversation, self._parsed)
+            if isinstance(conversation, BadRow):
+                self.outcomes.append(conversation)
                 continue
             *earlier, content = turn_keys(conversation)
             self.outcomes.append(key := f"{content}-{repeats[content]}")
@@ -51,7 +55,7 @@ class Regeneration:
             if store.find(key, conversation):
                 continue
             if key in store.refused:
-                self.outcomes[-1] = BadRow(store.refused[key].removesuffix("."), origin=origin)
+                self.outcomes[-1] = BadRow(store.refused[key].removesuffix("."), origin=conversation.origin)
             elif spare := next((spare for spare in spares if spare.find(key, conversation)), None):
                 store.add(key, spare.read(key))
             else:
@@ -68,14 +72,14 @@ class Regeneration:
         meter, refused = ProgressMeter(total - len(keys), total, "rows"), dict[str, BadRow]()
         bad = len(self.bad_rows)
 
-        def regenerate(numbered: tuple[int, Row]) -> tuple[str, dict[str, Any] | BadRow]:
-            index, (origin, fields, columns) = numbered
+        def regenerate(numbered: tuple[int, Conversation]) -> tuple[str, dict[str, Any] | BadRow]:
+            index, conversation = numbered
             try:
-                return keys[index], rewrite(read_row(fields, origin, columns), generator)
+                return keys[index], rewrite(conversation, generator)
             except BadRow as refusal:
                 return keys[index], refusal.with_traceback(None)
 
-        wanted = (numbered for numbered in enumerate(self._rows()) if numbered[0] in keys)
+        wanted = ((index, row) for index, row in enumerate(self._rows()) if index in keys)
         began, tokens = time.monotonic(), 0
         for key, result in as_completed(regenerate, wanted, concurrency, lambda: report(meter.read())):
             meter.done += 1
@@ -93,6 +97,23 @@ class Regeneration:
         ]
         self.missing = {}
         report(meter.read())
+
+    def regenerated_rows(self) -> Iterator[Row]:
+        """Yields each row with the documents that the target wrote for it."""
+        for row, outcome in zip(self._rows(), self.outcomes, strict=True):
+            if isinstance(outcome, str):
+                yield replace(row, documents=recorded_documents(self.store.read(outcome)[RECORD], row.origin))
+            elif outcome.reason == NO_ROOM:  # It is not a bad row, but has nothing to learn from.
+                yield replace(row, documents=[Document(np.zeros(0, int), np.zeros(0, bool))])
+            else:
+                yield outcome.at(row.origin)
+
+    def close(self) -> None:
+        self._parsed.close()
+
+    def _rows(self) -> Iterator[Any]:
+        self._parsed.seek(0)
+        return (pickle.load(self._parsed) for _ in self.outcomes)
 
     @property
     def refusals(self) -> list[BadRow]:
