@@ -14,7 +14,7 @@ from dataclasses import replace
 from draftline.config import load_config
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.jobs.traffic import crossing_seconds
-from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast
+from draftline.planning.hours import Costs, Setup, Workload, forecast
 from reference import DOCUMENTS, REFERENCE_CONFIG, SPEC, TOKENS
 
 GPUS, ROWS, PROMPT, RESPONSE = 8, 100_000, 300, 3000
@@ -56,8 +56,8 @@ def main() -> None:
             traffic=crossing_seconds(spec, given.bandwidth * 1e9),
             generated_token=1 / (GPUS * given.generation) if given.generation else 0,
         )
-        setup = Setup(server_gpus=2, workers=GPUS - 2, epochs=epochs, passes=passes, anchors_per_token=0.125)
-        for estimate in (forecast(costs, work, setup), best_split(costs, work, setup, gpus_per_server=1)):
+        splits = {n: forecast(costs, work, Setup(n, GPUS - n, epochs, passes, 0.125)) for n in range(1, GPUS)}
+        for estimate in (splits[2], min(splits.values(), key=lambda split: split.hours)):  # The config has 2 servers.
             print(
                 f"{name:12} {estimate.setup.server_gpus} + {estimate.setup.workers}  {estimate.hours:5.1f} modelled "
                 f"hours: {estimate.regeneration_hours:.1f} to regenerate, {estimate.stages['train']:.1f} to train. "

@@ -28,9 +28,9 @@ from draftline.data.render import Document
 from draftline.hidden_states.files import read_states, write_states
 from draftline.hidden_states.sources import ChildServer
 from draftline.jobs.job import Job
+from draftline.jobs.memory import trainer_bytes
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
-from draftline.launch.doctor.memory import trainer_bytes
 from draftline.launch.workers import worker_environment
 from draftline.runs.rates import WARM_UP_STEPS, measured_steps
 from draftline.system import machine

@@ -21,9 +21,9 @@ from draftline.config import load_config, parse_config
 from draftline.drafter.modules import build_drafter
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
-from draftline.jobs.layout import fit_to_gpus
+from draftline.jobs.layout import fit_to_gpus, text_layout
 from draftline.launch.admission import admit
-from draftline.launch.doctor import gpus, host, memory
+from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, traffic_finding
 from draftline.launch.doctor.run import doctor
 from draftline.system import machine
@@ -123,6 +123,12 @@ def test_a_small_holder_only_warns_and_a_check_can_be_passed_over(node, admitted
     assert "warn gpus           GPU 0 has 0.2 GiB in use" in capsys.readouterr().out
 
 
+def test_gpus_of_unknown_size_get_a_warning(admitted, monkeypatch, capsys):
+    monkeypatch.setattr(machine, "gpu_memory", lambda _: None)
+    doctor(*admitted(), verbose=False)
+    assert "warn gpu_memory     Not checked." in capsys.readouterr().out
+
+
 def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):
     job, placement = admitted("server.engine=transformers", "server.gpus=[0,1]", "server.tensor_parallel=null")
     doctor(job, placement, verbose=False)
@@ -159,7 +165,7 @@ def test_the_reference_job_suits_one_two_and_four_gpus(node, admitted, capsys, c
     assert ("raise handoff.quota" in capsys.readouterr().out) == take_turns
     flags = [flag for flag in vllm_engine.arguments(job) if flag.startswith("--gpu-memory")]
     assert flags == {(1, 96): ["--gpu-memory-utilization=0.92"], (1, 140): [ANY]}.get((count, gpu), [])
-    assert "--gpu-memory" not in str(vllm_engine.arguments(job.with_values(memory.text_layout(job))))
+    assert "--gpu-memory" not in str(vllm_engine.arguments(job.with_values(text_layout(job))))
 
 
 def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_refused(node, admitted):
@@ -177,7 +183,7 @@ def test_a_small_target_keeps_its_share_of_one_gpu_in_every_stage_if_its_cache_i
     node.gpus, server = 1, {"engine": "vllm", "extra_args": ["--kv-cache-memory-bytes=4G"]}
     job, _ = admit(parse_config(small_config(tmp_path, dense, run={"device": "cuda"}, server=server)), "own")
     assert not job.server.take_turns
-    for stage in (job, job.with_values(memory.text_layout(job))):
+    for stage in (job, job.with_values(text_layout(job))):
         assert "--gpu-memory-utilization=0.4" in vllm_engine.arguments(stage)
 
 

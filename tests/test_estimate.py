@@ -13,7 +13,6 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.errors import BadInput
 from draftline.planning.cards import CARDS, find_card
-from draftline.planning.modelled import CostModel
 from draftline.planning.plan import plan
 from draftline.train.plan import DataPlan
 
@@ -44,13 +43,14 @@ def test_the_reference_job_gets_a_split_stages_a_cost_and_its_basis(planned, tmp
     assert result["stages"]["regenerate"] > 0 == result["stages"]["compare"]
     assert result["tokens"] == 100_000 * 3300 * 0.99
     assert all(words in str(estimate) for words in ("Measured:", "Modelled:", "A row has 3,300 tokens", "15 GB/s"))
+    assert "  make train SERVER_GPUS=0,1 TRAINER_GPUS=2,3,4,5,6,7\n" in str(estimate)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize(("flags", "states"), [("[]", 12_400), ("[--quantization=fp8]", 18_500)])
 def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planned, flags, states):
     estimate = planned("H200", 8, f"server.extra_args={flags}", "train.optimizer=adamw")
-    costs = CostModel(estimate.best.job, estimate.card, 15e9).costs(estimate.work, 8, shared=False)
+    costs = estimate.best.costs
     assert 1 / costs.served_token == pytest.approx(states, rel=0.005)
     # Five passes take the measured 2.455 s. The first also computes the labels, in the bare step's ratio.
     mean_seconds = 2.455 * (5 + 174 / 156) / 6
@@ -86,17 +86,20 @@ def test_fewer_or_smaller_gpus_take_turns_split_the_target_or_do_not_fit(planned
     assert "does not fit" in str(too_small) and "The server needs about" in str(too_small)
 
 
+def test_the_make_line_overrides_what_the_config_says_of_another_node(planned):
+    assert "TRAINER_GPUS=0 SET=server.take_turns=true\n" in str(planned("RTX PRO 6000", 1))
+    assert "TRAINER_GPUS=1 SET=train.workers=1\n" in str(planned("RTX PRO 6000", 2, "train.workers=6"))
+
+
 def test_an_fp8_target_and_fewer_active_weights_are_faster(planned):
     estimate = planned("H100", 8)
     job = estimate.best.job
     jobs = [
         job,
         job.with_values({"server.extra_args": ("--quantization=fp8",)}),
-        replace(job, target=replace(job.target, active_parameters=3 * 10**9)),
+        job.model_copy(update={"target": replace(job.target, active_parameters=3 * 10**9)}),
     ]
-    bf16, fp8, sparse = (
-        CostModel(one, estimate.card, 1e11).costs(estimate.work, 8, False).served_token for one in jobs
-    )
+    bf16, fp8, sparse = (estimate.node.costs(one, estimate.work, False).served_token for one in jobs)
     assert bf16 / 2 < fp8 < bf16 and sparse < fp8
 
 

@@ -40,8 +40,8 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
+from draftline.jobs.memory import trainer_bytes
 from draftline.launch.admission import admit
-from draftline.launch.doctor.memory import trainer_bytes
 from draftline.runs.drafters import read_spec
 from draftline.system.machine import free_port
 from draftline.target.config import read_target

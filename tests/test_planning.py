@@ -18,10 +18,14 @@ from draftline.drafter.pack import Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.errors import BadInput
-from draftline.planning.hours import Costs, Setup, Workload, best_split, forecast, use_idle_time, with_replay
+from draftline.jobs.memory import trainer_bytes
+from draftline.planning.hours import Costs, Setup, Workload, forecast, with_replay
 from draftline.planning.measured import Measured
+from draftline.planning.node import Node
 from draftline.planning.plan import plan
+from draftline.planning.search import as_configured, search
 from draftline.runs.rates import WARM_UP_STEPS, Rates
+from draftline.system import machine
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 from draftline.train.plan import DataPlan
@@ -54,13 +58,20 @@ def test_the_slower_side_sets_the_hours_unless_they_share_a_device():
     assert forecast(costs, WORK, replace(SETUP, epochs=6, passes=1)).hours == pytest.approx(6 * serving)
 
 
-@given(COSTS, st.sampled_from([1, 2]))
-def test_advice_never_takes_longer_nor_trains_less(costs, gpus_per_server):
-    configured = forecast(costs, WORK, setup := replace(SETUP, epochs=3, passes=1))
-    split = best_split(costs, WORK, with_replay(setup), gpus_per_server)
-    best = use_idle_time(costs, WORK, split)
-    assert best.hours == pytest.approx(split.hours)
-    assert split.hours <= configured.hours
+@given(costs=COSTS, gpus_per_server=st.sampled_from([1, 2]))
+def test_advice_never_takes_longer_nor_trains_less(dense, costs, gpus_per_server):
+    sections = {
+        "run": {"device": "cuda"},
+        "server": {"engine": "vllm", "replicas": 2 // gpus_per_server, "tensor_parallel": gpus_per_server},
+        "train": {"workers": 6, "epochs": 3, "passes": 1},
+    }
+    config, job = small_request(dense, dense, **sections), small_job(dense, dense, **sections)
+    node = Node("a node", {}, None, lambda *_: costs, {}, {}, run=job.settings)
+    configured, best = as_configured(node, job, WORK).forecast, search(node, config, job, WORK)[1].forecast
+    setups = (Setup(servers, 8 - servers, 1, 3, 0.125) for servers in range(gpus_per_server, 8, gpus_per_server))
+    fastest = min(forecast(costs, WORK, setup).hours for setup in setups)
+    assert best.hours == pytest.approx(fastest)
+    assert fastest <= configured.hours
     assert best.setup.server_gpus + best.setup.workers == 8
     assert best.setup.server_gpus % gpus_per_server == 0
     assert best.steps >= configured.steps
@@ -85,7 +96,7 @@ def write_run(job, steps, shared=False, **more):
         seconds = computing + 0.1 + 0.1 * busy
         serving, served = serving + busy * (seconds if shared else 0.6), served + 600 * busy
         line = {"seconds": seconds, "waited": 0.1 * busy, "computing": computing, "flops": 1e9, "tokens": 600}
-        folder.metrics.append(step=step, loss=1, served_tokens=served, serving_seconds=serving, **line, **more)
+        folder.metrics.append(step=step, loss=1, served_tokens=served, serving_seconds=serving, **line | more)
     return folder
 
 
@@ -128,12 +139,12 @@ def test_a_plan_counts_the_job_s_own_steps_from_the_newest_run_of_its_target(tmp
     config = small_request(tmp_path, dense, data={"max_samples": None}, train={"passes": 6})
     job = small_job(tmp_path, dense, data={"max_samples": None}, train={"passes": 6})
     advice = plan(config, None)
-    assert advice.measured.folder == folder
-    assert advice.configured.steps == pytest.approx(
+    assert advice.as_json()["measured"] == {"run": str(folder.path), "steps": 12}
+    assert advice.configured.forecast.steps == pytest.approx(
         DataPlan(job, prepare_corpus(job, None, lambda _: None)[0]).steps, rel=0.03
     )
     assert "No other split" in str(advice)
-    assert json.loads(json.dumps(advice.as_json()))["hours"] == advice.configured.hours
+    assert json.loads(json.dumps(advice.as_json()))["hours"] == advice.configured.forecast.hours
 
 
 def test_on_a_node_the_advice_is_settings_that_resolve_and_missing_data_is_said(tmp_path, dense):
@@ -145,12 +156,39 @@ def test_on_a_node_the_advice_is_settings_that_resolve_and_missing_data_is_said(
     folder = write_run(small_job(tmp_path, dense, **node), 20)
     node["train"] |= {"epochs": 6, "passes": 1}
     advice = plan(parse_config(small_config(tmp_path, dense, data={"files": ["absent.jsonl"]}, **node)), folder.path)
-    servers = advice.best.setup.server_gpus
-    assert advice.best.hours < advice.configured.hours
+    servers = advice.best.forecast.setup.server_gpus
+    assert advice.best.forecast.hours < advice.configured.forecast.hours
     assert "for a billion tokens" in str(advice)
     assert f"SERVER_GPUS={','.join('45012367'[:servers])} " in str(advice)
-    assert (advice.settings["server.replicas"], advice.settings["train.passes"]) == (servers, 6)
-    assert advice.settings["train.workers"] == 8 - servers
+    assert (advice.best.settings["server.replicas"], advice.best.settings["train.passes"]) == (servers, 6)
+    assert advice.best.settings["train.workers"] == 8 - servers
+
+
+@pytest.mark.parametrize(("fitting_workers", "best"), [(1, "7 + 1"), (4, "4 + 4"), (7, "2 + 6")])
+def test_a_slow_server_gets_only_the_gpus_that_the_trainer_can_spare(
+    tmp_path, dense, monkeypatch, fitting_workers, best
+):
+    node = {
+        "run": {"device": "cuda"},
+        "drafter": {"ffn_size": 2**20},  # It needs more memory than the server.
+        "server": {"engine": "vllm", "replicas": 2},
+        "train": {"workers": 6, "passes": 1, "batch_tokens": 32768},
+    }
+    job = small_job(tmp_path, dense, **node)
+    folder = write_run(job, 20, flops=1e15)
+    monkeypatch.setattr(
+        machine, "gpu_memory", lambda _: trainer_bytes(job.with_values({"train.workers": fitting_workers}))
+    )
+    advice = plan(small_request(tmp_path, dense, **node), folder.path)
+    assert (advice.best.name, advice.as_json()["fits"]) == (best, fitting_workers < 7)
+
+
+def test_both_kinds_of_plan_have_the_same_keys(tmp_path, dense):
+    config, folder = small_request(tmp_path, dense), write_run(small_job(tmp_path, dense), 20, shared=True)
+    measured, modelled = plan(config, folder.path).as_json(), plan(config, gpu="H100", gpus=2).as_json()
+    assert list(measured) == list(modelled)
+    assert list(measured["best"]) == list(modelled["best"])
+    assert (measured["gpu"], measured["fits"], modelled["configured"]) == (None, None, None)
 
 
 @pytest.mark.parametrize("batch_tokens", [50, 600, 10_000])

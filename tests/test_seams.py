@@ -26,7 +26,7 @@ from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.hidden_states import sources
-from draftline.launch.doctor.memory import trainer_bytes
+from draftline.jobs.memory import trainer_bytes
 from draftline.launch.summary import serve_command
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
 from draftline.runs.drafters import read_spec

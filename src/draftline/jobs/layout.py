@@ -1,12 +1,14 @@
 """Fits a job to its GPUs' memory: how many servers there are, and how the two services share a GPU."""
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from typing import Any
 
 from draftline.jobs import memory
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import kv_bytes
 from draftline.jobs.placement import Placement
+from draftline.system import machine
 
 _USUAL_SHARE = 0.4  # vLLM's part of a shared GPU, if the target is small
 _MOST_PERCENT = 92  # vLLM's own default
@@ -27,18 +29,28 @@ def fit_to_gpus(job: Job, fixed: Set[str], placement: Placement) -> Job:
     return job
 
 
-def smallest_server(job: Job, gpu_bytes: int) -> int:
-    """Returns the fewest GPUs that hold one server, among the divisors of the job's own `server.tensor_parallel`.
+def smallest_server(job: Job, gpu_bytes: int | None, sizes: Sequence[int] = ()) -> int:
+    """Returns the first of these numbers of GPUs that holds one server, or else the last.
 
-    Several small servers are faster than a large one, because they spend no time on all-reduces.
+    They default to the divisors of `server.tensor_parallel`. Several small servers are faster than a large one, because
+    they spend no time on all-reduces.
     """
     most = job.server.tensor_parallel
-    return next((size for size in range(1, most) if most % size == 0 and server_fits(job, size, gpu_bytes)), most)
+    *smaller, largest = sizes or [size for size in range(1, most + 1) if most % size == 0]
+    for size in filter(job.target.splits_over, smaller):
+        sized = job.with_values({"server.tensor_parallel": size})
+        if gpu_bytes and memory.server_needs(sized) <= gpu_bytes * memory.server_share(sized):
+            return size
+    return largest
 
 
-def server_fits(job: Job, size: int, gpu_bytes: int) -> bool:
-    job = job.with_values({"server.tensor_parallel": size})
-    return job.target.splits_over(size) and memory.server_needs(job) <= gpu_bytes * memory.server_share(job)
+def text_layout(job: Job) -> dict[str, Any]:
+    """Returns the overrides for a server that only generates text: its GPUs, and how many sequences it runs at once."""
+    gpu_bytes = machine.gpu_memory(machine.visible_gpus()) if job.run.device == "cuda" else None
+    size, sequences = smallest_server(job, gpu_bytes), job.server.text_sequences
+    if gpu_bytes and not sequences and job.server.engine == "vllm":
+        sequences = memory.text_sequences(job.with_values({"server.tensor_parallel": size}), gpu_bytes)
+    return {"server.text_only": True, "server.tensor_parallel": size, "server.text_sequences": sequences}
 
 
 def _share(job: Job, gpu_bytes: int | None, may_take_turns: bool) -> Job:

@@ -42,7 +42,7 @@ class Placement:
         """A container sees only its own service's GPUs, numbered from 0."""
         gpus = _usable(config)
         shared = bool(gpus and {*(config.server.gpus or ())} & {*(config.train.gpus or ())})
-        return cls(gpus, gpus, shared, machine.gpu_memory(gpus) if gpus else None)
+        return cls(gpus, gpus, shared, machine.gpu_memory(gpus))
 
 
 def environment(gpus: tuple[str, ...]) -> dict[str, str]:

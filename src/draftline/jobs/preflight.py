@@ -8,13 +8,12 @@ from pydantic import ByteSize
 from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.jobs.defaults import unfit_for_fp8
+from draftline.jobs.finding import Finding
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.system import machine
 from draftline.target.config import Target
 from draftline.target.files import tensor_names
-
-ANOTHER_PORT = "Choose another server.port."
 
 
 def require(extra: str, *packages: str) -> None:
@@ -74,19 +73,19 @@ def check_engine(job: Job) -> None:
 
 
 def check_port(job: Job) -> None:
-    if obstacle := port_obstacle(job):
-        raise BadInput(f"{obstacle} {ANOTHER_PORT}")
+    if (finding := port_finding(job)).is_failure:
+        raise BadInput(str(finding))
 
 
-def port_obstacle(job: Job) -> str | None:
-    server = job.server
-    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+def port_finding(job: Job) -> Finding:
+    host = job.server.host
     for port in job.ports:
         try:
-            socket.create_server((server.host, port), family=family).close()
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
         except (OSError, OverflowError) as error:
-            return f"The server can't listen on {server.host}:{port}: {getattr(error, 'strerror', error)}."
-    return None
+            reason = getattr(error, "strerror", error)
+            return Finding(f"The server can't listen on {host}:{port}: {reason}.", "Choose another server.port.")
+    return Finding(f"The server can listen on {host}:{job.server.port}.")
 
 
 def check_trainer(job: Job) -> None:

@@ -21,10 +21,10 @@ from draftline.hidden_states.volume import Volume
 from draftline.jobs import preflight
 from draftline.jobs.defaults import volume_dir
 from draftline.jobs.job import Job
+from draftline.jobs.layout import text_layout
 from draftline.jobs.placement import Placement, environment
 from draftline.jobs.resolve import resolve
 from draftline.launch.display import Display
-from draftline.launch.doctor.memory import text_layout
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Stage, State
 from draftline.system import machine, node

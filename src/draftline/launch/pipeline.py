@@ -7,12 +7,12 @@ from draftline.data.printable import printable
 from draftline.evaluation.verdict import Verdict
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
 from draftline.jobs.job import Job
+from draftline.jobs.layout import text_layout
 from draftline.jobs.placement import Placement
 from draftline.jobs.warm_start import is_local_start
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, open_context, temporary_context
 from draftline.launch.divergence import recovering_from_divergence
-from draftline.launch.doctor.memory import text_layout
 from draftline.launch.finish import best_step, compare_with_start, export_best
 from draftline.launch.prepare import PreparedData, prepare_data
 from draftline.launch.regenerate import Regenerator

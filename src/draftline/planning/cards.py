@@ -42,7 +42,7 @@ CARDS = (
 
 def find_card(name: str) -> Card:
     """Finds a card by its name in any spelling, such as `h100-pcie`, or by the longer name that nvidia-smi gives."""
-    given = _letters(name)
+    given = re.sub(r"[^a-z0-9]", "", name.lower())
 
     def words(card: Card) -> list[str]:
         return card.name.lower().removeprefix("rtx ").split()
@@ -51,7 +51,3 @@ def find_card(name: str) -> Card:
     if not matches or "gh200" in given or "gb200" in given:
         raise BadInput(f"`{name}` is not a known GPU. Choose from: {', '.join(card.name for card in CARDS)}.")
     return max(matches, key=lambda card: (len(words(card)), -card.gib))
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())

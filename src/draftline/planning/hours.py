@@ -1,4 +1,4 @@
-"""Models how long a job takes, and searches for better settings. This module does only arithmetic."""
+"""Models how long a job takes, and which passes and anchors use that time best. This module does only arithmetic."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ class Costs:
     startup: float = 0
     shared: bool = False  # whether the server and the trainer take turns on one device
     generated_token: float = 0  # while all GPUs regenerate
-    generation_startup: float = 0
+    generation_startup: float = 0  # 0 if the job does not regenerate
     traffic: float = 0  # for all the weights to cross one link. No traffic overlaps with computing.
     optimizer: float = 0  # a step of the optimizer, which the workers divide
     checked_token: float = 0  # Worker 0 checks every new token's states, however many servers there are.
@@ -83,9 +83,7 @@ def forecast(costs: Costs, work: Workload, setup: Setup) -> Forecast:
     validation = work.held_out_tokens * work.supervised * costs.validated_anchor / setup.workers
     pauses = (steps // work.validate_every + 1) * validation + (steps // work.checkpoint_every + 1) * costs.checkpoint
     busy = training + serving if costs.shared else max(training, serving)
-    regeneration = work.generated_tokens * costs.generated_token + costs.generation_startup * bool(
-        work.generated_tokens
-    )
+    regeneration = costs.generation_startup + work.generated_tokens * costs.generated_token
     seconds = regeneration + costs.startup + busy + pauses + costs.comparison
     return Forecast(
         setup,
@@ -104,14 +102,6 @@ def turn_seconds_per_token(job: Job, work: Workload, seconds_a_turn: float) -> f
         return 0
     room = job.handoff.quota / job.held_bytes_per_token - job.train.window_tokens - work.held_out_tokens
     return seconds_a_turn / max(room, work.tokens_per_step / job.train.passes)
-
-
-def best_split(costs: Costs, work: Workload, setup: Setup, gpus_per_server: int, fewest_workers: int = 1) -> Forecast:
-    """Returns the forecast for the split of the same GPUs between server and trainer that finishes soonest."""
-    gpus = setup.server_gpus + setup.workers
-    sizes = {setup.server_gpus, *range(gpus_per_server, gpus - fewest_workers + 1, gpus_per_server)}
-    forecasts = [forecast(costs, work, replace(setup, server_gpus=n, workers=gpus - n)) for n in sorted(sizes)]
-    return min(forecasts, key=lambda candidate: candidate.hours)
 
 
 def with_replay(setup: Setup) -> Setup:

@@ -1,24 +1,24 @@
 """Finds a run to plan from, and computes its costs from its metrics."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from draftline.config import Config
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
+from draftline.jobs.job import Job
 from draftline.jobs.traffic import crossings
-from draftline.planning.hours import Costs
+from draftline.planning.hours import Costs, Workload, turn_seconds_per_token
+from draftline.planning.node import Node
 from draftline.runs.folder import RunFolder
-from draftline.runs.rates import WARM_UP_STEPS, measured_steps
+from draftline.runs.rates import WARM_UP_STEPS, Rates, measured_steps
 from draftline.runs.settings import Settings
+from draftline.system import machine
 
 FEWEST_STEPS = 10
 _ADVICE = "`make test-run` takes enough steps, and so does any run with train.min_steps=24."
-_WITHOUT_A_RUN = "Or plan with no run: give --gpu NAME --gpus N."
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,22 @@ class Measured:
     @classmethod
     def find(cls, config: Config) -> Self:
         """Uses the job's own run if it has enough steps, or else the newest run under runs/ with the same target."""
-        job_folder, model = RunFolder(config.run_dir), config.target_name
-        errors = []
-        for folder in (job_folder, *RunFolder.newest_first()):
-            with suppress(BadInput):
-                if folder.read_settings().target.model == model:
-                    try:
-                        return cls.of(folder)
-                    except BadInput as error:
-                        errors.append(error)
-        raise next(
-            iter(errors), BadInput(f"No run of {model} has measured this machine yet. {_ADVICE} {_WITHOUT_A_RUN}")
+        model, refusal = config.target_name, None
+        for folder in (RunFolder(config.run_dir), *RunFolder.newest_first()):
+            if _target_of(folder) == model:
+                try:
+                    return cls.of(folder)
+                except BadInput as error:
+                    refusal = refusal or error
+        raise refusal or BadInput(
+            f"No run of {model} has measured this machine yet. {_ADVICE} Or plan with no run: give --gpu NAME --gpus N."
         )
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
         settings, status, lines = folder.read_settings(), folder.observe(), measured_steps(folder)
-        seconds, waited, computing, flops, serving = _columns(lines, "seconds waited computing flops serving_seconds")
+        keys = ("seconds", "waited", "computing", "flops", "serving_seconds")
+        seconds, waited, computing, flops, serving = (np.array([line[key] for line in lines], float) for key in keys)
         serving = np.diff(serving, prepend=0)  # the server's time during each step
         # A server on the same device slows the trainer down, so only steps in which it was idle are used.
         steady = (np.arange(len(lines)) >= WARM_UP_STEPS) & ((serving == 0) | (not status.shared_device))
@@ -59,15 +58,14 @@ class Measured:
             )
         flop = computing[steady].sum() / flops[steady].sum()
         step = max(0, (seconds - waited - computing)[steady].mean())
-        # A run of release 0.1.0 did not time its updates apart.
         updating = min(step, np.array([line.get("updating") or 0 for line in lines])[steady].mean())
         busy = serving.sum()
         if status.shared_device and not settings.server.take_turns:
             # Part of the time counted for the server was really used by the trainer.
             busy = max(busy / 4, busy - ((step + flop * flops) * np.minimum(1, serving / seconds)).sum())
-        workers = settings.train.workers
+        workers, server_gpus = settings.train.workers, choose_source(settings).size(settings.server)
         costs = Costs(
-            served_token=float(busy / lines[-1]["served_tokens"]) * server_gpus(settings),
+            served_token=float(busy / lines[-1]["served_tokens"]) * server_gpus,
             flop=float(flop) * workers,
             step=float(step - updating),
             validated_anchor=workers / status.validation_rate if status.validation_rate else 0,
@@ -81,11 +79,38 @@ class Measured:
         )
         return cls(folder, settings, costs, int(steady.sum()))
 
+    def node(self, config: Config) -> Node:
+        run, path = self.settings, self.folder.path
+        if run.target.model != config.target_name:
+            raise BadInput(f"{path} is a run of {run.target.model}, and says nothing of {config.target.model}.")
+        keys = ["run.device", "server.engine", "server.take_turns"]
+        if not (config.server.gpus or config.server.replicas or config.server.tensor_parallel):
+            keys += ["server.replicas", "server.tensor_parallel"]
+        settings = {key: run.values()[key] for key in keys}
+        settings["train.workers"] = len(config.train.gpus or ()) or run.train.workers
+        modelled = [f"The hours, from {self.steps} of that run's steps. They leave out preparing the data."]
+        if config.data.regenerate and self.costs.generated_token:
+            modelled.append("Regeneration. It takes less time if that run's rows did not fill the GPUs.")
+        elif config.data.regenerate:
+            modelled.append("The hours leave out regeneration, because that run took its responses from the cache.")
+        return Node(
+            name=f"the machine that ran {path}",
+            settings=settings | config.given(),
+            gpu_bytes=machine.gpu_memory(machine.visible_gpus()) if run.run.device == "cuda" else None,
+            costs=self._costs_of,
+            basis={"measured": [f"In {path}, {Rates.of(self.folder)}."], "modelled": modelled, "assumed": []},
+            details={"gpu": None, "measured": {"run": str(path), "steps": self.steps}},
+            run=run,
+            shared=self.costs.shared,
+        )
 
-def server_gpus(settings: Settings) -> int:
-    """Returns the number of the server's GPUs. A remote server counts as one GPU, and so do offline states."""
-    return choose_source(settings).size(settings.server)
+    def _costs_of(self, job: Job, work: Workload, _shared: bool) -> Costs:
+        seconds_a_turn = self.costs.startup + self.costs.checkpoint
+        return replace(self.costs, turn_token=turn_seconds_per_token(job, work, seconds_a_turn))
 
 
-def _columns(lines: Sequence[dict[str, Any]], keys: str) -> list[np.ndarray]:
-    return [np.array([line[key] for line in lines], float) for key in keys.split()]
+def _target_of(folder: RunFolder) -> str | None:
+    try:
+        return folder.read_settings().target.model
+    except BadInput:  # It holds no run yet, or a damaged one.
+        return None

@@ -5,13 +5,20 @@ Products scale with the card's TFLOP/s, and everything else with its memory band
 
 from dataclasses import dataclass
 
-from draftline.drafter.spec import DrafterSpec
+from draftline.config import Config
+from draftline.errors import BadInput
+from draftline.hidden_states.sources import choose_source
 from draftline.jobs import memory
+from draftline.jobs.defaults import LARGEST_DEFAULT_QUOTA
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import recurrent_state_bytes
 from draftline.jobs.traffic import crossing_seconds
 from draftline.planning.cards import Card, find_card
 from draftline.planning.hours import Costs, Workload, turn_seconds_per_token
+from draftline.planning.node import Node
+
+_MOST_GPUS = 16  # The model has no network between nodes.
+_LAYOUT_KEYS = ("server.gpus", "server.replicas", "server.tensor_parallel", "train.gpus", "train.workers")
 
 # These were measured on one H200, for Qwen3.6-27B's shape and its drafter. docs/performance.md has the benchmarks.
 _H200 = find_card("H200")
@@ -29,20 +36,49 @@ _DECODE_BANDWIDTH_SHARE = 0.7
 _DISK_BYTES_A_SECOND = 1e9
 _START_SECONDS = 240  # for the server's and the workers' imports and compilation
 
-MEASURED = (
+_MEASURED = (
     f"On one H200, for Qwen3.6-27B's shape: {_STATES_A_SECOND['bf16']:,} states a second from vLLM in bf16 and "
     f"{_STATES_A_SECOND['fp8']:,} in FP8, training at {_TRAINING_FLOPS['bf16'] / 1e12:.0f} useful TFLOP/s in bf16 and "
     f"{_TRAINING_FLOPS['fp8'] / 1e12:.0f} in FP8, and the optimizer."
 )
-MODELLED = (
+_MODELLED = (
     "The hours and the memory. The rates are scaled to this job by its FLOPs, and to this card by its data sheet.",
     "The traffic between workers, from its counted bytes. None of it overlaps with computing.",
 )
-MODELLED_GENERATION = "The rate of regeneration, from the card's memory bandwidth. It has not been held to a real run."
-ASSUMED = (
+_MODELLED_GENERATION = "The rate of regeneration, from the card's memory bandwidth. It has not been held to a real run."
+_ASSUMED = (
     f"A start takes {_START_SECONDS // 60} minutes besides loading, and the disk moves "
     f"{_DISK_BYTES_A_SECOND / 1e9:g} GB/s. Downloads and tokenising are left out."
 )
+
+
+def modelled_node(config: Config, gpu: str, gpus: int, bandwidth: float | None) -> Node:
+    card = find_card(gpu)
+    if not 1 <= gpus <= _MOST_GPUS:
+        raise BadInput(f"--gpus is {gpus}. Give the number of GPUs in one node, from 1 to {_MOST_GPUS}.")
+    if not choose_source(config).is_local:
+        raise BadInput("--gpu plans a run that has its own server. Set server.urls and handoff.offline to null.")
+    link = bandwidth or card.link_gb_per_second
+    assumed_link = f"Each link between GPUs carries {link:g} GB/s. Give --bandwidth if you know."
+    return Node(
+        name=f"{gpus} {card.name} GPU{'s' * (gpus > 1)}",
+        settings={
+            "run.device": "cuda",
+            "server.engine": config.server.engine or "vllm",
+            "handoff.quota": config.handoff.quota or LARGEST_DEFAULT_QUOTA,
+            "train.fp8": config.train.fp8 if card.fp8_tflops else False,
+            **dict.fromkeys(_LAYOUT_KEYS),
+        },
+        gpu_bytes=card.memory_bytes,
+        costs=lambda job, work, shared: CostModel(job, card, link * 1e9).costs(work, gpus, shared),
+        basis={
+            "measured": [_MEASURED],
+            "modelled": [*_MODELLED, _MODELLED_GENERATION] if config.data.regenerate else [*_MODELLED],
+            "assumed": [assumed_link, _ASSUMED] if gpus > 1 and not bandwidth else [_ASSUMED],
+        },
+        details={"gpu": card.name},
+        gpus=gpus,
+    )
 
 
 @dataclass(frozen=True)
@@ -56,8 +92,9 @@ class CostModel:
         served_token = self._served_token()
         validated_anchor = spec.flops(1, 1) * self._flop_seconds("bf16") / 2  # There is no backward pass.
         compared_token = 2 * work.supervised * validated_anchor + served_token / job.server.tensor_parallel
-        loading = _START_SECONDS + memory.weight_bytes(self.job) * job.server.tensor_parallel / _DISK_BYTES_A_SECOND
+        loading = _START_SECONDS + memory.weight_bytes(job) * job.server.tensor_parallel / _DISK_BYTES_A_SECOND
         checkpoint = spec.parameters * job.train.optimizer_spec.checkpoint_bytes / _DISK_BYTES_A_SECOND
+        compared = min(job.data.comparison_tokens, work.tokens * job.data.validation_share) if job.drafter.init else 0
         generating_servers = gpus // job.server.tensor_parallel
         return Costs(
             served_token=served_token,
@@ -68,14 +105,12 @@ class CostModel:
             startup=loading,
             shared=shared,
             generated_token=self._generated_token(work) / generating_servers if work.generated_tokens else 0,
-            generation_startup=loading,
+            generation_startup=loading if work.generated_tokens else 0,
             traffic=crossing_seconds(spec, self.bandwidth),
-            optimizer=self._optimizer_seconds(spec),
-            checked_token=self.job.bytes_per_token / _READ_BYTES_A_SECOND,
-            turn_token=turn_seconds_per_token(self.job, work, loading + 2 * checkpoint),
-            comparison=min(job.data.comparison_tokens, work.tokens * job.data.validation_share) * compared_token
-            if job.drafter.init
-            else 0,
+            optimizer=self._optimizer_seconds(),
+            checked_token=job.bytes_per_token / _READ_BYTES_A_SECOND,
+            turn_token=turn_seconds_per_token(job, work, loading + 2 * checkpoint),
+            comparison=compared * compared_token,
         )
 
     def _served_token(self) -> float:
@@ -109,7 +144,8 @@ class CostModel:
         target, size = self.job.target, self.job.server.tensor_parallel
         return 2 * target.layers * (2 * target.hidden_size) * 2 * (size - 1) / size / self.bandwidth
 
-    def _optimizer_seconds(self, spec: DrafterSpec) -> float:
+    def _optimizer_seconds(self) -> float:
+        spec = self.job.spec
         seconds = _OPTIMIZER_SECONDS * spec.parameters / _DRAFTER_PARAMETERS * self._memory_slowdown
         if self.job.train.optimizer == "muon":  # Its iteration takes about 25 products by the width.
             seconds += 25 * spec.hidden_size * spec.parameters / _PRODUCT_FLOPS["bf16"] * self._compute_slowdown("bf16")

@@ -1,8 +1,6 @@
-"""Estimates the size of a job from a sample of its data."""
+"""Estimates the size of a job, from a sample of its data if there is one."""
 
-import math
-from dataclasses import replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,95 +12,97 @@ from draftline.drafter.anchors import all_anchors
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.planning.hours import Workload
-from draftline.runs.settings import DataSettings
+from draftline.runs.settings import DataSettings, Settings
 
-SAMPLE_ROWS = 1000
-STAND_IN_TOKENS = 1e9  # the size that is assumed for data that isn't available yet
-# With no run to learn from, a row is assumed to have these lengths.
+_SAMPLE_ROWS = 1000
+_STAND_IN_TOKENS = 1e9  # the size that is assumed for data that isn't available yet
+# With no sample to learn from, a row is assumed to have these lengths.
 _PROMPT_TOKENS, _RESPONSE_TOKENS, _THINKING_RESPONSE_TOKENS = 300, 700, 3000
 
 
-def estimate_workload(job: Job, measured: Job) -> Workload:
-    """Estimates the tokens, documents and anchors of a job.
+class _Documents(NamedTuple):
+    """What a job's documents are like, on average."""
 
-    If the job's data is not available, or the target has not generated it yet, the measured run's documents are used
-    instead.
+    length: float
+    tokens_a_row: float  # A row may give no document, or several.
+    supervised: float  # the share of tokens that can be anchors
+    response: float  # the share of tokens that the target writes, if it regenerates them
+    tokens_per_step: float
+
+
+def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) -> tuple[Workload, list[str]]:
+    """Returns the size of a job, and sentences that say what has been assumed for lack of data.
+
+    If the job's data is not here, or the target has not generated it yet, the measured run's documents stand in for it.
     """
-    data, train = job.data, job.train
-    rows = _count_rows(data)
-    if rows is None or (data.regenerate and measured.data.regenerate):
-        sampled = measured
+    data, train, assumed = job.data, job.train, []
+    rows = _count_rows(data) if is_here(data) else None
+    if run and (rows is None or (data.regenerate and run.data.regenerate)):
+        documents = _sample(Job(settings=run, target=job.target), train.batch_tokens)
+    elif rows is not None and (run or not (data.regenerate or row_tokens)):
+        limit = _SAMPLE_ROWS if rows > _SAMPLE_ROWS else data.max_samples
+        documents = _sample(job.with_values({"data.max_samples": limit}), train.batch_tokens)
     else:
-        limit = SAMPLE_ROWS if rows > SAMPLE_ROWS else data.max_samples
-        sampled = job.with_values({"data.max_samples": limit})
-    corpus, report = prepare_corpus(sampled, _no_responses, lambda _: None)
-    rng = np.random.default_rng(0)
-    sample = rng.permutation(len(corpus))[:SAMPLE_ROWS]
-    anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in sample)
-    rows_read = sum(source.read for source in report.sources) or report.conversations
-    tokens = STAND_IN_TOKENS if rows is None else report.tokens * rows / rows_read
-    # Whole documents never fill a step exactly, so a trial schedule measures the real tokens per step.
-    order = Schedule(
-        rng.choice(sample, 20_000),
-        corpus.lengths,
-        seed=0,
-        epochs=1,
-        passes=1,
-        batch_tokens=train.batch_tokens,
-        window_tokens=1,
-    )
-    work = _workload(job, tokens, float(corpus.lengths.mean()), float(anchors / corpus.lengths[sample].sum()))
-    return replace(
-        work,
-        tokens_per_step=float(order.tokens.sum() / order.steps),
-        generated_tokens=tokens * report.supervised_tokens / report.tokens if data.regenerate else 0,
-    )
-
-
-def workload_without_a_run(job: Job, row_tokens: int | None) -> tuple[Workload, list[str]]:
-    """Returns the size of a job, and sentences that say what has been assumed for lack of data."""
-    data, assumed = job.data, []
-    if is_here(data) and not data.regenerate and not row_tokens:
-        return estimate_workload(job, job), []
-    response = _THINKING_RESPONSE_TOKENS if data.thinking else _RESPONSE_TOKENS
-    response = min(response, data.max_new_tokens) if data.regenerate else response
-    length = min(row_tokens or _PROMPT_TOKENS + response, data.max_tokens)
-    supervised = response / (_PROMPT_TOKENS + response)
-    advice = "" if row_tokens else " Give --row-tokens if you know."
-    assumed.append(f"A row has {length:,} tokens, and {supervised:.0%} of them are the response.{advice}")
-    counts = [source.count or math.inf for source in data.files] or [math.inf]
-    rows = _count_rows(data) or min(sum(counts), data.max_samples or math.inf)
-    if rows == math.inf:
-        rows = STAND_IN_TOKENS / length
-        assumed.append("The data is not here, so this is for a billion tokens. Give data.max_samples if you know.")
-    return _workload(job, rows * length, length, supervised), assumed
-
-
-def _count_rows(data: DataSettings) -> int | None:
-    """Returns how many rows the job takes, or None if its data is not here."""
-    if not is_here(data):
-        return None
-    counts = [locate(source, data.cache_dir).count() for source in data.files]
-    return sum(shares(data.files, counts, data.max_samples))
-
-
-def _workload(job: Job, tokens: float, length: float, supervised: float) -> Workload:
-    """Describes a job of so many tokens in all, in documents of this mean length."""
-    data, train = job.data, job.train
+        documents, rows = _assume(job, row_tokens), rows or _stated_rows(data)
+        lengths = f"A row has {documents.length:,} tokens, and {documents.response:.0%} of them are the response."
+        assumed.append(lengths if row_tokens else f"{lengths} Give --row-tokens if you know.")
+    if rows is None:
+        more = " like that run's." if run else ". Give data.max_samples if you know."
+        assumed.append(f"The data is not here, so this is for a billion tokens{more}")
+    tokens = _STAND_IN_TOKENS if rows is None else rows * documents.tokens_a_row
     validated = min(data.validation_share * tokens, data.validation_tokens)
-    held_out = validated if data.split == "seeded" else data.validation_share * tokens
-    return Workload(
+    trained = tokens - (validated if data.split == "seeded" else data.validation_share * tokens)
+    work = Workload(
         spec=job.spec,
-        tokens=tokens - held_out,
-        supervised=supervised,
-        documents=(tokens - held_out) / length,
-        tokens_per_step=max(length, train.batch_tokens - length / 2),
+        tokens=trained,
+        supervised=documents.supervised,
+        documents=trained / documents.length,
+        tokens_per_step=documents.tokens_per_step,
         held_out_tokens=validated,
         max_steps=train.max_steps,
         validate_every=train.validate_every,
         checkpoint_every=train.checkpoint_every,
-        generated_tokens=tokens * supervised if data.regenerate else 0,
+        generated_tokens=tokens * documents.response if data.regenerate else 0,
     )
+    return work, assumed
+
+
+def _sample(job: Job, batch_tokens: int) -> _Documents:
+    corpus, report = prepare_corpus(job, _no_responses, lambda _: None)
+    rng = np.random.default_rng(0)
+    sample = rng.permutation(len(corpus))[:_SAMPLE_ROWS]
+    anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in sample)
+    # Whole documents never fill a step exactly, so a trial schedule measures the real tokens per step.
+    drawn = rng.choice(sample, 20_000)
+    trial = Schedule(drawn, corpus.lengths, seed=0, epochs=1, passes=1, batch_tokens=batch_tokens, window_tokens=1)
+    return _Documents(
+        length=float(corpus.lengths.mean()),
+        tokens_a_row=report.tokens / (sum(source.read for source in report.sources) or report.conversations),
+        supervised=float(anchors / corpus.lengths[sample].sum()),
+        response=report.supervised_tokens / report.tokens,
+        tokens_per_step=float(trial.tokens.sum() / trial.steps),
+    )
+
+
+def _assume(job: Job, row_tokens: int | None) -> _Documents:
+    data = job.data
+    response = _THINKING_RESPONSE_TOKENS if data.thinking else _RESPONSE_TOKENS
+    response = min(response, data.max_new_tokens) if data.regenerate else response
+    length = min(row_tokens or _PROMPT_TOKENS + response, data.max_tokens)
+    share = response / (_PROMPT_TOKENS + response)
+    return _Documents(length, length, share, share, tokens_per_step=max(length, job.train.batch_tokens - length / 2))
+
+
+def _count_rows(data: DataSettings) -> int:
+    counts = [locate(source, data.cache_dir).count() for source in data.files]
+    return sum(shares(data.files, counts, data.max_samples))
+
+
+def _stated_rows(data: DataSettings) -> int | None:
+    """Returns the most rows that the config allows, or None if it sets no limit."""
+    counts = [source.count for source in data.files if source.count]
+    total = sum(counts) if len(counts) == len(data.files) else None
+    return min(filter(None, (total, data.max_samples)), default=None)
 
 
 def _no_responses(_rows: object) -> NoReturn:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftline.jobs import placement as placements
+from draftline.jobs.finding import Finding
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.traffic import crossing_seconds, crossings
-from draftline.launch.doctor.finding import Finding
 from draftline.system.logs import error_excerpt
 from draftline.system.processes import Child
 

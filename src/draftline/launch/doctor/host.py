@@ -8,10 +8,9 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from draftline.hidden_states.sources import choose_source
 from draftline.jobs import preflight
+from draftline.jobs.finding import Finding, gib, judge
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
-from draftline.launch.doctor.finding import Finding, gib, judge
-from draftline.optimizers import OPTIMIZERS
 from draftline.system import machine
 from draftline.target.files import read_weights
 
@@ -56,7 +55,7 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
     if job.train.max_steps:
         every = min(job.train.checkpoint_every, job.train.validate_every)
         at_once = min(at_once, job.train.max_steps // every + 2)
-    results = at_once * _checkpoint_bytes(job) + 2 * _parameters(job) - _size(job.folder.path, "checkpoints/*/*")
+    results = at_once * _checkpoint_bytes(job) + 2 * job.spec.parameters - _size(job.folder.path, "checkpoints/*/*")
     uses = [
         ("checkpoints", job.folder.path, max(0, results), "RUNS_DIR"),
         ("the target", Path(HF_HUB_CACHE), read_weights(job.target.locator).to_download, "MODEL_CACHE"),
@@ -77,20 +76,11 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
 
 
 def check_port(job: Job, _placement: Placement) -> Iterator[Finding]:
-    obstacle = preflight.port_obstacle(job)
-    yield judge(
-        not obstacle,
-        obstacle or f"The server can listen on {job.server.host}:{job.server.port}.",
-        preflight.ANOTHER_PORT,
-    )
-
-
-def _parameters(job: Job) -> int:
-    return job.spec.parameters
+    yield preflight.port_finding(job)
 
 
 def _checkpoint_bytes(job: Job) -> int:
-    return int(OPTIMIZERS[job.train.optimizer].checkpoint_bytes * _parameters(job))
+    return int(job.train.optimizer_spec.checkpoint_bytes * job.spec.parameters)
 
 
 def _free(folder: Path) -> int:

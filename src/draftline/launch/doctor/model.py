@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
+from draftline.jobs.finding import Finding, gib, judge
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
-from draftline.launch.doctor.finding import Finding, gib, judge
 from draftline.system import machine
 from draftline.target.files import read_weights
 

@@ -6,10 +6,10 @@ from draftline.config.load import as_argument
 from draftline.config.schema import Check
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
+from draftline.jobs.finding import Finding
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
-from draftline.launch.doctor import all_reduce, gpus, host, memory, model
-from draftline.launch.doctor.finding import Finding
+from draftline.launch.doctor import all_reduce, gpus, host, model
 
 _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
     "gpus": gpus.check_gpus,
@@ -17,7 +17,7 @@ _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
     "vllm": model.check_vllm,
     "heads": model.check_heads,
     "access": model.check_access,
-    "gpu_memory": memory.check_gpu_memory,
+    "gpu_memory": gpus.check_memory,
     "ram": host.check_ram,
     "shared_memory": host.check_shared_memory,
     "disk": host.check_disk,

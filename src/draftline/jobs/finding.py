@@ -17,6 +17,9 @@ class Finding:
     def verdict(self) -> str:
         return "ok" if not self.fix else "FAIL" if self.fatal else "warn"
 
+    def __str__(self) -> str:
+        return f"{self.text} {self.fix}".strip()
+
 
 def judge(is_well: bool, text: str, fix: str, fatal: bool = True) -> Finding:
     return Finding(text, "" if is_well else fix, fatal)
