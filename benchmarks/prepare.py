@@ -66,7 +66,7 @@ def speculators(rows: Path) -> tuple[float, float]:
     try:
         while not Client(url, 5).is_ready():
             if server.exit_status is not None:
-                sys.exit(server.exit_message())
+                raise server.failure()
             time.sleep(0.5)
         options = ["--model", MODEL, "--data", rows, "--output", rows.with_suffix(""), "--seq-length", 512]
         options += ["--render-endpoint", url, "--num-preprocessing-workers", machine.cores()]

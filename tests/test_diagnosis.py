@@ -3,9 +3,9 @@ import os
 import pytest
 
 from commands import small_job
-from draftline.errors import RunFailed, ServerFault
+from draftline.errors import Killed, NotReady, RunFailed, ServerFault
 from draftline.hidden_states.sources import ChildServer
-from draftline.system.known_failures import KNOWN, explain, recognise
+from draftline.system.known_failures import KNOWN, explain
 from draftline.system.logs import LogFollower, error_excerpt
 from draftline.system.processes import Child
 
@@ -19,27 +19,34 @@ SIGNS = [
     ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "train.pack_anchors"),
     ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate", "out of RAM"),
     ("[rank1]:[E ProcessGroupNCCL.cpp:684] [Rank 1] Watchdog caught collective operation timeout", "NCCL_P2P_DISABLE"),
-    ("The server was not ready in 3600 s.\n  INFO [pynccl.py:113] vLLM is using nccl==2.28.9", "NCCL_P2P_DISABLE"),
-    ("Worker 2 was killed by SIGKILL.", "dmesg"),
+    (NotReady("Late.", details="INFO [pynccl.py:113] vLLM is using nccl==2.28.9"), "NCCL_P2P_DISABLE"),
+    (Killed("Worker 2 was killed by SIGKILL."), "dmesg"),
     ("BrokenPipeError: [Errno 32] Broken pipe", "first error in the log"),
 ]
 
 
-@pytest.mark.parametrize(("sign", "advice"), [pair for pair in SIGNS if "\n" not in pair[0]])
+@pytest.mark.parametrize(("sign", "advice"), [pair for pair in SIGNS if isinstance(pair[0], str)])
 def test_a_failure_is_translated_though_buried_under_those_that_it_caused(tmp_path, sign, advice):
     log = tmp_path / "server.log"
     noise = ["INFO loading"] * 50
     lines = [*noise, "ImportError: harmless", f"\x1b[1m(Worker pid=7)\x1b[0m {sign}", *noise, "BrokenPipeError: 32"]
     log.write_text("\n".join(lines) + "\n")
-    said, _, evidence = explain("The server ended with status 1." + error_excerpt(log)).partition("\n\n")
-    assert advice in said
-    assert f"(Worker pid=7) {sign}" in evidence
+    explained = explain(RunFailed("The server ended with status 1.", details=error_excerpt(log)))
+    assert advice in f"{explained.cause} {explained.remedy}"
+    assert f"(Worker pid=7) {sign}" in explained.details
+    assert explain(explained) is explained
 
 
 def test_every_known_failure_has_a_sign_and_the_unknown_is_left_as_it_is():
-    assert [recognise(sign)[0] for sign, _ in SIGNS] == list(KNOWN)
+    errors = [RunFailed(sign) if isinstance(sign, str) else sign for sign, _ in SIGNS]
+    assert [explain(error).remedy for error in errors] == [failure.remedy for failure in KNOWN]
     for text in ("KeyError: 'a'", "INFO If you run out of memory, lower gpu_memory_utilization", "NCCL version 2.29"):
-        assert explain(text) == text
+        assert str(explain(RunFailed(text))) == text
+
+
+def test_our_own_words_decide_nothing():
+    for text in ("The row says: killed by SIGKILL", "The row says: was not ready in time for NCCL"):
+        assert explain(RunFailed(text)).remedy is None
 
 
 def test_a_server_that_answers_500_before_it_dies_is_explained_from_its_log(tmp_path, dense):
@@ -50,7 +57,7 @@ def test_a_server_that_answers_500_before_it_dies_is_explained_from_its_log(tmp_
         ServerFault("The server at URL answered 500: See stack trace"),
         RunFailed("The loss is not finite."),
     )
-    assert explain(str(ChildServer(job).root_cause(refused))).startswith("A GPU ran out of memory.")
+    assert explain(ChildServer(job).root_cause(refused)).cause == "A GPU ran out of memory."
     assert ChildServer(job).root_cause(other) is other
 
 
@@ -65,9 +72,10 @@ def test_a_log_is_followed_in_whole_plain_lines(tmp_path):
 
 
 def test_a_start_that_hangs_is_blamed_on_nccl_only_if_the_log_ends_there():
-    late = "The server was not ready in 3600 s. From server.log:\n  INFO [pynccl.py:113] vLLM is using nccl==2.28.9"
-    assert "Waiting longer will not help" in explain(late)
-    assert explain(loading := f"{late}\n  INFO Loading safetensors checkpoint shards: 40%") == loading
+    log = "From server.log:\n  INFO [pynccl.py:113] vLLM is using nccl==2.28.9"
+    assert "Waiting longer will not help" in explain(NotReady("It is late.", details=log)).cause
+    loading = NotReady("It is late.", details=f"{log}\n  INFO Loading safetensors checkpoint shards: 40%")
+    assert explain(loading) is loading
 
 
 @pytest.mark.parametrize(

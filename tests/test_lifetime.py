@@ -130,7 +130,8 @@ def test_a_run_that_died_with_its_supervisor_is_not_shown_as_live_and_stop_frees
     run, states = tmp_path / "run", tmp_path / "states"
     for folder in (run, states):
         folder.mkdir()
-    write_config(tmp_path, dense).rename(run / "config.yaml")
+    job = small_job(tmp_path, dense)
+    job.folder.write_config(job.settings, job.chosen)
     (run / "status.json").write_text('{"state": "TRAINING", "step": 7, "steps": 9}')
     for name in ("doc-3.safetensors", "notes.txt"):
         (states / name).touch()
@@ -139,6 +140,10 @@ def test_a_run_that_died_with_its_supervisor_is_not_shown_as_live_and_stop_frees
     draftline("stop", run)
     assert read_status(run)["state"] == "FAILED"
     assert [path.name for path in states.iterdir()] == ["notes.txt"]
+
+    (run / "status.json").write_text('{"state": "TRAINING"}')
+    (run / "config.yaml").write_text("run: [")
+    assert "may still be in handoff.dir" in draftline("stop", run).stderr
 
 
 def test_a_paired_server_ends_if_its_trainer_never_comes_and_heeds_no_earlier_one(tmp_path, monkeypatch):

@@ -170,7 +170,7 @@ def test_waiting_ends_at_the_state_or_past_it_and_fails_with_the_run(tmp_path):
         assert wait_for(tmp_path, State.SERVER_READY) == folder
         with pytest.raises(RunFailed, match="is TRAINING, and not yet DONE"):
             wait_for(tmp_path, State.DONE, 0.1)
-        threading.Timer(0.3, folder.status.fail, ["It broke."]).start()
+        threading.Timer(0.3, folder.status.fail, [RunFailed("It broke.")]).start()
         with pytest.raises(RunFailed, match="It broke"):
             wait_for(tmp_path, State.DONE)
     assert "It broke" in draftline("status", tmp_path, "--wait=training", status=1).stderr
@@ -325,7 +325,7 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
         with folder.owned():
             beat(folder)
             expect(page.locator("#gpus")).to_contain_text("32.0 of 64 GiB")
-            folder.status.fail(explain(f"torch.OutOfMemoryError {MARKUP}"))
+            folder.status.fail(explain(RunFailed(f"torch.OutOfMemoryError {MARKUP}")))
         expect(page.locator("#cause")).to_have_text("A GPU ran out of memory.")
         expect(page.locator("#remedy")).to_contain_text("lower train.pack_anchors")
         for shown in ("#details", "#server-log"):
@@ -398,7 +398,7 @@ def test_a_live_page_stays_still_keeps_a_selection_and_shows_a_gpu_and_another_r
 def test_at_320_pixels_no_labels_collide_and_a_crash_shows_its_cause(tmp_path, browser):
     save_best(folder := made_up_run(tmp_path / "run", steps=950, stages=tuple(Stage), stage=Stage.REGENERATE), 950)
     folder.log("server").write_text("Loading\nModuleNotFoundError: No module named 'flashinfer'\nShutting down\n")
-    folder.status.fail("The server ended with status 1." + error_excerpt(folder.log("server")))
+    folder.status.fail(RunFailed("The server ended with status 1.", details=error_excerpt(folder.log("server"))))
     with monitoring(folder) as url, opened(browser, url, viewport={"width": 320, "height": 640}) as page:
         cause = "The server ended with status 1. Its log says: ModuleNotFoundError: No module named 'flashinfer'"
         expect(page.locator("#cause")).to_have_text(cause)

@@ -113,4 +113,5 @@ def test_the_readme_s_tree_has_exactly_the_package_s_folders():
 
 def test_the_manual_names_every_known_failure():
     troubles = (ROOT / "docs/troubleshooting.md").read_text()
-    assert [failure.pattern for failure in KNOWN if not re.search(failure.pattern, troubles)] == []
+    signs = [failure.pattern or "killed by SIGKILL" for failure in KNOWN]
+    assert [sign for sign in signs if not re.search(sign, troubles, re.M)] == []

@@ -17,7 +17,7 @@ from commands import assert_same_bits, draftline, read_metrics, read_status, wri
 from drafters import save_random_drafter
 from draftline.config import load_config
 from draftline.data.trained_prompts import trained_prompts
-from draftline.errors import BadInput, DraftlineError, RunFailed
+from draftline.errors import BadInput, Diverged, DraftlineError, RunFailed
 from draftline.jobs.resume import check_settings
 from draftline.launch.admission import admit
 from draftline.launch.continuation import continued_config
@@ -257,12 +257,12 @@ def test_after_a_divergence_the_advice_resumes_from_the_last_sound_checkpoint(co
     with pytest.raises(BadInput, match=r"train\.lr was"):
         check_settings(job.with_values({"train.lr": 1e-4}), run.latest_checkpoint())
     with pytest.raises(RunFailed, match=f"from step {step_of(spoilt)} on") as failure, recovering_from_divergence(job):
-        raise RunFailed(f"The held-out loss is not finite at step {step_of(spoilt) + 9}. Try a lower train.lr.")
+        raise Diverged("The held-out loss is not finite.", step=step_of(spoilt) + 9)
     with pytest.raises(BadInput, match=r"train\.lr was"):
         check_settings(job.with_values({"train.lr": 1}), run.latest_checkpoint())
 
     run.metrics.path.unlink()  # The verdict of a warm start does not need it either.
     advice = re.search(r"What to do: Add (\S+)", str(failure.value))[1]
     assert f"Resuming after step {step_of(sound)}." in draftline("run", config, advice).stdout
-    assert (read_status(run.path)["state"], run.latest_checkpoint().setting("train.lr")) == ("DONE", 0.00033)
+    assert (read_status(run.path)["state"], run.latest_checkpoint().settings.train.lr) == ("DONE", 0.00033)
     assert (len(list(run.path.glob("checkpoints/diverged-*"))), run.diverged.exists()) == (1, False)

@@ -1,12 +1,18 @@
 """The atomic writer, and the locks."""
 
+import fcntl
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from draftline.errors import BadInput
+from draftline.runs.folder import RunFolder
 from draftline.runs.status import Phase, State, StatusFile
+from draftline.system.locks import is_locked
 from draftline.system.storage import atomic, remove_drafts, write_atomically
 
 
@@ -75,3 +81,27 @@ def test_only_the_drafts_of_the_named_path_are_removed(tmp_path):
         remove_drafts(tmp_path / "[a]")
         assert list(tmp_path.iterdir()) == [other]
         draft.mkdir()
+
+
+def test_a_run_is_live_until_its_process_is_killed_and_its_lock_file_is_only_read(tmp_path):
+    folder = RunFolder(tmp_path)
+    script = "import sys, pathlib, draftline.runs.folder as f\n"
+    script += "with f.RunFolder(pathlib.Path(sys.argv[1])).owned(): print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as run:
+        run.stdout.readline()
+        assert is_locked(tmp_path / ".run.lock") and folder.is_live
+        with pytest.raises(BadInput, match="Another run is using"), folder.owned():
+            pass
+        run.kill()
+    assert not folder.is_live
+    (tmp_path / ".run.lock").unlink()
+    assert not folder.is_live and not (tmp_path / ".run.lock").exists()
+
+
+def test_a_lock_that_another_host_holds_on_the_file_alone_refuses_a_run(tmp_path):
+    with (tmp_path / ".run.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(BadInput, match="Another run is using"), RunFolder(tmp_path).owned():
+            pass

@@ -55,7 +55,7 @@ def test_a_model_s_own_code_runs_only_when_asked_for(tmp_path, dense, monkeypatc
     for load in (lambda: Renderer(str(folder)), lambda: TargetModel(read_target(str(folder)), CPU, torch.float32)):
         with pytest.raises(BadInput) as refusal:
             load()
-        assert "target.trust_remote_code=true" in explain(str(refusal.value))
+        assert "target.trust_remote_code=true" in str(explain(refusal.value))
     assert not mark.exists()
     Renderer(str(folder), trust_remote_code=True)
     assert mark.exists()

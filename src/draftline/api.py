@@ -10,6 +10,7 @@ Whatever starts servers or workers runs as a process of its own, so the caller's
 
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,8 @@ from draftline.runs.settings import DataSettings
 from draftline.runs.status import State, Status
 from draftline.serving.report import Report as BenchReport
 from draftline.system import node
+from draftline.system.command import ErrorFile
+from draftline.system.known_failures import explain
 from draftline.system.storage import make_folder, write_atomically
 
 __all__ = [
@@ -232,14 +235,19 @@ def _saved(config: Config) -> Iterator[str]:
 
 def _command(name: str, config: Config, *options: str) -> str:
     """Runs a command, and raises its error. With `--json`, its output is returned and not shown."""
+    error_file = ErrorFile()
     with _saved(config) as file:
         ended = subprocess.run(
             [sys.executable, "-P", "-m", "draftline", name, file, *options],
+            env=os.environ | error_file.environment,
             stdout=subprocess.PIPE if "--json" in options else None,
             stderr=subprocess.PIPE,
             text=True,
         )
-    if ended.returncode:
-        raise (BadInput if ended.returncode == BadInput.exit_status else RunFailed)(ended.stderr.strip())
     print(ended.stderr, end="", file=sys.stderr)
-    return ended.stdout
+    if not ended.returncode:
+        return ended.stdout
+    # A command reports nothing if it crashes, or if typer refuses an option.
+    kind = BadInput if ended.returncode == BadInput.exit_status else RunFailed
+    unreported = kind(f"`draftline {name}` ended with status {ended.returncode}.", details=ended.stderr.strip())
+    raise explain(error_file.read() or unreported)

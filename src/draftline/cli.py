@@ -4,21 +4,20 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from draftline import __version__
-from draftline.data.printable import printable
-from draftline.errors import BadInput, DraftlineError, RunFailed
+from draftline.errors import BadInput, RunFailed
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
 from draftline.system import node
-from draftline.system.known_failures import explain
-from draftline.system.processes import interrupt_on_sigterm
-from draftline.system.storage import DISK_FULL
+from draftline.system.command import run_command
+from draftline.system.printable import printable
+from draftline.system.stopping import until_stopped
 
 if TYPE_CHECKING:
     from draftline.config import Config
@@ -125,7 +124,7 @@ def monitor(
     """Serve a live page about a run, and its metrics for Prometheus."""
     from draftline.monitor.web import monitor
 
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         monitor(RunFolder.find(run_dir), host, port, list(map(RunFolder.find, others or ())))
 
 
@@ -200,7 +199,7 @@ def serve(config: ConfigFile, overrides: Overrides = None, paired: Paired = Fals
     from draftline.jobs.defaults import volume_dir
     from draftline.launch.stop import clean_up_killed_run
 
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         if not paired:
             serve(_load(config, overrides))
         elif folder := serve_paired(volume_dir(_load(config, overrides))):
@@ -382,7 +381,7 @@ def serve_drafter(config: ConfigFile, overrides: Overrides = None) -> None:
     """Serve the target with the trained drafter in vLLM, until stopped."""
     from draftline.serving.serve_drafter import serve_drafter
 
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         serve_drafter(_load(config, overrides))
 
 
@@ -403,18 +402,4 @@ def _stoppable(advice: str) -> Iterator[None]:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    interrupt_on_sigterm()
-    try:
-        app(prog_name="draftline")
-    except DraftlineError as error:
-        _exit_with_message(str(error), error.exit_status)
-    except OSError as error:
-        if error.errno not in DISK_FULL:
-            raise
-        _exit_with_message(str(error), 1)
-
-
-def _exit_with_message(message: str, exit_status: int) -> None:
-    with suppress(OSError):  # The terminal may have closed.
-        print(printable(f"draftline: {explain(message)}"), file=sys.stderr)
-    sys.exit(exit_status)
+    run_command(lambda: app(prog_name="draftline"))

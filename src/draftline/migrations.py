@@ -5,6 +5,7 @@ the schema or its defaults. tests/released holds files that each release has wri
 """
 
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -110,6 +111,19 @@ def run_config(stored: Values, run_dir: Path) -> Values:
 def last_start(lines: list[str]) -> list[str]:
     """Migrates the stack's record of its last start. Release 95ea0d6 wrote a process id before the time."""
     return [*lines[:-1], *(line.rpartition(" ")[2] for line in lines[-1:])]
+
+
+def status(stored: Any) -> Any:
+    """Migrates a run's status.json. Releases up to 38ead91 stored an error only as its whole text."""
+    if not isinstance(stored, dict) or "failure" in stored or not isinstance(text := stored.get("error"), str):
+        return stored
+    cause, remedy, details = text, None, ""
+    if explained := re.fullmatch(r"([^\n]*)\nWhat to do: ([^\n]*)\n*(.*)", text, re.S):
+        cause, remedy, details = explained.groups()
+    elif quoting := re.fullmatch(r"(.*?)\s(From /[^\n]*:\n.*)", text, re.S):
+        cause, details = quoting.groups()
+    kind = "BadInput" if stored.get("exit_status") == 2 else "RunFailed"
+    return stored | {"failure": {"kind": kind, "cause": cause, "remedy": remedy, "details": details}}
 
 
 def _settings(stored: Values, run_dir: Path) -> Values:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from draftline.data.printable import printable
 from draftline.errors import BadInput
+from draftline.system.printable import printable
 
 MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_TURNS = 2000
@@ -59,8 +59,8 @@ class BadRow(BadInput):
     """One row can't be used, though the others may. Rows are counted by `reason`; `detail` is this row's own."""
 
     def __init__(self, reason: str, detail: str = "", origin: str = "") -> None:
-        super().__init__(reason, detail, origin)
         self.reason, self.detail, self.origin = map(printable, (reason, detail, origin))
+        super().__init__(f"{self.origin}: {self.reason}{self.detail or '.'}")
 
     def at(self, origin: str) -> "BadRow":
         return BadRow(self.reason, self.detail, origin)
@@ -68,9 +68,6 @@ class BadRow(BadInput):
     def as_reject(self) -> dict[str, str]:
         """Returns the row's line in a file of rejects."""
         return {"row": self.origin, "reason": self.reason + self.detail}
-
-    def __str__(self) -> str:
-        return f"{self.origin}: {self.reason}{self.detail or '.'}"
 
 
 Row = Conversation | BadRow

@@ -18,9 +18,9 @@ from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, too_deep, to
 from draftline.data.encoding import find_encoding, open_bytes, open_text
 from draftline.data.json_document import find_rows, read_rows
 from draftline.data.layout import COLUMNS
-from draftline.data.printable import printable
 from draftline.data.values import plain_name
 from draftline.errors import BadInput
+from draftline.system.printable import printable
 
 Placed = tuple[str, Any]  # a row's place in its file, and the row
 

@@ -14,7 +14,6 @@ from rich.text import Text
 from draftline.config import parse_config
 from draftline.data.conversation import BadRow, Conversation, Document
 from draftline.data.keeping import Keeper
-from draftline.data.printable import printable
 from draftline.data.render import NO_RESPONSE, Renderer
 from draftline.data.repeats import REPEATED, Repeats
 from draftline.data.report import Report, SourceReport
@@ -22,6 +21,7 @@ from draftline.data.rows import check_sources
 from draftline.data.sources import locate, source_at
 from draftline.data.tokenising import Settings, Tokens, renderer_for, tokenise
 from draftline.errors import BadInput
+from draftline.system.printable import printable
 from draftline.target.config import read_target
 
 _PROMPT_ONLY = "are prompts with no response. They can be used by `regenerate`, `evaluate` and data.regenerate=true"

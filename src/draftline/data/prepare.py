@@ -17,7 +17,6 @@ from draftline.data import corpus
 from draftline.data.conversation import BadRow, Document, Row
 from draftline.data.corpus import Corpus, write_corpus
 from draftline.data.keeping import Keeper
-from draftline.data.printable import printable
 from draftline.data.repeats import Repeats
 from draftline.data.report import Report, SourceReport
 from draftline.data.rows import Selection
@@ -27,6 +26,7 @@ from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest
 from draftline.system import machine
+from draftline.system.printable import printable
 from draftline.system.storage import atomic, make_folder, remove_drafts
 
 Regenerate = Callable[[Iterable[Row]], Iterator[Row]]  # It yields each row with the documents that the target wrote.

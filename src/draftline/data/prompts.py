@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from draftline.data.conversation import BadRow
-from draftline.data.printable import printable
 from draftline.data.render import Renderer
 from draftline.data.rows import Selection
 from draftline.data.sources import Located, locate, source_at
 from draftline.data.tokenising import conversation_group
 from draftline.errors import BadInput
 from draftline.system import node
+from draftline.system.printable import printable
 
 
 def read_prompts(

@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from draftline.data.conversation import BadRow, Document
-from draftline.data.printable import printable
 from draftline.data.template import EMPTY_THOUGHT, WITHOUT_REASONING
 from draftline.data.tokenising import OTHER_RENDERING, Tokens
+from draftline.system.printable import printable
 
 _MOST_LISTED = 5
 _DISAGREEING, _GRAVE_SHARE = (EMPTY_THOUGHT, WITHOUT_REASONING, OTHER_RENDERING), 0.2

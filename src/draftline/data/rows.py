@@ -7,9 +7,9 @@ from pathlib import Path
 from draftline.config.schema import Source
 from draftline.data.conversation import BadRow
 from draftline.data.mixing import choose_rows
-from draftline.data.printable import printable
 from draftline.data.sources import Located, Record, locate, source_at
 from draftline.errors import BadInput
+from draftline.system.printable import printable
 
 _FIRST_ROWS = 100
 

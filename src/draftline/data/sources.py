@@ -13,11 +13,11 @@ from draftline.config.schema import Source
 from draftline.data.conversation import BadRow, Row
 from draftline.data.files import guess_code_page, read_file
 from draftline.data.forms import read_row
-from draftline.data.printable import printable
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.runs.settings import DataSettings
 from draftline.system.node import data_path
+from draftline.system.printable import printable
 from draftline.system.storage import make_folder, write_atomically
 
 # These files lie beside the data in a folder.

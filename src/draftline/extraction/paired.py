@@ -4,6 +4,7 @@ The trainer checks and resolves the job, and names its file. The server then rea
 it would under `draftline run`. So the two can't disagree, and no model is loaded for a job that is refused.
 """
 
+import json
 import math
 import os
 import time
@@ -56,8 +57,9 @@ def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock
         with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), job.server.gpus)):
             watch(math.inf)
         if server.child.exit_status is not None:
-            server_lock.write_message(server.child.ending)
-            raise RunFailed(server.child.ending)
+            error = server.child.failure()
+            server_lock.write_message(json.dumps(error.as_json()))
+            raise error
     except KeyboardInterrupt:
         watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states.
         raise

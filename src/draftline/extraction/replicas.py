@@ -6,7 +6,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from draftline.errors import RunFailed
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.recovery import hang_report
 from draftline.jobs import placement
@@ -41,7 +40,7 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
             while True:
                 for service in [service for service in services if service.has_ended()]:
                     if not service.has_served or len(services) == 1:
-                        raise RunFailed(service.child.ending)
+                        raise service.child.failure()
                     say(f"{service.child.ending} The others go on.")
                     service.child.stop(grace_seconds=0)
                     services.remove(service)

@@ -2,18 +2,17 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from draftline.config import Config
-from draftline.errors import DraftlineError
 from draftline.extraction.replicas import serve_replicas
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement, environment
 from draftline.jobs.resolve import resolve
 from draftline.system import machine, node
-from draftline.system.processes import interrupt_on_sigterm
+from draftline.system.command import run_command
+from draftline.system.stopping import until_stopped
 from draftline.system.storage import make_folder
 
 # The server's output goes to logs, which are harder to read with progress bars and colours.
@@ -54,14 +53,10 @@ def serve_job(job: Job, gpus: tuple[str, ...]) -> None:
 
 def main(job_file: Path) -> None:
     """The parent has shown this process only the server's GPUs."""
-    interrupt_on_sigterm()
-    try:
-        with suppress(KeyboardInterrupt):
-            job = Job.read(job_file)
-            serve_job(job, machine.visible_gpus() if job.run.device == "cuda" else ())
-    except DraftlineError as error:
-        sys.exit(f"draftline: {error}")
+    with until_stopped():
+        job = Job.read(job_file)
+        serve_job(job, machine.visible_gpus() if job.run.device == "cuda" else ())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    run_command(lambda: main(Path(sys.argv[1])))

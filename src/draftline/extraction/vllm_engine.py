@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from draftline.errors import RunFailed
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import max_model_len
 from draftline.jobs.memory import chosen_share
@@ -29,7 +28,8 @@ def serve_vllm(job: Job) -> None:
     child = start_vllm(arguments(job), environment(job, os.environ))
     try:
         child.process.wait()
-        raise RunFailed(f"{child.exit_message()} Its own output is above; server.engine=transformers needs no vLLM.")
+        advice = "Its own output is above; server.engine=transformers needs no vLLM."
+        raise child.failure().with_parts(cause=f"{child.ending} {advice}")
     finally:
         child.stop(grace_seconds=15)
 

@@ -140,9 +140,7 @@ class ParityCheck:
                     batched = self._check_in_batches(client, alone) if _batches(self.job) else []
                     errors += batched
         except ServerFault as fault:
-            raise ServerFault(
-                f"The hidden states failed the parity check. {fault}\nWhat to do: {self._advice()}"
-            ) from None
+            raise ServerFault(f"The hidden states failed the parity check. {fault}", self._advice()) from None
         if self.reference is None:
             return f"The hidden states were NOT compared with transformers: {self.skip_reason}."
         how = f", alone and in a batch of {len(batched)} requests" if batched else ""

@@ -3,6 +3,7 @@
 To add a source, write a subclass of `StateSource` and select it in `choose_source`.
 """
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from draftline.config import Config
-from draftline.errors import RunFailed, ServerFault
+from draftline.errors import DraftlineError, NotReady, RunFailed, ServerFault
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.pool import StateClient
 from draftline.hidden_states.recovery import hang_report, report_hang
@@ -126,14 +127,14 @@ class StateSource:
             if not loading or (is_late and or_some and len(loading) < len(self._servers)):
                 return
             if is_late:
-                raise ServerFault(
+                raise NotReady(
                     f"The server at {loading[0].url} was not ready in {seconds:g} s. If it is still loading, raise "
                     "server.startup_seconds. `draftline train` needs a `draftline serve` on the same config."
                 )
             tick()
             time.sleep(0.2)
 
-    def root_cause(self, error: RunFailed) -> RunFailed:
+    def root_cause(self, error: DraftlineError) -> DraftlineError:
         """Returns the server's own failure if the server is ending, and otherwise the given error.
 
         vLLM answers 500 long before it exits, so its log is quoted too.
@@ -143,7 +144,7 @@ class StateSource:
         except RunFailed as server_exit:
             return server_exit
         if isinstance(error, ServerFault) and (excerpt := error_excerpt(self.job.folder.log("server"))):
-            return RunFailed(f"{error}\n{excerpt.lstrip()}")
+            return error.with_parts(details=excerpt)
         return error
 
 
@@ -226,9 +227,9 @@ class ChildServer(StateSource):
         if self._service and wait_seconds:  # The run is already failing, so the server is not restarted.
             with suppress(TimeoutExpired):
                 self._service.child.process.wait(wait_seconds)
-                raise RunFailed(self._service.child.exit_message())
+                raise self._service.child.failure()
         elif self._service and self._service.has_ended():
-            raise RunFailed(self._service.child.exit_message())
+            raise self._service.child.failure()
 
 
 class PairedServer(StateSource):
@@ -281,8 +282,10 @@ class PairedServer(StateSource):
         while self._started and self._lock.is_held and time.monotonic() < deadline:
             time.sleep(0.1)
         if self._started and not self._lock.is_held:
-            exit_message = self._lock.read_message() or "The server's container was killed or stopped."
-            raise RunFailed(exit_message + error_excerpt(self.job.folder.log("server")))
+            if message := self._lock.read_message():
+                raise DraftlineError.from_json(json.loads(message))
+            excerpt = error_excerpt(self.job.folder.log("server"))
+            raise RunFailed("The server's container was killed or stopped.", details=excerpt)
 
 
 def _text_server_on(gpus: tuple[str, ...], job: Job, layout: Mapping[str, Any]) -> ChildServer:

@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from draftline.errors import RetryableError, ServerFault
-from draftline.system.storage import try_lock, write_atomically
+from draftline.system.locks import try_lock
+from draftline.system.storage import write_atomically
 
 _POLL_SECONDS = 0.005
 _FAILURE = "draftline-failure.txt"

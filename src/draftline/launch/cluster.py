@@ -4,6 +4,7 @@ Rank 0 is the run's launcher, as it is on one node. Each other rank waits for it
 until it ends.
 """
 
+import json
 import os
 import socket
 import sys
@@ -14,9 +15,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.hidden_states.volume import Volume
-from draftline.launch.workers import PeerFailed, run_workers
+from draftline.launch.workers import run_workers
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.system import machine
@@ -64,30 +65,31 @@ class Cluster:
             self._check_this_node(args, gpus)
             labels = gpu_labels(f"worker {self.rank}", gpus[self.local_rank :][:1])
             with heartbeat(args.job.folder.gauges(f"worker-{self.rank}"), labels):
-                run_workers(args, gpus, self.check_others, lambda text: print(text, file=sys.stderr))
-        except (BadInput, RunFailed) as error:
-            self.announce(f"On {socket.gethostname()}: {error}")
+                run_workers(args, gpus, lambda: None, lambda text: print(text, file=sys.stderr), self.failure)
+        except DraftlineError as error:
+            self.announce(error.passed_on(f"On {socket.gethostname()}:"))
             raise
 
-    def announce(self, cause: str) -> None:
+    def announce(self, error: DraftlineError) -> None:
         """Tells the other ranks about a failure. Only the first failure is kept."""
         with suppress(RuntimeError):  # The store no longer exists if rank 0 has ended.
-            self._store.compare_set("failure", "", cause)
+            self._store.compare_set("failure", "", json.dumps(error.as_json()))
 
-    def check_others(self, wait_seconds: float = 0) -> None:
-        """Raises an error if any rank has announced a failure, or announces one within `wait_seconds`."""
+    def failure(self, wait_seconds: float = 0) -> DraftlineError | None:
+        """Returns the failure that any rank has announced, or announces within `wait_seconds`."""
         time.sleep(wait_seconds)
-        failure = None
-        with suppress(RuntimeError):  # Rank 0 has ended, and the worker will notice that itself.
-            failure = self._store.check(["failure"]) and self._store.get("failure").decode()
-        if failure:
-            raise PeerFailed(failure)
+        try:
+            announced = self._store.check(["failure"]) and self._store.get("failure")
+        except RuntimeError:  # Rank 0 has ended, and the worker will notice that itself.
+            return None
+        return DraftlineError.from_json(json.loads(announced)).passed_on() if announced else None
 
     def _await_args(self) -> WorkerArgs:
         """Waits with no time limit. Rank 0 may prepare data for hours, and the connection breaks if it ends."""
         try:
             while not self._store.check(["worker-args"]):
-                self.check_others(wait_seconds=0.2)
+                if error := self.failure(wait_seconds=0.2):
+                    raise error
             return WorkerArgs.model_validate_json(self._store.get("worker-args"))
         except RuntimeError as error:
             raise RunFailed("Rank 0 has ended. Its output says why.") from error

@@ -29,8 +29,10 @@ from draftline.runs.folder import RunFolder
 from draftline.runs.status import Stage, State
 from draftline.system import machine, node
 from draftline.system.known_failures import explain, recognise
+from draftline.system.locks import locked_folder
+from draftline.system.printable import printable
 from draftline.system.processes import Child
-from draftline.system.storage import full_disk_error, locked_folder
+from draftline.system.storage import full_disk_error
 
 # Work that needs only text from the target needs no hidden states, and so no starting drafter to choose their layers.
 TEXT_ONLY = {"server.text_only": True, "handoff.offline": None, "drafter.init": None}
@@ -82,7 +84,7 @@ class StageContext:
         finally:
             child.stop(grace_seconds=5)
         if child.exit_status:
-            raise RunFailed(child.exit_message())
+            raise child.failure()
 
     def report(self, activity: str, **changes: Any) -> None:
         self.job.folder.status.update(activity=activity, **changes)
@@ -94,11 +96,11 @@ class StageContext:
             source.check_alive()
         self.display.show(self.job.folder.status.read())
 
-    def root_cause(self, error: RunFailed) -> RunFailed:
+    def root_cause(self, error: DraftlineError) -> DraftlineError:
         error = (self._text_servers or [self.source])[-1].root_cause(error)
         # On a full disk, a child process can't even write to its log why it has ended.
-        if not recognise(str(error)) and (refusal := full_disk_error(self.job.folder.path)):
-            return RunFailed(f"Can't write in {self.job.folder.path}: {refusal.strerror}. {error}")
+        if not recognise(str(error), type(error)) and (refusal := full_disk_error(self.job.folder.path)):
+            return error.passed_on(f"Can't write in {self.job.folder.path}: {refusal.strerror}.")
         return error
 
 
@@ -132,11 +134,10 @@ def open_context(job: Job, source: StateSource, **progress: Any) -> Iterator[Sta
             raise
         except Exception as error:
             display.show_faults()
-            cause = explain(str(error) or repr(error))
-            exit_status = error.exit_status if isinstance(error, DraftlineError) else 1
-            display.record(f"draftline: {cause}")
-            with suppress(OSError):  # The disk may be full.
-                folder.status.fail(cause, exit_status, overrule=True)
+            explained = explain(error if isinstance(error, DraftlineError) else RunFailed(str(error) or repr(error)))
+            is_logged = folder.append_to_log("run", printable(f"draftline: {explained}"))
+            with suppress(OSError):  # The disk may be full, and that must not hide the first error.
+                folder.status.fail(explained, overrule=True, error_is_logged=is_logged)
             raise
         finally:
             context.stop_text_servers()
@@ -181,14 +182,13 @@ def on_every_gpu(config: Config) -> Config:
 
 @contextmanager
 def _watching_stop_requests(folder: RunFolder) -> Iterator[None]:
-    """Turns the file that `draftline stop` makes into a SIGTERM."""
+    """Turns the file that `draftline stop` makes into a SIGTERM, for as long as the file is there."""
     finished = threading.Event()
 
     def watch() -> None:
         while not finished.wait(0.2):
             if folder.stop_request.exists():
                 os.kill(os.getpid(), signal.SIGTERM)
-                return
 
     threading.Thread(target=watch, name="stop requests", daemon=True).start()
     try:

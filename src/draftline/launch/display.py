@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from draftline import __version__
-from draftline.data.printable import printable
 from draftline.drafter.estimate import Estimate
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
@@ -19,6 +18,7 @@ from draftline.launch.summary import summary
 from draftline.runs.rates import Rates
 from draftline.runs.status import Status
 from draftline.system.logs import LogFollower
+from draftline.system.printable import printable
 
 _LINE_EVERY_SECONDS = 30
 _LOW_AGREEMENT = 0.8
@@ -81,8 +81,7 @@ class Display:
 
     def record(self, text: str) -> None:
         """Writes the text only to the log."""
-        with suppress(OSError), self.job.folder.log("run").open("a", encoding="utf-8") as log:
-            log.write(printable(text) + "\n")
+        self.job.folder.append_to_log("run", printable(text))
         self._last_line = time.monotonic()
 
     def show_faults(self) -> None:

@@ -1,18 +1,16 @@
 """Prepares a run whose loss has diverged, so that it can be resumed with a lower learning rate."""
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
-from draftline.errors import RunFailed
+from draftline.errors import Diverged
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import set_aside, step_of
 from draftline.runs.folder import RunFolder
 
-_DIVERGED = re.compile(r"(.* is not finite at step ([1-9]\d*).*?) Try a lower train\.lr")
 _BLOWN_UP = 3  # A step is bad if its loss is this many times the median of the recent good ones.
 _RECOVERY_STEPS = 100  # A run has recovered from a bad step after this many good ones.
 _HIGHEST_ADVISED_LR = 6e-4
@@ -22,16 +20,16 @@ _HIGHEST_ADVISED_LR = 6e-4
 def recovering_from_divergence(job: Job) -> Iterator[None]:
     try:
         yield
-    except RunFailed as error:
-        if not (found := _DIVERGED.match(str(error))):
+    except Diverged as error:
+        if not error.step:  # No learning rate has had any effect yet.
             raise
         job.folder.diverged.touch()
-        cause, train = found[1], job.train
-        if steps := _set_aside_diverged(job.folder, int(found[2])):
+        cause, train = error.cause, job.train
+        if steps := _set_aside_diverged(job.folder, error.step):
             cause += f" The checkpoints from step {steps[0]:,} on had already diverged, and are now named diverged-*."
         remedy = f"Add train.lr={min(train.lr / 3, _HIGHEST_ADVISED_LR):.2g} to the command, or another lower rate."
         remedy += " If it fails again, add train.fp8=false too." * train.fp8
-        raise RunFailed(f"{cause}\nWhat to do: {remedy}") from None
+        raise Diverged(cause, remedy, step=error.step) from None
 
 
 def _set_aside_diverged(folder: RunFolder, failed_at: int) -> list[int]:

@@ -22,7 +22,8 @@ from draftline.launch.context import on_every_gpu, temporary_context
 from draftline.launch.prepare import prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.system import node
-from draftline.system.storage import atomic, locked_folder, write_atomically
+from draftline.system.locks import locked_folder
+from draftline.system.storage import atomic, write_atomically
 from draftline.system.threads import as_completed
 from draftline.target.shared import load_shared
 

@@ -3,7 +3,6 @@
 import sys
 
 from draftline.config import Config
-from draftline.data.printable import printable
 from draftline.evaluation.verdict import Verdict
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
 from draftline.jobs.job import Job
@@ -22,6 +21,7 @@ from draftline.launch.train import train
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.runs.status import Stage, State
+from draftline.system.printable import printable
 
 
 def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster | None = None) -> None:

@@ -1,5 +1,6 @@
 """Implements `draftline stop`, and cleans up after a run that was killed."""
 
+import sys
 import time
 from contextlib import suppress
 
@@ -8,7 +9,8 @@ from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import Job
 from draftline.runs.folder import KILLED, RunFolder
 from draftline.runs.status import STOP_GRACE_SECONDS
-from draftline.system.storage import locked_folder
+from draftline.system.locks import locked_folder
+from draftline.system.printable import printable
 
 
 def stop(folder: RunFolder) -> None:
@@ -30,8 +32,8 @@ def stop(folder: RunFolder) -> None:
         time.sleep(0.2)
     folder.stop_request.unlink(missing_ok=True)
     status = folder.observe()
-    if status.error:
-        raise RunFailed(f"The run failed as it stopped. {status.error}")
+    if error := status.exception:
+        raise error.passed_on("The run failed as it stopped.")
     print(f"{status.state} at step {status.step:,}.")
 
 
@@ -40,16 +42,22 @@ def clean_up_killed_run(folder: RunFolder) -> None:
 
     A run that is live or has ended normally is not changed.
     """
-    if not folder.status.path.exists():
+    if not folder.status.path.exists() or folder.is_live or folder.status.read().state.is_final:
         return
-    with suppress(BadInput), folder.owned():
-        if folder.status.read().state.is_final:
+    try:
+        with folder.owned():
+            _clean_up(folder)
+    except BadInput as error:
+        print(printable(f"WARNING: The run's hidden states may still be in handoff.dir. {error}"), file=sys.stderr)
+
+
+def _clean_up(folder: RunFolder) -> None:
+    with suppress(BadInput):  # A damaged status may be that of a run that has finished.
+        if folder.status.read_strictly().state.is_final:
             return
-        with suppress(BadInput):  # A damaged status may be that of a run that has finished.
-            folder.status.read_strictly()
-            folder.status.fail(KILLED)
-        folder.status.release_space()
-        handoff = (Job.read(folder.job) if folder.job.exists() else folder.read_settings()).handoff
-        if handoff.dir.is_dir():
-            with locked_folder(handoff.dir, "handoff.dir"):
-                Volume(handoff.dir, handoff.timeout_seconds).sweep(and_remove=True)
+        folder.status.fail(RunFailed(KILLED))
+    folder.status.release_space()
+    handoff = (Job.read(folder.job) if folder.job.exists() else folder.read_settings()).handoff
+    if handoff.dir.is_dir():
+        with locked_folder(handoff.dir, "handoff.dir"):
+            Volume(handoff.dir, handoff.timeout_seconds).sweep(and_remove=True)

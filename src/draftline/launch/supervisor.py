@@ -19,6 +19,7 @@ from draftline.launch.stop import clean_up_killed_run
 from draftline.runs.folder import KILLED, RunFolder
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system.processes import adopt_orphans, stop_with_parent
+from draftline.system.stopping import requests_held_back
 
 _ORPHAN_SECONDS = 20
 
@@ -28,21 +29,22 @@ def supervise(folder: RunFolder) -> None:
     supervisor = os.getpid()
     adopt_orphans()
     sys.stdout.flush()
-    if not (launcher := os.fork()):
-        os.setsid()  # Otherwise the launcher would get a terminal's signals twice.
-        stop_with_parent()
-        if os.getppid() != supervisor:
-            raise KeyboardInterrupt
-        return
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]))
 
     def forward(number: int, _frame: object) -> None:
         with suppress(ProcessLookupError):
             os.kill(launcher, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]))
-    for number in numbers:
-        signal.signal(number, forward)
+    with requests_held_back():
+        if not (launcher := os.fork()):
+            os.setsid()  # Otherwise the launcher would get a terminal's signals twice.
+            stop_with_parent()
+            if os.getppid() != supervisor:
+                raise KeyboardInterrupt
+            return
+        for number in numbers:
+            signal.signal(number, forward)
     while (ended := os.wait())[0] != launcher:
         pass  # The process that ended was an orphan.
     for number in numbers:
@@ -77,28 +79,34 @@ def detach(folder: RunFolder) -> None:
 
     The calling process exits once the run has started or has been refused.
     """
-    began = time.time()
+    began, run = time.time(), 0
     sys.stdout.flush()
     with tempfile.TemporaryFile("w+") as error_output:
-        if not (run := os.fork()):
-            os.setsid()
-            devnull = os.open(os.devnull, os.O_RDWR)
-            for stream, replacement in enumerate((devnull, devnull, error_output.fileno())):
-                os.dup2(replacement, stream)
-            return
-        while not _has_started(folder, began):
-            ended, status = os.waitpid(run, os.WNOHANG)
-            if ended:
-                error_output.seek(0)
-                sys.stderr.write(error_output.read())
-                sys.exit(abs(os.waitstatus_to_exitcode(status)))
-            time.sleep(0.05)
+        try:
+            with requests_held_back():
+                if not (run := os.fork()):
+                    os.setsid()
+                    devnull = os.open(os.devnull, os.O_RDWR)
+                    for stream, replacement in enumerate((devnull, devnull, error_output.fileno())):
+                        os.dup2(replacement, stream)
+                    return
+            while not _has_started(folder, began):
+                ended, status = os.waitpid(run, os.WNOHANG)
+                if ended:
+                    error_output.seek(0)
+                    sys.stderr.write(error_output.read())
+                    sys.exit(abs(os.waitstatus_to_exitcode(status)))
+                time.sleep(0.05)
+        except KeyboardInterrupt:
+            if run:  # The terminal's signals no longer reach it.
+                os.kill(run, signal.SIGTERM)
+            raise
     quoted_path = shlex.quote(str(folder.path))
     print(f"Running in the background.\n  draftline logs --follow {quoted_path}\n  draftline stop {quoted_path}")
     sys.exit(0)
 
 
 def _has_started(folder: RunFolder, since: float) -> bool:
-    with suppress(OSError, ValueError):
+    with suppress(OSError):  # The run itself says what is wrong with its folder.
         return folder.status.read().started >= since
     return False

@@ -140,12 +140,7 @@ def _rewind_to_checkpoint(context: StageContext, data_fingerprint: str) -> int:
 
 
 def _run_on_cluster(context: StageContext, cluster: Cluster, args: WorkerArgs, gpus: tuple[str, ...]) -> None:
-    def tick() -> None:
-        cluster.check_others()
-        context.tick()
-
     try:
-        run_workers(cluster.lead(args), gpus, tick, context.display.say)
-    except RunFailed:
-        cluster.check_others(wait_seconds=1)  # Our worker may only have lost a peer that died on another node.
-        raise
+        run_workers(cluster.lead(args), gpus, context.tick, context.display.say, cluster.failure)
+    except RunFailed as error:  # Our worker may only have lost a peer that died on another node.
+        raise cluster.failure(wait_seconds=1) or error from None

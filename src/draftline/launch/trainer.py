@@ -24,5 +24,5 @@ def train(config: Config, paired: bool) -> None:
             launch(*admit(config, serving), serving, cluster)
         except DraftlineError as error:
             if cluster:
-                cluster.announce(str(error))
+                cluster.announce(error)
             raise

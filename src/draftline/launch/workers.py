@@ -11,27 +11,27 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from draftline.errors import BadInput, RunFailed, ServerFault
+from draftline.errors import DraftlineError, RunFailed
 from draftline.jobs import placement
 from draftline.jobs.job import Job
 from draftline.launch.watchdog import Watchdog
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system import machine
 from draftline.system.processes import Child
-from draftline.train.args import SERVER_FAULT_STATUS, WorkerArgs
-
-_FAILURES = {BadInput.exit_status: BadInput, SERVER_FAULT_STATUS: ServerFault}
+from draftline.train.args import WorkerArgs
 
 
-class PeerFailed(RunFailed):
-    """A rank on another node has failed, so the workers here can no longer save a checkpoint."""
-
-
-def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None], say: Callable[[str], None]) -> None:
+def run_workers(
+    args: WorkerArgs,
+    gpus: tuple[str, ...],
+    tick: Callable[[], None],
+    say: Callable[[str], None],
+    peer_failure: Callable[[], DraftlineError | None] = lambda: None,
+) -> None:
     """Runs all the workers, or only the worker of `args.rank` when there are several nodes.
 
     It calls `tick` a few times a second. If `tick` fails, or on an interrupt, the workers save a checkpoint before they
-    stop.
+    stop. They can't do that once a rank on another node has failed, which `peer_failure` tells.
     """
     job, watchdog = args.job, Watchdog(args.job)
     workers: dict[int, Child] = {}
@@ -46,11 +46,13 @@ def run_workers(args: WorkerArgs, gpus: tuple[str, ...], tick: Callable[[], None
                     # Workers that are only waiting for states can still save a checkpoint.
                     _stop_gracefully(workers.values(), job, seconds=3)
                     raise RunFailed(cause)
+                if error := peer_failure():
+                    _stop_gracefully(workers.values(), job, seconds=1)
+                    raise error
                 try:
                     tick()
-                except RunFailed as error:
-                    can_save = not isinstance(error, PeerFailed)
-                    _stop_gracefully(workers.values(), job, job.train.stall_seconds if can_save else 1)
+                except RunFailed:
+                    _stop_gracefully(workers.values(), job, job.train.stall_seconds)
                     raise
                 time.sleep(0.2)
         except KeyboardInterrupt:
@@ -88,11 +90,10 @@ def _running(workers: Collection[Child], job: Job) -> bool:
     statuses = [worker.exit_status for worker in workers]
     for worker, status in zip(workers, statuses, strict=True):
         if status and status < 0:  # A killed worker could not report why, and its peers see only a broken connection.
-            raise RunFailed(worker.exit_message())
+            raise worker.failure()
     for worker, status in zip(workers, statuses, strict=True):
-        if status:
-            cause = job.folder.status.read().error
-            raise _FAILURES.get(status, RunFailed)(cause) if cause else RunFailed(worker.exit_message())
+        if status:  # The status keeps the first error of all the workers, which has caused the others.
+            raise job.folder.status.read().exception or worker.failure()
     return None in statuses
 
 

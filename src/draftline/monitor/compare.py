@@ -9,7 +9,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from draftline.data.printable import printable
 from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput
 from draftline.evaluation.verdict import Outcome, SetComparison
@@ -21,6 +20,7 @@ from draftline.runs.folder import RunFolder, short_names
 from draftline.runs.metrics import estimate_in
 from draftline.runs.rates import Rates
 from draftline.system import node
+from draftline.system.printable import printable
 from draftline.system.tables import table
 
 _ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port", "target.template_text")

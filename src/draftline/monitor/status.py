@@ -125,17 +125,16 @@ def format_duration(seconds: float, in_seconds_below: float = 90) -> str:
 
 def show_logs(folder: RunFolder, follow: bool) -> None:
     """Prints the run's log. With `follow`, continues until the run ends, and exits with the run's exit status."""
-    follower, shown = LogFollower(folder.log("run")), ""
+    follower = LogFollower(folder.log("run"))
     while True:
         live = follow and folder.is_live
         for line in follower.new_lines():
             print(line, flush=True)
-            shown = (shown + line + "\n")[-(2**16) :]
         if not live:
             break
         time.sleep(0.2)
     status = folder.observe()
     if follow and status.state != State.DONE:
-        if status.error and status.error in shown:
+        if status.error_is_logged:
             sys.exit(status.exit_status)
-        raise RunFailed(status.error or "Stopped before the end.")
+        raise status.exception or RunFailed("Stopped before the end.")

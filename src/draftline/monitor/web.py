@@ -22,14 +22,13 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from draftline.errors import BadInput
+from draftline.errors import BadInput, DraftlineError
 from draftline.monitor.history import History
 from draftline.monitor.prometheus import exposition
 from draftline.monitor.snapshot import Snapshot
 from draftline.runs.checkpoints import scored_alike, step_of
 from draftline.runs.folder import RunFolder, short_names
 from draftline.system import machine
-from draftline.system.known_failures import split_explanation
 from draftline.system.logs import tail
 
 _PAGE = Path(__file__).with_name("page")
@@ -89,7 +88,7 @@ class Monitor:
         with suppress(BadInput):
             settings = folder.read_settings()
             about |= {"target": settings.target.model, "init": settings.drafter.init, "device": settings.run.device}
-        error, saved = snapshot.status.error, folder.checkpoints()
+        error, saved = snapshot.status.exception, folder.checkpoints()
         return (
             snapshot.as_json()
             | about
@@ -108,13 +107,12 @@ def _same_held_out(*folders: RunFolder) -> bool:
     return scored_alike([checkpoint for folder in folders if (checkpoint := folder.latest_checkpoint())])
 
 
-def _failure(error: str) -> dict[str, str | None]:
-    """Splits an error for the page. If its first line only introduces a log, the cause is taken from that log."""
-    cause, remedy, details = split_explanation(error)
-    if (introduction := re.fullmatch(r"(.*?) ?(From /.*:)", cause)) and (lines := details.strip().splitlines()):
-        telling = next((line for line in lines if re.search(r"\w(Error|Exception)\b", line)), lines[-1])
-        cause, details = f"{introduction[1]} Its log says: {telling.strip()[:500]}", f"{introduction[2]}\n{details}"
-    return {"cause": cause, "remedy": remedy, "details": details}
+def _failure(error: DraftlineError) -> dict[str, Any]:
+    """An error that has details and no remedy quotes a log. The page then adds its most telling line to the cause."""
+    if error.remedy or not (lines := error.details.strip().splitlines()):
+        return error.as_json()
+    telling = next((line for line in lines if re.search(r"\w(Error|Exception)\b", line)), lines[-1])
+    return error.as_json() | {"cause": f"{error.cause} Its log says: {telling.strip()[:500]}"}
 
 
 def _app(run: Monitor, is_private: bool) -> Starlette:

@@ -15,7 +15,8 @@ from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration
-from draftline.system.storage import atomic, make_folder, remove_drafts, try_lock, write_atomically
+from draftline.system.locks import try_lock
+from draftline.system.storage import atomic, make_folder, remove_drafts, write_atomically
 
 FORMAT = 2
 

@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,14 +16,15 @@ from draftline import __version__
 from draftline.config import Config, load_config
 from draftline.config.load import read_values
 from draftline.config.schema import FIXED_DEFAULTS, by_section
-from draftline.errors import BadInput
+from draftline.errors import BadInput, RunFailed
 from draftline.runs.checkpoints import Manifest, checksum, has_expected_size
 from draftline.runs.gauges import read_gauges
 from draftline.runs.metrics import MetricsFile
 from draftline.runs.settings import Settings
-from draftline.runs.status import State, Status, StatusFile
+from draftline.runs.status import State, Status, StatusFile, failed
 from draftline.system import machine, node
-from draftline.system.storage import in_use, is_locked, locked_folder, write_atomically
+from draftline.system.locks import PROBE_SECONDS, in_use, is_locked, locked_file, locked_folder
+from draftline.system.storage import write_atomically
 
 RUN_FORMAT = 1
 _LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
@@ -83,16 +83,18 @@ class RunFolder:
 
         On NFS, a lock on a folder is seen by only one host, so a file in the folder is locked too.
         """
-        with locked_folder(self.path, "run.dir"), locked_folder(self.path, "run.dir", through=_LOCK):
-            deadline = time.monotonic() + _ORPHAN_SECONDS
-            while is_locked(self.path / _WORKERS_LOCK, shared_too=True):
-                if time.monotonic() > deadline:
-                    raise BadInput(f"The workers of a killed run are still saving in {self.path}. Try again soon.")
-                time.sleep(0.1)
+        taken = in_use(self.path, "run.dir")
+        saving = BadInput(f"The workers of a killed run are still saving in {self.path}. Try again soon.")
+        with locked_folder(self.path, "run.dir"), locked_file(self.path / _LOCK, PROBE_SECONDS, taken):
+            with locked_file(self.path / _WORKERS_LOCK, _ORPHAN_SECONDS, saving):
+                pass
             yield
 
     def enter_as_worker(self) -> None:
-        """Holds the workers' lock until this process ends. A worker may outlive its launcher to save a checkpoint."""
+        """Holds the workers' lock until this process ends. A worker may outlive its launcher to save a checkpoint.
+
+        The workers share the lock, and filelock has no shared `flock`.
+        """
         fcntl.flock(os.open(self.path / _WORKERS_LOCK, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
 
     def observe(self) -> Status:
@@ -104,7 +106,7 @@ class RunFolder:
             launcher = read_gauges(self.gauges("trainer").parent).get("trainer")
             is_stalled = status.is_overdue or (launcher and not launcher.is_fresh)
             return status.model_copy(update={"state": State.STALLED}) if is_stalled else status
-        return status.model_copy(update={"state": State.FAILED, "error": KILLED, "exit_status": 1})
+        return status.model_copy(update=failed(RunFailed(KILLED)))
 
     @property
     def stop_request(self) -> Path:
@@ -245,8 +247,16 @@ class RunFolder:
 
     def report_fault(self, text: str) -> None:
         """Logs a fault for the launcher to show, so that the user sees it even if the run recovers."""
-        with suppress(OSError), self.log("faults").open("a", encoding="utf-8") as log:
-            log.write(text + "\n")
+        self.append_to_log("faults", text)
+
+    def append_to_log(self, name: str, text: str) -> bool:
+        """Returns whether the line was written. A log that can't be written must not end the run."""
+        try:
+            with self.log(name).open("a", encoding="utf-8") as log:
+                log.write(text + "\n")
+        except OSError:
+            return False
+        return True
 
     def note_idle_start(self) -> None:
         """Records the time of a start that found the run finished, without changing any file's contents."""

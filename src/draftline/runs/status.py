@@ -2,15 +2,17 @@
 
 import errno
 import fcntl
+import json
 import os
 import time
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from draftline.errors import BadInput
+from draftline import migrations
+from draftline.errors import BadInput, DraftlineError
 from draftline.system.storage import DISK_FULL, flush, write_atomically
 
 STOP_GRACE_SECONDS = 600  # A run that is asked to stop has this long to save its checkpoint.
@@ -93,11 +95,17 @@ class Status(BaseModel, frozen=True, defer_build=True):
     fetched_documents: int = 0  # counted since this start, including the skipped ones
     skipped_documents: int = 0
     skipped_steps: int = 0
-    error: str | None = None
+    error: str | None = None  # the whole message
+    failure: dict[str, Any] | None = None  # the same error as data: its class and its parts
+    error_is_logged: bool = False  # whether the run's log ends with it
     exit_status: int | None = None  # set only if the run failed
     pid: int | None = None  # the launcher's process id inside its own container
     started: float = 0  # seconds since 1970
     updated: float = 0
+
+    @property
+    def exception(self) -> DraftlineError | None:
+        return DraftlineError.from_json(self.failure) if self.failure else None
 
     @property
     def is_overdue(self) -> bool:
@@ -109,6 +117,11 @@ class Status(BaseModel, frozen=True, defer_build=True):
         else:
             timeout = 120  # The first step and the first validation include compilation.
         return self.state == State.TRAINING and time.time() - self.updated > timeout
+
+
+def failed(error: DraftlineError) -> dict[str, Any]:
+    """Returns the values that the status of a run has after this error."""
+    return {"state": State.FAILED, "error": str(error), "failure": error.as_json(), "exit_status": error.exit_status}
 
 
 class ProgressMeter:
@@ -143,8 +156,8 @@ class StatusFile:
     def read_strictly(self) -> Status:
         while True:
             try:
-                return Status.model_validate_json(self.path.read_bytes())
-            except ValidationError as error:
+                return Status.model_validate(migrations.status(json.loads(self.path.read_bytes())))
+            except ValueError as error:
                 raise BadInput(
                     f"{self.path} is damaged, or is not draftline's. The checkpoints do not depend on it, and "
                     "starting the run again writes a new one."
@@ -171,29 +184,29 @@ class StatusFile:
 
     def update(self, **changes: Any) -> None:
         """Updates the status, unless the run has failed. The first failure is kept, because it causes the others."""
-        self._change(changes, unless={State.FAILED})
+        self._change(changes)
 
     def advance(self, phase: Phase, activity: str, **changes: Any) -> None:
         """Updates the status, and counts that as progress."""
-        self._change(changes | {"phase": phase, "activity": activity}, unless={State.FAILED}, progress=1)
+        self._change(changes | {"phase": phase, "activity": activity}, progress=1)
 
-    def fail(self, error: str, exit_status: int = 1, overrule: bool = False) -> None:
+    def fail(self, error: DraftlineError, overrule: bool = False, **changes: Any) -> None:
         """Marks the run as failed.
 
         With `overrule`, the launcher replaces the error of a worker, which can't see that the server or another worker
         died first.
         """
-        changes = {"state": State.FAILED, "activity": "failed", "error": error, "exit_status": exit_status}
-        self._change(changes, unless=set() if overrule else {State.FAILED})
+        self._change(failed(error) | {"activity": "failed"} | changes, overrule=overrule)
 
-    def _change(self, changes: dict[str, Any], unless: set[State], progress: int = 0) -> None:
+    def _change(self, changes: dict[str, Any], overrule: bool = False, progress: int = 0) -> None:
+        # Every step comes here. filelock would add 0.4 ms to each, and would poll where the kernel can wait.
         with self.path.with_name(".status.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 status = self.read_strictly()
             except (BadInput, FileNotFoundError):
                 status = self._last_written.get(self.path, Status())
-            if status.state not in unless:
+            if overrule or status.state != State.FAILED:
                 self._write(status.model_copy(update={"progress": status.progress + progress} | changes))
 
     def _write(self, status: Status) -> None:

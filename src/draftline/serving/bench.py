@@ -9,11 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from draftline.config import Config
-from draftline.data.printable import printable
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, NotReady, RunFailed
 from draftline.extraction.vllm_engine import start_vllm
 from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
@@ -25,8 +24,9 @@ from draftline.serving.load import Measurement, measure
 from draftline.serving.report import Report, Row
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
+from draftline.system.locks import locked_folder
 from draftline.system.logs import error_excerpt, tail
-from draftline.system.storage import locked_folder
+from draftline.system.printable import printable
 from draftline.target.serving import Sampling
 
 _NOTICE_SECONDS = 120  # A first start can compile kernels for much longer than this.
@@ -67,7 +67,7 @@ def bench(config: Config) -> Report:
         except RunFailed as error:
             if arm.method == "none":
                 raise
-            report.failures[label], speed_ups = explain(str(error)), {}
+            report.failures[label], speed_ups = str(explain(error)), {}
             print(f"  It failed, and the others go on. See {log}.", flush=True)
         report.write(folder)
         plot(report, folder / "bench.png")
@@ -133,14 +133,14 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
 
     def check_alive() -> None:
         if server.exit_status is not None:
-            raise RunFailed(server.exit_message())
+            raise server.failure()
 
     def await_ready() -> None:
         last_notice = time.monotonic()
         while not client.is_ready():
             check_alive()
             if (now := time.monotonic()) > deadline:
-                raise RunFailed(f"vLLM was not ready in server.startup_seconds.{error_excerpt(log)}")
+                raise NotReady("vLLM was not ready in server.startup_seconds.", details=error_excerpt(log))
             if now > last_notice + _NOTICE_SECONDS and (lines := tail(log, 2000)):
                 print(f"  vLLM is still starting. Its log ends: {printable(lines[-1])}", flush=True)
                 last_notice = now

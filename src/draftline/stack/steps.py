@@ -4,18 +4,18 @@ import os
 import shlex
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from draftline.errors import BadInput, DraftlineError
+from draftline.errors import BadInput
 from draftline.monitor.status import show_logs, show_status
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
 from draftline.stack.last_start import LastStart, last_run, run_begun_since
-from draftline.system.processes import interrupt_on_sigterm
+from draftline.system.command import run_command
+from draftline.system.stopping import until_stopped
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -87,7 +87,7 @@ def monitor(port: Annotated[int, typer.Option(min=0, max=65535)], host: str = "1
     """Serve the page about the last start's run."""
     from draftline.monitor.web import monitor
 
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         monitor(_require_last_run(), host, port)
 
 
@@ -98,9 +98,4 @@ def _require_last_run() -> RunFolder:
 
 
 def main() -> None:
-    interrupt_on_sigterm()
-    try:
-        app()
-    except DraftlineError as error:
-        print(f"draftline: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+    run_command(app)

@@ -3,14 +3,15 @@
 import re
 from dataclasses import dataclass
 
-_REMEDY = "\nWhat to do: "
+from draftline.errors import DraftlineError, Killed, NotReady
 
 
 @dataclass(frozen=True)
 class Failure:
-    pattern: str
+    pattern: str  # It matches another program's words, and never our own.
     cause: str
     remedy: str
+    kind: type[DraftlineError] = DraftlineError  # The entry applies only to errors of this class.
 
 
 # One failure often causes others, so root causes are listed first. A broken pipe can follow any of them, so it is last.
@@ -65,15 +66,17 @@ KNOWN = (
         "Set NCCL_P2P_DISABLE=1, in .env or in the environment: peer-to-peer copies hang on some PCIe nodes.",
     ),
     Failure(
-        r"was not ready in(?s:.*)(?i:nccl).*$",  # The server's log ends with a line about NCCL.
+        r"(?i:nccl).*$",  # The server's log ends with a line about NCCL.
         "The server's GPUs hung while they were connecting to each other. Waiting longer will not help.",
         "Set NCCL_P2P_DISABLE=1, in .env or in the environment. Or run a server on each GPU, with "
         "server.tensor_parallel=1.",
+        NotReady,
     ),
     Failure(
-        r"killed by SIGKILL",
+        "",
         "The process was killed. If nobody killed it, the kernel did, because the machine ran out of RAM.",
         "Look for `Out of memory` in `dmesg`. If it is there, lower handoff.quota, or put handoff.dir on a disk.",
+        Killed,
     ),
     Failure(
         r"BrokenPipeError|Worker proc \S+ died unexpectedly|EngineDeadError",
@@ -84,26 +87,17 @@ KNOWN = (
 )
 
 
-def recognise(output: str) -> tuple[Failure, str] | None:
+def recognise(output: str, kind: type[DraftlineError] = DraftlineError) -> tuple[Failure, str] | None:
     """Returns the known failure in the output that is closest to the root cause, and the first line that shows it."""
     for failure in KNOWN:
-        if match := re.search(failure.pattern, output):
+        if issubclass(kind, failure.kind) and (match := re.search(failure.pattern, output)):
             start = output.rfind("\n", 0, match.start()) + 1
             return failure, output[start:].partition("\n")[0]
     return None
 
 
-def explain(message: str) -> str:
-    """Returns the message, with its cause and remedy in front of it if the failure is a known one."""
-    if found := recognise(message):
-        return f"{found[0].cause}{_REMEDY}{found[0].remedy}\n\n{message}"
-    return message
-
-
-def split_explanation(explained: str) -> tuple[str, str | None, str]:
-    """Splits the result of `explain` into the cause, the remedy (None if there is no separate one) and the details."""
-    cause, _, rest = explained.partition("\n")
-    if not f"\n{rest}".startswith(_REMEDY):
-        return cause, None, rest
-    remedy, _, details = f"\n{rest}".removeprefix(_REMEDY).partition("\n")
-    return cause, remedy, details.lstrip("\n")
+def explain(error: DraftlineError) -> DraftlineError:
+    """Gives a known failure its cause and remedy, and keeps its message as the details. Others are left as they are."""
+    if not (found := recognise(str(error), type(error))) or error.cause == found[0].cause:
+        return error
+    return error.with_parts(cause=found[0].cause, remedy=found[0].remedy, details=str(error))

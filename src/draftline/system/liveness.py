@@ -4,14 +4,16 @@ Each container holds a lock on a file in the shared volume. The kernel releases 
 reason, so this needs neither a Docker socket nor a monitoring process.
 """
 
-import fcntl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from draftline.system.storage import is_locked, make_folder
+from filelock import FileLock
+
+from draftline.system.locks import is_locked
+from draftline.system.storage import make_folder
 
 PATIENCE_SECONDS = 60  # Compose starts both containers at the same time, so neither has to wait long.
 
@@ -23,9 +25,8 @@ class LivenessLock:
     @contextmanager
     def held(self) -> Iterator[None]:
         make_folder(self.path.parent, "handoff.dir")
-        # The file is emptied before it is locked, so that nobody reads a message from an earlier start.
-        with self.path.open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        self.path.write_text("")  # This comes first, so that nobody reads a message from an earlier start.
+        with FileLock(self.path, preserve_lock_file=True):
             yield
 
     @property

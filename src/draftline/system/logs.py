@@ -52,7 +52,7 @@ def error_excerpt(log: Path, count: int = 8) -> str:
     if (known := recognise("\n".join(lines))) and known[1] not in causes:
         causes.append(known[1])
     causes = [line for line in causes if line not in last]
-    return "\n  ".join([f" From {log}:", *causes, *["..."] * bool(causes), *last]) if last else ""
+    return "\n  ".join([f"From {log}:", *causes, *["..."] * bool(causes), *last]) if last else ""
 
 
 def _first_failure(lines: list[str]) -> list[str]:

@@ -10,8 +10,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import FrameType
 
+import psutil
+
+from draftline.errors import DraftlineError, Killed, RunFailed
+from draftline.system.command import ErrorFile
 from draftline.system.logs import RESTART_MARK, error_excerpt
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -22,7 +25,7 @@ class Child:
     """Runs a Python module in a new process group. Signals are only ever sent to that group."""
 
     def __init__(self, name: str, module: Sequence[str], env: Mapping[str, str], log: Path | None = None) -> None:
-        self.name, self.log = name, log
+        self.name, self.log, self._error_file = name, log, ErrorFile()
         with ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             if output and output.tell():
@@ -30,7 +33,7 @@ class Child:
                 output.flush()
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", *module],  # -P keeps the working folder off sys.path.
-                env=env,
+                env={**env, **self._error_file.environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -58,8 +61,6 @@ class Child:
 
     def kill_with_descendants(self) -> None:
         """Kills a process that hangs. Its descendants may hang too, and some are in other process groups."""
-        import psutil  # `draftline status` imports this module, and must start quickly.
-
         with suppress(psutil.NoSuchProcess):
             for process in psutil.Process(self.process.pid).children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
@@ -72,9 +73,13 @@ class Child:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
         return f"{self.name} {how}."
 
-    def exit_message(self) -> str:
-        """Returns a message that says how the process ended, with an excerpt of its log."""
-        return self.ending + (error_excerpt(self.log) if self.log else "")
+    def failure(self) -> DraftlineError:
+        """Returns an error that says how the process ended, with what it has reported and an excerpt of its log."""
+        if reported := self._error_file.read():
+            error = reported.passed_on(self.ending)
+        else:
+            error = (Killed if self.process.returncode == -signal.SIGKILL else RunFailed)(self.ending)
+        return error.with_parts(details=error_excerpt(self.log)) if self.log else error
 
 
 class Service:
@@ -142,21 +147,3 @@ def end_after_parent(seconds: float) -> None:
 def adopt_orphans() -> None:
     """Makes descendants that lose their parent become children of this process, so that it can still find them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def interrupt_on_sigterm() -> None:
-    """Makes SIGTERM raise KeyboardInterrupt, as Ctrl-C does, so that the cleanup code stops the children.
-
-    Only Ctrl-C can interrupt a second time. Supervisors repeat SIGTERM, and that must not interrupt the saving of a
-    checkpoint.
-    """
-    interrupted = False
-
-    def interrupt(number: int, _frame: FrameType | None) -> None:
-        nonlocal interrupted
-        if number == signal.SIGINT or not interrupted:
-            interrupted = True
-            raise KeyboardInterrupt
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)

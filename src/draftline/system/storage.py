@@ -1,12 +1,10 @@
-"""Writes and locks files in ways that stay correct when a process dies."""
+"""Writes files and folders in a way that stays correct when a process dies or the power fails."""
 
 import errno
-import fcntl
 import glob
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -106,47 +104,3 @@ def make_folder(folder: Path, key: str) -> None:
         raise BadInput(f"Can't make {folder}: {error.strerror}. Choose another {key}.") from error
     if not os.access(folder, os.W_OK):
         raise BadInput(f"User {os.getuid()} can't write in {folder}. Change its owner, or choose another {key}.")
-
-
-@contextmanager
-def locked_folder(folder: Path, key: str, through: str | None = None) -> Iterator[None]:
-    """Locks a folder against other runs. The kernel releases the lock when the process ends, so it is never stale.
-
-    The lock is taken on the folder itself, or on the file in it that `through` names.
-    """
-    make_folder(folder, key)
-    descriptor = os.open(folder / through, os.O_RDWR | os.O_CREAT, 0o666) if through else os.open(folder, os.O_RDONLY)
-    try:
-        if not try_lock(descriptor, fcntl.LOCK_EX, seconds=0.5):  # `is_locked` holds the lock for a moment.
-            raise in_use(folder, key)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def in_use(folder: Path, key: str) -> BadInput:
-    return BadInput(f"Another run is using {folder}. Stop it, or choose another {key}.")
-
-
-def is_locked(path: Path, shared_too: bool = False) -> bool:
-    try:
-        descriptor = os.open(path, os.O_RDWR if shared_too else os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    try:
-        return not try_lock(descriptor, fcntl.LOCK_EX if shared_too else fcntl.LOCK_SH)
-    finally:
-        os.close(descriptor)
-
-
-def try_lock(descriptor: int, kind: int, seconds: float = 0) -> bool:
-    """Tries to take a lock for up to `seconds`, and returns whether it succeeded."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.005)

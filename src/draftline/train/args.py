@@ -1,4 +1,4 @@
-"""Defines the arguments, signals and exit statuses that pass between the launcher and its worker processes."""
+"""Defines the arguments and the signal that pass between the launcher and its worker processes."""
 
 import signal
 from functools import cached_property
@@ -12,7 +12,6 @@ from draftline.jobs.job import Job
 from draftline.runs.folder import RunFolder
 
 STACKS_SIGNAL = signal.SIGUSR1  # This signal makes a worker write its stack traces to a log.
-SERVER_FAULT_STATUS = 3  # This exit status of a worker tells the launcher to look in the server's log.
 
 
 class Turn(BaseModel, frozen=True):

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from draftline.drafter.store import open_tensors
-from draftline.errors import RunFailed
+from draftline.errors import Diverged, RunFailed
 from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest, best_of, checksum, prune
 from draftline.runs.folder import RunFolder
@@ -93,9 +93,11 @@ class CheckpointManager:
         self.skipped_steps += 1
         self._not_finite += not_finite
         if self._not_finite > (limit := self._job.train.max_skipped):  # These weights are not worth saving.
-            raise RunFailed(
+            raise Diverged(
                 f"The loss or its gradient is not finite at step {self.step}, which is more often than "
-                f"train.max_skipped ({limit}) allows. Try a lower train.lr, or train.fp8=false."
+                f"train.max_skipped ({limit}) allows.",
+                "Try a lower train.lr, or train.fp8=false.",
+                step=self.step,
             )
         if not_finite:
             self._last_not_finite = self.step

@@ -12,12 +12,12 @@ from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
-from draftline.errors import DraftlineError
 from draftline.hidden_states.files import StateShape, read_states
 from draftline.hidden_states.pool import Pool, retry
 from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.runs.status import Phase, ProgressMeter
+from draftline.system.command import run_command
 from draftline.target.shared import load_shared
 from draftline.train.args import ComparisonArgs
 
@@ -59,7 +59,4 @@ def compare(args: ComparisonArgs) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        compare(ComparisonArgs.read(sys.argv[1]))
-    except DraftlineError as error:
-        sys.exit(str(error))
+    run_command(lambda: compare(ComparisonArgs.read(sys.argv[1])))

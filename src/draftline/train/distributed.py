@@ -21,6 +21,10 @@ _LONG_TIMEOUT = timedelta(days=1)  # The watchdog ends a hang sooner, and saves 
 class SharedFailure(RunFailed):
     """Every worker raises this at the same point between two updates, so they can still save a checkpoint."""
 
+    def __init__(self, first: RunFailed) -> None:
+        super().__init__(first.cause, first.remedy, first.details)
+        self.first = first  # the error of the lowest rank that failed
+
 
 class ControlGroup:
     """Exchanges flags and small objects between the workers. All must make the same calls in the same order."""
@@ -55,8 +59,7 @@ class ControlGroup:
         except RunFailed as error:
             failure = error
         if self.any_worker(failure is not None)[0]:
-            first = next(filter(None, self.collect(failure)))
-            raise SharedFailure(str(first)) from first
+            raise SharedFailure(next(filter(None, self.collect(failure))))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from draftline.data.corpus import MAIN
 from draftline.drafter.acceptance import AcceptanceStats, agreement, measure
 from draftline.drafter.pack import Example
-from draftline.errors import RunFailed
+from draftline.errors import Diverged
 from draftline.runs.metrics import OTHER_SET_PREFIX, position_keys
 from draftline.runs.status import Phase
 from draftline.train.distributed import RankZeroLogger
@@ -33,7 +33,7 @@ class Validation:
         began = time.monotonic()
         stats = self._measure(MAIN)
         if not math.isfinite(loss := stats.loss / stats.slots):
-            raise RunFailed(f"The held-out loss is not finite at step {step}. Try a lower train.lr.")
+            raise Diverged(f"The held-out loss is not finite at step {step}.", "Try a lower train.lr.", step=step)
         rate, estimate = stats.tokens / (time.monotonic() - began), stats.estimate
         others = {name: self._measure(name) for name in self.loader.plan.split.other_validation}
         lengths = {name: other.acceptance_length for name, other in others.items() if other.rounds}

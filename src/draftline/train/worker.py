@@ -18,14 +18,14 @@ from draftline.drafter.pack import Pack, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, open_tensors
-from draftline.errors import DraftlineError, ServerFault
+from draftline.errors import DraftlineError, RunFailed
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import Job
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system import machine
 from draftline.system.processes import end_after_parent
 from draftline.target.shared import SharedWeights, load_shared
-from draftline.train.args import SERVER_FAULT_STATUS, STACKS_SIGNAL, WorkerArgs
+from draftline.train.args import STACKS_SIGNAL, WorkerArgs
 from draftline.train.checkpoints import load_checkpoint
 from draftline.train.distributed import RankZeroLogger, SharedFailure
 from draftline.train.loader import BatchLoader
@@ -42,8 +42,8 @@ def work(args: WorkerArgs) -> None:
     faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{args.rank}"), os.O_WRONLY | os.O_CREAT, 0o666))
     end_after_parent(STOP_GRACE_SECONDS)  # The watchdog ends with the parent, so it can't stop this process.
     loop = assemble(args)
-    # Until now there was nothing to save, and SIGTERM simply ended the process.
-    signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
+    for number in (signal.SIGINT, signal.SIGTERM):  # Until now there was nothing to save, so they ended the process.
+        signal.signal(number, lambda *_: loop.stop_requested.set())
     loop.run(args.done)
     loop.engine.total(0)  # This is a barrier, so that all workers exit together.
 
@@ -134,20 +134,19 @@ def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     args = WorkerArgs.read(sys.argv[1])
     exit_status = 1
     try:
         work(args)
         exit_status = 0
     except DraftlineError as error:
-        root = error.__cause__ if isinstance(error, SharedFailure) else error
-        exit_status = SERVER_FAULT_STATUS if isinstance(root, ServerFault) else error.exit_status
         print(error, file=sys.stderr)  # On a full disk, the status may not be written.
-        args.job.folder.status.fail(str(error))
+        args.job.folder.status.fail(error.first if isinstance(error, SharedFailure) else error)
     except Exception as error:
         traceback.print_exc()
         log = args.job.folder.log(f"worker-{args.rank}")
-        args.job.folder.status.fail(f"Worker {args.rank} failed: {type(error).__name__}: {error} See {log}.")
+        args.job.folder.status.fail(RunFailed(f"Worker {args.rank} failed: {type(error).__name__}: {error} See {log}."))
     finally:
         os._exit(exit_status)  # A normal exit tears down the process group, which hangs if a peer is gone.
 

@@ -37,7 +37,7 @@ class Probe:
         while (statuses := {rank.exit_status for rank in self.ranks}) != {0}:
             if statuses - {0, None}:
                 failed = next(index for index, rank in enumerate(self.ranks) if rank.exit_status)
-                text = f"An all-reduce on {self.name} failed.{error_excerpt(self.folder / f'{failed}.log', 3)}"
+                text = f"An all-reduce on {self.name} failed. {error_excerpt(self.folder / f'{failed}.log', 3)}"
                 return Finding(text, "Check the GPUs with nvidia-smi. If they are sound, try NCCL_P2P_DISABLE=1.")
             if len(list(self.folder.glob("*.ready"))) == len(self.ranks):
                 deadline = min(deadline, time.monotonic() + seconds)

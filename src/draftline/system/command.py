@@ -1,0 +1,59 @@
+"""Runs a process's main function, and reports its error: as text to the user, and as data to the parent process."""
+
+import json
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from draftline.errors import DraftlineError, RunFailed
+from draftline.system.known_failures import explain
+from draftline.system.printable import printable
+from draftline.system.stopping import stopping_on_request
+from draftline.system.storage import DISK_FULL
+
+_ERROR_FILE = "DRAFTLINE_ERROR_FILE"
+
+
+class ErrorFile:
+    """Receives the error of a child that is started with `environment`, and that uses `run_command`."""
+
+    def __init__(self) -> None:
+        descriptor, name = tempfile.mkstemp(prefix="draftline-error-")
+        os.close(descriptor)
+        self._path, self.environment = Path(name), {_ERROR_FILE: name}
+        weakref.finalize(self, self._path.unlink, missing_ok=True)
+
+    def read(self) -> DraftlineError | None:
+        """Returns None if the child has reported nothing, as when it has crashed or is another program."""
+        try:
+            return DraftlineError.from_json(json.loads(self._path.read_bytes()))
+        except (FileNotFoundError, json.JSONDecodeError):
+            return None
+
+
+def run_command(main: Callable[[], object]) -> None:
+    error_file = os.environ.pop(_ERROR_FILE, None)
+    with stopping_on_request():
+        try:
+            main()
+        except DraftlineError as error:
+            _exit_with(error, error_file)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            _exit_with(RunFailed(str(error)), error_file)
+
+
+def _exit_with(error: DraftlineError, error_file: str | None) -> None:
+    if error_file:
+        # The parent may have ended. Or the disk may be full, and then it still has the exit status and the output.
+        with suppress(OSError), Path(error_file).open("r+") as file:
+            json.dump(error.as_json(), file)
+            file.truncate()
+    with suppress(OSError):  # The terminal may have closed.
+        print(printable(f"draftline: {explain(error)}"), file=sys.stderr)
+    sys.exit(error.exit_status)
