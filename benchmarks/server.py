@@ -20,7 +20,8 @@ import httpx
 import numpy as np
 
 from draftline.config import load_config
-from draftline.launch.context import StageContext, temporary_context
+from draftline.hidden_states.pool import Pool
+from draftline.launch.context import temporary_context
 from reference import REFERENCE_CONFIG, TARGET, save_reference_shape, time_by_kind
 
 KINDS_OF_KERNEL = {
@@ -32,20 +33,23 @@ KINDS_OF_KERNEL = {
 }
 
 
-def rate(context: StageContext, lengths: Sequence[int], requests: int) -> float:
+def rate(pool: Pool, lengths: Sequence[int], requests: int) -> float:
+    def request(ids: list[int]) -> None:  # The file is not checked, because that is the trainer's work.
+        pool.send(lambda client: pool.volume.await_file(client.request_states(ids)).unlink(), len(ids))
+
     rng = np.random.default_rng()
     documents = [rng.integers(TARGET.vocab_size, size=length).tolist() for length in lengths]
     with ThreadPoolExecutor(requests) as threads:
         began = time.perf_counter()
-        list(threads.map(lambda ids: context.fetch_states(ids).unlink(), documents))
+        list(threads.map(request, documents))
         return sum(lengths) / (time.perf_counter() - began)
 
 
-def profile(context: StageContext, traces: Path, requests: int) -> list[tuple[str, float]]:
+def profile(pool: Pool, traces: Path, requests: int) -> list[tuple[str, float]]:
     """Returns each kernel's name and microseconds. The last entry is the time in which no kernel ran."""
-    httpx.post(f"{context.job.server_urls[0]}/start_profile", timeout=None).raise_for_status()
-    rate(context, [1024] * 32, requests)
-    httpx.post(f"{context.job.server_urls[0]}/stop_profile", timeout=None).raise_for_status()
+    httpx.post(f"{pool.job.server_urls[0]}/start_profile", timeout=None).raise_for_status()
+    rate(pool, [1024] * 32, requests)
+    httpx.post(f"{pool.job.server_urls[0]}/stop_profile", timeout=None).raise_for_status()
     events = json.loads(gzip.decompress(max(traces.glob("*.gz")).read_bytes()))["traceEvents"]
     kernels = sorted((e["ts"], e["dur"], e["name"]) for e in events if e.get("cat") == "kernel")
     ends = np.maximum.accumulate([start + duration for start, duration, _ in kernels])
@@ -76,13 +80,14 @@ def main() -> None:
             flags.append(f"--profiler-config={json.dumps(profiler)}")
         with temporary_context(config.with_values({"server.extra_args": tuple(flags)}), states=Path(volume)) as context:
             context.await_server()
-            rate(context, given.lengths * 2, max(given.requests))  # This compiles the kernels.
+            pool = Pool(context.job, context.source.clients, probe=lambda _: None)
+            rate(pool, given.lengths * 2, max(given.requests))  # This compiles the kernels.
             for length in given.lengths:
                 for requests in given.requests:
-                    speed = rate(context, [length] * (given.tokens // length), requests)
+                    speed = rate(pool, [length] * (given.tokens // length), requests)
                     print(f"Documents of {length:,} tokens, {requests} in flight: {speed:,.0f} tokens/s", flush=True)
             if given.profile:
-                totals = time_by_kind(profile(context, traces, given.requests[0]), KINDS_OF_KERNEL)
+                totals = time_by_kind(profile(pool, traces, given.requests[0]), KINDS_OF_KERNEL)
                 print(", ".join(f"{kind} {spent / sum(totals.values()):.1%}" for kind, spent in totals.items()))
 
 

@@ -222,9 +222,28 @@ def test_a_full_volume_heals_when_it_is_freed_and_else_ends_the_run_with_a_check
 
 
 def test_regenerating_sits_out_failed_requests(rig):
-    with Saboteur(
-        rig.port, lambda number, _: {2: refuse(500), 3: saboteur.crash}.get(number, saboteur.stall(0))
-    ) as server:
+    prompts = []
+
+    def choose(_, prompt):
+        if len(prompt) == 1:  # the probe
+            return saboteur.stall(0)
+        prompts.append(prompt)
+        return {2: refuse(500), 3: saboteur.crash}.get(len(prompts), saboteur.stall(0))
+
+    with Saboteur(rig.port, choose) as server:
         overrides = ("data.regenerate=true", "data.max_samples=4", "data.max_new_tokens=5", f"server.urls={server.url}")
-        assert "20 of them supervised" in draftline("prepare", rig.config, *overrides).stdout
-    assert server.count == 6
+        said = draftline("prepare", rig.config, *overrides).stdout
+    assert "20 of them supervised" in said
+    assert server.count > len(prompts) == 6
+
+
+def test_the_comparison_sits_out_a_bad_file(tmp_path, rig, undisturbed):
+    due = [saboteur.nan]
+
+    def choose(*_):
+        return due.pop() if due and read_status(tmp_path)["stage"] == "compare" else None
+
+    overrides = (f"drafter.init={undisturbed}", "data.replay_share=0", "train.max_steps=2", "train.workers=1")
+    said = rig.train(tmp_path, choose, *overrides).stdout
+    assert all(words in said for words in ("NaN or infinite", "has passed the probe", "Verdict: "))
+    assert RunFolder(tmp_path).comparison.read()

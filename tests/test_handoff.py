@@ -3,6 +3,8 @@ import math
 import re
 import threading
 import time
+from contextlib import closing
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -15,11 +17,13 @@ from draftline.data.prepare import prepare_corpus
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Packer
 from draftline.drafter.step import Objective, Step
-from draftline.errors import RunFailed
+from draftline.errors import RetryableError, RunFailed
+from draftline.hidden_states.fetch import fetch_once
 from draftline.hidden_states.files import StateShape, quantize_file, read_rows, read_states, write_states
 from draftline.hidden_states.fp8 import dequantize
-from draftline.hidden_states.prefetch import Prefetcher, StateRequest
-from draftline.hidden_states.volume import OrphanCleanup, Volume
+from draftline.hidden_states.pool import Pool
+from draftline.hidden_states.prefetch import Prefetcher
+from draftline.hidden_states.volume import OrphanCleanup, StateRequest, Volume
 from draftline.target.shared import load_shared
 from draftline.train.loader import BatchLoader
 from draftline.train.plan import DataPlan
@@ -41,46 +45,62 @@ def names(volume):
 class Writer:
     """Stands for a server. A document's first token is its number, and later ones are answered sooner."""
 
-    def __init__(self, volume, fail_on=None):
-        self.folder, self.fail_on, self.asked = volume.folder, fail_on, []
+    def __init__(self, job, fail_on=None, value=1):
+        self.job, self.fail_on, self.value, self.asked = job, fail_on, value, []
 
     def request_states(self, input_ids):
         self.asked.append(number := input_ids[0])
         if number == self.fail_on:
             raise RunFailed("the server fell over")
         time.sleep(0.003 * (3 - number % 4))
-        (path := self.folder / f"cmpl-{number}.safetensors").write_bytes(bytes(len(input_ids)))
+        shape, path = StateShape.of(self.job), self.job.handoff.dir / f"cmpl-{number}.safetensors"
+        states = torch.full((len(input_ids), shape.layers, shape.hidden_size), self.value, dtype=shape.dtype)
+        write_states(path, input_ids, states)
         return str(path)
 
+    def prefetching(self, requests, quota, quantize=None):
+        return closing(Prefetcher(Pool(self.job, [self], probe=lambda _: None), requests, quota, quantize))
 
-def test_the_fetcher_fills_the_quota_in_order_and_never_exceeds_it(volume):
+
+def test_the_fetcher_fills_the_quota_in_order_and_never_exceeds_it(tmp_path, dense, volume):
     sizes = np.random.default_rng(0).integers(1, 60, 60).tolist()
-    writer, quota = Writer(volume), 100
+    writer, quota = Writer(small_job(tmp_path, dense, handoff={"requests": 8})), 100
     state_requests = (StateRequest(str(n), [n] * size, size, last_step=n) for n, size in enumerate(sizes))
-    prefetcher = Prefetcher(writer, volume, state_requests, quota, requests=8)
-    for step in range(len(sizes)):
-        fitting = range(step, step + np.searchsorted(np.cumsum(sizes[step:]), quota, side="right"))
-        for number in fitting:
-            volume.wait_for(str(number))
-        assert sorted(writer.asked) == list(range(fitting.stop))
-        assert names(volume) == sorted(f"doc-{number}.safetensors" for number in fitting)
-        prefetcher.release(step)
+    with writer.prefetching(state_requests, quota) as prefetcher:
+        for step in range(len(sizes)):
+            fitting = range(step, step + np.searchsorted(np.cumsum(sizes[step:]), quota, side="right"))
+            for number in fitting:
+                volume.wait_for(str(number))
+            assert sorted(writer.asked) == list(range(fitting.stop))
+            assert names(volume) == sorted(f"doc-{number}.safetensors" for number in fitting)
+            prefetcher.release(step)
     assert names(volume) == []
 
 
-def test_a_file_s_room_in_transit_is_free_again_once_it_is_rewritten(volume):
-    most = []
+def test_a_file_s_room_in_transit_is_free_again_once_it_is_rewritten(tmp_path, dense, volume):
+    writer, most = Writer(small_job(tmp_path, dense, handoff={"requests": 4, "fp8": True})), []
+    whole = (sample := Path(writer.request_states([0] * 40))).stat().st_size
+    sample.unlink()
 
     def shrink(path, _ids):
         most.append(sum(file.stat().st_size for file in volume.folder.iterdir()))
         path.write_bytes(bytes(10))
 
-    state_requests = (StateRequest(str(n), [n] * 40, 10, last_step=n, in_transit=40) for n in range(9))
-    prefetcher = Prefetcher(Writer(volume), volume, state_requests, quota=80, requests=4, rewrite=shrink)
-    for step in range(6):
-        assert volume.wait_for(str(step + 3)).stat().st_size == 10
-        prefetcher.release_soon(step)
-    assert max(most) == 70
+    state_requests = (StateRequest(str(n), [n] * 40, 10, last_step=n, in_transit=whole) for n in range(9))
+    with writer.prefetching(state_requests, 40 + whole, shrink) as prefetcher:
+        for step in range(6):
+            assert volume.wait_for(str(step + 3)).stat().st_size == 10
+            prefetcher.release_soon(step)
+    assert max(most) == 30 + whole
+
+
+def test_a_bad_file_is_deleted_and_its_error_does_not_keep_its_space(tmp_path, dense, volume):
+    job, claim = small_job(tmp_path, dense), Mock()
+    with pytest.raises(RetryableError) as failure:
+        fetch_once(job, volume, IDS, claim, Writer(job, value=math.nan))
+    assert (names(volume), claim.called) == ([], False)
+    assert str(volume.folder) not in Path("/proc/self/maps").read_text()
+    assert "NaN or infinite" in str(failure.value)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -106,25 +126,29 @@ def with_all_states(job):
         states = torch.randn(len(request.input_ids), len(job.served_layers), spec.hidden_size)
         write_states(volume.folder / "file", request.input_ids, states)
         volume.publish(volume.folder / "file", request.key)
-    return plan, spec, volume
+    step = Step(Drafter(spec), load_shared(job.target, torch.device("cpu"), torch.float32), Objective())
+    return plan, spec, volume, step
+
+
+def batches_of(loader):
+    return filter(None, loader.batches(0, poll_seconds=1))
 
 
 def test_a_large_step_holds_only_a_few_of_its_packs_at_a_time(tmp_path, dense, monkeypatch):
-    plan, spec, volume = with_all_states(small_job(tmp_path, dense, train={"batch_tokens": 10**6}))
+    plan, spec, volume, step = with_all_states(small_job(tmp_path, dense, train={"batch_tokens": 10**6}))
     built, pack = [], Packer.pack
     monkeypatch.setattr(Packer, "pack", lambda *arguments: built.append(1) or pack(*arguments))
-    (batch,) = BatchLoader(plan, volume, Packer(spec, 300, 16), 0).batches(0)
+    (batch,) = batches_of(BatchLoader(plan, volume, Packer(spec, 300, 16), 0, step))
     ahead, slots = zip(*((len(built) - i, pack.labelled.sum()) for i, pack in enumerate(batch.packs)), strict=True)
     assert max(ahead) <= 3 < len(ahead)
     assert sum(slots) == batch.slots
 
 
 def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path, dense, monkeypatch):
-    plan, spec, volume = with_all_states(job := small_job(tmp_path, dense, train={"passes": 6, "workers": 2}))
-    step = Step(Drafter(spec), load_shared(job.target, torch.device("cpu"), torch.float32), Objective())
+    plan, spec, volume, step = with_all_states(small_job(tmp_path, dense, train={"passes": 6, "workers": 2}))
     monkeypatch.setattr(step, "labels", counted := Mock(wraps=step.labels))
     feeds = [BatchLoader(plan, volume, Packer(spec, 300, 16), rank, step) for rank in range(2)]
-    packs = [pack for loader in feeds for batch in loader.batches(0) for pack in batch.packs if pack.labelled.any()]
+    packs = [pack for loader in feeds for batch in batches_of(loader) for pack in batch.packs if pack.labelled.any()]
     assert counted.call_count == len(plan.split.training)
     for pack in packs[::5]:
         assert torch.equal(step(pack).loss, step(pack._replace(labels=None)).loss)
@@ -133,11 +157,10 @@ def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path,
     assert names(volume) == []
 
 
-def test_a_failed_request_reaches_whoever_waits(volume):
-    Prefetcher(
-        Writer(volume, fail_on=1), volume, (StateRequest(str(n), [n], 1, n) for n in range(3)), quota=10, requests=1
-    )
-    with pytest.raises(RunFailed, match="the server fell over"):
+def test_a_failed_request_reaches_whoever_waits(tmp_path, dense, volume):
+    writer = Writer(small_job(tmp_path, dense, handoff={"requests": 1}), fail_on=1)
+    state_requests = (StateRequest(str(n), [n], 1, n) for n in range(3))
+    with writer.prefetching(state_requests, quota=10), pytest.raises(RunFailed, match="the server fell over"):
         Volume(volume.folder, 5).wait_for("2")
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import saboteur
 from commands import (
     draftline,
     read_status,
@@ -18,7 +19,7 @@ from commands import (
 )
 from draftline.config import load_config
 from draftline.data.prepare import prepare_corpus
-from draftline.errors import BadInput
+from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.offline import OfflineStore, Provenance, states_file
 from draftline.launch import extract as extracting
@@ -65,6 +66,28 @@ def test_extraction_does_again_only_what_is_missing_or_cut_short(tmp_path, serve
     extracting.extract(load_config(served[0], [f"handoff.offline={copy}", f"server.urls={served[1]}"]))
     assert all(states_file(copy, row).read_bytes() == states_file(extracted, row).read_bytes() for row in range(12))
     assert states_file(copy, 0).stat().st_mtime_ns == whole
+
+
+def test_extraction_retries_a_bad_file_and_never_skips_one(tmp_path, served, extracted, capsys):
+    copy = shutil.copytree(extracted, tmp_path / "copy")
+    shortest = min(range(12), key=lambda row: states_file(copy, row).stat().st_size)  # The probe is the longest.
+    ids, faults = load_file(states_file(copy, shortest))["token_ids"].tolist(), []
+    states_file(copy, shortest).unlink()
+
+    def extract_after(*spoilers):
+        faults.extend(spoilers)
+        port = int(served[1].rpartition(":")[2])
+        with saboteur.Saboteur(port, lambda _, prompt: faults.pop() if faults and prompt == ids else None) as server:
+            extracting.extract(load_config(served[0], [f"handoff.offline={copy}", f"server.urls={server.url}"]))
+
+    with pytest.raises(RunFailed, match="NaN or infinite"):
+        extract_after(*[saboteur.nan] * 4)
+    assert (faults, states_file(copy, shortest).exists()) == ([], False)
+    capsys.readouterr()
+    extract_after(saboteur.nan, saboteur.cut_short, saboteur.blank)
+    said = capsys.readouterr().out
+    assert (faults, said.count("has passed the probe"), said.count("match transformers'")) == ([], 3, 1)
+    assert states_file(copy, shortest).read_bytes() == states_file(extracted, shortest).read_bytes()
 
 
 def test_extraction_refuses_a_disk_too_small_and_a_folder_not_its_own(tmp_path, served, extracted, monkeypatch):

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import tenacity
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -19,7 +20,7 @@ from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.layerwise import reference_states
 from draftline.target.shared import load_shared
-from saboteur import Saboteur, serving, spoil_states
+from saboteur import Saboteur, refuse, serving, spoil_states
 
 CPU, IDS, TAPS = torch.device("cpu"), list(range(10, 110)), [1, 3]
 
@@ -86,7 +87,7 @@ WRONG = {
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG)
 def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fault):
-    monkeypatch.setattr(parity, "_RETRY_SECONDS", ())
+    monkeypatch.setattr(parity._RETRYING, "wait", tenacity.wait_none())
     (change, diagnosis), every = WRONG[fault], reference_states(real[2].target, IDS, CPU)
     with pytest.raises(ServerFault, match=re.escape(diagnosis)) as failure:
         check_servers(real, lambda *_: spoil_states(lambda states: change(states, every)))
@@ -96,8 +97,11 @@ def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fa
 
 @pytest.mark.slow
 def test_right_states_pass_and_a_prefix_cache_does_not(real, monkeypatch):
-    monkeypatch.setattr(parity, "_RETRY_SECONDS", ())
+    monkeypatch.setattr(parity._RETRYING, "wait", tenacity.wait_none())
     assert "match transformers'" in check_servers(real)
+    assert "match transformers'" in check_servers(real, lambda number, _: refuse(500) if number <= 3 else None)
+    with pytest.raises(ServerFault, match="answered 500"):
+        check_servers(real, lambda number, _: refuse(500) if number <= 4 else None)
     with pytest.raises(ServerFault, match="no prefix caching"):
         check_servers(real, lambda number, _: spoil_states(lambda states: states[96:]) if number > 1 else None)
 
@@ -115,7 +119,7 @@ def test_a_server_that_batches_is_checked_past_the_window_and_under_load(real, m
     with pytest.raises(ServerFault, match="wrong for 42 of 192 tokens, the first being token 150"):
         check_servers(real, lambda *_: past_the_window, job)
     second_chunk = spoil_states(lambda states: torch.cat([states[:40], states[:-40]]))
-    hybrid = replace(job, target=replace(job.target, hybrid=True))
+    hybrid = job.model_copy(update={"target": replace(job.target, hybrid=True)})
     with pytest.raises(ServerFault, match=r"(?s)in a full batch .* being token 40.*--gdn-prefill-backend=triton"):
         check_servers(real, lambda number, _: second_chunk if number == 7 else None, hybrid)
     assert not list(job.handoff.dir.iterdir())
@@ -127,7 +131,7 @@ def test_other_weights_fail_and_so_does_a_final_norm_that_we_read_wrongly(real, 
     model.model.layers[2].mlp.down_proj.weight.data.normal_(std=0.05)
     targets._save(model, tmp_path, targets.PLAIN_TEMPLATE)
     with pytest.raises(ServerFault, match=r"Layer 3 is off by .* other weights"):
-        check_servers(real, job=replace(job, target=read_target(str(tmp_path))))
+        check_servers(real, job=job.model_copy(update={"target": read_target(str(tmp_path))}))
     shared = load_shared(job.target, CPU, torch.float32)
     sharp = replace(shared, head=shared.head * 10)  # as a trained head is
     with pytest.raises(ServerFault, match="predicts other text"):
@@ -139,7 +143,7 @@ def test_a_quantised_target_must_at_least_predict_its_text_and_the_check_can_be_
     job, folder = real[2], shutil.copytree(real[2].target.name, tmp_path / "target")
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "awq"}}
     (folder / "config.json").write_text(json.dumps(config))
-    job = replace(job, target=read_target(str(folder)))
+    job = job.model_copy(update={"target": read_target(str(folder))})
     with pytest.raises(
         ServerFault, match=r"does not predict the text.* No exact check was made, because .* awq"
     ):  # as no random model does

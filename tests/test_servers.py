@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,12 +12,14 @@ from commands import (
     draftline,
     read_metrics,
     small_config,
+    small_job,
     started,
     wait_until,
     write_config,
 )
 from draftline.config import load_config, parse_config
-from draftline.errors import BadInput
+from draftline.errors import BadInput, RetryableError
+from draftline.hidden_states.client import Client
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import choose_source
 from draftline.jobs import preflight
@@ -36,9 +39,9 @@ class Held:
         assert self.gate.acquire(timeout=20)
 
 
-def test_requests_go_to_the_fewest_tokens_in_flight_and_first_ones_are_not_counted():
+def test_requests_go_to_the_fewest_tokens_in_flight_and_first_ones_are_not_counted(tmp_path, dense):
     a, b = Held(), Held()
-    pool = Pool([a, b])
+    pool = Pool(small_job(tmp_path, dense), [a, b], probe=lambda _: None)
 
     def until(condition):
         deadline = time.monotonic() + 20
@@ -50,7 +53,7 @@ def test_requests_go_to_the_fewest_tokens_in_flight_and_first_ones_are_not_count
 
         def ask(tokens):
             before = len(a.asked + b.asked)
-            reply = threads.submit(pool.request_states, [0] * tokens)
+            reply = threads.submit(pool.send, lambda server: server.request_states([0] * tokens), tokens)
             until(lambda: len(a.asked + b.asked) > before)
             return reply
 
@@ -64,6 +67,19 @@ def test_requests_go_to_the_fewest_tokens_in_flight_and_first_ones_are_not_count
     assert (a.asked, b.asked) == ([1, 100, 10], [2, 30, 40, 50])
     assert pool.served().served_tokens == 230
     assert pool.served() == pool.served()  # at rest, the clock stands still
+
+
+def test_a_retry_goes_to_another_server_and_a_closed_pool_stops_probing(tmp_path, dense):
+    lost, good = Mock(url="lost"), Mock(url="good")
+    lost.request_states.side_effect = RetryableError("It fell over.")
+    pool = Pool(small_job(tmp_path, dense), [lost, good], probe=lambda server: server.request_states([1]))
+    earlier_threads = {*threading.enumerate()}
+    assert pool.send(lambda server: server.request_states([2]), 1) == good.request_states.return_value
+    assert pool.awaited() == ["lost"]
+    (probing,) = {*threading.enumerate()} - earlier_threads
+    pool.close()
+    probing.join(20)
+    assert not probing.is_alive()
 
 
 @pytest.fixture
@@ -130,11 +146,11 @@ def test_two_replicas_feed_a_run_on_fp8_states_and_it_outlives_one(tmp_path, den
         server={"restarts": 0},
     )
     with started("serve", config, "server.replicas=2", f"server.port={port}", log=log) as parent:
-        pool = Pool.at([f"http://127.0.0.1:{port + i}" for i in range(2)], 5)
-        wait_until(lambda: all(client.is_ready() for client in pool.clients), parent, log)
+        clients = [Client(f"http://127.0.0.1:{port + i}", 5) for i in range(2)]
+        wait_until(lambda: all(client.is_ready() for client in clients), parent, log)
         replicas = parent.children()
         written = [replica.io_counters().write_chars for replica in replicas]
-        urls = f"server.urls=[{','.join(client.url for client in pool.clients)}]"
+        urls = f"server.urls=[{','.join(client.url for client in clients)}]"
 
         def both_have_written():
             return all(r.io_counters().write_chars > before + 2e6 for r, before in zip(replicas, written, strict=True))

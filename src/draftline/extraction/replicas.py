@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from draftline.hidden_states.client import Client
-from draftline.hidden_states.recovery import hang_report
+from draftline.hidden_states.sources import hang_report
 from draftline.jobs import placement
 from draftline.jobs.job import Job
 from draftline.system import node
@@ -35,7 +35,7 @@ def serve_replicas(job: Job, gpus: tuple[str, ...]) -> None:
                 replica.write(file := Path(scratch, f"{port}.json"))
                 command = ["draftline.extraction.serve", str(file)]
                 start, client = partial(Child, f"The server on port {port}", command, env), Client(job.own_url(port), 5)
-                report = hang_report(job.folder, port)
+                report = hang_report(job, port)
                 services.append(Service(start, client.is_ready, job.server.restarts, say, report))
             while True:
                 for service in [service for service in services if service.has_ended()]:

@@ -2,20 +2,39 @@
 
 import ssl
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
+import tenacity
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftline.errors import BadInput, RetryableError, ServerFault
 from draftline.system import node
 
 _BUSY_SECONDS = 60  # A request that is answered with 429 is sent again for this long.
+
+
+class StateClient(Protocol):
+    """A server's client, or an object that takes its place, such as the offline store."""
+
+    url: str
+
+    def is_ready(self) -> bool: ...
+
+    def request_states(self, input_ids: Sequence[int]) -> str: ...
+
+    def generate(
+        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
+    ) -> tuple[list[int], str | None]: ...
+
+
+def ready_clients(clients: Sequence[StateClient]) -> Sequence[StateClient]:
+    """If none is ready, it returns them all, so that a request fails and says why."""
+    return [client for client in clients if client.is_ready()] or clients
 
 
 class Client:
@@ -25,6 +44,12 @@ class Client:
         self.url, self.timeout_seconds, self._on_timeout = url, timeout_seconds, on_timeout
         self._key = node.api_key()
         self._thread_local = threading.local()
+        self._while_busy = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda response: response.status_code == 429),
+            stop=tenacity.stop_after_delay(min(_BUSY_SECONDS, timeout_seconds)),
+            wait=tenacity.wait_exponential(multiplier=0.1, max=2),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
 
     @property
     def _http(self) -> httpx.Client:
@@ -85,11 +110,7 @@ class Client:
         return totals
 
     def _call(self, method: str, path: str, body: Any = None, timeout_factor: int = 1) -> Any:
-        pause, deadline = 0.05, time.monotonic() + min(_BUSY_SECONDS, self.timeout_seconds)
-        while (
-            response := self._send(method, path, body, timeout_factor)
-        ).status_code == 429 and time.monotonic() < deadline:
-            time.sleep(pause := min(2 * pause, 2))
+        response = self._while_busy(self._send, method, path, body, timeout_factor)
         if response.status_code in (401, 403):
             raise BadInput(f"The server at {self.url} refuses this client. Export its key as VLLM_API_KEY.")
         try:

@@ -84,6 +84,13 @@ def read_unchecked(path: Path) -> tuple[Tensor, Tensor]:
         raise RetryableError(f"Can't read the state file {path}: {error}. Is the volume full?") from error
 
 
+def take_states(path: Path) -> Tensor:
+    """Returns a checked file's states, and deletes the file. Its space is free once the states are dropped."""
+    _, states = read_unchecked(path)
+    path.unlink()
+    return states
+
+
 def read_rows(path: Path, input_ids: np.ndarray) -> Tensor:
     """Returns one row for each of these tokens. The rows may be quantized."""
     token_ids, states = read_unchecked(path)

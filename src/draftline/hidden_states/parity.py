@@ -5,23 +5,22 @@ states differ, the check says how: shifted, reordered or normalised.
 """
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import numpy as np
+import tenacity
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from draftline.config.load import as_argument
 from draftline.errors import RetryableError, ServerFault
-from draftline.hidden_states.files import StateShape, read_states
-from draftline.hidden_states.pool import Answer, StateClient
+from draftline.hidden_states.client import StateClient
+from draftline.hidden_states.fetch import fetch_once
+from draftline.hidden_states.files import take_states
 from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import PROBE_TOKENS, Job
@@ -95,7 +94,13 @@ def _typical_error(given: Tensor, expected: Tensor) -> float:
 # These limits come from the measured noise, which docs/performance.md lists.
 LIMITS = {"float32": 0.02, "bfloat16": 0.35, "float8": 0.6}
 MOST_DIVERGENCE = 0.25  # in nats per token
-_RETRY_SECONDS = (0.2, 1, 4)  # the pause before each new try
+# Each server must pass the check itself, so a failed request goes to the same server again, and not to a pool.
+_RETRYING = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(RetryableError),
+    stop=tenacity.stop_after_attempt(4),
+    wait=tenacity.wait_exponential(multiplier=0.25, exp_base=4),  # 0.25, 1 and 4 seconds
+    reraise=True,
+)
 _PAST_THE_WINDOW = 128  # tokens
 _LONGEST_WINDOW = 4096  # The reference holds every layer's states in RAM: 1.3 MB a token for Qwen3.6-27B.
 _FILE_OVERHEAD = 8192
@@ -132,7 +137,8 @@ class ParityCheck:
         try:
             for client in clients:
                 # Each server is asked twice, because a server with prefix caching is right only the first time.
-                answers = [self._retry(client, ids) for ids in (max(self.input_ids, checked, key=len), self.input_ids)]
+                documents = (max(self.input_ids, checked, key=len), self.input_ids)
+                answers = [_RETRYING(self._compare, client, ids) for ids in documents]
                 errors += [error for _, error in answers]
                 if "states" not in self.job.run.skip_checks:
                     alone = answers[0][0]
@@ -159,11 +165,8 @@ class ParityCheck:
 
     def _request(self, client: StateClient, input_ids: list[int]) -> Tensor:
         handoff, checked = self.job.handoff, len(_checked_ids(self.job, self.input_ids))
-        written = Volume(handoff.dir, handoff.timeout_seconds).await_file(client.request_states(input_ids))
-        try:
-            return read_states(written, np.array(input_ids), StateShape.of(self.job))[:checked].clone()
-        finally:
-            written.unlink(missing_ok=True)
+        volume = Volume(handoff.dir, handoff.timeout_seconds)
+        return fetch_once(self.job, volume, input_ids, take_states, client)[:checked].clone()
 
     def _compare(self, client: StateClient, input_ids: list[int]) -> tuple[Tensor, float]:
         states = self._request(client, input_ids)
@@ -173,9 +176,6 @@ class ParityCheck:
         if diagnosis := comparison.diagnosis(self._limit):
             raise ServerFault(f"{client.url} gives wrong states. {diagnosis}")
         return states, comparison.error
-
-    def _retry(self, client: StateClient, input_ids: list[int]) -> tuple[Tensor, float]:
-        return _with_retries(partial(self._compare, client, input_ids))
 
     def _check_in_batches(self, client: StateClient, alone: Tensor) -> list[float]:
         """Loads the server as training does, checks every answer, and returns each one's error.
@@ -189,7 +189,7 @@ class ParityCheck:
         lengths = [len(ids), *np.random.default_rng(0).integers(len(ids) // 3 + 1, len(ids) + 1, count - 1).tolist()]
 
         def check(length: int) -> float:
-            states = _with_retries(partial(self._request, client, ids[:length]))
+            states = _RETRYING(self._request, client, ids[:length])
             errors = _length(states - expected[:length]) / _length(expected[:length])  # [tokens, served layers]
             worst, column = errors.quantile(_QUANTILE, dim=0).max(0)
             if worst > self._limit:
@@ -244,11 +244,3 @@ def _checked_ids(job: Job, input_ids: list[int]) -> list[int]:
     window = min(_LONGEST_WINDOW, max(filter(None, job.drafter.windows), default=0))
     length = min(job.data.max_tokens, max(PROBE_TOKENS, window + _PAST_THE_WINDOW))
     return np.resize(input_ids, length).tolist()
-
-
-def _with_retries(request: Callable[[], Answer]) -> Answer:
-    for pause in _RETRY_SECONDS:
-        with suppress(RetryableError):
-            return request()
-        time.sleep(pause)
-    return request()

@@ -1,32 +1,27 @@
-"""Uses several independent servers as one. Each request goes to the one with the fewest tokens in flight."""
+"""Uses several independent servers as one, and retries the requests that fail.
 
-import math
+Each request goes to the server with the fewest tokens in flight. A server that fails a request is quarantined until it
+passes a probe. This separates a bad document from a bad server: while the probe fails too, no retries are used up.
+"""
+
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, TypeVar
+
+import tenacity
 
 from draftline.errors import RetryableError, ServerFault
-from draftline.hidden_states.client import Client
-from draftline.runs.settings import HandoffSettings
+from draftline.hidden_states.client import StateClient
+from draftline.hidden_states.volume import OrphanCleanup, Volume
+from draftline.jobs.job import Job
 
 Answer = TypeVar("Answer")
 
-
-class StateClient(Protocol):
-    """A server's client, or an object that takes its place, such as the offline store."""
-
-    url: str
-
-    def is_ready(self) -> bool: ...
-
-    def request_states(self, input_ids: Sequence[int]) -> str: ...
-
-    def generate(
-        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
-    ) -> tuple[list[int], str | None]: ...
+_FAILING_SECONDS = 60  # the time limit for a server that reports itself healthy, and so is not loading
+_LONGEST_PAUSE = 2.0
 
 
 class Served(NamedTuple):
@@ -41,7 +36,7 @@ class _Server:
     client: StateClient
     load: int = 0  # tokens in flight
     warm: bool = False  # whether it has answered at least once
-    quarantined: bool = False  # If so, it gets no requests until it is restored.
+    quarantined: bool = False  # If so, it gets no requests until it passes the probe.
     lost: str | None = None  # why the run has stopped waiting for it to recover
     busy_seconds: float = 0
     changed: float = field(default_factory=time.monotonic)
@@ -54,27 +49,38 @@ class _Server:
 
 
 class Pool:
-    """A pool is safe to share between threads."""
+    """A pool is safe to share between threads. Close it before anything else uses its volume."""
 
-    def __init__(self, clients: Sequence[StateClient]) -> None:
-        self.clients = tuple(clients)
+    def __init__(self, job: Job, clients: Sequence[StateClient], probe: Callable[[StateClient], object]) -> None:
+        """`probe` sends a server a request that is known to be good, and raises an error if the server fails it."""
+        self.job, self._probe = job, probe
+        self.volume = Volume(job.handoff.dir, job.handoff.timeout_seconds)
+        self.cleanup = OrphanCleanup(self.volume)
+        self.concurrency = job.handoff.requests * len(clients)  # how many requests for states to keep in flight
         self._servers = {client: _Server(client) for client in clients}
         self._tokens = 0
-        self._change = threading.Condition()
+        self._change, self._closed = threading.Condition(), threading.Event()
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(RetryableError),
+            stop=tenacity.stop_after_attempt(1 + job.handoff.retries),
+            after=lambda _: self.cleanup.sweep(),  # The next try needs the space that this try's file may have taken.
+            reraise=True,
+        )
 
-    @classmethod
-    def at(cls, urls: Sequence[str], timeout_seconds: float) -> Self:
-        return cls([Client(url, timeout_seconds) for url in urls])
+    def send(self, request: Callable[[StateClient], Answer], tokens: int, first_goes_alone: bool = True) -> Answer:
+        """Calls `request` with a server's client, and again after a failure. The last try's error is raised.
 
-    def request_states(self, input_ids: Sequence[int]) -> str:
-        with self.least_loaded(len(input_ids)) as client:
-            return client.request_states(input_ids)
+        Before it returns, `request` must rename or delete any file that the server has written for it.
+        """
+        return self._retrying(self._send_once, request, tokens, first_goes_alone)
 
-    def generate(
-        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
-    ) -> tuple[list[int], str | None]:
-        with self.least_loaded(len(prompt) + limit, first_goes_alone=False) as client:
-            return client.generate(prompt, limit, temperature, top_p, top_k)
+    def quarantine(self, client: StateClient, cause: str) -> None:
+        server = self._servers[client]
+        with self._change:
+            in_use, server.quarantined = not server.quarantined, True
+        if in_use:
+            self.job.folder.report_fault(f"{cause} It gets no requests until it passes the probe.")
+            threading.Thread(target=self._await_recovery, args=[server, cause], name="recovery", daemon=True).start()
 
     def served(self) -> Served:
         with self._change:
@@ -82,8 +88,24 @@ class Pool:
                 server.add_load(0)
             return Served(self._tokens, sum(server.busy_seconds for server in servers) / len(servers))
 
+    def awaited(self) -> list[str]:
+        """Returns the URLs of the quarantined servers that still have time to recover."""
+        return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]
+
+    def close(self) -> None:
+        """Stops probing the quarantined servers."""
+        self._closed.set()
+
+    def _send_once(self, request: Callable[[StateClient], Answer], tokens: int, first_goes_alone: bool) -> Answer:
+        with self._least_loaded(tokens, first_goes_alone) as client, self.cleanup.awaiting_a_file():
+            try:
+                return request(client)
+            except RetryableError as failure:
+                self.quarantine(client, str(failure))
+                raise
+
     @contextmanager
-    def least_loaded(self, tokens: int, first_goes_alone: bool = True) -> Iterator[StateClient]:
+    def _least_loaded(self, tokens: int, first_goes_alone: bool) -> Iterator[StateClient]:
         """Yields the client of the least loaded server, and waits while all servers are quarantined.
 
         A server's first request compiles kernels, so it is not counted in the rate.
@@ -108,36 +130,40 @@ class Pool:
                 server.warm = True
                 self._change.notify_all()
 
-    def quarantine(self, client: StateClient) -> bool:
-        """Stops sending requests to this server. Returns whether it was in use until now."""
-        with self._change:
-            server = self._servers[client]
-            in_use, server.quarantined = not server.quarantined, True
-            return in_use
+    def _await_recovery(self, server: _Server, cause: str) -> None:
+        """Probes the server until it passes.
 
-    def give_up(self, client: StateClient, cause: str) -> None:
+        It keeps trying after the time limit, because the run may continue with the other servers.
+        """
+        client, pause = server.client, 0.01
+        began = last_unready = time.monotonic()
+        while not self._closed.wait(pause := min(2 * pause, _LONGEST_PAUSE)):
+            try:
+                if client.is_ready():
+                    self.cleanup.sweep()
+                    with self.cleanup.awaiting_a_file():
+                        self._probe(client)
+                    return self._restore(server, time.monotonic() - began)
+                last_unready = time.monotonic()
+            except RetryableError as failure:
+                cause = str(failure)
+            except Exception as error:  # For example, it has come back with wrong states or with another API key.
+                return self._give_up(server, str(error))
+            now = time.monotonic()
+            is_late = now - began > self.job.handoff.recovery_seconds or now - last_unready > _FAILING_SECONDS
+            if is_late and not server.lost:
+                self._give_up(server, f"{client.url} has not recovered in {now - began:.0f} s. {cause}")
+        return None
+
+    def _restore(self, server: _Server, seconds: float) -> None:
+        self.cleanup.sweep()  # The server has now answered every request that was sent before the probe.
+        self.job.folder.report_fault(f"{server.client.url} has passed the probe, after {seconds:.0f} s.")
         with self._change:
-            self._servers[client].lost = cause
+            server.quarantined, server.lost = False, None
             self._change.notify_all()
 
-    def restore(self, client: StateClient) -> None:
+    def _give_up(self, server: _Server, cause: str) -> None:
+        self.job.folder.report_fault(cause)
         with self._change:
-            self._servers[client].quarantined, self._servers[client].lost = False, None
+            server.lost = cause
             self._change.notify_all()
-
-    def awaited(self) -> list[str]:
-        """Returns the URLs of the quarantined servers that still have time to recover."""
-        return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]
-
-
-def retry(request: Callable[[], Answer], pool: Pool, handoff: HandoffSettings) -> Answer:
-    """Sends a request again after it has failed, and waits for a server that is being restarted."""
-    deadline = math.inf
-    for _ in range(handoff.retries):
-        with suppress(RetryableError):
-            return request()
-        deadline = min(deadline, time.monotonic() + handoff.recovery_seconds)
-        time.sleep(0.5)
-        while not all(client.is_ready() for client in pool.clients) and time.monotonic() < deadline:
-            time.sleep(1)
-    return request()

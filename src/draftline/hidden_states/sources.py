@@ -17,9 +17,7 @@ import numpy as np
 
 from draftline.config import Config
 from draftline.errors import DraftlineError, NotReady, RunFailed, ServerFault
-from draftline.hidden_states.client import Client
-from draftline.hidden_states.pool import StateClient
-from draftline.hidden_states.recovery import hang_report, report_hang
+from draftline.hidden_states.client import Client, StateClient
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement, environment
@@ -84,7 +82,7 @@ class StateSource:
         job, seconds = self.job, self.job.handoff.timeout_seconds
         if not self.is_local:
             return [Client(url, seconds) for url in job.server_urls]
-        return [Client(job.own_url(port), seconds, partial(report_hang, job.folder, port)) for port in job.ports]
+        return [Client(job.own_url(port), seconds, partial(_report_hang, job, port)) for port in job.ports]
 
     def check_job(self) -> None:
         """Refuses a resolved job that the source can't serve."""
@@ -299,6 +297,16 @@ def _stored(job: Job) -> Path:
     return path
 
 
+def hang_report(job: Job, port: int) -> Path:
+    """Returns the file by which a client asks for a restart of the run's own server on this port."""
+    return job.folder.log("server").with_name(f".unanswered-{port}")
+
+
+def _report_hang(job: Job, port: int) -> None:
+    with suppress(OSError):  # On a full disk, the request's own failure is still reported.
+        hang_report(job, port).touch()
+
+
 def start_server(job_file: Path, environment: Mapping[str, str]) -> Service:
     """Starts the server of a stored job as a child."""
     job = Job.read(job_file)
@@ -307,6 +315,4 @@ def start_server(job_file: Path, environment: Mapping[str, str]) -> Service:
         Child, "The server", ["draftline.extraction.serve", str(job_file)], environment, folder.log("server")
     )
     restarts = job.server.restarts if job.server.replicas == 1 else 0  # The child restarts its replicas itself.
-    return Service(
-        start, Client(job.own_url(port), 5).is_ready, restarts, folder.report_fault, hang_report(folder, port)
-    )
+    return Service(start, Client(job.own_url(port), 5).is_ready, restarts, folder.report_fault, hang_report(job, port))

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from draftline.errors import RetryableError, ServerFault
@@ -21,6 +22,15 @@ _LAUNCH_ID = "draftline-roll-call.txt"
 # `.tmp` is safetensors' name for a file that it has not finished.
 _UNCLAIMED = ("cmpl-*.safetensors", "cmpl-*.safetensors.lock", ".tmp??????")
 _RUN_FILES = (*_UNCLAIMED, "doc-*.safetensors", f"*{_FAILURE}*", _LAUNCH_ID)
+
+
+@dataclass(frozen=True)
+class StateRequest:
+    key: str
+    input_ids: list[int]
+    size: int  # bytes on the volume
+    last_step: int  # The file is deleted once this step is done.
+    in_transit: int = 0  # extra bytes that it takes until the file has been quantized
 
 
 class Volume:

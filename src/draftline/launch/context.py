@@ -8,14 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from draftline.config import Config
 from draftline.data.rows import check_sources
 from draftline.errors import DraftlineError, RunFailed
-from draftline.hidden_states.pool import Pool, retry
 from draftline.hidden_states.sources import StateSource, choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs import preflight
@@ -44,16 +42,6 @@ class StageContext:
     source: StateSource
     display: Display
     _text_servers: list[StateSource] = field(default_factory=list)  # These run only during regeneration.
-
-    @cached_property
-    def pool(self) -> Pool:
-        return Pool(self.source.clients)
-
-    def fetch_states(self, input_ids: list[int]) -> Path:
-        """Returns the file with a document's hidden states, which the caller must move or delete."""
-        handoff = self.job.handoff
-        volume = Volume(handoff.dir, handoff.timeout_seconds)
-        return retry(lambda: volume.await_file(self.pool.request_states(input_ids)), self.pool, handoff)
 
     def start_text_servers(self, servers: list[StateSource]) -> None:
         self._text_servers = [server for server in servers if server is not self.source]

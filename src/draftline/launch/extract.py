@@ -1,6 +1,8 @@
 """`draftline extract` writes every document's hidden states to `handoff.offline`."""
 
 import shutil
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,12 @@ from draftline.config import Config
 from draftline.config.load import as_argument
 from draftline.data.corpus import Corpus, choose_probe
 from draftline.errors import BadInput
-from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.fetch import fetch
 from draftline.hidden_states.offline import Provenance, states_file
-from draftline.hidden_states.parity import ParityCheck
+from draftline.hidden_states.provider import StateProvider
 from draftline.jobs.job import Job
 from draftline.jobs.warm_start import is_local_start
-from draftline.launch.context import on_every_gpu, temporary_context
+from draftline.launch.context import StageContext, on_every_gpu, temporary_context
 from draftline.launch.prepare import prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.system import node
@@ -55,30 +57,34 @@ def extract(config: Config) -> None:
         if not (folder / "token_freq.pt").exists():
             _save_documents(corpus, folder, job.target.vocab_size)
         states_file(folder, 0).parent.mkdir(exist_ok=True)
-        shape = StateShape.of(job)
-
-        def fetch(row: int) -> None:
-            input_ids, final = corpus[row].input_ids, states_file(folder, row)
-            written = context.fetch_states(input_ids.tolist())
-            read_states(written, input_ids, shape)
-            written.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
-            shutil.move(written, final)  # If this has to copy and is interrupted, the file's size shows that.
-
-        def show_progress() -> None:
-            context.report(f"extracted {done:,} of {len(corpus):,} documents")
-
         done = len(corpus) - len(missing)
         context.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
         if missing:
-            context.await_server()
-            cpu = torch.device("cpu")  # The servers have filled the GPUs.
-            parity = ParityCheck.of(job, choose_probe(corpus, np.arange(len(corpus))), cpu, context.report)
-            context.display.say(parity.check_servers(context.pool.clients, load_shared(job.target, cpu, torch.float32)))
-            threads = job.handoff.requests * len(job.server_urls)
-            for _ in as_completed(fetch, iter(missing), threads, show_progress):
-                done += 1
+            _fetch_rows(context, corpus, missing, folder)
         context.display.say(f"Extracted. Train from it with {as_argument('handoff.offline', str(folder))}")
     shutil.rmtree(folder / ".incoming", ignore_errors=True)
+
+
+def _fetch_rows(context: StageContext, corpus: Corpus, rows: list[int], folder: Path) -> None:
+    context.await_server()
+    job, probe, done = context.job, choose_probe(corpus, np.arange(len(corpus))), len(corpus) - len(rows)
+    cpu = torch.device("cpu")  # The servers have filled the GPUs.
+    pool = StateProvider(job, probe, load_shared(job.target, cpu, torch.float32), context.report).open_pool()
+
+    def store(row: int, path: Path) -> None:
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
+        shutil.move(path, states_file(folder, row))  # If this has to copy and is interrupted, the size shows that.
+
+    def fetch_row(row: int) -> None:
+        fetch(pool, corpus[row].input_ids.tolist(), partial(store, row))
+
+    def show_progress() -> None:
+        context.report(f"extracted {done:,} of {len(corpus):,} documents")
+
+    with closing(pool):
+        for _ in as_completed(fetch_row, iter(rows), pool.concurrency, show_progress):
+            done += 1
+    show_progress()  # This also shows the last faults.
 
 
 def _check_folder(job: Job, folder: Path, fingerprint: str) -> Provenance:

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from draftline.data.rows import Selection
 from draftline.data.sources import Record, locate
 from draftline.errors import BadInput
 from draftline.extraction.vllm_engine import DEFAULT_TEXT_SEQUENCES
-from draftline.hidden_states.pool import Pool, retry
+from draftline.hidden_states.client import StateClient
+from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import StateSource
-from draftline.hidden_states.volume import Volume
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, temporary_context
 from draftline.regeneration.generators import ChatGenerator, TokenGenerator, TurnGenerator
 from draftline.regeneration.output import Output, generation_settings, has_settings
@@ -81,8 +82,8 @@ class Regenerator:
         context.job.folder.status.update(
             stage_progress=StageProgress(done=total - len(work.missing), total=total, unit="rows")
         )
-        generator = generator or self._start()
-        work.run(generator, concurrency or self._capacity(), context.job.data.max_bad_share, report)
+        with nullcontext(generator) if generator else self._start() as writer:
+            work.run(writer, concurrency or self._capacity(), context.job.data.max_bad_share, report)
         if work.tokens_per_second:
             context.job.folder.status.update(generation_rate=work.tokens_per_second)
             context.display.say(f"Regenerated at {work.tokens_per_second:,.0f} tokens/s.")
@@ -93,23 +94,27 @@ class Regenerator:
         if self._context.job.folder == self._run_folder:
             self._context.source.start()
 
-    def _start(self) -> TokenGenerator:
+    @contextmanager
+    def _start(self) -> Iterator[TokenGenerator]:
         context, job = self._context, self._context.job
-        handoff, data, sampling = job.handoff, job.data, job.serving.sampling
+        data, sampling = job.data, job.serving.sampling
         context.start_text_servers(self._servers)
         renderer = Renderer.of(job.target, job.serving)
         for server in self._servers:
             context.await_server(server)
-        pool = Pool([client for server in self._servers for client in server.clients])
-        volume = Volume(handoff.dir, handoff.timeout_seconds)
 
-        def generate(prompt: list[int], limit: int) -> list[int]:
-            tokens, states_path = retry(lambda: pool.generate(prompt, limit, *sampling), pool, handoff)
+        def request(prompt: list[int], limit: int, client: StateClient) -> list[int]:
+            tokens, states_path = client.generate(prompt, limit, *sampling)
             if states_path:  # A server that is not text-only writes them for every request.
-                volume.discard(states_path)
+                pool.volume.discard(states_path)
             return tokens
 
-        return TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
+        def generate(prompt: list[int], limit: int) -> list[int]:
+            return pool.send(partial(request, prompt, limit), len(prompt) + limit, first_goes_alone=False)
+
+        clients = [client for server in self._servers for client in server.clients]
+        with closing(Pool(job, clients, probe=partial(request, [0], 2))) as pool:
+            yield TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
 
     def _capacity(self) -> int:
         """Returns how many requests to keep in flight.

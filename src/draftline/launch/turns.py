@@ -7,20 +7,18 @@ whose states are there, save a checkpoint and end. The schedule is the same as w
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain, repeat
-from pathlib import Path
 
-import numpy as np
 import torch
 
 from draftline.errors import BadInput
-from draftline.hidden_states.files import StateShape, quantize_file, read_states
-from draftline.hidden_states.parity import ParityCheck
-from draftline.hidden_states.pool import Pool, Served
-from draftline.hidden_states.prefetch import Prefetcher, StateRequest
-from draftline.hidden_states.recovery import Recovery
+from draftline.hidden_states.files import StateShape, quantize_file
+from draftline.hidden_states.pool import Served
+from draftline.hidden_states.prefetch import Prefetcher
+from draftline.hidden_states.provider import StateProvider
 from draftline.hidden_states.sources import ChildServer, PairedServer
-from draftline.hidden_states.volume import OrphanCleanup, Volume
+from draftline.hidden_states.volume import StateRequest, Volume
 from draftline.launch.context import StageContext
 from draftline.launch.workers import run_workers
 from draftline.runs.status import Phase
@@ -77,29 +75,24 @@ class _TurnStates:
         self._volume = Volume(job.handoff.dir, job.handoff.timeout_seconds)
         self._held: dict[str, tuple[int, int]] = {}  # each file's last step and size, by key
         self._skipped, self.served = 0, Served(0, 0)
-        self._parity_check = ParityCheck.of(job, plan.probe, _CPU, context.report)
-        shared = load_shared(job.target, _CPU, torch.float32)
-        job.folder.status.update(proof=self._parity_check.check_servers(context.source.clients, shared))
+        self._provider = StateProvider(job, plan.probe, load_shared(job.target, _CPU, torch.float32), context.report)
 
     def fetch(self, done: int, last_step: int) -> None:
-        context, handoff = self._context, self._context.job.handoff
+        context = self._context
         context.report("starting the server", phase=Phase.STARTING)
         context.await_server()
         free = self._plan.prefetch_quota - sum(size for _, size in self._held.values())
         missing = {r.key: (r.last_step, r.size) for r in self._up_to(done, last_step) if r.key not in self._held}
-        pool, report = Pool(context.source.clients), context.job.folder.report_fault
-        limits = (handoff.recovery_seconds, handoff.retries, handoff.max_skipped)
-        recovery = Recovery(pool, OrphanCleanup(self._volume), self._parity_check.probe, *limits, report)
         requests = (request for request in self._up_to(done, last_step) if request.key in missing)
-        concurrency = handoff.requests * len(pool.clients)
-        with closing(Prefetcher(pool, self._volume, requests, free, concurrency, self._admit, recovery)) as prefetcher:
+        quantize = partial(quantize_file, shape=StateShape.of(context.job), device=_CPU)
+        with closing(Prefetcher(self._provider.open_pool(), requests, free, quantize)) as prefetcher:
             for key in missing:
                 while not self._volume.has_arrived(key):
                     context.report(f"the server's turn: {prefetcher.fetched:,} of {len(missing):,} documents")
                     time.sleep(0.2)
         self._held |= missing
         self._skipped += prefetcher.skipped
-        tokens, seconds = pool.served()
+        tokens, seconds = prefetcher.pool.served()
         self.served = Served(self.served.served_tokens + tokens, self.served.serving_seconds + seconds)
         context.report("starting the workers", skipped_documents=self._skipped)
 
@@ -113,9 +106,3 @@ class _TurnStates:
             if first_step > last_step:
                 return
             yield request
-
-    def _admit(self, path: Path, input_ids: list[int]) -> None:
-        shape = StateShape.of(self._context.job)
-        read_states(path, np.array(input_ids), shape)
-        if self._context.job.handoff.fp8:
-            quantize_file(path, input_ids, shape, _CPU)

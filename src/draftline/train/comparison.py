@@ -1,21 +1,23 @@
 """Scores the starting drafter and a checkpoint on the same documents: `python -m draftline.train.comparison ARGS`."""
 
 import sys
-from dataclasses import replace
-from functools import partial
+from contextlib import closing
 
+import numpy as np
 import torch
 
-from draftline.data.corpus import Corpus
+from draftline.data.corpus import Corpus, choose_probe
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
-from draftline.hidden_states.files import StateShape, read_states
-from draftline.hidden_states.pool import Pool, retry
+from draftline.hidden_states.client import ready_clients
+from draftline.hidden_states.fetch import fetch
+from draftline.hidden_states.files import take_states
+from draftline.hidden_states.parity import ParityCheck
+from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import choose_source
-from draftline.hidden_states.volume import Volume
 from draftline.runs.status import Phase, ProgressMeter
 from draftline.system.command import run_command
 from draftline.target.shared import load_shared
@@ -34,28 +36,20 @@ def compare(args: ComparisonArgs) -> None:
         drafter, draft_tokens = load_drafter(name, spec, shared, upgrade=job.train.upgrade_lr is not None)
         steps.append(Step(drafter.to(shared.head), shared, Objective(), draft_tokens))
     packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, job.train.pack_anchors))
-    clients = choose_source(job)(job).clients
-    pool = Pool([client for client in clients if client.is_ready()] or clients)
-    volume = Volume(job.handoff.dir, job.handoff.timeout_seconds)
-
-    def fetch(index: int) -> Example:
-        document = corpus[index]
-        path = volume.await_file(pool.request_states(document.input_ids.tolist()))
-        try:
-            states = read_states(path, document.input_ids, StateShape.of(job)).to(device)
-        finally:
-            path.unlink()
-        return Example(document.input_ids, document.loss_mask, states, all_anchors(document.loss_mask))
-
+    # Computing the reference states again would take too long, so the probe checks only its file.
+    probe = ParityCheck(job, choose_probe(corpus, np.array(args.documents)), reference=None).probe
     meter = ProgressMeter(args.total - len(args.documents), args.total, "documents")
-    for index in args.documents:
-        example = replace(retry(partial(fetch, index), pool, job.handoff), is_sampled=bool(job.data.temperature))
-        start, best = (measure(step, packer, [example]) for step in steps)
-        job.folder.comparison.append(
-            step=args.step, document=index, tokens=start.tokens, start_rounds=start.rounds, best_rounds=best.rounds
-        )
-        meter.done += 1
-        job.folder.status.update(phase=Phase.VALIDATING, stage_progress=meter.read())
+    with closing(Pool(job, ready_clients(choose_source(job)(job).clients), probe)) as pool:
+        for index in args.documents:
+            ids, mask = corpus[index].input_ids, corpus[index].loss_mask
+            states = fetch(pool, ids.tolist(), take_states).to(device)
+            example = Example(ids, mask, states, all_anchors(mask), is_sampled=bool(job.data.temperature))
+            start, best = (measure(step, packer, [example]) for step in steps)
+            job.folder.comparison.append(
+                step=args.step, document=index, tokens=start.tokens, start_rounds=start.rounds, best_rounds=best.rounds
+            )
+            meter.done += 1
+            job.folder.status.update(phase=Phase.VALIDATING, stage_progress=meter.read())
 
 
 if __name__ == "__main__":

@@ -40,13 +40,12 @@ class Batch:
 
 
 class BatchLoader:
-    def __init__(self, plan: DataPlan, volume: Volume, packer: Packer, rank: int, step: Step | None = None) -> None:
-        """If `step` is given, the packs are copied to its device ahead of time, and include their labels."""
+    def __init__(self, plan: DataPlan, volume: Volume, packer: Packer, rank: int, step: Step) -> None:
+        """The packs are copied to the device of `step` ahead of time, and include their labels."""
         job = plan.job
         self.plan, self.volume, self.packer, self.rank = plan, volume, packer, rank
         self.shape = StateShape.of(job)
-        self._step, self._is_quantized = step, job.handoff.fp8
-        self._device = step.head.device if step else torch.device("cpu")
+        self._step, self._device, self._is_quantized = step, step.head.device, job.handoff.fp8
         # On a GPU, copying and labelling run on their own streams, at a higher priority than the training step.
         cuda = self._device.type == "cuda"
         self._copy_stream, self._side_stream = (torch.cuda.Stream(self._device, -1) if cuda else None for _ in range(2))
@@ -61,11 +60,8 @@ class BatchLoader:
         if self._copy_stream and job.handoff.gpu_cache and job.train.workers == 1 and self.plan.passes > 1:
             self._cache = {} if self.plan.window_bytes < torch.cuda.mem_get_info(self._device)[0] / 2 else None
 
-    def batches(self, done: int, poll_seconds: float | None = None) -> Iterator[Batch | None]:
-        """Yields the batches after step `done`.
-
-        With `poll_seconds`, it yields None whenever that time passes with no batch.
-        """
+    def batches(self, done: int, poll_seconds: float) -> Iterator[Batch | None]:
+        """Yields the batches after step `done`, and None whenever `poll_seconds` pass with no batch."""
         steps = range(done + 1, self.plan.steps + 1)
         ready: queue.Queue[Batch | Exception] = queue.Queue(_STEPS_AHEAD)
 
@@ -118,13 +114,8 @@ class BatchLoader:
             tensor.record_stream(computing_stream)
         return pack
 
-    def admit(self, path: Path, input_ids: list[int]) -> None:
-        """Checks a new file in full before any worker reads it. The prefetcher's threads call this."""
-        read_states(path, np.array(input_ids), self.shape)
-        if self._is_quantized:
-            self.quantize(path, input_ids)
-
     def quantize(self, path: Path, input_ids: list[int]) -> None:
+        """Rewrites a checked file in FP8. The prefetcher's threads call this."""
         with self._on_side_stream():
             quantize_file(path, input_ids, self.shape, self._device)
 
@@ -200,14 +191,13 @@ class BatchLoader:
         """
         labels = read_labels(self.volume.labels(task.key))
         example = self._read(task)
-        if labels is None and self._step and self.plan.passes > 1:
+        if labels is None and self.plan.passes > 1:
             with self._on_side_stream():
                 labels = self._labels(example)
             write_labels(self.volume.labels(task.key), labels)
         return replace(example, labels=labels)
 
     def _labels(self, example: Example) -> np.ndarray:
-        assert self._step
         labels, rows = np.zeros(len(example.input_ids), np.int32), np.flatnonzero(example.loss_mask[1:])
         last_layer = last_layer_of(example.states, self.shape.hidden_size)[rows]
         labels[rows] = self._step.labels(last_layer.to(self._device)).cpu().numpy()

@@ -3,21 +3,23 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
 from typing import TypeVar
 
 from draftline.drafter.store import save_drafter
+from draftline.hidden_states.prefetch import Prefetcher
+from draftline.hidden_states.provider import StateProvider
 from draftline.jobs.job import Job
 from draftline.runs.settings import TrainSettings
 from draftline.runs.status import Phase, State
+from draftline.train.args import Turn
 from draftline.train.checkpoints import CheckpointManager
 from draftline.train.distributed import RankZeroLogger, SharedFailure
 from draftline.train.loader import Batch, BatchLoader
 from draftline.train.plan import DataPlan
-from draftline.train.provider import StateProvider
 from draftline.train.validation import Validation
 from draftline.train.zero import ZeroEngine
 
@@ -50,12 +52,14 @@ class Loop:
     loader: BatchLoader
     engine: ZeroEngine
     data_fingerprint: str
-    stop_requested: Event
-    provider: StateProvider | None = None  # only on worker 0
+    provider: StateProvider | None  # only on worker 0, and not in a turn
+    turn: Turn | None  # If the services take turns, the launcher has fetched the states, and deletes them too.
+    stop_requested: Event = field(default_factory=Event)
 
     def __post_init__(self) -> None:
         self._group, self._recording_seconds = self.engine.group, 0.0
         self._logger = RankZeroLogger(self.job.folder, self._group.is_rank_zero)
+        self._prefetcher: Prefetcher | None = None
 
     def run(self, done: int) -> None:
         """Takes the steps after `done`, until the run ends or any worker is asked to stop."""
@@ -65,7 +69,10 @@ class Loop:
         self._logger.advance(
             Phase.WAITING, _WAITING, state=State.TRAINING, step=done, steps=self.plan.steps, resumed_after=done
         )
-        with self.provider.fetching(self.loader, done) if self.provider else nullcontext():
+        if self.provider:
+            pool, requests = self.provider.open_pool(), self.plan.state_requests(done)
+            self._prefetcher = Prefetcher(pool, requests, self.plan.prefetch_quota, self.loader.quantize)
+        with closing(self._prefetcher) if self._prefetcher else nullcontext():
             try:
                 self._train(checkpoints)
             except _Stopped:
@@ -117,8 +124,10 @@ class Loop:
         checkpoints.step = batch.step
         if not math.isfinite(norm):
             checkpoints.skip_step(not_finite=batch.slots > 0)
-        if self.provider:
-            self.provider.release(batch.step)
+        if self._prefetcher:
+            self._prefetcher.release_soon(batch.step)
+        if self.turn and batch.step == self.turn.last_step:
+            self.stop_requested.set()
         seconds = (finished := time.monotonic()) - began + self._recording_seconds  # A step can't time its own record.
         timing = {"seconds": seconds, "waited": waited, "computing": computing, "updating": updating}
         self._record(batch, checkpoints, loss=loss, accepted_per_block=accepted, lr=lr, gradient_norm=norm, **timing)
@@ -138,15 +147,25 @@ class Loop:
                 raise _Stopped
             if ready and not waiting:
                 return ready
-            if self.provider and (lost_servers := ", ".join(self.provider.pool.awaited())):
+            if self._prefetcher and (lost_servers := ", ".join(self._prefetcher.pool.awaited())):
                 # The wait for a lost server has its own time limit, so the watchdog is told not to end it.
                 activity = f"{_WAITING} from {lost_servers}: {time.monotonic() - began:.0f} s"
-                self._logger.advance(Phase.WAITING, activity, **self.provider.counts())
-            elif self.provider:
-                self._logger.status(phase=Phase.WAITING, activity=_WAITING, **self.provider.counts())
+                self._logger.advance(Phase.WAITING, activity, **self._counts())
+            else:
+                self._logger.status(phase=Phase.WAITING, activity=_WAITING, **self._counts())
+
+    def _counts(self) -> dict[str, int]:
+        """Returns the counts of fetched and skipped documents, under their keys in status.json."""
+        if not self._prefetcher:
+            return {}
+        return {"fetched_documents": self._prefetcher.fetched, "skipped_documents": self._prefetcher.skipped}
 
     def _record(self, batch: Batch, checkpoints: CheckpointManager, **measured: float) -> None:
-        if not self.provider:
+        if self._prefetcher:
+            served = self._prefetcher.pool.served()
+        elif self.turn and self._group.is_rank_zero:
+            served = self.turn.served
+        else:
             return
         self._logger.metrics(
             step=batch.step,
@@ -157,7 +176,7 @@ class Loop:
             skipped_documents=batch.skipped,
             flops=self.loader.packer.spec.flops(batch.anchors, batch.tokens),
             gpu_bytes=self.engine.peak_gpu_bytes,
-            **self.provider.pool.served()._asdict(),
+            **served._asdict(),
         )
         self._logger.advance(
             Phase.STEPPING,
@@ -166,5 +185,5 @@ class Loop:
             loss=measured["loss"],
             step_seconds=measured["seconds"] - measured["waited"],
             skipped_steps=checkpoints.skipped_steps,
-            **self.provider.counts(),
+            **self._counts(),
         )

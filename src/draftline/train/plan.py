@@ -15,7 +15,7 @@ from draftline.data.split import split_corpus
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
-from draftline.hidden_states.prefetch import StateRequest
+from draftline.hidden_states.volume import StateRequest
 from draftline.jobs.job import Job
 
 _FILE_OVERHEAD = 8192 + 256  # the headers of a document's states and labels, and their last, partly filled pages

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from threading import Event
+from functools import partial
 
 import torch
 from torch import Tensor, distributed
@@ -19,6 +19,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter, open_tensors
 from draftline.errors import DraftlineError, RunFailed
+from draftline.hidden_states.provider import StateProvider
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import Job
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
@@ -31,8 +32,6 @@ from draftline.train.distributed import RankZeroLogger, SharedFailure
 from draftline.train.loader import BatchLoader
 from draftline.train.loop import Loop
 from draftline.train.plan import DataPlan
-from draftline.train.provider import StateProvider
-from draftline.train.turn import TurnProvider
 from draftline.train.zero import ZeroEngine, join_workers
 
 
@@ -65,9 +64,10 @@ def assemble(args: WorkerArgs) -> Loop:
     plan, dtype = DataPlan(job, Corpus(args.corpus, args.more_corpora)), torch.bfloat16 if cuda else torch.float32
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
-    provider, stop_requested = None, Event()
-    if args.rank == 0:
-        provider = TurnProvider(args.turn, stop_requested) if args.turn else StateProvider(plan, shared)
+    provider = None
+    if args.rank == 0 and not args.turn:  # The parity check runs before the drafter is built, while its memory is free.
+        provider = StateProvider(job, plan.probe, shared, partial(logger.advance, Phase.STARTING))
+        torch.cuda.empty_cache()
 
     logger.advance(Phase.STARTING, "building the drafter")
     spec = job.spec
@@ -94,7 +94,7 @@ def assemble(args: WorkerArgs) -> Loop:
     if args.done:
         logger.advance(Phase.STARTING, f"loading the checkpoint of step {args.done:,}")
         load_checkpoint(job.folder.checkpoint(args.done), engine, args.done)
-    return Loop(job, plan, loader, engine, args.data_fingerprint, stop_requested, provider)
+    return Loop(job, plan, loader, engine, args.data_fingerprint, provider, args.turn)
 
 
 def objective_of(job: Job) -> Objective:
