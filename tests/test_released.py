@@ -196,12 +196,7 @@ def test_a_run_without_checkpoints_is_exported_only_while_its_drafter_fits_its_c
         api.export("runs/base", "damaged")
 
 
-_NO_STEP = pytest.mark.xfail(strict=True, reason="Its drafter has no draftline_step, so the card finds no benchmark.")
-
-
-@pytest.mark.parametrize(
-    ("release", "run"), [pytest.param(FIRST, "benched/run", marks=_NO_STEP), (SECOND, "runs/base")]
-)
+@pytest.mark.parametrize(("release", "run"), [(FIRST, "benched/run"), (SECOND, "runs/base")])
 def test_the_model_card_has_the_benchmark(run):
     (report,) = map(read_json, Path(run).glob("bench/*/bench.json"))
     api.export(run, "out")

@@ -104,8 +104,13 @@ def run_config(stored: Values, run_dir: Path) -> Values:
     written = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
     settings = _settings(written, run_dir)
     sections.get("data", {}).pop("split", None)  # It is a setting that users can no longer give.
-    beyond = {key: value for key, value in settings.items() if key not in written or key == "data.split"}
+    beyond = {key: value for key, value in settings.items() if written.get(key, ...) != value or key == "data.split"}
     return stored | sections | {"recorded": recorded | {"chosen": _chosen_in(settings), "settings": beyond}}
+
+
+def drafter_step(config: Values, last_step: int) -> int:
+    """Returns the step of a drafter in a run's folder. Release 95ea0d6 recorded none, and wrote only the last."""
+    return config.get("draftline_step", last_step)
 
 
 def last_start(lines: list[str]) -> list[str]:

@@ -8,7 +8,6 @@ from draftline.errors import BadInput
 from draftline.runs.folder import RunFolder
 from draftline.serving.line import Arm
 from draftline.serving.report import Report, Row
-from draftline.target import files
 
 
 class Benchmark(NamedTuple):
@@ -22,7 +21,7 @@ def newest_benchmark(folder: RunFolder, step: int) -> Benchmark | None:
     written = {str(folder.checkpoint(step)): 0.0}  # when each copy of those weights was written
     for drafter in (folder.drafter, folder.best):
         with suppress(BadInput):
-            if files.read_json(str(drafter), "config.json").get("draftline_step") == step:
+            if folder.step_in(drafter) == step:
                 written[str(drafter)] = (drafter / "config.json").stat().st_mtime
     for path in sorted(folder.bench.glob("*/bench.json"), reverse=True):
         if report := Report.read(path.parent):

@@ -31,7 +31,7 @@ class _Source:
         if not saved and choice == "last" and folder.drafter.is_dir():
             if problem := folder.drafter_damage(folder.drafter):
                 raise BadInput(f"{problem} The run has no checkpoint to take the weights from.")
-            return cls(folder.read_settings(), max(folder.metrics.validations(), default=0), None)
+            return cls(folder.read_settings(), folder.step_in(folder.drafter) or 0, None)
         if choice == "best" and (unreadable := folder.unreadable_checkpoints()):
             raise BadInput(
                 f"The manifest.json of {unreadable[0]} is damaged, and that may be the best checkpoint. "

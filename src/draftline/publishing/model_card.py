@@ -144,7 +144,7 @@ def _lineage(settings: Settings, step: int) -> tuple[list[_Stage], str | None]:
         seen.add(init)
         try:
             settings, manifest = run.read_settings(), manifest_of(init)
-            steps = manifest.step if manifest else files.read_json(init, "config.json").get("draftline_step")
+            steps = manifest.step if manifest else run.step_in(Path(init))
         except BadInput:
             break
         stages.append(_Stage(run.path.name, steps, settings.data))

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import yaml
 
-from draftline import __version__
+from draftline import __version__, migrations
 from draftline.config import Config, load_config
 from draftline.config.load import read_values
 from draftline.config.schema import FIXED_DEFAULTS, by_section
@@ -25,6 +25,7 @@ from draftline.runs.status import State, Status, StatusFile, failed
 from draftline.system import machine, node
 from draftline.system.locks import PROBE_SECONDS, in_use, is_locked, locked_file, locked_folder
 from draftline.system.storage import write_atomically
+from draftline.target.files import read_json
 
 RUN_FORMAT = 1
 _LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
@@ -130,6 +131,11 @@ class RunFolder:
         if drafter := next((path for path in (self.best, self.drafter) if path.is_dir()), None):
             self._check_drafter(drafter)
         return drafter
+
+    def step_in(self, drafter: Path) -> int | None:
+        """Returns the step that `drafter` or `best` holds, or None if there is no such folder."""
+        config = read_json(str(drafter), "config.json")
+        return migrations.drafter_step(config, max(self.metrics.validations(), default=0)) if config else None
 
     @classmethod
     def check_if_recorded(cls, drafter: str) -> None:
