@@ -31,6 +31,7 @@ from draftline.runs.status import Status
 from draftline.system import liveness
 from draftline.system.liveness import LivenessLock
 from draftline.system.machine import free_port
+from draftline.target.serving import Sampling
 
 
 def alive(processes):
@@ -177,7 +178,7 @@ def test_a_paired_server_writes_text_first_and_then_serves_states_on_the_same_po
         container.start()
         text, source = PairedServer(job.with_values({"server.text_only": True})), PairedServer(job)
         text.wait_until_ready(lambda: None)
-        assert len(text.clients[0].generate([5, 6, 7], 4)[0]) == 4
+        assert len(text.clients[0].generate([5, 6, 7], 4, Sampling())[0]) == 4
         text.stop()
         assert not text.clients[0].is_ready()
         source.wait_until_ready(lambda: None)

@@ -25,6 +25,7 @@ from draftline.jobs.kv_cache import cache_blocks, max_model_len
 from draftline.jobs.memory import fixed_cache_bytes
 from draftline.system.machine import free_port
 from draftline.target.fusing import causal_convolution
+from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
 from preloaded import SMALL_VLLM
 
@@ -113,7 +114,7 @@ def test_the_parity_check_passes_and_fills_vllm_s_batches(served):
 
 def test_generated_text_is_the_target_s_own(served):
     prompt = list(range(20, 50))
-    tokens, states_path = served.client.generate(prompt, 12)
+    tokens, states_path = served.client.generate(prompt, 12, Sampling())
     if states_path:
         served.volume.discard(states_path)
     with torch.no_grad():

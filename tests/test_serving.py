@@ -38,7 +38,7 @@ def serve_and_count(tmp_path, printed, dtype, prompts):
     client = Client(f"http://127.0.0.1:{port}", 60)
     with started(*arguments, log=log, env=os.environ | ENV | SMALL_VLLM, module="vllm.entrypoints.cli.main") as vllm:
         wait_until(client.is_ready, vllm, log)
-        texts = [client.generate(prompt, NEW_TOKENS)[0] for prompt in prompts]
+        texts = [client.generate(prompt, NEW_TOKENS, Sampling())[0] for prompt in prompts]
         metrics = httpx.get(f"{client.url}/metrics").text
     accepted, rounds = (
         float(re.search(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics, re.M)[1])

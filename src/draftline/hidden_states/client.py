@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftline.errors import BadInput, RetryableError, ServerFault
 from draftline.system import node
+from draftline.target.serving import Sampling
 
 _BUSY_SECONDS = 60  # A request that is answered with 429 is sent again for this long.
 
@@ -27,9 +28,7 @@ class StateClient(Protocol):
 
     def request_states(self, input_ids: Sequence[int]) -> str: ...
 
-    def generate(
-        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
-    ) -> tuple[list[int], str | None]: ...
+    def generate(self, prompt: Sequence[int], limit: int, sampling: Sampling) -> tuple[list[int], str | None]: ...
 
 
 def ready_clients(clients: Sequence[StateClient]) -> Sequence[StateClient]:
@@ -87,11 +86,10 @@ class Client:
         return path
 
     def generate(
-        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0, **more: Any
+        self, prompt: Sequence[int], limit: int, sampling: Sampling, **more: Any
     ) -> tuple[list[int], str | None]:
         """Returns the generated tokens, and the path of the hidden states if the server has written those too."""
-        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling | more
+        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling._asdict() | more
         reply = self._call("POST", "/v1/completions", body, timeout_factor=6)
         return reply["choices"][0]["token_ids"], _states_path(reply)
 

@@ -20,6 +20,7 @@ from draftline.config.load import as_argument
 from draftline.errors import BadInput, RetryableError
 from draftline.hidden_states.files import read_unchecked, write_states
 from draftline.jobs.job import Job
+from draftline.target.serving import Sampling
 from draftline.target.shared import weights_digest
 
 FORMAT = 1
@@ -102,9 +103,7 @@ class OfflineStore:
             write_states(copy, list(input_ids), states[: len(input_ids)].to(getattr(torch, dtype)))
         return str(copy)
 
-    def generate(
-        self, prompt: Sequence[int], limit: int, temperature: float = 0, top_p: float = 1, top_k: int = 0
-    ) -> tuple[list[int], str | None]:
+    def generate(self, prompt: Sequence[int], limit: int, sampling: Sampling) -> tuple[list[int], str | None]:
         raise BadInput(f"There is no server to write responses. Set {self._as_data} data.regenerate=false.")
 
 

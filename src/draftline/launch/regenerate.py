@@ -104,7 +104,7 @@ class Regenerator:
             context.await_server(server)
 
         def request(prompt: list[int], limit: int, client: StateClient) -> list[int]:
-            tokens, states_path = client.generate(prompt, limit, *sampling)
+            tokens, states_path = client.generate(prompt, limit, sampling)
             if states_path:  # A server that is not text-only writes them for every request.
                 pool.volume.discard(states_path)
             return tokens

@@ -12,6 +12,7 @@ import numpy as np
 from draftline.hidden_states.client import Client
 from draftline.runs.settings import BenchSettings
 from draftline.system.threads import in_order
+from draftline.target.serving import Sampling
 
 
 class Measurement(NamedTuple):
@@ -37,8 +38,8 @@ def measure(
     def ask(limit: int, index: int) -> tuple[list[int], float]:
         began = time.perf_counter()
         # The prompts are sent more than once. With a new salt, none of them is answered from the prefix cache.
-        sampling = (config.temperature or 0, top_p, top_k)
-        tokens, _ = client.generate(prompts[index % len(prompts)], limit, *sampling, cache_salt=uuid.uuid4().hex)
+        sampling = Sampling(config.temperature or 0, top_p, top_k)
+        tokens, _ = client.generate(prompts[index % len(prompts)], limit, sampling, cache_salt=uuid.uuid4().hex)
         return tokens, time.perf_counter() - began
 
     def send(count: int, limit: int) -> list[tuple[list[int], float]]:
