@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import ANY
@@ -22,9 +23,10 @@ from draftline.drafter.modules import build_drafter
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.jobs.layout import fit_to_gpus, text_layout
+from draftline.jobs.placement import Placement
 from draftline.launch.admission import admit
 from draftline.launch.doctor import gpus, host
-from draftline.launch.doctor.all_reduce import Probe, traffic_finding
+from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
 from draftline.launch.doctor.run import doctor
 from draftline.system import machine
 from draftline.system.processes import Child
@@ -127,6 +129,18 @@ def test_gpus_of_unknown_size_get_a_warning(admitted, monkeypatch, capsys):
     monkeypatch.setattr(machine, "gpu_memory", lambda _: None)
     doctor(*admitted(), verbose=False)
     assert "warn gpu_memory     Not checked." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_both_groups_of_gpus_are_probed_and_leave_nothing_behind(admitted, tmp_path, monkeypatch):
+    """No machine has GPUs of these numbers, so the real ranks fail."""
+    job, _ = admitted("train.workers=1")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    findings = check_all_reduce(job, Placement(("98",), ("99",)))
+    assert [finding.text.partition(".")[0] for finding in findings] == [
+        f"An all-reduce on GPU {gpu} failed" for gpu in (98, 99)
+    ]
+    assert not list(tmp_path.glob("draftline-*"))
 
 
 def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):

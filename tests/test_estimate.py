@@ -78,8 +78,9 @@ def test_a_slow_link_costs_each_step_the_time_of_its_bytes(planned):
 def test_fewer_or_smaller_gpus_take_turns_split_the_target_or_do_not_fit(planned):
     by_count = [planned("RTX PRO 6000", count) for count in (1, 2, 4, 8)]
     assert [estimate.best.name for estimate in by_count[:2]] == ["in turns", "1 + 1"]
-    assert [estimate.hours for estimate in by_count] == sorted((e.hours for e in by_count), reverse=True)
-    assert planned("RTX PRO 6000", 1, "handoff.quota=1TiB").hours < 0.8 * by_count[0].hours
+    hours = [estimate.best.forecast.hours for estimate in by_count]
+    assert hours == sorted(hours, reverse=True)
+    assert planned("RTX PRO 6000", 1, "handoff.quota=1TiB").best.forecast.hours < 0.8 * hours[0]
     assert planned("L40S", 8, "train.pack_anchors=256").best.settings["server.tensor_parallel"] == 2
     too_small = planned("RTX 4090", 1, price=1)
     assert [too_small.as_json()[key] for key in ("fits", "hours", "cost")] == [False, None, None]

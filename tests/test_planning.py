@@ -20,7 +20,7 @@ from draftline.drafter.step import Objective, Step
 from draftline.errors import BadInput
 from draftline.jobs.memory import trainer_bytes
 from draftline.planning.hours import Costs, Setup, Workload, forecast, with_replay
-from draftline.planning.measured import Measured
+from draftline.planning.measured import measure
 from draftline.planning.node import Node
 from draftline.planning.plan import plan
 from draftline.planning.search import as_configured, search
@@ -102,12 +102,12 @@ def write_run(job, steps, shared=False, **more):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_costs_leave_out_the_warm_up_and_the_other_side_s_turns(tmp_path, dense, shared):
-    costs = Measured.of(write_run(small_job(tmp_path, dense), 20, shared)).costs
+    costs, _ = measure(write_run(small_job(tmp_path, dense), 20, shared))
     assert (costs.served_token, costs.flop, costs.step) == pytest.approx((1e-3, 3e-10, 0.1))
 
 
 def test_a_run_s_time_for_updates_is_counted_as_traffic_that_grows_with_the_workers(tmp_path, dense):
-    costs = Measured.of(write_run(small_job(tmp_path, dense, train={"workers": 2}), 20, updating=0.06)).costs
+    costs, _ = measure(write_run(small_job(tmp_path, dense, train={"workers": 2}), 20, updating=0.06))
     costs = replace(costs, served_token=0, flop=0, startup=0)
     for workers, traffic in ((2, 0.06), (4, 0.07)):  # The reduction takes 0.04 s, and the gathering the rest.
         estimate = forecast(costs, WORK, replace(SETUP, workers=workers))

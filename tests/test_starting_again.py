@@ -31,7 +31,7 @@ from draftline.monitor.prometheus import exposition
 from draftline.monitor.snapshot import Snapshot
 from draftline.monitor.status import show_logs, show_status
 from draftline.monitor.web import Monitor
-from draftline.planning.measured import Measured
+from draftline.planning.measured import measure
 from draftline.publishing.export import export
 from draftline.runs.checkpoints import Manifest, step_of
 from draftline.runs.folder import RunFolder
@@ -190,7 +190,7 @@ def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(origina
         (lambda: show_logs(RunFolder.find(run.path), follow=False), [run.status.path]),
         (lambda: str(compare([run.path, original[1] / "run"])), [run.status.path]),
         (run.trained_drafter, [run.drafter_checksums, *run.trained_drafter().iterdir()]),
-        (lambda: Measured.of(RunFolder.find(run.path)), stored),  # The run may have too few steps for a plan.
+        (lambda: measure(RunFolder.find(run.path)), stored),  # The run may have too few steps for a plan.
     )
     for path, content in stored.items():
         damaged = DAMAGE[kind](content, random.Random(f"{kind} {path.name}"))

@@ -11,7 +11,6 @@ from draftline.jobs.placement import Placement
 from draftline.system import machine
 
 _USUAL_SHARE = 0.4  # vLLM's part of a shared GPU, if the target is small
-_MOST_PERCENT = 92  # vLLM's own default
 _WINDOW_BYTES_IN_TURNS = 48 * 2**30  # Every pass reads the window again, so it should stay in the page cache.
 
 
@@ -72,5 +71,5 @@ def _share(job: Job, gpu_bytes: int | None, may_take_turns: bool) -> Job:
         allowed = 0.99 * gpu_bytes - memory.comparison_bytes(job)  # The share is rounded up.
     else:  # Beyond the cache for a few documents, more memory does not make the server faster.
         allowed = min(needed + spare / 2, max(_USUAL_SHARE * gpu_bytes, needed + 3 * kv_bytes(job)))
-    percent = min(_MOST_PERCENT, math.ceil(round(100 * max(needed, allowed) / gpu_bytes, 6)))
-    return job.with_values({"server.gpu_memory_utilization": percent / 100})
+    percent = math.ceil(round(100 * max(needed, allowed) / gpu_bytes, 6))
+    return job.with_values({"server.gpu_memory_utilization": min(memory.VLLM_SHARE, percent / 100)})

@@ -95,8 +95,11 @@ def check_trainer(job: Job) -> None:
     if job.train.step == "tuned" and job.run.device == "cpu":
         raise BadInput("train.step is tuned, which needs a GPU. Set it to plain.")
     require("boards", *(name for name in ("tensorboard", "wandb") if getattr(job.settings.monitor, name)))
-    if job.train.fp8:
-        _check_fp8(job)
+    if job.train.fp8 and job.train.step != "tuned":
+        raise BadInput("train.fp8 is part of the tuned step, which needs a GPU. Set it to false.")
+    if job.train.fp8 and (unfit := unfit_for_fp8(job.spec)):
+        sizes = ", and ".join(f"{name} is {size}" for name, size in unfit.items())
+        raise BadInput(f"train.fp8 needs multiples of 16, and {sizes}. Change that size, or set train.fp8=false.")
     quota = job.handoff.quota
     for key, tokens, size in (
         ("data.max_tokens", job.data.max_tokens, job.bytes_per_token),
@@ -127,15 +130,6 @@ def _check_shared_weights(target: Target) -> None:
                 f"{module} of {target.name} is quantised with {target.quantization}, and the drafter needs it in 16 "
                 "bits or FP8. Use a checkpoint that leaves it unquantised."
             )
-
-
-def _check_fp8(job: Job) -> None:
-    if job.train.step != "tuned":
-        raise BadInput("train.fp8 is part of the tuned step, which needs a GPU. Set it to false.")
-    for name, size in unfit_for_fp8(job.spec).items():
-        raise BadInput(
-            f"train.fp8 needs multiples of 16, and {name} is {size}. Change that size, or set train.fp8=false."
-        )
 
 
 def _check_device(config: Config, gpus: tuple[str, ...], key: str, variable: str) -> None:

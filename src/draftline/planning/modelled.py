@@ -90,7 +90,8 @@ class CostModel:
     def costs(self, work: Workload, gpus: int, shared: bool) -> Costs:
         job, spec = self.job, self.job.spec
         served_token = self._served_token()
-        validated_anchor = spec.flops(1, 1) * self._flop_seconds("bf16") / 2  # There is no backward pass.
+        flop = {precision: self._compute_slowdown(precision) / rate for precision, rate in _TRAINING_FLOPS.items()}
+        validated_anchor = spec.flops(1, 1) * flop["bf16"] / 2  # There is no backward pass.
         compared_token = 2 * work.supervised * validated_anchor + served_token / job.server.tensor_parallel
         loading = _START_SECONDS + memory.weight_bytes(job) * job.server.tensor_parallel / _DISK_BYTES_A_SECOND
         checkpoint = spec.parameters * job.train.optimizer_spec.checkpoint_bytes / _DISK_BYTES_A_SECOND
@@ -98,7 +99,7 @@ class CostModel:
         generating_servers = gpus // job.server.tensor_parallel
         return Costs(
             served_token=served_token,
-            flop=self._flop_seconds("fp8" if job.train.fp8 else "bf16"),
+            flop=flop["fp8" if job.train.fp8 else "bf16"],
             step=_LOOP_SECONDS,
             validated_anchor=validated_anchor,
             checkpoint=checkpoint,
@@ -126,10 +127,9 @@ class CostModel:
         context = work.tokens / work.documents * (1 - work.supervised / 2)
         keys_and_values = context * target.attention_layers * 4 * target.head_dim * max(1, target.kv_heads // size)
         state = (target.layers - target.attention_layers) * recurrent_state_bytes(job)
-        allowed = job.server.text_sequences or memory.text_sequences(job, self.card.memory_bytes)
-        sequences = max(
-            1, min(allowed, memory.text_cache_bytes(job, self.card.memory_bytes) // (keys_and_values + state))
-        )
+        gpu_bytes = self.card.memory_bytes
+        fitting = memory.text_cache_bytes(job, gpu_bytes) // (keys_and_values + state)
+        sequences = max(1, min(fitting, job.server.text_sequences or memory.text_sequences(job, gpu_bytes)))
         # Each step reads all the weights and each sequence's cache, and writes its recurrent state back.
         moved = memory.weight_bytes(job) / sequences + keys_and_values + 2 * state
         seconds = moved / (_DECODE_BANDWIDTH_SHARE * self.card.memory_gb_per_second * 1e9)
@@ -150,9 +150,6 @@ class CostModel:
         if self.job.train.optimizer == "muon":  # Its iteration takes about 25 products by the width.
             seconds += 25 * spec.hidden_size * spec.parameters / _PRODUCT_FLOPS["bf16"] * self._compute_slowdown("bf16")
         return seconds
-
-    def _flop_seconds(self, precision: str) -> float:
-        return self._compute_slowdown(precision) / _TRAINING_FLOPS[precision]
 
     def _compute_slowdown(self, precision: str) -> float:
         if precision == "fp8" and self.card.fp8_tflops and _H200.fp8_tflops:

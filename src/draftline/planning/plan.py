@@ -5,7 +5,7 @@ import math
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from draftline.config import Config
 from draftline.errors import BadInput
@@ -14,12 +14,11 @@ from draftline.jobs.placement import Placement
 from draftline.jobs.preflight import check_engine
 from draftline.jobs.resolve import resolve
 from draftline.planning.hours import Workload
-from draftline.planning.measured import Measured
+from draftline.planning.measured import measured_node
 from draftline.planning.modelled import modelled_node
 from draftline.planning.node import Node
 from draftline.planning.search import Split, as_configured, search
 from draftline.planning.workload import estimate_workload
-from draftline.runs.folder import RunFolder
 from draftline.system.tables import table
 
 _HEADING = (
@@ -38,34 +37,15 @@ class Plan:
     basis: dict[str, list[str]]  # sentences on what is "measured", "modelled" and "assumed"
     price: float | None  # for one GPU for one hour
 
-    @classmethod
-    def of(cls, config: Config, node: Node, price: float | None = None, row_tokens: int | None = None) -> Self:
-        # If the starting drafter is out of reach, the config's own shape is used. The job is still a warm start.
-        job = resolve(config.with_values(node.settings | {"drafter.init_optional": True}), Placement((), ()))
-        job = job.with_values({"drafter.init": config.drafter.init})
-        if choose_source(job).is_local:
-            check_engine(job)
-        work, assumed = estimate_workload(job, node.run, row_tokens)
-        configured = as_configured(node, job, work) if node.run else None
-        basis = node.basis | {"assumed": [*assumed, *node.basis["assumed"]]}
-        return cls(config, node, work, configured, *search(node, config, job, work), basis, price)
-
     @property
     def quoted(self) -> Split | None:
         """The split whose hours and cost the plan gives."""
         return self.configured or self.best
 
     @property
-    def gpus(self) -> int:
-        return self.splits[0].gpus
-
-    @property
-    def hours(self) -> float | None:
-        return self.quoted.forecast.hours if self.quoted else None
-
-    @property
     def cost(self) -> float | None:
-        return None if self.hours is None or self.price is None else self.hours * self.gpus * self.price
+        quoted = self.quoted
+        return None if quoted is None or self.price is None else quoted.forecast.hours * quoted.gpus * self.price
 
     @property
     def problems(self) -> list[str]:
@@ -75,11 +55,11 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         quoted, best = self.quoted, self.best
         return {
-            "hours": self.hours,
+            "hours": quoted and quoted.forecast.hours,
             "stages": quoted and quoted.forecast.stages,
             "cost": self.cost,
             "tokens": round(self.work.tokens),
-            "gpus": self.gpus,
+            "gpus": self.splits[0].gpus,
             "fits": not self.problems if self.node.gpu_bytes else None,
             "problems": self.problems,
             "configured": self.configured and self.configured.as_json(),
@@ -144,12 +124,21 @@ def plan(
     if gpu is None:
         if (gpus, bandwidth, row_tokens) != (None, None, None):
             raise BadInput("--gpus, --bandwidth and --row-tokens are for a plan with no run. Name its card with --gpu.")
-        node = (Measured.of(RunFolder.find(run_dir)) if run_dir else Measured.find(config)).node(config)
+        node = measured_node(config, run_dir)
     elif run_dir or gpus is None:
         raise BadInput("With --gpu, give the number of GPUs with --gpus, and leave out --from.")
     else:
         node = modelled_node(config, gpu, gpus, bandwidth)
-    return Plan.of(config, node, price, row_tokens)
+
+    # If the starting drafter is out of reach, the config's own shape is used. The job is still a warm start.
+    job = resolve(config.with_values(node.settings | {"drafter.init_optional": True}), Placement((), ()))
+    job = job.with_values({"drafter.init": config.drafter.init})
+    if choose_source(job).is_local:
+        check_engine(job)
+    work, assumed = estimate_workload(job, node.run, row_tokens)
+    configured = as_configured(node, job, work) if node.run else None
+    basis = node.basis | {"assumed": [*assumed, *node.basis["assumed"]]}
+    return Plan(config, node, work, configured, *search(node, config, job, work), basis, price)
 
 
 def _row(split: Split, remark: str) -> list[str]:

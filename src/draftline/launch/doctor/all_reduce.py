@@ -3,14 +3,15 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from draftline.jobs import placement as placements
 from draftline.jobs.finding import Finding
 from draftline.jobs.job import Job
-from draftline.jobs.placement import Placement
+from draftline.jobs.placement import Placement, environment
 from draftline.jobs.traffic import crossing_seconds, crossings
 from draftline.system.logs import error_excerpt
 from draftline.system.processes import Child
@@ -27,9 +28,11 @@ class Probe:
     ranks: list[Child]
 
     @classmethod
-    def start(cls, name: str, folder: Path, size: int, device: str, env: Mapping[str, str]) -> "Probe":
-        commands = [["draftline.launch.doctor.rank", str(folder), device, str(rank), str(size)] for rank in range(size)]
-        return cls(name, folder, [Child(f"Rank {i}", c, env, folder / f"{i}.log") for i, c in enumerate(commands)])
+    def start(cls, folder: Path, gpus: tuple[str, ...], extra_env: Mapping[str, str]) -> Self:
+        env, size = {**os.environ, **environment(gpus), **extra_env}, len(gpus)
+        commands = [["draftline.launch.doctor.rank", str(folder), "cuda", str(rank), str(size)] for rank in range(size)]
+        ranks = [Child(f"Rank {rank}", command, env, folder / f"{rank}.log") for rank, command in enumerate(commands)]
+        return cls(f"GPU {','.join(gpus)}", folder, ranks)
 
     def finding(self, seconds: float = 30) -> Finding:
         """Waits for the result. The time limit starts when every rank has imported torch."""
@@ -62,24 +65,19 @@ class Probe:
             rank.stop(grace_seconds=0)
 
 
-def check_all_reduce(job: Job, placement: Placement) -> Iterator[Finding]:
+def check_all_reduce(job: Job, placement: Placement) -> list[Finding]:
     """Checks each group of GPUs. For a single GPU, this still shows that this build of torch can compute on it."""
-    groups = {placement.server: job.server.env, placement.trainer: {}}
     probes = {}
-    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
-        try:
-            for gpus, extra_env in groups.items():
-                if gpus:
-                    env = dict(os.environ) | placements.environment(gpus) | extra_env
-                    folder = Path(tempfile.mkdtemp(dir=scratch))
-                    probes[gpus] = Probe.start(f"GPU {','.join(gpus)}", folder, len(gpus), "cuda", env)
-            findings = [probe.finding() for probe in probes.values()]
-            if (trainer := probes.get(placement.trainer)) and trainer.bandwidth and job.train.workers > 1:
-                findings.append(traffic_finding(job, trainer.bandwidth))
-        finally:
-            for probe in probes.values():
-                probe.stop()
-    yield from findings
+    with ExitStack() as stack:
+        for gpus, extra_env in {placement.server: job.server.env, placement.trainer: {}}.items():
+            if gpus:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="draftline-")))
+                probes[gpus] = Probe.start(folder, gpus, extra_env)
+                stack.callback(probes[gpus].stop)
+        findings = [probe.finding() for probe in probes.values()]
+        if job.train.workers > 1 and (bandwidth := probes[placement.trainer].bandwidth):
+            findings.append(traffic_finding(job, bandwidth))
+    return findings
 
 
 def traffic_finding(job: Job, bandwidth: float) -> Finding:

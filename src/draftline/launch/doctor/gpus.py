@@ -20,8 +20,6 @@ _FIRST_DRIVER = {12: 525, 13: 580}  # the oldest driver for each major version o
 
 
 def check_gpus(job: Job, placement: Placement) -> Iterator[Finding]:
-    if job.run.device == "cpu":
-        return
     both = [gpu for gpu in placement.server if gpu in placement.trainer]
     if both and len(machine.visible_gpus()) > 1 and not job.server.take_turns:
         text = f"The server and the trainer both have GPU {','.join(both)}."
@@ -35,16 +33,14 @@ def check_gpus(job: Job, placement: Placement) -> Iterator[Finding]:
 
 
 def check_memory(job: Job, placement: Placement) -> Iterator[Finding]:
-    if job.run.device == "cpu":
-        return
     if trainer_gpu := machine.gpu_memory(placement.trainer):
         yield from memory_findings(job, placement.gpu_bytes, trainer_gpu, placement.shared)
     else:
         yield Finding("Not checked.", "NVML does not give the size of these GPUs.", fatal=False)
 
 
-def check_driver(job: Job, _placement: Placement) -> Iterator[Finding]:
-    if job.run.device == "cpu" or not (needed := torch_cuda_major()):
+def check_driver(_job: Job, _placement: Placement) -> Iterator[Finding]:
+    if not (needed := torch_cuda_major()):
         return
     with machine.nvml():
         driver, offered = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000

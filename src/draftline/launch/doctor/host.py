@@ -1,4 +1,4 @@
-"""Checks the RAM, the shared memory, the disks and the port."""
+"""Checks the RAM, the shared memory and the disks."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,6 @@ import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from draftline.hidden_states.sources import choose_source
-from draftline.jobs import preflight
 from draftline.jobs.finding import Finding, gib, judge
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
@@ -62,10 +61,9 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
         ("states", job.handoff.dir, 0 if _in_memory(job.handoff.dir) else job.handoff.quota, "handoff.dir"),
     ]
     disks: dict[int, list[tuple[str, Path, int, str]]] = {}
-    for use in uses:
-        _, folder, size, _ = use
+    for name, folder, size, setting in uses:
         if size:
-            disks.setdefault(machine.nearest_existing(folder).stat().st_dev, []).append(use)
+            disks.setdefault(machine.nearest_existing(folder).stat().st_dev, []).append((name, folder, size, setting))
     for shared in disks.values():
         names, folders, sizes, settings = zip(*shared, strict=True)
         yield judge(
@@ -73,10 +71,6 @@ def check_disk(job: Job, _placement: Placement) -> Iterator[Finding]:
             f"The disk of {folders[0]} has {gib(free)} free; {gib(sum(sizes))} is needed for {' and '.join(names)}.",
             f"Free some space, move {' or '.join(settings)}, or lower train.keep_checkpoints.",
         )
-
-
-def check_port(job: Job, _placement: Placement) -> Iterator[Finding]:
-    yield preflight.port_finding(job)
 
 
 def _checkpoint_bytes(job: Job) -> int:

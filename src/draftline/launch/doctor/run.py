@@ -9,6 +9,7 @@ from draftline.hidden_states.sources import choose_source
 from draftline.jobs.finding import Finding
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
+from draftline.jobs.preflight import port_finding
 from draftline.launch.doctor import all_reduce, gpus, host, model
 
 _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
@@ -21,9 +22,10 @@ _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
     "ram": host.check_ram,
     "shared_memory": host.check_shared_memory,
     "disk": host.check_disk,
-    "port": host.check_port,
+    "port": lambda job, _: [port_finding(job)],
     "all_reduce": all_reduce.check_all_reduce,
 }
+_GPU_CHECKS = ("gpus", "driver", "gpu_memory", "all_reduce")
 _LOCAL_SERVER_CHECKS = ("vllm", "heads", "port")
 
 
@@ -46,14 +48,14 @@ def doctor(job: Job, placement: Placement, verbose: bool) -> None:
 
 
 def _examine(job: Job, placement: Placement) -> Iterator[tuple[str, Finding]]:
-    failed = False
+    needless = set(_GPU_CHECKS) if job.run.device == "cpu" else set()
+    if not choose_source(job).is_local:
+        needless.update(_LOCAL_SERVER_CHECKS)
     for name, check in _CHECKS.items():
         if name in job.run.skip_checks:
             yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
-        elif name in _LOCAL_SERVER_CHECKS and not choose_source(job).is_local:
-            continue
-        # The all-reduce takes seconds, and after a failure the GPUs may belong to another job.
-        elif not (failed and name == "all_reduce"):
+        elif name not in needless:
             for finding in check(job, placement):
-                failed |= finding.is_failure
                 yield name, finding
+                if finding.is_failure:  # The all-reduce takes seconds, and the GPUs may belong to another job.
+                    needless.add("all_reduce")
