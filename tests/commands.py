@@ -69,7 +69,7 @@ def save_manifest(job, step=1, **fields):
     """Gives the job a checkpoint, whose parts are those that its folder has already."""
     (path := job.folder.checkpoint(step)).mkdir(parents=True, exist_ok=True)
     fields = {"data_fingerprint": "", "checksums": {part.name: checksum(part) for part in path.iterdir()}} | fields
-    (manifest := Manifest(step=step, settings=job.settings, chosen=job.chosen, **fields)).write(path)
+    (manifest := Manifest(step=step, settings=job.settings.flat(), chosen=job.chosen, **fields)).write(path)
     return manifest
 
 

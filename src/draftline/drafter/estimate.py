@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 _RESAMPLES = 2000
 
 
@@ -20,6 +18,8 @@ class Estimate:
 
         Whole conversations are resampled, because the rounds within one are far from independent.
         """
+        import numpy as np  # `draftline status` only shows estimates, and must start quickly.
+
         pairs = np.array([pair for pair in zip(above, below, strict=True) if pair[1]])
         rng = np.random.default_rng(0)
         sums = np.array([pairs[rng.integers(len(pairs), size=len(pairs))].sum(0) for _ in range(_RESAMPLES)])
@@ -32,5 +32,7 @@ class Estimate:
 
 def sum_by_conversation(groups: Sequence[int], *counts: Sequence[int]) -> list[list[int]]:
     """Adds up each list of the documents' counts over the documents of one conversation."""
+    import numpy as np
+
     _, conversation = np.unique(np.array(groups, np.uint64), return_inverse=True)
     return [np.bincount(conversation, values).astype(int).tolist() for values in counts]

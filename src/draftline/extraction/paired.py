@@ -8,6 +8,7 @@ import json
 import math
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from draftline.errors import RunFailed
@@ -58,7 +59,8 @@ def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock
             watch(math.inf)
         if server.child.exit_status is not None:
             error = server.child.failure()
-            server_lock.write_message(json.dumps(error.as_json()))
+            with suppress(OSError):  # If the volume is full, the trainer still sees that the lock is released.
+                server_lock.write_message(json.dumps(error.as_json()))
             raise error
     except KeyboardInterrupt:
         watch(30)  # Docker may be stopping both at once, and the trainer's last step still needs states.

@@ -21,7 +21,6 @@ from draftline.launch.workers import run_workers
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.system import machine
-from draftline.system.machine import local_url
 from draftline.train.args import WorkerArgs
 
 _RENDEZVOUS_SECONDS = 300
@@ -36,7 +35,8 @@ class Cluster:
             # Otherwise Gloo uses the address of the host's name, which is often 127.0.1.1.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         self.local_rank = int(os.environ["LOCAL_RANK"])
-        self._address = local_url(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).replace("http", "tcp", 1)
+        url = machine.local_url(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        self._address = url.replace("http", "tcp", 1)
         try:
             rendezvous = distributed.rendezvous("env://", timeout=timedelta(seconds=_RENDEZVOUS_SECONDS))
             store, self.rank, self.size = next(rendezvous)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftline.config import Config
+from draftline.config import Config, load_config
 from draftline.config.load import parse_for_node
 from draftline.config.schema import by_section
 from draftline.errors import BadInput
@@ -29,7 +29,8 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
         raise BadInput(f"The new run needs a folder of its own, such as {earlier.path}-more.")
     earlier.check_free()
     old = earlier.read_settings()
-    values = {key: value for key, value in earlier.read_config().asked().items() if not key.startswith(_NOT_INHERITED)}
+    asked = load_config(earlier.config).asked()
+    values = {key: value for key, value in asked.items() if not key.startswith(_NOT_INHERITED)}
     values |= {
         "run.dir": new_dir,
         "drafter.init": str(earlier.path),

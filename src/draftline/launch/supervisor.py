@@ -18,7 +18,7 @@ from draftline.errors import RunFailed
 from draftline.launch.stop import clean_up_killed_run
 from draftline.runs.folder import KILLED, RunFolder
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
-from draftline.system.processes import adopt_orphans, stop_with_parent
+from draftline.system.processes import adopt_orphans, kill_descendants, stop_with_parent
 from draftline.system.stopping import requests_held_back
 
 _ORPHAN_SECONDS = 20
@@ -64,13 +64,11 @@ def _end_orphans(folder: RunFolder) -> None:
     began = last_saving = time.monotonic()
     while psutil.wait_procs(psutil.Process().children(recursive=True), timeout=0.2)[1]:
         now = time.monotonic()
-        with suppress(OSError):
+        with suppress(OSError):  # The orphans must be ended even if the folder can't be read.
             if folder.status.read().phase == Phase.SAVING and now - began < STOP_GRACE_SECONDS:
                 last_saving = now
         if now - last_saving > _ORPHAN_SECONDS:
-            for orphan in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    orphan.kill()
+            kill_descendants(os.getpid())
             return
 
 

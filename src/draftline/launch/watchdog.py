@@ -17,18 +17,14 @@ class Watchdog:
         self._job, self._last_status, self._last_progress = job, Status(progress=-1), time.monotonic()
 
     def is_stalled(self, status: Status) -> bool:
-        if (status.progress, status.fetched_documents) != (
-            self._last_status.progress,
-            self._last_status.fetched_documents,
-        ):
+        last, self._last_status = self._last_status, status
+        if (status.progress, status.fetched_documents) != (last.progress, last.fetched_documents):
             self._last_progress = time.monotonic()
-        self._last_status = status
-        job = self._job
-        limit = job.train.stall_seconds
+        limit = self._job.train.stall_seconds
         if status.state != State.TRAINING or status.phase == Phase.SAVING:
             limit += STOP_GRACE_SECONDS  # The workers may be compiling, or reading or writing 20 GB.
         elif status.phase == Phase.WAITING and time.time() - status.updated < limit:
-            limit += job.handoff.timeout_seconds  # The workers are alive, and a request may take that long.
+            limit += self._job.handoff.timeout_seconds  # The workers are alive, and a request may take that long.
         return time.monotonic() - self._last_progress > limit
 
     def save_stacks(self, workers: Mapping[int, Child]) -> str:

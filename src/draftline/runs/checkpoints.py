@@ -7,22 +7,19 @@ import time
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, PlainSerializer
+from pydantic import BaseModel, Field
 
 from draftline import migrations
-from draftline.config.schema import by_section
 from draftline.errors import BadInput
-from draftline.runs.settings import Settings
+
+if TYPE_CHECKING:
+    from draftline.runs.settings import Settings
 
 CHECKPOINT_FORMAT = 1
-
-
-def _nested(settings: Any) -> Any:
-    """A manifest's file has the settings by dotted key."""
-    return by_section(settings) if isinstance(settings, dict) else settings
 
 
 class Manifest(BaseModel, frozen=True, defer_build=True):
@@ -31,12 +28,20 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     format: int = CHECKPOINT_FORMAT
     step: int
     data_fingerprint: str
-    settings: Annotated[Settings, BeforeValidator(_nested), PlainSerializer(Settings.flat)]
+    flat_settings: dict[str, Any] = Field(alias="settings")  # by dotted key
     chosen: tuple[str, ...] = ()  # the settings that the user did not ask for
     skipped_steps: int = 0  # the steps so far that did not update the weights
     acceptance_length: float | None = None  # None unless this step was validated
     validation_checksum: int | None = None  # It identifies the documents on which that score is measured.
     checksums: dict[str, int] = {}  # each part's CRC-32
+
+    @cached_property
+    def settings(self) -> "Settings":
+        # `draftline status` reads manifests but not their settings, and these imports would double its time.
+        from draftline.config.schema import by_section
+        from draftline.runs.settings import Settings
+
+        return Settings.model_validate(by_section(self.flat_settings))
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self | None:
@@ -45,19 +50,19 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
             values = json.loads((checkpoint / "manifest.json").read_bytes())
             if values.get("format", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
                 raise BadInput(f"{checkpoint} is from a later version of draftline. Upgrade to use it.")
-            if values.pop("manifest_checksum", None) not in (None, _checksum_of(values)):
-                return None
+            stated = values.pop("manifest_checksum", None)
             manifest = cls.model_validate(migrations.manifest(values, checkpoint))
+            # Without a checksum, damage shows only if the settings are not valid.
+            is_intact = manifest.settings if stated is None else stated == _checksum_of(values)
         except PermissionError as error:
             raise BadInput(f"Can't read {error.filename}: {error.strerror}.") from error
         except (OSError, ValueError, TypeError, KeyError, AttributeError):  # Damage can give JSON of any form.
             return None
-        return (
-            None if re.fullmatch(r"step-\d{8}", checkpoint.name) and step_of(checkpoint) != manifest.step else manifest
-        )
+        is_misnamed = re.fullmatch(r"step-\d{8}", checkpoint.name) and step_of(checkpoint) != manifest.step
+        return manifest if is_intact and not is_misnamed else None
 
     def write(self, checkpoint: Path) -> None:
-        values = self.model_dump(mode="json")
+        values = self.model_dump(mode="json", by_alias=True)
         text = json.dumps(values | {"manifest_checksum": _checksum_of(values)}, indent=2)
         (checkpoint / "manifest.json").write_text(text + "\n")
 

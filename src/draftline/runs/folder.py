@@ -8,24 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-import yaml
+from typing import TYPE_CHECKING, Any, Self
 
 from draftline import __version__, migrations
-from draftline.config import Config, load_config
-from draftline.config.load import read_values
-from draftline.config.schema import FIXED_DEFAULTS, by_section
 from draftline.errors import BadInput, RunFailed
 from draftline.runs.checkpoints import Manifest, checksum, has_expected_size
 from draftline.runs.gauges import read_gauges
 from draftline.runs.metrics import MetricsFile
-from draftline.runs.settings import Settings
 from draftline.runs.status import State, Status, StatusFile, failed
-from draftline.system import machine, node
+from draftline.system import node
 from draftline.system.locks import PROBE_SECONDS, in_use, is_locked, locked_file, locked_folder
 from draftline.system.storage import write_atomically
 from draftline.target.files import read_json
+
+if TYPE_CHECKING:
+    from draftline.runs.settings import Settings
 
 RUN_FORMAT = 1
 _LOCK, _WORKERS_LOCK = ".run.lock", ".workers.lock"
@@ -165,7 +162,7 @@ class RunFolder:
         return f"{drafter} is damaged: a file is missing, changed or cut short."
 
     def _recorded_checksum(self, drafter: Path) -> int | None:
-        with suppress(OSError, ValueError, AttributeError):
+        with suppress(FileNotFoundError, ValueError, AttributeError):  # A damaged record counts as none.
             return json.loads(self.drafter_checksums.read_bytes()).get(drafter.name)
         return None
 
@@ -301,11 +298,12 @@ class RunFolder:
             shutil.rmtree(unfinished, ignore_errors=True)
         self.status.reset(**progress)
 
-    def read_config(self) -> Config:
-        """Returns config.yaml as a config. Its `asked` values are those of the config that began the run."""
-        return load_config(self.config)
+    def read_settings(self) -> "Settings":
+        # This method and the next import the config only when they run, so that `draftline status` starts quickly.
+        from draftline.config.load import read_values
+        from draftline.config.schema import by_section
+        from draftline.runs.settings import Settings
 
-    def read_settings(self) -> Settings:
         advice = "Start that run again with the command that began it, and the file is written again."
         try:
             sections = read_values(self.config)
@@ -317,8 +315,13 @@ class RunFolder:
         except (BadInput, ValueError) as error:
             raise BadInput(f"{self.config} is damaged. {advice}\n{error}") from None
 
-    def write_config(self, settings: Settings, chosen: Sequence[str], data_fingerprint: str | None = None) -> None:
+    def write_config(self, settings: "Settings", chosen: Sequence[str], data_fingerprint: str | None = None) -> None:
         """Writes the settings as a config that can be run again, with the versions of the main packages."""
+        import yaml
+
+        from draftline.config.schema import FIXED_DEFAULTS, by_section
+        from draftline.system import machine
+
         packages, values = ("torch", "transformers", "deepspeed", "vllm"), settings.flat()
         recorded = {
             "format": RUN_FORMAT,

@@ -38,7 +38,7 @@ def heartbeat(
                 gauges = Gauges(
                     time=time.time(), host=socket.gethostname(), gpus=readings, volume_bytes=used, quota_bytes=quota
                 )
-                with suppress(OSError):  # The run itself reports a full disk.
+                with suppress(OSError):  # The next beat tries again, and the run itself reports a bad disk.
                     file.parent.mkdir(exist_ok=True)
                     write_atomically(file, gauges.model_dump_json(), sync=False)
                 stopped.wait(BEAT_SECONDS)
@@ -78,6 +78,6 @@ def _read_gpu(gpu: str, label: str) -> GpuReading | None:
 def _bytes_in(volume: Path) -> int:
     total = 0
     for path in volume.glob("*.safetensors"):
-        with suppress(OSError):  # The file may have just been deleted.
+        with suppress(OSError):  # The file may have just been deleted, which NFS reports as a stale handle.
             total += path.stat().st_size
     return total

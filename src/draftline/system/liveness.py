@@ -6,7 +6,7 @@ reason, so this needs neither a Docker socket nor a monitoring process.
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -43,9 +43,8 @@ class LivenessLock:
         return True
 
     def write_message(self, text: str) -> None:
-        """Leaves a message for the other container. A zero byte marks its end."""
-        with suppress(OSError):  # If the volume is full, the other container still sees that the lock is released.
-            self.path.write_text(text + "\0")
+        """Leaves a message for the other container, with a zero byte at its end. An empty one needs no free space."""
+        self.path.write_text(text and text + "\0")
 
     def read_message(self) -> str | None:
         """Returns the service's message, or None if it has not written a complete one."""

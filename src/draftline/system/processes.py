@@ -59,14 +59,6 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
-    def kill_with_descendants(self) -> None:
-        """Kills a process that hangs. Its descendants may hang too, and some are in other process groups."""
-        with suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(self.process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-        self.stop(grace_seconds=0)
-
     @property
     def ending(self) -> str:
         status = self.process.returncode
@@ -115,7 +107,7 @@ class Service:
                 if self._hang_report:  # Any report so far is about an earlier process.
                     self._hang_report.unlink(missing_ok=True)
         elif self._restarts and self._hang_report and self._hang_report.exists():
-            self.child.kill_with_descendants()
+            kill_descendants(self.child.process.pid)  # They may hang too, and some are in other process groups.
             self._restart(f"{self.child.name} left a request unanswered for its whole time limit, and was killed.")
         return False
 
@@ -124,6 +116,13 @@ class Service:
         self._log(f"{cause} Starting it again; server.restarts allows {self._restarts} more after this.")
         self.child.stop(grace_seconds=0)
         self.child, self._is_loading = self._start(), True
+
+
+def kill_descendants(pid: int) -> None:
+    """The process must be this one, or a child that has not been waited for, so that its id is still its own."""
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def stop_with_parent() -> None:

@@ -24,7 +24,7 @@ def atomic(path: Path, sync: bool = True) -> Iterator[Path]:
     draft = _new_draft(path)
     try:
         yield draft
-        publish(draft, path, sync)
+        _publish(draft, path, sync)
     finally:
         _remove(draft)
 
@@ -51,7 +51,7 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def publish(draft: Path, path: Path, sync: bool = True) -> None:
+def _publish(draft: Path, path: Path, sync: bool) -> None:
     contents = list(draft.rglob("*")) if draft.is_dir() else []
     for file in filter(Path.is_file, contents):
         file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask, and another user may serve the file.

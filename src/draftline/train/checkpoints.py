@@ -123,7 +123,7 @@ class CheckpointManager:
         manifest = Manifest(
             step=self.step,
             data_fingerprint=self._data_fingerprint,
-            settings=self._job.settings,
+            settings=self._job.settings.flat(),
             chosen=self._job.chosen,
             skipped_steps=self.skipped_steps,
             acceptance_length=self._scores.get(self.step),
