@@ -18,7 +18,7 @@ def split_corpus(corpus: Corpus, data: DataSettings, seed: int, known_to_start: 
     if len(np.unique(groups[own])) < 2:
         raise BadInput("Training needs at least two different conversations, because one is held out for validation.")
     if data.split == "seeded":
-        held_out = np.isin(groups, seeded_held_out(corpus, data.validation_share, data.validation_tokens, seed))
+        held_out = np.isin(groups, _seeded_held_out(corpus, data.validation_share, data.validation_tokens, seed))
     else:
         # Small data has at least one conversation on each side.
         threshold = min(max(int(data.validation_share * 2**64), int(groups[own].min()) + 1), int(groups[own].max()))
@@ -47,8 +47,8 @@ def split_corpus(corpus: Corpus, data: DataSettings, seed: int, known_to_start: 
     )
 
 
-def seeded_held_out(corpus: Corpus, share: float, max_tokens: int, seed: int) -> np.ndarray:
-    """Returns the groups that `data.split: seeded` holds out. They change whenever conversations are added."""
+def _seeded_held_out(corpus: Corpus, share: float, max_tokens: int, seed: int) -> np.ndarray:
+    """Returns the groups that the seeded split holds out. They change whenever conversations are added."""
     own = corpus.parts[MAIN]
     names, groups = np.unique(corpus.groups[own], return_inverse=True)
     order = np.random.default_rng([seed, len(names)]).permutation(len(names))
