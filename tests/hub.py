@@ -28,8 +28,8 @@ def local_hub():
 
 class _Request(BaseHTTPRequestHandler):
     def do_GET(self):
-        name = self.path.removeprefix("/api/models/").partition("?")[0]
-        if repository := self.is_known() and self.server.repositories.get(name):
+        name = self.path.removeprefix("/api/").removeprefix("models/").partition("?")[0]  # or datasets/NAME
+        if (repository := self.server.repositories.get(name)) and (self.is_known() or not repository.private):
             return self.answer({"id": name, "private": repository.private})
         return self.answer({"error": "Repository not found"}, 404, code="RepoNotFound")
 

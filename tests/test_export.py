@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import shutil
+import socket
+import threading
 from itertools import product
 
 import numpy as np
@@ -26,10 +28,11 @@ from draftline.evaluation.results import Options
 from draftline.evaluation.trials import run_trials
 from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.publishing.export import export
-from draftline.publishing.model_card import public_name
+from draftline.publishing.names import target_name
 from draftline.runs.drafters import read_spec
 from draftline.serving.advice import Advice
 from draftline.serving.report import Report, Row
+from draftline.system import visibility
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
 
@@ -92,7 +95,8 @@ def test_damaged_metrics_are_reported_because_the_card_is_made_from_them(tmp_pat
     assert "damaged lines, which are left out: 1." in export(job.folder.path, tmp_path / "out")
 
 
-def test_any_checkpoint_is_exported_whole_with_a_card_that_names_no_folder(tmp_path, dense):
+def test_any_checkpoint_is_exported_whole_with_a_card_that_names_no_folder(tmp_path, dense, hub):
+    hub.repositories["datasets/some/set"] = Repository(False)
     files = ["sample:code", str(tmp_path / "our `logs`.jsonl"), {"hub": "some/set", "count": 9}]
     job, weights = make_run(tmp_path, dense, data={"files": files})
     run = job.folder.path
@@ -190,10 +194,10 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     card = files["README.md"].decode()
     assert yaml.safe_load(card.split("---")[1])["license"] == "mit"
     expected = [
-        "1. Random weights.\n2. The run `base`: 5 steps on `sample:code`.\n",
-        "3. This drafter: 5 steps on `traffic.jsonl`, with a replay of `sample:code`.",
+        "1. Random weights.\n2. An earlier run: 5 steps on `sample:code`.\n",
+        "3. This drafter: 5 steps on 1 unnamed data set, with a replay of `sample:code`.",
         "against the starting drafter: better. Step 5 has 1.250 (1.200 to 1.300) times",
-        "On `b.csv`: better",
+        "On `validation set 1`: better",
         "| 1 | 2 | 150.0 | 1.50 |\n| 8 | 3 | 110.0 | 1.10 |",
     ]
     assert [words for words in expected if words not in card] == []
@@ -220,14 +224,75 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     assert all(
         words in card
         for words in (
-            "1. The drafter `base/checkpoints/step-00000005`.",
+            "1. An unnamed drafter.",
             "is from step 9",
             "| 8 | 0 | 110.0 |",
             "| 1.60 |",
             "[[1, 1, 2], [2, 9, 0]]",
         )
     )
-    assert public_name("/home/me/.cache/huggingface/hub/models--Qwen--Qwen3-8B/snapshots/12ab") == "Qwen/Qwen3-8B"
+    assert target_name("/home/me/.cache/huggingface/hub/models--Qwen--Qwen3-8B/snapshots/12ab") == "Qwen/Qwen3-8B"
+
+
+def test_an_upload_names_public_data_and_only_counts_the_rest(tmp_path, dense, hub):
+    hub.repositories |= {"datasets/open/set": Repository(False), "datasets/hush/set": Repository(True)}
+    first, _ = make_run(tmp_path, dense, run={"dir": str(tmp_path / "hush-run")}, data={"files": ["/hush/old.csv"]})
+    first.folder.write_config(first.settings, first.chosen, "its fingerprint")
+    files = [{"hub": "open/set"}, {"hub": "hush/set"}, {"hub": "hush/deleted"}, "/data/hush.jsonl", "sample:code"]
+    data = {"files": files, "validation_files": ["/data/hush.csv", {"hub": "hush/set"}, {"hub": "open/set"}]}
+    data["replay_files"] = ["/hush/old.csv"]
+    run = make_run(tmp_path, dense, drafter={"init": str(first.folder.checkpoint(5))}, data=data)[0].folder
+    scores = SetComparison.unpaired(Estimate(2, (1.9, 2.1)), Estimate(1.5, (1.4, 1.6)), 40)
+    others = dict.fromkeys(("hush.csv", "hush/set (train)", "open/set (train)", "replayed data"), scores)
+    Verdict(outcome="worse", step=9, is_paired=True, held_out=scores, others=others).write(run.verdict)
+    stored = json.loads((report := save_bench(run, "1", run.checkpoint(9), 1.5)).read_text())
+    del stored["prompt_files"]
+    setting = "Each stream sends 2 of 8 prompts from hush, for up to 3.txt, sample:tools, for up to 9 new tokens."
+    report.write_text(json.dumps(stored | {"setting": setting}))
+
+    export(run.path, tmp_path / "out", checkpoint="9", push="me/mine")
+    uploaded = hub.repositories["me/mine"].files
+    assert [name for name, content in uploaded.items() if b"hush" in content] == []
+    card = uploaded["README.md"].decode()
+    assert yaml.safe_load(card.split("---")[1])["datasets"] == ["open/set"]
+    expected = [
+        "2. An earlier run: 5 steps on 1 unnamed data set.",
+        "9 steps on `open/set (train)`, `sample:code` and 3 unnamed data sets, with a replay of 1 unnamed data set.",
+        "2 of 8 prompts, for up to 9 new tokens. The prompts are from `sample:tools` and ",
+        *(f"On `{name}`: worse" for name in ("validation set 2", "open/set (train)", "replayed data")),
+    ]
+    assert [words for words in expected if words not in card] == []
+
+
+@pytest.mark.parametrize(
+    ("init", "origin"),
+    [
+        ("open/drafter", "The drafter `open/drafter`."),
+        ("/cache/models--open--drafter/snapshots/12ab", "The drafter `open/drafter`."),
+        ("hush/drafter", "An unnamed drafter."),
+        ("/cache/models--hush--drafter/snapshots/12ab", "An unnamed drafter."),
+        ("/models/hush", "An unnamed drafter."),
+    ],
+)
+def test_a_starting_drafter_is_named_only_if_it_is_public(tmp_path, dense, hub, init, origin):
+    hub.repositories |= {"open/drafter": Repository(False), "hush/drafter": Repository(True)}
+    job, _ = make_run(tmp_path, dense)
+    (job.folder.checkpoint(9) / "manifest.json").unlink()
+    save_manifest(job.with_values({"drafter.init": init}), 9)
+    export(job.folder.path, tmp_path / "out", checkpoint="9")
+    card = (tmp_path / "out/README.md").read_text()
+    assert f"1. {origin}" in card and "hush" not in card
+
+
+def test_an_export_does_not_wait_for_a_network_that_never_answers(tmp_path, dense, hub, monkeypatch):
+    hub.repositories["datasets/open/set"] = Repository(False)
+    run, released = make_run(tmp_path, dense, data={"files": [{"hub": "open/set"}]})[0].folder, threading.Event()
+    monkeypatch.setattr(visibility, "_SECONDS", 0.1)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: released.wait() and [])
+    export(run.path, tmp_path / "out")
+    released.set()
+    card = (tmp_path / "out/README.md").read_text()
+    assert "steps on 1 unnamed data set" in card and "open/set" not in card
 
 
 def test_an_upload_that_can_t_be_made_as_asked_is_refused_before_anything_is_written(tmp_path, dense, hub, monkeypatch):

@@ -205,13 +205,16 @@ def test_the_model_card_has_the_benchmark(run):
     assert [row["concurrency"] for row in rows] == [1, 2]
     for row in rows:
         assert f"| {row['tokens_per_second']:,.1f} | {row['speed_up']:.2f} |" in card
-    assert report["setting"] in card
+    before, files, after = re.fullmatch(r"(.* prompts) from (.*)(, for up to .*)", report["setting"]).groups()
+    assert before + after in card
+    assert [name in card for name in files.split(", ")] == [name.startswith("sample:") for name in files.split(", ")]
 
 
 def test_the_model_card_has_the_verdict_and_the_earlier_run():
     api.export("runs/tuned", "out", checkpoint="best")
     card, verdict = Path("out/README.md").read_text(), read_json("runs/tuned/verdict.json")
-    assert all(words in card for words in (verdict["outcome"], f"{verdict['held_out']['ratio']['value']:.3f}", "base"))
+    assert all(words in card for words in (verdict["outcome"], f"{verdict['held_out']['ratio']['value']:.3f}"))
+    assert "An earlier run: " in card and "`base`" not in card
 
 
 @pytest.mark.slow

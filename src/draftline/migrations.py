@@ -131,6 +131,14 @@ def status(stored: Any) -> Any:
     return stored | {"failure": {"kind": kind, "cause": cause, "remedy": remedy, "details": details}}
 
 
+def bench_report(stored: Any) -> Any:
+    """Migrates a bench.json. Release 38ead91 named the files of prompts inside the sentence about its setting."""
+    setting = stored.get("setting") if isinstance(stored, dict) else None
+    if not (named := re.fullmatch(r"(.*? prompts) from (.*)(, for up to .*)", str(setting), re.S)):
+        return stored
+    return stored | {"setting": named[1] + named[3], "prompt_files": named[2].split(", ")}
+
+
 def _settings(stored: Values, run_dir: Path) -> Values:
     settings = _BEFORE_IT_WAS_STORED | stored
     template = _template_text(settings["target.chat_template"], run_dir)

@@ -4,6 +4,7 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
 
+from draftline.config.schema import Source
 from draftline.errors import BadInput
 from draftline.runs.folder import RunFolder
 from draftline.serving.line import Arm
@@ -12,6 +13,7 @@ from draftline.serving.report import Report, Row
 
 class Benchmark(NamedTuple):
     setting: str  # in words: the machine, the prompts and the decoding
+    prompts: list[Source]
     rows: list[Row]  # one for each concurrency
     arm: Arm  # for the serve line
 
@@ -35,13 +37,14 @@ def _benchmark_of(report: Report, drafter: str) -> Benchmark:
     """Gives the serve line that the benchmark advises. Without one, it gives what did best at the lowest load."""
     advice = report.advice if report.advice and report.advice.drafter == drafter else None
     setting = f"{report.setting} {advice.verdict()}" if advice else report.setting
+    prompts = [Source.model_construct(path=name) for name in report.prompt_files]
     if advice and advice.pays_up_to:
         arm = Arm.advised(advice)
         rows = _best_rows(report, arm.name)
         rows = [row.model_copy(update={"speculative_tokens": advice.tokens_at(row.concurrency)}) for row in rows]
-        return Benchmark(setting, rows, arm)
+        return Benchmark(setting, prompts, rows, arm)
     rows = _best_rows(report, drafter)
-    return Benchmark(setting, rows, Arm("dflash", rows[0].speculative_tokens, drafter))
+    return Benchmark(setting, prompts, rows, Arm("dflash", rows[0].speculative_tokens, drafter))
 
 
 def _best_rows(report: Report, arm: str) -> list[Row]:

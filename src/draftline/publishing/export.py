@@ -9,7 +9,8 @@ from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
 from draftline.publishing.hub import check_hub_name, open_repository, upload
-from draftline.publishing.model_card import TEMPLATE_FILE, Publication, model_card, public_name
+from draftline.publishing.model_card import TEMPLATE_FILE, Publication, model_card
+from draftline.publishing.names import target_name
 from draftline.runs.checkpoints import Manifest, best_of, damage, step_of
 from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
@@ -105,7 +106,7 @@ def export(
     if push:
         open_repository(push, public)
     # speculators' format names the target, and its library loads it from there. So only an upload drops a local path.
-    named = replace(target, name=base_model or (public_name(target.name) if push else target.name))
+    named = replace(target, name=base_model or (target_name(target.name) if push else target.name))
     write_drafter(out.resolve(), contents, named, form)
     if serving.chat_template_file and serving.chat_template:
         (out / TEMPLATE_FILE).write_text(serving.chat_template, encoding="utf-8")

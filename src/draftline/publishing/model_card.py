@@ -1,10 +1,9 @@
-"""Gathers what an exported drafter's model card says. The card is meant to be published, so it names no local path."""
+"""Gathers what an exported drafter's model card says. The card is meant to be published, so it names nothing local."""
 
-import re
 import shlex
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import yaml
@@ -16,6 +15,7 @@ from draftline.errors import BadInput
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.publishing.benchmark import newest_benchmark
+from draftline.publishing.names import PublicNames, hub_name, target_name
 from draftline.runs.drafters import manifest_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import by_position, estimate_in
@@ -53,34 +53,35 @@ class Publication(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    run: str | None  # None for the exported drafter's own run
     steps: int | None
     data: DataSettings
 
 
 def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: Publication) -> str:
     """`folder` is where the job's run is now."""
-    model = publication.base_model or public_name(job.target.name)
+    model = publication.base_model or target_name(job.target.name)
+    stages, origin = _lineage(job.settings, step)
+    trained_on = [source for stage in stages for source in (*stage.data.files, *stage.data.replay_files)]
+    names = PublicNames([*trained_on, *job.data.validation_files], origin)
     licence = {"license": publication.licence} if publication.licence else _licence_of(job.target)
     front_matter = ModelCardData(
         **licence,  # type: ignore[arg-type]
         base_model=publication.base_model or hub_name(job.target.name),
-        datasets=[source.hub for source in job.data.files if source.hub and hub_name(source.hub)] or None,
+        datasets=[source.hub for source in names.listing(job.data.files).public if source.hub] or None,
         tags=[job.drafter.architecture, "speculative-decoding", "draft-model"],
         inference=False,
     )
     benchmark, verdict = newest_benchmark(folder, step), None
     with suppress(BadInput, FileNotFoundError):  # The card then says that there is none.
-        verdict = Verdict.read(folder.verdict)
+        verdict = names.verdict(Verdict.read(folder.verdict), job.data.validation_files)
     steps = {line["step"]: line for line in folder.metrics.read() if "loss" in line}
     validated = [line for at, line in sorted(folder.metrics.validations().items()) if at <= step]
-    stages, origin = _lineage(job.settings, step)
     shown = job.settings.model_dump(mode="json", include=_SHOWN)
     shown["drafter"] = job.drafter.model_dump(mode="json", exclude={"init", "init_optional"})
     card = ModelCard.from_template(
         front_matter,
         template_path=str(Path(__file__).with_suffix(".md.jinja")),
-        public_name=public_name,
+        names=names,
         model=model,
         spec=job.spec,
         form=form,
@@ -94,24 +95,12 @@ def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: 
         verdict=verdict,
         is_warm_start=bool(job.drafter.init),
         stages=stages,
-        origin=origin,
+        is_from_scratch=not origin,
         licence=licence.get("license_name") or licence.get("license"),
         licence_is_targets=not publication.licence,
         settings=yaml.safe_dump(shown, sort_keys=False, default_flow_style=None),
     )
     return str(card)
-
-
-def hub_name(name: str) -> str | None:
-    """Returns the name under which the Hub has this model. For a folder, only one in the Hub's cache tells that."""
-    if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", name):
-        return f"{cached[1]}/{cached[2]}"
-    return None if name.startswith(("/", ".", "~")) else name
-
-
-def public_name(name: str) -> str:
-    """Returns the Hub's name, or else the last part of the path."""
-    return hub_name(name) or PurePath(name).name
 
 
 def _commands(job: Job, model: str, repository: str | None, measured: Arm | None) -> list[str]:
@@ -139,7 +128,7 @@ def _lineage(settings: Settings, step: int) -> tuple[list[_Stage], str | None]:
 
     Returns the stages of training, newest first, and the drafter that the oldest began with, if it had one.
     """
-    stages, seen = [_Stage(None, step, settings.data)], set()
+    stages, seen = [_Stage(step, settings.data)], set()
     while (init := settings.drafter.init) and init not in seen and (run := RunFolder.containing(init)):
         seen.add(init)
         try:
@@ -147,7 +136,5 @@ def _lineage(settings: Settings, step: int) -> tuple[list[_Stage], str | None]:
             steps = manifest.step if manifest else run.step_in(Path(init))
         except BadInput:
             break
-        stages.append(_Stage(run.path.name, steps, settings.data))
-    if init and init.startswith("/") and (in_a_run := re.search(r"[^/]+/(drafter|best|checkpoints/step-\d+)$", init)):
-        return stages, in_a_run[0]
-    return stages, init and public_name(init)
+        stages.append(_Stage(steps, settings.data))
+    return stages, init

@@ -48,7 +48,8 @@ def bench(config: Config) -> Report:
     from draftline.serving.plot import plot
 
     prompts, arms, folder = choose_prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
-    report = Report(target=setup.job.target.name, setting=_setting(setup, len(prompts)))
+    files = [Path(name).name for name in job.bench.prompts]
+    report = Report(target=job.target.name, setting=_setting(setup, len(prompts)), prompt_files=files)
     baseline: dict[int, Measurement] = {}
     numbers = count(1)
 
@@ -174,9 +175,8 @@ def _setting(setup: Setup, prompts: int) -> str:
     sampling = Sampling(bench.temperature, job.data.top_p, job.data.top_k)
     trained_on = {node.data_path(source.path) for source in job.data.files if source.path}
     is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
-    files = ", ".join(Path(name).name for name in bench.prompts)
     return (
         f"vLLM {machine.installed('vllm')} on {hardware}, in {job.server.dtype}. Each stream sends "
-        f"{bench.requests_per_stream} of {prompts:,} prompts from {files}, for up to {bench.max_new_tokens} "
+        f"{bench.requests_per_stream} of {prompts:,} prompts, for up to {bench.max_new_tokens} "
         f"new tokens, {sampling}.{_SEEN_WARNING * is_seen}"
     )

@@ -1,12 +1,14 @@
 """Holds a benchmark's results, and writes them as JSON and as a Markdown table."""
 
+import json
 import shlex
 from itertools import groupby
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
+from draftline import migrations
 from draftline.serving.advice import Advice
 from draftline.system.storage import write_atomically
 from draftline.system.tables import table
@@ -49,7 +51,8 @@ class Row(BaseModel, frozen=True):
 class Report(BaseModel):
     format: int = Field(default=FORMAT, le=FORMAT)
     target: str
-    setting: str  # in words: the machine, the prompts and the decoding
+    setting: str  # in words: the machine, the prompts and the decoding. A model card quotes it, so it names no file.
+    prompt_files: list[str] = []
     rows: list[Row] = []
     failures: dict[str, str] = {}
     advice: Advice | None = None
@@ -57,8 +60,8 @@ class Report(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         try:
-            return cls.model_validate_json((folder / "bench.json").read_bytes())
-        except (OSError, ValidationError):
+            return cls.model_validate(migrations.bench_report(json.loads((folder / "bench.json").read_bytes())))
+        except (OSError, ValueError):
             return None
 
     def best(self) -> list[Row]:
@@ -71,6 +74,7 @@ class Report(BaseModel):
 
     def table(self) -> str:
         best, lines = self.best(), [f"# {_cell(self.target)}, served by vLLM", "", self.setting]
+        lines += [f"The prompts are from {_cell(', '.join(self.prompt_files))}."] * bool(self.prompt_files)
         for concurrency, group in groupby(sorted(self.rows, key=_concurrency), _concurrency):
             rows = list(group)
             cells = [_COLUMNS, *(_cells(row, row in best) for row in rows)]
