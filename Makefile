@@ -39,7 +39,7 @@ logs:  ## Follow the run's output
 down:  ## Stop the run with a checkpoint, and remove the containers and the volume
 doctor:  ## Only check the node
 build:  ## Only build the image, or with DOCKER=0 install its lock
-deploy:  ## Copy the project to HOST over ssh
+deploy:  ## Copy the project's own files, data/, .env and CONFIG to HOST over ssh
 test-run train plan regenerate extract evaluate compare export bench serve status monitor logs down doctor build deploy:
 	@scripts/stack.sh $@
 

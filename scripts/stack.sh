@@ -114,6 +114,8 @@ command=$1 monitor_port=${MONITOR_PORT:-8600}
 if [[ -n ${HOST:-} || $command == deploy ]]; then
     # shellcheck source=scripts/stack/remote.sh
     source scripts/stack/remote.sh
+    # shellcheck source=scripts/stack/deploy.sh
+    source scripts/stack/deploy.sh
     if [[ $command == deploy ]]; then deploy; else run_remotely "$command"; fi
     exit
 fi

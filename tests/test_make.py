@@ -206,6 +206,64 @@ def ssh(tmp_path):
         yield [host, f"PORT={port}", f"SSH_FLAGS={flags}", f"REMOTE_DIR={tmp_path}/it's there"]
 
 
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def plant(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+STRAYS = [".env.prod", ".env.bak", "id_ed25519", "notes.md", "other.yaml", "runs/old/status.json", "data/.env.prod"]
+STRAYS += ["src/deploy.pem", "src/draftline/.env.prod", "src/draftline/chats.jsonl", "docker/id_rsa", "docker/.env"]
+STRAYS += ["configs/.env.bak", "configs/keys.yaml", "configs/account.json", "scripts/token.txt"]
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_deploy_copies_the_project_its_data_and_its_settings_and_nothing_else(ssh, tmp_path, has_git):
+    project, there = copy_project(tmp_path / "project"), tmp_path / "it's there"
+    plant(project, "src/draftline/old.py", "docs/old.md")
+    own = files_in(project)
+    if has_git:
+        must("git", "init", cwd=project)
+        must("git", "add", ".", cwd=project)
+        plant(project, "scripts/login.sh", "src/draftline/keys.py")
+    plant(project, *STRAYS, "data/a b/it's.jsonl", "jobs/mine.yaml")
+    (project / ".env").write_text("CONFIG=jobs/mine.yaml\n")
+    (project / "data/a b").chmod(0o700)
+    said = make(project, "deploy", *ssh).stderr
+    assert "the project's own files, data/, .env and jobs/mine.yaml" in said
+    assert ("src/draftline/keys.py" in said) == has_git
+    given = {".env", "jobs/mine.yaml", "data/a b/it's.jsonl", ".draftline/deployed"}
+    assert files_in(there) == own | given
+    assert [(there / name).stat().st_mode & 0o777 for name in (".env", "data/a b")] == [0o600, 0o700]
+
+    plant(there, *(kept := ["runs/real/status.json", "data/more.csv", "configs/theirs.yaml"]), "src/draftline/older.py")
+    for name in (gone := ["src/draftline/old.py", "docs/old.md", "data/a b/it's.jsonl"]):
+        (project / name).unlink()
+    plant(tmp_path, "else where/far.yaml")
+    said = make(project, "deploy", *ssh, f"CONFIG={tmp_path}/else where/far.yaml").stderr
+    assert "CONFIG=far.yaml" in said
+    assert files_in(there) == own - {*gone} | given | {*kept, "far.yaml"}
+
+
+def test_docker_s_build_context_has_the_package_and_no_stray_file(tmp_path):
+    def is_sent(name):
+        """Docker takes the last pattern that matches a file or a folder above it."""
+        sent = True
+        for line in re.findall(r"^[^#\n].*", (project / ".dockerignore").read_text(), re.M):
+            pattern = re.escape(line.lstrip("!")).replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
+            sent = line.startswith("!") if re.fullmatch(f"{pattern}(/.*)?", name) else sent
+        return sent
+
+    project = copy_project(tmp_path / "project")
+    needed = {name for name in files_in(project) if name.startswith(("src/", "configs/", "docker/requirements"))}
+    assert [name for name in needed if not is_sent(name)] == []
+    assert list(filter(is_sent, [*STRAYS, ".env", "data/chats.jsonl"])) == []
+
+
 @pytest.mark.slow
 def test_a_deployed_project_runs_without_docker_through_ssh(project, ssh, tmp_path):
     there, runs = tmp_path / "it's there", tmp_path / "big $(disk)"

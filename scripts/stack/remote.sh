@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# With HOST=user@host, these steps copy the project there and run the same targets in that copy.
+# With HOST=user@host, a target runs in the copy of the project that `make deploy` has put there.
 
 [[ -n ${HOST:-} ]] || refuse "Name the host: make deploy HOST=user@host. Add PORT=2222 if ssh is not on port 22."
 [[ $HOST != -* ]] || refuse "HOST is \`$HOST\`. Give user@host, or a name from your ssh config."
@@ -10,22 +10,6 @@ options+=(-o ConnectTimeout=15 -o ServerAliveInterval=30 ${PORT:+-p "$PORT"})
 quote() { printf "'%s'" "${1//\'/\'\\\'\'}"; }
 folder=${REMOTE_DIR:-draftline}
 there=$(quote "${folder#\~/}")
-
-# shellcheck disable=SC2029
-deploy() {
-    local name leave=()
-    for name in .git .venv .env "$STATE" runs build dist; do leave+=(--exclude "./$name"); done
-    # Files there are replaced or added, and never deleted.
-    COPYFILE_DISABLE=1 tar -cz "${leave[@]}" --exclude __pycache__ --exclude '.*_cache' --exclude .hypothesis . |
-        ssh "${options[@]}" "$HOST" "mkdir -p -- $there && cd -- $there &&
-            { [ -z \"\$(ls -A)\" ] || [ -d src/draftline ] || { echo 'draftline: That folder holds something else. Choose another REMOTE_DIR.' >&2; exit 2; }; } &&
-            tar -xzf - --no-same-owner"
-    if [[ -f .env ]]; then
-        ssh "${options[@]}" "$HOST" "cd -- $there && umask 077 &&
-            if [ -e .env ]; then cmp -s - .env || echo 'draftline: The .env there differs from yours, and was kept.' >&2; else cat >.env; fi" <.env
-    fi
-    say "Copied to $HOST:$folder. Next: make test-run HOST=$HOST${PORT:+ PORT=$PORT}"
-}
 
 # shellcheck disable=SC2029
 run_remotely() {
