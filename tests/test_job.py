@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 import yaml
 
@@ -11,6 +12,9 @@ from drafters import save_random_drafter
 from draftline import api
 from draftline.config.load import load_for_node
 from draftline.config.schema import FIXED_DEFAULTS
+from draftline.data.conversation import Document
+from draftline.data.corpus import Corpus, write_corpus
+from draftline.drafter.architectures import ARCHITECTURES
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
@@ -18,8 +22,10 @@ from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
 from draftline.launch.admission import admit
 from draftline.launch.continuation import continued_config
+from draftline.launch.fitting import fit_to_data
 from draftline.runs.folder import RunFolder
 from draftline.system import machine
+from draftline.train.plan import DataPlan
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
@@ -162,3 +168,66 @@ def test_a_run_keeps_its_chat_template_when_the_file_is_edited_or_gone(tmp_path,
     assert [(out / "chat_template.jinja").read_text() for out in (edited, gone)] == [TEMPLATE] * 2
     for drafter in (run.drafter, edited, gone):
         assert json.loads((drafter / "config.json").read_text())["draftline_serving"]["chat_template"] == TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("device", "drafter", "start", "architecture"),
+    [
+        ("cpu", {}, None, "dflash"),
+        ("cuda", {}, None, "dflash2"),
+        ("cuda", {"vocab_size": 256}, None, "dspark"),
+        ("cpu", {}, "dflash", "dflash"),
+        ("cuda", {}, "dflash", "dflash2"),
+        ("cuda", {}, "dspark", "dspark"),
+        ("cuda", {"architecture": "dflash"}, "dflash", "dflash"),
+    ],
+)
+def test_the_default_architecture_is_the_best_that_the_device_serves(
+    tmp_path, dense, device, drafter, start, architecture
+):
+    if start:
+        target = small_job(tmp_path, dense).target
+        drafter = drafter | {
+            "init": save_random_drafter(tmp_path / "init", target, architecture=ARCHITECTURES[start]())
+        }
+    job = small_job(tmp_path, dense, run={"device": device}, drafter=drafter)
+    assert job.drafter.architecture == architecture
+    assert (job.train.upgrade_lr is not None) == (start not in (None, architecture))
+
+
+def test_continue_upgrades_a_dflash_drafter_unless_that_architecture_was_asked_for(tmp_path, dense):
+    for asked, architecture in ((None, "dflash2"), ("dflash", "dflash")):
+        earlier = store(small_job(tmp_path / architecture, dense, drafter={"architecture": asked}))
+        more = continued_config(earlier.path, tmp_path / "more", None, ["run.device=cuda"])
+        assert resolve(more, NO_GPUS).drafter.architecture == architecture
+
+
+def corpus_of(folder, documents, length):
+    rng = np.random.default_rng(0)
+    document, groups = (
+        Document(np.full(length, 5), np.arange(length) > 0),
+        rng.integers(2**64, size=documents, dtype="u8"),
+    )
+    write_corpus(folder / "documents.arrow", [[(document, int(group)) for group in groups]])
+    return Corpus(folder)
+
+
+@pytest.mark.parametrize("quota", ["2MiB", "8MiB", "64MiB"])
+@pytest.mark.parametrize("length", [12, 250])
+def test_the_default_window_and_validation_fit_a_small_quota_together(tmp_path, dense, quota, length):
+    job, corpus = small_job(tmp_path, dense, handoff={"quota": quota}), corpus_of(tmp_path, 6000, length)
+    with pytest.raises(BadInput, match="this run must hold"):
+        DataPlan(job, corpus).check_quota()
+    (plan := fit_to_data(job, corpus)).check_quota()
+    assert sum(plan.bytes_needed()) > 0.8 * job.handoff.quota
+    save_manifest(plan.job)
+    resumed = fit_to_data(small_job(tmp_path, dense, handoff={"quota": "1GiB"}), corpus).job
+    assert differences(plan.job, resumed) == {"handoff.quota": 2**30}
+
+
+def test_what_the_user_asked_for_is_not_made_smaller_to_fit(tmp_path, dense):
+    sections = {"handoff": {"quota": "8MiB"}, "train": {"window_tokens": 4000}, "data": {"validation_tokens": 60000}}
+    plan = fit_to_data(job := small_job(tmp_path, dense, **sections), corpus_of(tmp_path, 6000, 250))
+    assert plan.job == job
+    with pytest.raises(BadInput, match="Raise the quota"):
+        plan.check_quota()

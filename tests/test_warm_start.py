@@ -209,6 +209,21 @@ def test_only_a_drafter_that_is_not_worse_is_advised(tmp_path, dense, init, conv
     assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome != "worse", outcome == "worse")
 
 
+@pytest.mark.parametrize(
+    ("new", "old", "outcome"),
+    [(1.2, 1.0, "better"), (1.2, 0.9, "mixed"), (1.0, 0.9, "worse"), (1.0, 1.2, "can't tell"), (0.9, 1.2, "worse")],
+)
+def test_forgetting_counts_in_the_verdict(new, old, outcome):
+    def scores(ratio):
+        score = Estimate(2.0, None)
+        return SetComparison(
+            conversations=50, start=score, best=score, ratio=Estimate(ratio, (ratio - 0.03, ratio + 0.03))
+        )
+
+    verdict = Verdict.of(4, True, scores(new), {"a file": scores(1.2), "replayed data": scores(old)})
+    assert verdict.as_status()["verdict"] == outcome
+
+
 def test_replayed_data_does_not_hide_the_new_tokens_that_an_inherited_vocabulary_misses(tmp_path, dense):
     for name, tokens, count in (("new", [9, 5, 5, 5, 6], 10), ("old", [9, 5, 5, 5, 5], 30)):
         (tmp_path / name).mkdir()

@@ -323,7 +323,7 @@ def export(
         Literal["speculators", "z-lab"] | None,
         typer.Option("--format", help="Default: the first that can express the drafter."),
     ] = None,
-    checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP")] = "last",
+    checkpoint: Annotated[str, typer.Option(metavar="best|last|STEP")] = "best",
     dtype: DtypeOption = None,
     target: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The target, if it has moved since the run.")

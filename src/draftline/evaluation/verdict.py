@@ -53,11 +53,19 @@ class Verdict(BaseModel, frozen=True):
     """The contents of verdict.json."""
 
     format: int = Field(default=VERDICT_FORMAT, le=VERDICT_FORMAT)
-    outcome: Outcome  # the outcome on `held_out`
+    outcome: Outcome | Literal["mixed"]
     step: int  # the step of the best drafter
     is_paired: bool
     held_out: SetComparison
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
+
+    @classmethod
+    def of(cls, step: int, is_paired: bool, held_out: SetComparison, others: dict[str, SetComparison]) -> Self:
+        """Forgetting counts. A drafter that is worse on another set is `mixed` at best."""
+        outcome: Any = held_out.outcome
+        if any(other.outcome == "worse" for other in others.values()):
+            outcome = "mixed" if outcome == "better" else "worse"
+        return cls(outcome=outcome, step=step, is_paired=is_paired, held_out=held_out, others=others)
 
     @classmethod
     def read(cls, path: Path) -> "Verdict":

@@ -12,6 +12,9 @@ from pydantic import ValidationError
 
 from draftline.config import Config
 from draftline.drafter.architectures import ARCHITECTURES
+from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.architectures.dflash2 import DFlash2
+from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
@@ -34,7 +37,7 @@ _HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its
 
 
 def choose_defaults(values: Choices, config: Config, target: Target, placement: Placement, is_upgrade: bool) -> None:
-    cuda = values.choose("run.device", "cuda" if placement.server or placement.trainer else "cpu") == "cuda"
+    cuda = values["run.device"] == "cuda"
     values.choose("target.layers", default_taps(target.layers))
     spec = _choose_drafter(values, target)
     _choose_data(values, target)
@@ -45,12 +48,6 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
 
 
 def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
-    name = values.choose("drafter.architecture", "dflash")
-    try:
-        values["drafter.options"] = ARCHITECTURES[name](**values["drafter.options"] or {}).model_dump(mode="json")
-    except ValidationError as error:
-        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
-        raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None
     # FlexAttention has failed on Blackwell for heads wider than 128, so such heads are split.
     splits = max(1, target.head_dim // 128)
     values.choose("drafter.heads", target.heads if splits == 1 else 4 * splits * target.kv_heads)
@@ -62,7 +59,21 @@ def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
     values.choose("drafter.causal", (False,) * values["drafter.layers"])
     if "drafter.mask_token_id" not in values:  # Finding one reads the whole tokenizer.
         values.choose("drafter.mask_token_id", default_mask_token(target))
+    name = values.choose("drafter.architecture", best_architecture(values, target, values["drafter.vocab_size"]))
+    try:
+        values["drafter.options"] = ARCHITECTURES[name](**values["drafter.options"] or {}).model_dump(mode="json")
+    except ValidationError as error:
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None
     return DrafterSettings(**values.section("drafter")).spec(target, values["target.layers"])
+
+
+def best_architecture(values: Choices, target: Target, vocab_size: int) -> str:
+    """DFlash 2 learns the most in a given time, and DSpark comes next. vLLM's CPU build serves only DFlash."""
+    if values["run.device"] == "cpu":
+        return DFlash.name
+    fits = vocab_size == target.vocab_size and target.hidden_size % DFlash2().conv_group_size == 0
+    return DFlash2.name if fits else DSpark.name
 
 
 def _choose_data(values: Choices, target: Target) -> None:

@@ -25,6 +25,7 @@ class Job(BaseModel, frozen=True):
     settings: Settings
     target: Target  # what `settings.target` names
     chosen: tuple[str, ...] = ()  # the settings that the user did not ask for, by dotted key
+    defaults: frozenset[str] = frozenset()  # those of them that this start has chosen, and may still fit to the data
     notice: str | None = None  # how the job differs from what the config asked for
 
     @classmethod

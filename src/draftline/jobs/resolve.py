@@ -30,13 +30,15 @@ def resolve(config: Config, placement: Placement) -> Job:
     values["target.model"] = target.name
     for key, value in kept_values(config, values, checkpoint).items():
         values.choose(key, value)
+    values.choose("run.device", "cuda" if placement.server or placement.trainer else "cpu")
     start = warm_start(values, target, checkpoint)
     notices = [*start.notices, _read_template(values, checkpoint)]
     fixed = set(values)
     choose_defaults(values, config, target, placement, start.is_upgrade)
     settings, asked = Settings.of(FIXED_DEFAULTS | values), config.asked()
     chosen = tuple(key for key in settings.values() if key not in asked)
-    job = Job(settings=settings, target=target, chosen=chosen, notice=" ".join(filter(None, notices)) or None)
+    notice = " ".join(filter(None, notices)) or None
+    job = Job(settings=settings, target=target, chosen=chosen, defaults=frozenset(chosen) - fixed, notice=notice)
     _check(job)
     return fit_to_gpus(job, fixed, placement)
 

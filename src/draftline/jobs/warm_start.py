@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from draftline.config import Config
 from draftline.config.schema import Source
 from draftline.drafter.architectures import ARCHITECTURES
+from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import StoredDrafter
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
+from draftline.jobs.defaults import best_architecture
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.drafters import drafter_in, manifest_of, read_drafter
 from draftline.runs.folder import RunFolder
@@ -51,7 +53,9 @@ def warm_start(values: Choices, target: Target, checkpoint: Manifest | None) -> 
         values["drafter.init"] = None
         return Start((f"Starting from scratch, as drafter.init is not available: {refusal}",))
     values["drafter.init"], stored = name, read_drafter(name, target)
-    if is_upgrade := stored.architecture == "dflash" and values["drafter.architecture"] not in (None, "dflash"):
+    if stored.architecture == DFlash.name:
+        values.choose("drafter.architecture", best_architecture(values, target, stored.vocab_size))
+    if is_upgrade := stored.architecture == DFlash.name != values["drafter.architecture"]:
         stored = _upgraded(stored, values["drafter.architecture"], values["drafter.options"] or {})
     _adopt_shape(values, stored, stored.taps, name)
     if not (earlier := RunFolder.containing(name)):

@@ -31,6 +31,7 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
     old = earlier.read_settings()
     asked = load_config(earlier.config).asked()
     values = {key: value for key, value in asked.items() if not key.startswith(_NOT_INHERITED)}
+    values["drafter.architecture"] = asked.get("drafter.architecture")  # Otherwise a DFlash drafter may be upgraded.
     values |= {
         "run.dir": new_dir,
         "drafter.init": str(earlier.path),

@@ -64,7 +64,7 @@ def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, .
             ratio=Estimate.ratio(start, trained),
         )
     held_out = sets.pop(MAIN)
-    return Verdict(outcome=held_out.outcome, step=step, is_paired=True, held_out=held_out, others=sets)
+    return Verdict.of(step, is_paired=True, held_out=held_out, others=sets)
 
 
 def _compared(folder: RunFolder, step: int) -> dict[int, dict[str, Any]]:
@@ -90,4 +90,4 @@ def _from_validations(context: StageContext, step: int) -> Verdict | None:
         )
         return None
     held_out = SetComparison.unpaired(estimate_in(first), estimate_in(line), line.get("validated_conversations", 0))
-    return Verdict(outcome=held_out.outcome, step=step, is_paired=False, held_out=held_out)
+    return Verdict.of(step, is_paired=False, held_out=held_out, others={})

@@ -26,15 +26,16 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     yield f"Acceptance length on held-out documents: {scores.best.value:.2f} ({start}: {scores.start.value:.2f})."
     yield f"Verdict: {verdict}"
     for name, other in verdict.others.items():
-        warning = "WARNING: " if other.outcome == "worse" else ""
         too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.is_too_small else ""
         yield (
-            f"{warning}On {name}: {other.outcome}. It has {other.best.value:.2f} "
+            f"On {name}: {other.outcome}. It has {other.best.value:.2f} "
             f"against {other.start.value:.2f}, or {other.ratio} times, on {other.conversations:,} conversations."
             f"{too_few}"
         )
     if any(other.outcome == "worse" for other in verdict.others.values()):
         yield "To forget less, train again with a lower train.lr, or replay more: see data.replay_share."
+    if verdict.outcome == "mixed":
+        yield f"It gains on the new data and loses elsewhere. Unless you serve only the new traffic, keep {init}."
     if verdict.outcome == "worse":
         yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
     if verdict.outcome == "can't tell" and init:

@@ -12,6 +12,7 @@ from draftline.evaluation.verdict import FEWEST_CONVERSATIONS
 from draftline.jobs import resume
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import StageContext
+from draftline.launch.fitting import fit_to_data
 from draftline.launch.prepare import PreparedData
 from draftline.launch.trackers import trackers
 from draftline.launch.workers import run_workers
@@ -24,8 +25,8 @@ from draftline.train.plan import DataPlan
 
 
 def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], cluster: Cluster | None = None) -> DataPlan:
-    job, folder, display = context.job, context.job.folder, context.display
     plan = _plan(context, data.corpus)
+    job, folder, display = context.job, context.job.folder, context.display
     done = _rewind_to_checkpoint(context, data.fingerprint)
     display.say(
         f"{len(plan.split.training):,} documents to train on in {plan.steps:,} steps, and "
@@ -119,8 +120,10 @@ def _forget_results(folder: RunFolder) -> None:
 
 def _plan(context: StageContext, corpus: Corpus) -> DataPlan:
     init = context.job.drafter.init
-    plan = DataPlan(context.job, corpus, trained_prompts(init) if init else ())
+    plan = fit_to_data(context.job, corpus, trained_prompts(init) if init else ())
     plan.check_quota()
+    context.job = plan.job
+    plan.job.write(plan.job.folder.job)
     context.source.check_documents((corpus[index].input_ids for index in range(len(corpus))), context.display.say)
     if plan.passes > context.job.train.passes:
         context.display.say(f"Taking {plan.passes} passes over each document, to reach train.min_steps.")

@@ -200,7 +200,7 @@ class Comparison:
         if self.best:
             choice = "Take the run that scores higher there, unless it is worse on other sets. For example"
             purpose = "To export it" if self.is_clear else choice
-            yield f"{purpose}:\n  draftline export {shlex.quote(self.best.path)} OUT --checkpoint best"
+            yield f"{purpose}:\n  draftline export {shlex.quote(self.best.path)} OUT"
 
 
 _SHORT_RUN = 600  # seconds. Whole minutes are too coarse to compare shorter runs by.

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from draftline.errors import BadInput
-from draftline.runs.checkpoints import best_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State, Status
 from draftline.system import node
@@ -33,9 +32,10 @@ def next_steps(folder: RunFolder, status: Status) -> list[NextStep]:
     if status.verdict == "worse":
         again = [f"run.dir={run}-again", "handoff.dir=null", "train.lr=LOWER_RATE"]
         return [NextStep("Do not serve it. Train again", with_config("train", "run", again))]
-    export = shlex.join([run, f"{run}-drafter", *["--checkpoint", "best"] * bool(best_of(folder.checkpoints()))])
+    serve = "Serve it only on the new traffic" if status.verdict == "mixed" else "Serve it"
+    export = shlex.join([run, f"{run}-drafter"])
     return [
-        NextStep("Serve it", with_config("serve", "serve-drafter", _overrides_if_moved(folder))),
+        NextStep(serve, with_config("serve", "serve-drafter", _overrides_if_moved(folder))),
         NextStep("Export it", f"make export ARGS={shlex.quote(export)}" if in_docker else f"draftline export {export}"),
     ]
 

@@ -24,22 +24,23 @@ from draftline.target.config import read_target
 class _Source:
     settings: Settings
     step: int
-    checkpoint: Path | None  # None means the run's drafter/ folder.
+    path: Path  # a checkpoint, or a drafter in the run's folder
 
     @classmethod
     def choose(cls, folder: RunFolder, choice: str) -> Self:
         saved = {step_of(path): path for path in folder.checkpoints()}
-        if not saved and choice == "last" and folder.drafter.is_dir():
-            if problem := folder.drafter_damage(folder.drafter):
+        drafter = folder.best if choice == "best" and folder.best.is_dir() else folder.drafter
+        if not saved and choice in ("best", "last") and drafter.is_dir():
+            if problem := folder.drafter_damage(drafter):
                 raise BadInput(f"{problem} The run has no checkpoint to take the weights from.")
-            return cls(folder.read_settings(), folder.step_in(folder.drafter) or 0, None)
+            return cls(folder.read_settings(), folder.step_in(drafter) or 0, drafter)
         if choice == "best" and (unreadable := folder.unreadable_checkpoints()):
             raise BadInput(
                 f"The manifest.json of {unreadable[0]} is damaged, and that may be the best checkpoint. "
                 "Give another checkpoint's step with --checkpoint."
             )
-        best = best_of(folder.checkpoints())
-        named = {"last": max(saved, default=-1), "best": best.step if best else -1}
+        best, last = best_of(folder.checkpoints()), max(saved, default=-1)
+        named = {"last": last, "best": best.step if best else last}
         if (step := int(choice) if choice.isdecimal() else named.get(choice, -1)) not in saved:
             steps = f"It has those of steps {', '.join(map(str, saved))}" if saved else "It has none yet"
             raise BadInput(f"{folder.path} has no checkpoint `{choice}`. {steps}. Give last, best or a step.")
@@ -56,7 +57,7 @@ def export(
     run_dir: Path | str,
     out: Path | str,
     form: Form | None = None,
-    checkpoint: str = "last",
+    checkpoint: str = "best",
     dtype: Literal["bfloat16", "float32"] | None = None,
     model: str | None = None,
     *,
@@ -84,7 +85,7 @@ def export(
     began = source.settings.target
     target = read_target(node.placed_model(model or began.model), began.trust_remote_code, began.revision)
     job = Job(settings=source.settings.with_values({"target.model": target.name}), target=target)
-    spec = read_spec(stored := str((source.checkpoint or folder.drafter).resolve()), target)
+    spec = read_spec(stored := str(source.path.resolve()), target)
     check_form(form := form or format_for(spec, target), spec, target)
     make_folder(out.parent, "folder")
     preflight.require("train", "torch")
@@ -118,7 +119,7 @@ def export(
     elif form == "speculators" and named.name.startswith("/"):
         said.append("Its config.json names the target's folder. Before you publish it, export it with --base-model.")
     if (best := best_of(folder.checkpoints())) and best.step != source.step:
-        said.append(f"Step {best.step:,} scored best, and `--checkpoint best` exports that one.")
+        said.append(f"Step {best.step:,} scored best, and is exported by default.")
     return "\n".join(said)
 
 

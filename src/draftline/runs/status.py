@@ -77,7 +77,7 @@ class Status(BaseModel, frozen=True, defer_build=True):
     acceptance_interval: tuple[float, float] | None = None  # the 95% confidence interval
     other_acceptance: dict[str, float] = {}  # on each of data.validation_files, and on the replayed data
     validated_step: int | None = None
-    verdict: str | None = None  # "better", "worse" or "can't tell", compared with the starting drafter
+    verdict: str | None = None  # "better", "mixed", "worse" or "can't tell", compared with the starting drafter
     verdict_text: str | None = None
     other_verdicts: dict[str, str] = {}  # on each of data.validation_files, and on the replayed data
     generation_rate: float | None = None  # regenerated tokens per second, summed over all GPUs

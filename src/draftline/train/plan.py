@@ -74,15 +74,15 @@ class DataPlan:
     def prefetch_quota(self) -> int:
         """The quota for prefetching. It leaves room for each server's probe, as far as the run can spare it."""
         quota, probe = self.job.handoff.quota, len(self.probe) * self.job.bytes_per_token + _FILE_OVERHEAD
-        return max(sum(self._bytes_needed()), quota - len(self.job.server_urls) * probe)
+        return max(sum(self.bytes_needed()), quota - len(self.job.server_urls) * probe)
 
     @property
     def window_bytes(self) -> int:
         """The most bytes of states that training holds at once."""
-        return self._bytes_needed()[0]
+        return self.bytes_needed()[0]
 
     def check_quota(self) -> None:
-        quota, (training, validation) = self.job.handoff.quota, self._bytes_needed()
+        quota, (training, validation) = self.job.handoff.quota, self.bytes_needed()
         if training + validation > quota:
             raise BadInput(
                 f"handoff.quota is {quota.human_readable()}, and this run must hold {training.human_readable()} of "
@@ -117,7 +117,7 @@ class DataPlan:
         for arrival in self.schedule.arrivals_after(done):
             yield self._request(str(arrival), self.schedule.document[arrival], int(self.schedule.last_step[arrival]))
 
-    def _bytes_needed(self) -> tuple[ByteSize, ByteSize]:
+    def bytes_needed(self) -> tuple[ByteSize, ByteSize]:
         """Returns the most bytes that training holds at once, and the bytes that validation holds for the whole run."""
         training = self.schedule.peak(self._sizes[self.schedule.document]) + self._in_transit.max()
         return ByteSize(training), ByteSize(self._sizes[self.validated].sum())
