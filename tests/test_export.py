@@ -215,7 +215,7 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     advised.rows += measured.rows
     advised.advice = Advice(drafter=str(run.checkpoint(9)), sample_method="greedy", **schedule)
     advised.write(run.bench / "4")
-    export(run.path, out := tmp_path / "named", base_model="their/target", licence="apache-2.0")
+    export(run.path, out := tmp_path / "named", checkpoint="last", base_model="their/target", licence="apache-2.0")
     card, config = (out / "README.md").read_text(), json.loads((out / "config.json").read_text())
     assert config["speculators_config"]["verifier"]["name_or_path"] == "their/target"
     assert {"base_model": "their/target", "license": "apache-2.0"}.items() <= yaml.safe_load(

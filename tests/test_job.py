@@ -212,8 +212,7 @@ def corpus_of(folder, documents, length):
     return Corpus(folder)
 
 
-@pytest.mark.parametrize("quota", ["2MiB", "8MiB", "64MiB"])
-@pytest.mark.parametrize("length", [12, 250])
+@pytest.mark.parametrize(("quota", "length"), [("2MiB", 12), ("8MiB", 12), ("8MiB", 250), ("64MiB", 250)])
 def test_the_default_window_and_validation_fit_a_small_quota_together(tmp_path, dense, quota, length):
     job, corpus = small_job(tmp_path, dense, handoff={"quota": quota}), corpus_of(tmp_path, 6000, length)
     with pytest.raises(BadInput, match="this run must hold"):

@@ -138,7 +138,7 @@ def test_a_run_that_has_ended_is_judged_by_all_its_steps_and_says_what_to_do_nex
     assert "acceptance length 2.92, in the checkpoint of step 275" in stopped
     assert "fault    The server was killed" in stopped
     assert f"Resume it: draftline run '{folder.config}'" in stopped
-    assert f"draftline export '{folder.path}' '{folder.path}-drafter' --checkpoint best" in said(state=State.DONE)
+    assert f"draftline export '{folder.path}' '{folder.path}-drafter'" in said(state=State.DONE)
     assert "Do not serve it" in said(verdict="worse")
     assert "50 tokens/s, in its own turns\n" in said(takes_turns=True)
     monkeypatch.setenv("DRAFTLINE_VOLUME", "/states")
