@@ -1,5 +1,6 @@
 """Reads data files and shows documents, for the tests of the reader."""
 
+from contextlib import nullcontext
 from itertools import groupby
 from unittest.mock import Mock
 
@@ -37,6 +38,6 @@ def regenerating(folder, target, generate):
     context.job.folder.path.mkdir(parents=True, exist_ok=True)
     context.job.folder.start()
     regenerator = Regenerator(context, [])
-    regenerator._start = lambda: TokenGenerator(Renderer(str(target)), generate, 256, 9)
+    regenerator._start = lambda: nullcontext(TokenGenerator(Renderer(str(target)), generate, 256, 9))
     regenerator._capacity = lambda: 1
     return regenerator.rows_for_training
