@@ -2,8 +2,10 @@
 
 import json
 import signal
+import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
@@ -186,6 +188,21 @@ def test_a_paired_server_writes_text_first_and_then_serves_states_on_the_same_po
     container.join(60)
     assert not container.is_alive()
     assert not source.clients[0].is_ready()
+
+
+@pytest.mark.slow
+def test_a_paired_server_s_error_reaches_the_trainer_with_its_parts(tmp_path, dense):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        job = small_job(tmp_path, dense, server={"port": taken.getsockname()[1]})
+        job.folder.log("server").parent.mkdir(parents=True)
+        with ThreadPoolExecutor() as threads, LivenessLock(job.handoff.dir, "trainer").held():
+            container, source = threads.submit(serve_paired, job.handoff.dir), PairedServer(job)
+            source.start()
+            sent = container.exception(120)
+            with pytest.raises(RunFailed, match=r"ended with status 2\. .*server\.port") as received:
+                source.check_alive()
+    assert received.value.as_json() == sent.as_json()
+    assert received.value.details.startswith(f"From {job.folder.log('server')}:")
 
 
 def test_a_start_keeps_out_of_the_way_of_a_killed_run_s_workers(tmp_path, monkeypatch):

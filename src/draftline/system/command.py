@@ -22,9 +22,8 @@ class ErrorFile:
     """Receives the error of a child that is started with `environment`, and that uses `run_command`."""
 
     def __init__(self) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="draftline-error-")
-        os.close(descriptor)
-        self._path, self.environment = Path(name), {_ERROR_FILE: name}
+        self._path = Path(tempfile.gettempdir(), f"draftline-error-{os.urandom(16).hex()}")  # Only a failure makes it.
+        self.environment = {_ERROR_FILE: str(self._path)}
         weakref.finalize(self, self._path.unlink, missing_ok=True)
 
     def read(self) -> DraftlineError | None:
@@ -50,10 +49,9 @@ def run_command(main: Callable[[], object]) -> None:
 
 def _exit_with(error: DraftlineError, error_file: str | None) -> None:
     if error_file:
-        # The parent may have ended. Or the disk may be full, and then it still has the exit status and the output.
-        with suppress(OSError), Path(error_file).open("r+") as file:
-            json.dump(error.as_json(), file)
-            file.truncate()
+        with suppress(OSError):  # On a full disk, the parent still has the exit status and the output.
+            Path(error_file).touch(mode=0o600)
+            Path(error_file).write_text(json.dumps(error.as_json()))
     with suppress(OSError):  # The terminal may have closed.
         print(printable(f"draftline: {explain(error)}"), file=sys.stderr)
     sys.exit(error.exit_status)
