@@ -254,7 +254,8 @@ def test_docker_s_build_context_has_the_package_and_no_stray_file(tmp_path):
         """Docker takes the last pattern that matches a file or a folder above it."""
         sent = True
         for line in re.findall(r"^[^#\n].*", (project / ".dockerignore").read_text(), re.M):
-            pattern = re.escape(line.lstrip("!")).replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
+            pattern = re.escape(line.lstrip("!")).replace(r"\*", "[^/]*")
+            assert "*" not in line.rpartition("/")[0]  # Docker 20 would not enter such a folder.
             sent = line.startswith("!") if re.fullmatch(f"{pattern}(/.*)?", name) else sent
         return sent
 
