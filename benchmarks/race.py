@@ -157,6 +157,7 @@ def main() -> None:
     out = given.out.resolve()
     text, states, peer = out / "regenerated.jsonl", out / "states", out / "speculators"
     settings = [*given.overrides, f"run.dir={out}/draftline", f"handoff.offline={states}", f"data.files=[{text}]"]
+    settings.append("data.regenerate=false")  # Both trainers get the same text.
     if not (states / "draftline.json").exists() or (states / ".incoming").exists():
         draftline("regenerate", given.config, *given.overrides, f"--out={text}")
         draftline("extract", given.config, *settings)

@@ -105,7 +105,7 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     settings = [word for word in overrides if not word.startswith("seconds=")]
     fixed = [f"run.dir={scratch}/run", f"run.device={DEVICE.type}", f"train.window_tokens={10**9}"]
     fixed += [f"train.passes={MAX_PASSES}"] * bool(seconds)
-    job = resolve(load_config(given.config, [*fixed, *settings]), Placement((), ()))
+    job = resolve(load_config(given.config, [*fixed, "data.regenerate=false", *settings]), Placement((), ()))
     config, spec = job.train, job.spec
     seeded = job.with_values({"run.seed": 0})  # Every seed replays the same rows, so their states are computed once.
     parts = {

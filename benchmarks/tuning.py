@@ -1,6 +1,6 @@
 """Tunes a drafter with `draftline continue`, and kills that command once in each stage.
 
-    python benchmarks/tuning.py runs/base runs/tuned 'data.files=[traffic.jsonl]' data.regenerate=true
+    python benchmarks/tuning.py runs/base runs/tuned 'data.files=[traffic.jsonl]'
 
 Its arguments are that command's own. Each kill ends all the run's processes at once, and the same command is then given
 again. counters.py scores the result in vLLM.

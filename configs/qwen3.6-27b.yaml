@@ -30,7 +30,6 @@ data:
   temperature: 1.0
   top_p: 0.95
   top_k: 20
-  regenerate: true  # The drafter learns from what the target writes. The data's own responses are not used.
   max_tokens: 8192
   max_new_tokens: 7168
   validation_share: 0.01

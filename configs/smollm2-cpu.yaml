@@ -16,7 +16,6 @@ drafter:  # On a CPU, more steps do more good than more weights, so the layers a
 data:
   files: [sample:instructions, sample:code]
   max_tokens: 512
-  regenerate: true
   max_new_tokens: 128
 server:
   engine: transformers

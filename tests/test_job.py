@@ -72,7 +72,7 @@ def test_a_job_is_frozen_and_a_related_one_is_checked(tmp_path, dense):
 def test_a_run_resumes_with_the_defaults_that_it_began_with(tmp_path, dense, monkeypatch):
     began = small_job(tmp_path, dense)
     checkpoint = save_manifest(began)
-    new_defaults = {"data.regenerate": True, "data.temperature": 0.6, "train.loss": "kl", "train.validate_every": 7}
+    new_defaults = {"data.max_new_tokens": 9, "data.temperature": 0.6, "train.loss": "kl", "train.validate_every": 7}
     for key, value in new_defaults.items():
         monkeypatch.setitem(FIXED_DEFAULTS, key, value)
     assert differences(began, small_job(tmp_path / "new", dense)).items() >= new_defaults.items()

@@ -71,11 +71,12 @@ def stack(tmp_path_factory, dense):
     rows = [{"prompt": f"Count to {n}.", "response": " ".join(map(str, range(n)))} for n in range(4, 16)]
     (root / "corpus").mkdir()
     write_rows(root / "corpus/a.jsonl", rows[:6])
+    files = ["data/a.jsonl", str(write_rows(root / "b.jsonl", rows[6:]))]
     config = {
         "run": {"dir": "runs/real", "device": "cpu"},
         "target": {"model": str(snapshot)},
         "drafter": {"layers": 1, "block_size": 4},
-        "data": {"files": ["data/a.jsonl", str(write_rows(root / "b.jsonl", rows[6:]))], "max_tokens": 256},
+        "data": {"files": files, "max_tokens": 256, "regenerate": False},
         "handoff": {"quota": "64MiB"},
         "train": {"passes": 2, "batch_tokens": 300},
     }

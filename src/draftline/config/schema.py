@@ -197,7 +197,7 @@ class DataConfig(Section):
     temperature: NonNegativeFloat | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0  # As in vLLM, both 0 and -1 mean no limit.
-    regenerate: bool = False
+    regenerate: bool = True
     max_new_tokens: Annotated[int, Field(ge=2)] = 2048
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
     validation_tokens: PositiveInt = 65536

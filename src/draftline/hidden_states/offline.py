@@ -34,11 +34,18 @@ class Provenance(BaseModel, frozen=True):
     weights: str  # a digest of some of the weights, which does not depend on where the target is stored
     layers: tuple[int, ...]  # the tapped layers
     data_fingerprint: str
+    regenerated: bool = False
 
     @classmethod
     def of(cls, job: Job, data_fingerprint: str) -> Self:
         weights, taps = weights_digest(job.target), job.taps
-        return cls(target=job.target.name, weights=weights, layers=taps, data_fingerprint=data_fingerprint)
+        return cls(
+            target=job.target.name,
+            weights=weights,
+            layers=taps,
+            data_fingerprint=data_fingerprint,
+            regenerated=job.data.regenerate,
+        )
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

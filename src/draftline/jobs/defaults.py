@@ -23,6 +23,7 @@ from draftline.jobs.placement import Placement
 from draftline.runs.settings import DrafterSettings
 from draftline.system import machine, node
 from draftline.target.config import Target, default_mask_token
+from draftline.target.files import read_json
 from draftline.target.taps import default_taps
 
 DEFAULT_PORT = 8000
@@ -84,6 +85,15 @@ def _choose_data(values: Choices, target: Target) -> None:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     values.choose("data.cache_dir", node.place(caches / "draftline").resolve())
     values.choose("bench.temperature", values["data.temperature"] or 0)
+
+
+def regenerates(config: Config) -> bool:
+    """Returns `data.regenerate`. States that are on disk already fit only the responses that they were made from."""
+    folder = config.handoff.offline and node.place(config.handoff.offline).resolve()
+    if "data.regenerate" in config.given() or not (folder and any(folder.glob("data-*.arrow"))):
+        return config.data.regenerate
+    is_the_data = any(source.path and node.data_path(source.path).resolve() == folder for source in config.data.sources)
+    return not is_the_data and bool(read_json(str(folder), "draftline.json").get("regenerated"))
 
 
 def _choose_server(values: Choices, config: Config, target: Target, cuda: bool) -> None:

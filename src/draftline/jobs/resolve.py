@@ -10,7 +10,7 @@ from draftline.config import Config
 from draftline.config.schema import FIXED_DEFAULTS, Source, as_source, template_file
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
-from draftline.jobs.defaults import choose_defaults
+from draftline.jobs.defaults import choose_defaults, regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.layout import fit_to_gpus
 from draftline.jobs.placement import Placement
@@ -31,6 +31,7 @@ def resolve(config: Config, placement: Placement) -> Job:
     for key, value in kept_values(config, values, checkpoint).items():
         values.choose(key, value)
     values.choose("run.device", "cuda" if placement.server or placement.trainer else "cpu")
+    values.choose("data.regenerate", regenerates(config))
     start = warm_start(values, target, checkpoint)
     notices = [*start.notices, _read_template(values, checkpoint)]
     fixed = set(values)

@@ -18,6 +18,7 @@ from draftline.errors import BadInput
 from draftline.hidden_states.fetch import fetch
 from draftline.hidden_states.offline import Provenance, states_file
 from draftline.hidden_states.provider import StateProvider
+from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.warm_start import is_local_start
 from draftline.launch.context import StageContext, on_every_gpu, temporary_context
@@ -35,7 +36,8 @@ _FILE_OVERHEAD = 4096
 def extract(config: Config) -> None:
     if config.handoff.offline is None:
         raise BadInput("Set handoff.offline=FOLDER to say where the states go. Then train with the same setting.")
-    folder, config = node.place(config.handoff.offline).resolve(), config.with_values({"handoff.offline": None})
+    folder = node.place(config.handoff.offline).resolve()
+    config = config.with_values({"handoff.offline": None, "data.regenerate": regenerates(config)})
     if config.target.layers and not is_local_start(config):  # A published drafter would decide only the layers.
         config = config.with_values({"drafter.init": None})
     with (

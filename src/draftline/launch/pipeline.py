@@ -5,6 +5,7 @@ import sys
 from draftline.config import Config
 from draftline.evaluation.verdict import Verdict
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
+from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.layout import text_layout
 from draftline.jobs.placement import Placement
@@ -91,8 +92,8 @@ def _prepare(context: StageContext, placement: Placement, data: PreparedData | N
 def prepare_only(config: Config) -> tuple[Job, PreparedData]:
     """This is `draftline prepare`. It leaves the run's folder alone, and starts servers only to regenerate."""
     init = config.drafter.init if is_local_start(config) else None
-    folder, config = RunFolder(config.run_dir), config.with_values(TEXT_ONLY | {"drafter.init": init})
-    needs_server = config.data.regenerate
+    folder, needs_server = RunFolder(config.run_dir), regenerates(config)
+    config = config.with_values(TEXT_ONLY | {"drafter.init": init, "data.regenerate": needs_server})
     with temporary_context(on_every_gpu(config) if needs_server else config, needs_server) as context:
         data = prepare_data(context, Regenerator(context, [context.source], folder))
         context.display.say(f"Prepared in {data.corpus.folder}")
