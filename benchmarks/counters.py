@@ -1,52 +1,69 @@
-"""Prints drafters' acceptance lengths by vLLM's own counters, for each file of prompts and each temperature.
+"""Prints drafters' acceptance lengths by vLLM's own counters, under the line that their run prints.
 
+    python benchmarks/counters.py runs/tuned/config.yaml --held-out --repeats 8
     python benchmarks/counters.py job.yaml 'bench.drafters=[runs/base,runs/tuned]' 'bench.prompts=[a.jsonl,b.jsonl]'
-    python benchmarks/counters.py job.yaml --temperatures 0 0.7 --evaluate
+    python benchmarks/counters.py job.yaml --temperatures 0 0.7 --drafts greedy --evaluate
 
-Each prompt is sent once. With `--evaluate`, `draftline evaluate` scores the same prompts too. At a temperature each
-side samples its own responses, so a close comparison takes a thousand prompts or more.
+The requests state no sampling, unless `--temperatures` is given. `--held-out` sends the prompts of the run's own
+validation, and compares with the score that the run has reported. With `--evaluate`, `draftline evaluate` scores the
+files of prompts too. At a temperature each side samples its own responses, so a close comparison takes a thousand
+responses or more.
 """
 
 import argparse
+import shlex
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
 
 from draftline import api
 from draftline.config import load_config
+from draftline.data.corpus import MAIN, Corpus
+from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
+from draftline.jobs.job import Job
+from draftline.runs.drafters import read_spec
 from draftline.serving.arms import Setup
 from draftline.serving.bench import serving
-from draftline.serving.line import Arm
+from draftline.serving.line import Arm, serve_line
+from draftline.train.plan import DataPlan
 
 STREAMS = 40  # Each stream sends the same number of prompts, so a file's last few may be left out.
+HELD_OUT = "the held-out prompts"
+
+Case = tuple[str, str, float | None]  # a drafter, a file of prompts and a temperature
 
 
-def label(drafter: str, file: str, temperature: float) -> str:
-    return f"{drafter} on {file} at temperature {temperature:g}"
+def label(drafter: str, file: str, temperature: float | None) -> str:
+    return f"{drafter} on {file} " + ("as served" if temperature is None else f"at temperature {temperature:g}")
 
 
-def counted(setup: Setup, temperatures: list[float], sample_method: str) -> dict[tuple[str, str, float], float]:
-    """Starts a vLLM for each drafter side by side. Returns acceptance lengths by drafter, file and temperature."""
-    job, bench, lengths = setup.job, setup.job.bench, {}
-    renderer, room = Renderer.of(job.target, job.serving), job.target.max_positions - bench.max_new_tokens
-    files = {name: [prompt for _, prompt in read_prompts([name], renderer, room)] for name in bench.prompts}
+def held_out_prompts(job: Job) -> list[list[int]]:
+    corpus = Corpus(prepare_corpus(job, None, lambda _: None)[0].folder)
+    documents = [corpus[index] for index in DataPlan(job, corpus).validation_sets[MAIN]]
+    return [document.input_ids[: document.loss_mask.argmax()].tolist() for document in documents]
+
+
+def counted(setup: Setup, files: dict[str, list[list[int]]], given: argparse.Namespace) -> dict[Case, float]:
+    """Starts a vLLM for each drafter side by side, and returns the acceptance lengths."""
+    job, lengths, servers = setup.job, {}, {}
     with ExitStack() as stack:
         logs, prompts = Path(stack.enter_context(tempfile.TemporaryDirectory())), [*chain(*files.values())]
-        servers = {
-            name: stack.enter_context(
-                serving(setup, Arm("dflash", tokens, name, sample_method), prompts, logs / str(i))
-            )
-            for i, (name, tokens) in enumerate(setup.drafters.items())
-        }
-        for name, file, temperature in product(servers, files, temperatures):
-            streams = min(STREAMS, len(files[file]))
-            settings = {"temperature": temperature, "requests_per_stream": len(files[file]) // streams}
-            measured = servers[name](streams, files[file], bench.model_copy(update=settings))
-            lengths[name, file, temperature] = measured.acceptance_length
-            print(f"{label(name, file, temperature)}: {measured.acceptance_length:.3f}", flush=True)
+        for number, (name, tokens) in enumerate(setup.drafters.items()):
+            arm = Arm.as_scored(job, tokens, name)
+            arm = replace(arm, sample_method=given.drafts or arm.sample_method)
+            print(shlex.join(["vllm", "serve", *serve_line(job, arm, read_spec(name, job.target))]), flush=True)
+            servers[name] = stack.enter_context(serving(setup, arm, prompts, logs / str(number)))
+        for case in product(servers, files, given.temperatures):
+            name, file, temperature = case
+            streams = min(STREAMS, count := given.repeats * len(files[file]))
+            bench = job.bench.model_copy(update={"requests_per_stream": count // streams})
+            sampling = None if temperature is None else job.serving.sampling_at(temperature)
+            lengths[case] = servers[name](streams, files[file], bench, sampling).acceptance_length
+            print(f"{label(*case)}: {lengths[case]:.3f}", flush=True)
     return lengths
 
 
@@ -54,15 +71,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--temperatures", type=float, nargs="+", default=[0])
-    parser.add_argument("--drafts", choices=("greedy", "probabilistic"), default="greedy", help="how vLLM drafts")
-    parser.add_argument("--evaluate", action="store_true")
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[None])
+    parser.add_argument("--drafts", choices=("greedy", "probabilistic"), help="in place of the line's own method")
+    parser.add_argument("--repeats", type=int, default=1, help="how often each prompt is sent")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--held-out", action="store_true")
+    modes.add_argument("--evaluate", action="store_true")
     given = parser.parse_intermixed_args()
     setup = Setup.of(load_config(given.config, [*given.overrides, f"bench.concurrency={STREAMS}"]))
-    lengths, bench = counted(setup, given.temperatures, given.drafts), setup.job.bench
-    for file, temperature in product(bench.prompts, given.temperatures) if given.evaluate else ():
-        options = api.Options(bench.max_new_tokens, temperature=temperature)
-        for result in api.evaluate([*setup.drafters], setup.job.target.name, file, options):
+    job = setup.job
+    if given.held_out:
+        prompts = held_out_prompts(job)
+        room = min(job.data.max_new_tokens, job.data.max_tokens - max(map(len, prompts)))
+        print(f"{len(prompts):,} prompts are held out, and each gets up to {room:,} new tokens.")
+        setup, files = replace(setup, job=job.with_values({"bench.max_new_tokens": room})), {HELD_OUT: prompts}
+    else:
+        renderer, room = Renderer.of(job.target, job.serving), job.target.max_positions - job.bench.max_new_tokens
+        files = {name: [prompt for _, prompt in read_prompts([name], renderer, room)] for name in job.bench.prompts}
+    lengths = counted(setup, files, given)
+    for case, length in lengths.items() if given.held_out else ():
+        reported = job.folder.status.read().acceptance_length
+        print(f"{label(*case)}: {reported:.3f} by the run, or {reported / length:.3f} of vLLM's")
+    for file, temperature in product(files, given.temperatures) if given.evaluate else ():
+        options = api.Options(job.bench.max_new_tokens, temperature=temperature)
+        for result in api.evaluate([*setup.drafters], job.target.name, file, options):
             case, length = (result.drafter, file, temperature), result.acceptance_length
             print(f"{label(*case)}: {length:.3f} by evaluate, or {length / lengths[case]:.3f} of vLLM's", flush=True)
 

@@ -4,7 +4,8 @@
 
 Each line of the input is a recipe: a name, and then KEY=VALUE overrides of the config. The config's data must be the
 target's own text, from `draftline regenerate`. A recipe uses the real data plan, step and optimizer, on hidden states
-that transformers computes once for all recipes.
+that transformers computes once for all recipes. With a data.temperature, which must be that of the text, each set is
+scored twice: with greedy drafts, and with sampled drafts.
 
 Several processes compile and load side by side, but they take turns on the GPU, so each step is timed alone. A
 recipe with `seconds=N` gets that much time in its steps, and makes as many passes as fit. Otherwise it takes the steps
@@ -45,7 +46,7 @@ from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch.prepare import _other_parts
 from draftline.target.model import TargetModel
-from draftline.target.serving import Sampling
+from draftline.target.serving import Sampling, ServingSettings
 from draftline.target.shared import load_shared
 from draftline.train.loop import learning_rate
 from draftline.train.plan import DataPlan
@@ -88,10 +89,10 @@ def all_documents(corpus: Corpus, _model: TargetModel) -> list[Document]:
     return [corpus[index] for index in range(len(corpus))]
 
 
-def sampled_again(job: Job, examples: list[Example], temperature: float, model: TargetModel) -> list[Document]:
+def sampled_again(job: Job, examples: list[Example], sampling: Sampling, model: TargetModel) -> list[Document]:
     prompts = [example.input_ids[: example.loss_mask.argmax()].tolist() for example in examples]
     torch.manual_seed(0)
-    responses = model.generate(prompts, [job.data.max_new_tokens] * len(prompts), Sampling(temperature))
+    responses = model.generate(prompts, [job.data.max_new_tokens] * len(prompts), sampling)
     pairs = zip(prompts, responses, strict=True)
     return [Document(np.array(p + r), np.arange(len(p + r)) >= len(p)) for p, r in pairs if len(r) > 1]
 
@@ -125,14 +126,21 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     examples = [e for c in parts.values() for e in examples_of(job, scratch / c.folder.name, partial(all_documents, c))]
     if draft_tokens is not None:  # The saved labels are from the whole vocabulary.
         examples = [replace(example, labels=None) for example in examples]
-    sets = {part: [examples[index] for index in indices] for part, indices in plan.validation_sets.items()}
+    sets: dict[str, tuple[list[Example], ServingSettings]] = {
+        part: ([examples[index] for index in indices], job.serving) for part, indices in plan.validation_sets.items()
+    }
     if given.temperature:
-        write = partial(sampled_again, job, sets[MAIN], given.temperature)
-        sampled = examples_of(job, scratch / f"{parts[MAIN].folder.name}-sampled", write)
-        sets["sampled"] = [replace(example, labels=None, is_sampled=True) for example in sampled]
+        serving = job.serving.model_copy(update={"temperature": given.temperature})
+        write = partial(sampled_again, job, sets[MAIN][0], serving.sampling)
+        sets["sampled"] = examples_of(job, scratch / f"{parts[MAIN].folder.name}-sampled", write), serving
 
     def scores() -> dict[str, float]:
-        return {part: round(measure(step, packer, held).acceptance_length, 3) for part, held in sets.items()}
+        lengths = {}
+        for part, (held, serving) in sets.items():
+            for method in ("greedy", "probabilistic") if serving.temperature else ("greedy",):
+                stats = measure(step, packer, held, serving.model_copy(update={"draft_sample_method": method}))
+                lengths[part + ", sampled drafts" * (method != "greedy")] = round(stats.acceptance_length, 3)
+        return lengths
 
     result = {"name": name, "overrides": shlex.join(overrides)} | ({"start": scores()} if job.drafter.init else {})
     number, steps, times, visits = 0, plan.steps, [], 0

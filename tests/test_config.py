@@ -102,7 +102,6 @@ def test_a_resolved_config_has_nothing_left_to_choose(tmp_path, dense):
             "target.template_text",
             "target.revision",
             "server.text_sequences",
-            "data.temperature",
         ),
         *("drafter.init", "data.max_samples", "data.thinking", "server.gpus", "handoff.offline"),
         *("train.gpus", "train.max_steps", "train.upgrade_lr", "monitor.wandb"),

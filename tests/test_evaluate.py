@@ -24,7 +24,7 @@ from draftline.evaluation.trials import chain_rounds, run_trials, tree_rounds
 from draftline.runs.drafters import read_spec
 from draftline.target.config import read_target
 from draftline.target.decoding import choose
-from draftline.target.serving import Sampling
+from draftline.target.serving import Sampling, ServingSettings
 
 NEW_TOKENS = 40
 
@@ -100,7 +100,8 @@ def test_decoding_with_trees_gives_the_greedy_text_in_the_rounds_that_are_counte
     target, prompts, drafter = trained
     arguments = {drafter: read_spec(drafter, target)}, target, [("", prompt) for prompt in prompts[:3]]
     counted, decoded = (
-        run_trials(*arguments, Options(NEW_TOKENS, tree_nodes=nodes, decode=its), print) for its in (False, True)
+        run_trials(*arguments, Options(NEW_TOKENS, tree_nodes=nodes, decode=its), ServingSettings(), print)
+        for its in (False, True)
     )
     for (count,), (decoding,) in ((a.attempts, b.attempts) for a, b in zip(counted, decoded, strict=True)):
         assert decoding.is_exact

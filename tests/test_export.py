@@ -34,6 +34,7 @@ from draftline.serving.advice import Advice
 from draftline.serving.report import Report, Row
 from draftline.system import visibility
 from draftline.target.config import read_target
+from draftline.target.serving import ServingSettings
 from draftline.target.shared import load_shared
 
 CAUSALITIES = {"none": lambda _: False, "all": lambda _: True, "sliding": bool}
@@ -68,7 +69,9 @@ def test_z_lab_s_decoder_takes_the_rounds_that_evaluate_counts(tmp_path, dense, 
     folder = save_trained_drafter(tmp_path / "drafter", target, [prompt], 60, steps=12, layers=(SLIDING_CAUSAL, FULL))
     models = DFlashDraftModel.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(dense)
     theirs = dflash_generate(*models, torch.tensor([prompt]), 60, [2], return_stats=True).acceptance_lengths
-    (trial,) = run_trials({folder: read_spec(folder, target)}, target, [("", prompt)], Options(60), print)
+    (trial,) = run_trials(
+        {folder: read_spec(folder, target)}, target, [("", prompt)], Options(60), ServingSettings(), print
+    )
     assert [count + 1 for count in trial.attempts[0].chain[:-2]] == theirs[: len(trial.attempts[0].chain) - 2]
     assert len(set(theirs)) > 2
 

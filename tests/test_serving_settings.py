@@ -22,8 +22,8 @@ from draftline.extraction import vllm_engine
 from draftline.launch.summary import serve_command
 from draftline.runs.drafters import read_serving_settings
 from draftline.target.config import default_mask_token, read_target
-from draftline.target.decoding import choose
-from draftline.target.serving import Sampling
+from draftline.target.sampler import choose
+from draftline.target.serving import Sampling, ServingSettings
 from draftline.target.shared import load_shared
 
 TEMPLATE = (
@@ -62,7 +62,9 @@ def test_the_serve_line_the_server_the_benchmark_and_the_drafter_get_the_same_se
     assert json.loads(flags["--default-chat-template-kwargs"]) == {"greeting": "Hi.", "enable_thinking": False}
     assert json.loads(flags["--override-generation-config"]) == {"temperature": 0.7, "top_p": 1, "top_k": 20}
     assert "--revision=v2" in vllm_engine.arguments(job)
-    assert job.bench.temperature == 0.7
+    assert (
+        small_job(tmp_path, job.target.name, run={"device": "cuda"}, data={"temperature": 0.7}).bench.temperature == 0.7
+    )
     save_drafter(tmp_path / "drafter", step, job.target, serving=job.serving)
     assert read_serving_settings(str(tmp_path / "drafter")).model_dump() == job.serving.model_dump()
 
@@ -100,11 +102,9 @@ def test_top_k_is_applied_before_top_p(top_p, top_k, kept):
 def test_at_a_temperature_validation_holds_drafts_to_the_sampled_text(job, step):
     step.drafter.propose = lambda pack, drafted: torch.full_like(drafted.candidates[:, 0], 9)
     mask, states = np.ones(21, bool), torch.randn(21, 3, job.target.hidden_size)
+    example, packer = Example(np.full(21, 9), mask, states, all_anchors(mask)), Packer(step.drafter.spec, 99, 99)
     lengths = [
-        measure(step, Packer(step.drafter.spec, 99, 99), [example]).acceptance_length
-        for example in (
-            Example(np.full(21, 9), mask, states, all_anchors(mask), is_sampled=flag) for flag in (False, True)
-        )
+        measure(step, packer, [example], serving).acceptance_length for serving in (ServingSettings(), job.serving)
     ]
     assert lengths == [1, 4]
 
@@ -113,6 +113,6 @@ def test_evaluate_gives_each_band_of_context_lengths_its_own_score_and_ratio():
     trial = Trial(
         "file", 24, (Attempt([0] * 12 + [3] * 3, None, None), Attempt([1] * 12, None, None)), prompt_tokens=500
     )
-    first, second = (Evaluation.of([trial], index, "", 3, Options(), 0) for index in (0, 1))
+    first, second = (Evaluation.of([trial], index, "", 3, Options(), ServingSettings(), 0) for index in (0, 1))
     assert {band: score.value for band, score in first.by_context.items()} == {"under 512": 1, "512 to 1,024": 4}
     assert [ratio.value for ratio in second.over_first_by_context.values()] == [2, 0.5]

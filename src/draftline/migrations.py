@@ -30,6 +30,8 @@ _BEFORE_IT_WAS_STORED: Values = {
     "data.temperature": None,
     "data.top_p": 1.0,
     "data.top_k": 0,
+    "data.extra_sampling": {},
+    "data.draft_sample_method": "greedy",
     "data.comparison_tokens": 262144,
     "data.split": "seeded",
     "server.gpu_memory_utilization": None,

@@ -195,8 +195,8 @@ class DataConfig(Section):
     deduplicate: bool | None = None
     thinking: bool | None = None
     temperature: NonNegativeFloat | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0  # As in vLLM, both 0 and -1 mean no limit.
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # As in vLLM, both 0 and -1 mean no limit.
     regenerate: bool = True
     max_new_tokens: Annotated[int, Field(ge=2)] = 2048
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -270,7 +270,7 @@ class TrainConfig(Section):
     batch_tokens: PositiveInt | None = None
     window_tokens: PositiveInt | None = None
     anchors_per_token: Annotated[float, Field(gt=0, le=1)] = 0.125
-    loss: Annotated[str, _key_of(LOSSES)] = "ce"
+    loss: Annotated[str, _key_of(LOSSES)] | None = None
     position_weights: Literal["dpace", "decay"] = "dpace"
     decay_gamma: PositiveFloat | None = None
     dpace_alpha: Share = 0.5

@@ -28,6 +28,7 @@ from draftline.runs.checkpoints import Manifest
 from draftline.system import machine
 from draftline.system.printable import printable
 from draftline.system.storage import atomic, make_folder, remove_drafts
+from draftline.target.serving import Sampling
 
 Regenerate = Callable[[Iterable[Row]], Iterator[Row]]  # It yields each row with the documents that the target wrote.
 Item = TypeVar("Item")
@@ -176,8 +177,8 @@ def _cache_key(job: Job, sources: Sequence[Located], settings: Settings) -> dict
         # A folder's weights can change under the same name.
         weights = [(path.name, path.stat().st_mtime_ns) for path in Path(job.target.name).glob("*.safetensors")]
         parts += [job.target.name, sorted(weights), data.max_new_tokens]
-    if data.regenerate and serving.sampling.temperature:
-        parts.append(serving.sampling)
+    if data.regenerate and serving.sampling != Sampling():
+        parts.append([*serving.sampling[:3], *serving.sampling.extra.items()])
     if serving.template_kwargs or serving.revision:
         parts += [serving.template_kwargs, serving.revision]
     mix = [(len(s.files), s.source.count, s.source.weight, s.source.columns) for s in sources]

@@ -5,7 +5,7 @@ text, and then follows the chain of anchors that a server would visit. That give
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
@@ -15,8 +15,12 @@ from draftline.drafter.anchors import label_mask
 from draftline.drafter.estimate import Estimate, sum_by_conversation
 from draftline.drafter.head import best_tokens
 from draftline.drafter.pack import Example, Packer
+from draftline.drafter.rejection import thresholds
 from draftline.drafter.step import Step
+from draftline.target.serving import Sampling, ServingSettings
 from draftline.target.shared import SharedWeights
+
+_GREEDY = ServingSettings()
 
 
 @dataclass(frozen=True)
@@ -70,19 +74,23 @@ def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[
 
 
 @torch.no_grad()
-def measure(step: Step, packer: Packer, examples: Iterable[Example]) -> AcceptanceStats:
-    """Scores the drafter on these examples. Each example must have all its anchors."""
+def measure(
+    step: Step, packer: Packer, examples: Iterable[Example], serving: ServingSettings = _GREEDY
+) -> AcceptanceStats:
+    """Scores the drafter as it will be served. Each example must have all its anchors."""
     step.eval()
     recorded: list[tuple[np.ndarray, int, int]] = []  # each example's anchors, labelled slots and group
 
     def record(example: Example) -> Example:
         slots = label_mask(example.loss_mask, example.anchors, packer.spec.speculative_tokens).sum()
         recorded.append((example.anchors, int(slots), example.group))
-        return example
+        if serving.draft_temperature:
+            example = replace(example, thresholds=thresholds(example, step.shared, serving.sampling))
+        return replace(example, is_sampled=serving.sampling != Sampling())
 
     loss, accepted = 0.0, []
     for pack in packer.packs(map(record, examples)):
-        scores = step(pack.to(step.head.device))
+        scores = step(pack.to(step.head.device), serving.draft_temperature)
         loss += scores.loss.item()
         accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # Padding has no labels.
     step.train()

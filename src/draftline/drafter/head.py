@@ -16,6 +16,8 @@ from draftline.drafter import fp8
 from draftline.drafter.losses import Loss, overlap
 from draftline.drafter.spec import CHUNK_LOGITS
 
+_SCORED_LOGITS = 2**26  # `log_probabilities` holds this many at once, in 0.6 GiB.
+
 Kernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]
 
 
@@ -35,6 +37,20 @@ class HeadScores(NamedTuple):
 def best_tokens(hidden: Tensor, head: Tensor) -> Tensor:
     """Returns the head's greedy choice for each row."""
     return torch.cat([(part @ head.T).max(-1).indices for part in _chunks(hidden, head)])
+
+
+def log_probabilities(
+    hidden: Tensor, head: Tensor, bias: LowRankBias | None, rows: Tensor, temperature: float
+) -> Tensor:
+    """Returns the log-probability of one row of the head in each slot, at a temperature."""
+    results, size = [], max(1, _SCORED_LOGITS // len(head))
+    for first in range(0, len(hidden), size):
+        part = slice(first, first + size)
+        logits = hidden[part] @ head.T
+        if bias is not None:
+            logits += bias.inputs[part] @ bias.weight.T
+        results.append(logits.float().div_(temperature).log_softmax(-1).gather(1, rows[part, None])[:, 0])
+    return torch.cat(results)
 
 
 def top_tokens(logits: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from draftline.drafter import fp8
 from draftline.drafter.attention import AttentionMask, attend
-from draftline.drafter.head import LowRankBias
+from draftline.drafter.head import LowRankBias, log_probabilities
 from draftline.drafter.pack import Pack
 from draftline.drafter.spec import DrafterSpec
 
@@ -33,9 +33,9 @@ class Drafter(nn.Module):
     """This class implements DFlash, and is the base of the other architectures.
 
     Another architecture adds its modules in a subclass, and overrides any of `top_k`, `build_layer`, `forward`,
-    `logit_bias`, `extra_loss`, `propose` and `compile_with`. Its modules should start out changing nothing, so that a
-    DFlash drafter can be upgraded to it. A training step may be captured in a CUDA graph, so it must never wait for the
-    GPU, as `.item()` does.
+    `logit_bias`, `extra_loss`, `propose`, `log_q` and `compile_with`. Its modules should start out changing nothing, so
+    that a DFlash drafter can be upgraded to it. A training step may be captured in a CUDA graph, so it must never wait
+    for the GPU, as `.item()` does.
     """
 
     top_k = 1  # how many candidates the head finds for each slot
@@ -75,6 +75,10 @@ class Drafter(nn.Module):
     def propose(self, pack: Pack, drafted: Drafted) -> Tensor:
         """Returns the row of the head that vLLM would draft in each slot. It must not read `pack.previous`."""
         return drafted.candidates[:, 0]
+
+    def log_q(self, pack: Pack, drafted: Drafted, rows: Tensor, temperature: float) -> Tensor:
+        """Returns the log of the chance that vLLM samples this row of the head in each slot, after `pack.previous`."""
+        return log_probabilities(drafted.hidden, drafted.head, self.logit_bias(pack), rows, temperature)
 
     def compile_with(self, compiled: Compiler) -> None:
         """Replaces the costly functions with compiled ones. The first dimension of their arguments may vary."""

@@ -25,8 +25,9 @@ class Example:
     states: Tensor  # [tokens, served layers, hidden_size]
     anchors: np.ndarray  # positions, ascending
     labels: np.ndarray | None = None  # [tokens], from `Step.labels`; if None, the step computes them
-    is_sampled: bool = False  # If the target sampled this text, a drafted token is accepted when it equals the text.
+    is_sampled: bool = False  # whether drafts are held to the text itself, and not to the target's largest logit
     group: int = 0  # the hash of its conversation
+    thresholds: np.ndarray | None = None  # [tokens], from `rejection.thresholds`, if the drafts are sampled too
 
 
 class Pack(NamedTuple):
@@ -40,6 +41,7 @@ class Pack(NamedTuple):
     labels: Tensor | None  # shaped like teacher_of; set if every example has labels
     sampled: Tensor | None  # shaped like teacher_of: the text's own tokens, if the target sampled them
     previous: Tensor  # shaped like teacher_of: the text's token just before each drafted one
+    thresholds: Tensor | None = None  # shaped like teacher_of: those of the tokens in `sampled`
 
     def to(self, device: torch.device) -> "Pack":
         return self if self.tokens.device == device else self.map(lambda t: t.to(device, non_blocking=True))
@@ -112,9 +114,14 @@ class Packer:
         if self.bucketed:
             teacher_rows = np.resize(teacher_rows, min(rows, predicting.size))
         masks = {kind: plan_mask(starts, anchors, rows, block, kind, self.sparse) for kind in set(self.spec.layers)}
-        known_labels = [e.labels[:length] for e, length in zip(examples, lengths, strict=True) if e.labels is not None]
-        labels = np.concatenate(known_labels)[predicting.ravel()] if len(known_labels) == len(examples) else None
 
+        def by_slot(parts: list[np.ndarray | None], ahead: int = 0) -> Tensor | None:
+            """Takes one value for each token. Returns the value at the token before each slot's, or `ahead` of it."""
+            known = [part[:length] for part, length in zip(parts, lengths, strict=True) if part is not None]
+            is_whole = len(known) == len(parts)
+            return torch.from_numpy(np.concatenate(known)[predicting.ravel() + ahead]) if is_whole else None
+
+        labels = by_slot([e.labels for e in examples])
         text = np.concatenate([e.input_ids[:length] for e, length in zip(examples, lengths, strict=True)])
         pack = Pack(
             states=self._joined([e.states[:length] for e, length in zip(examples, lengths, strict=True)], rows),
@@ -124,9 +131,10 @@ class Packer:
             labelled=torch.from_numpy(labelled),
             teacher_rows=torch.from_numpy(teacher_rows),
             teacher_of=torch.from_numpy(teacher_of),
-            labels=None if labels is None else torch.from_numpy(labels).long(),
-            sampled=torch.from_numpy(text[predicting.ravel() + 1]) if examples[0].is_sampled else None,
+            labels=None if labels is None else labels.long(),
+            sampled=by_slot([e.input_ids if e.is_sampled else None for e in examples], ahead=1),
             previous=torch.from_numpy(text[predicting.ravel()]),
+            thresholds=by_slot([e.thresholds for e in examples], ahead=1),
         )
         return pack.map(lambda tensor: tensor if tensor.is_cuda else tensor.pin_memory()) if self.pinned else pack
 

@@ -13,6 +13,7 @@ from draftline.drafter.head import FusedHead, HeadScores, PlainHead, best_tokens
 from draftline.drafter.losses import LOSSES
 from draftline.drafter.model import Drafted, Drafter
 from draftline.drafter.pack import Pack
+from draftline.drafter.rejection import sampled_drafts
 from draftline.target.shared import SharedWeights
 
 
@@ -78,7 +79,8 @@ class Step(nn.Module):
         """
         return best_tokens(self.shared.final_norm(last_layer), self.head)
 
-    def forward(self, pack: Pack) -> Scores:
+    def forward(self, pack: Pack, draft_temperature: float = 0) -> Scores:
+        """With a `draft_temperature`, it scores drafts that are sampled, and the pack must have thresholds."""
         hidden = self.drafter(pack, self.shared.embedding)
         labels = pack.labels
         if labels is None:
@@ -90,7 +92,9 @@ class Step(nn.Module):
         if (extra := self.drafter.extra_loss(pack, drafted, labels, acceptance)) is not None:
             losses = losses + extra.view_as(losses)
         choices = candidates[:, 0]
-        if not self.training:
+        if draft_temperature and pack.sampled is not None:
+            choices, labels = sampled_drafts(self.drafter, pack, drafted, draft_temperature), pack.sampled
+        elif not self.training:
             choices = self.drafter.propose(pack, drafted)
             if self.draft_tokens is not None:
                 # Scoring compares with the target's true choice, which may be outside the draft vocabulary.

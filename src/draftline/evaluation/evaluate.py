@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,11 @@ from draftline.data.trained_prompts import trained_prompts
 from draftline.errors import BadInput
 from draftline.evaluation.results import Evaluation, Options
 from draftline.jobs import preflight
+from draftline.jobs.defaults import default_sampling
 from draftline.runs.drafters import drafter_in, first_serving_settings, read_spec
-from draftline.system import node
+from draftline.system import machine, node
 from draftline.target.config import Target, read_target
-from draftline.target.serving import Sampling
+from draftline.target.serving import ServingSettings
 
 Names = str | Path | Sequence[str | Path]
 
@@ -30,10 +30,9 @@ def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: O
     preflight.require("train", "torch", "accelerate")
     names = [drafter_in(node.placed_model(name)) for name in drafters]
     serving = first_serving_settings(names)
-    defaults = {key: getattr(serving, key) for key in Sampling._fields if getattr(options, key) is None}
-    options = replace(options, **defaults)
     target = read_target(node.placed_model(str(model)), options.trust_remote_code, serving.revision)
-    _check(options, target)
+    serving = _with_sampling(serving, options, target)
+    _check(options, serving, target)
     specs = {name: read_spec(name, target) for name in names}
     max_length = target.max_positions - options.max_new_tokens
     chosen = read_grouped_prompts(
@@ -51,12 +50,12 @@ def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: O
     from draftline.evaluation.trials import run_trials
 
     trials = run_trials(
-        specs, target, prompts, options, lambda n: print(f"{n:,} of {len(prompts):,} prompts", file=sys.stderr)
+        specs, target, prompts, options, serving, lambda n: print(f"{n:,} of {len(prompts):,} prompts", file=sys.stderr)
     )
     if not any(trial.tokens for trial in trials):
         raise BadInput("The target ended every response at its first token, so nothing was drafted. Use other prompts.")
     return [
-        Evaluation.of(trials, i, name, spec.speculative_tokens, options, seen[name])
+        Evaluation.of(trials, i, name, spec.speculative_tokens, options, serving, seen[name])
         for i, (name, spec) in enumerate(specs.items())
     ]
 
@@ -67,7 +66,16 @@ def _listed(names: Names, what: str) -> list[str]:
     return listed
 
 
-def _check(options: Options, target: Target) -> None:
+def _with_sampling(serving: ServingSettings, options: Options, target: Target) -> ServingSettings:
+    """The options come first, then what the drafters record, and then what a run on this machine would choose."""
+    keys = ("temperature", "top_p", "top_k")
+    values = default_sampling(target, bool(machine.visible_gpus())) if serving.temperature is None else {}
+    return serving.model_copy(
+        update=values | {key: value for key in keys if (value := getattr(options, key)) is not None}
+    )
+
+
+def _check(options: Options, serving: ServingSettings, target: Target) -> None:
     for name, minimum in (("max_new_tokens", 2), ("max_samples", 1), ("tree_nodes", 1), ("seed", 0)):
         if (value := getattr(options, name)) is not None and value < minimum:
             raise BadInput(f"{name} is {value}, and must be {minimum} at least.")
@@ -75,7 +83,7 @@ def _check(options: Options, target: Target) -> None:
         raise BadInput(f"--temperature is {options.temperature}. Give a number, or 0 for greedy decoding.")
     if options.top_p is not None and not 0 < options.top_p <= 1:
         raise BadInput(f"--top-p is {options.top_p}. Give a number above 0 and at most 1.")
-    if options.decode and (options.temperature or not options.tree_nodes):
+    if options.decode and (serving.sampling.temperature or not options.tree_nodes):
         raise BadInput("--decode is greedy decoding with trees. Give --tree-nodes, and --temperature 0.")
     if options.decode and target.hybrid:
         raise BadInput(

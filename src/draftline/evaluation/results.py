@@ -7,7 +7,7 @@ from typing import Literal, Self
 import numpy as np
 
 from draftline.drafter.estimate import Estimate
-from draftline.target.serving import Sampling
+from draftline.target.serving import SampleMethod, ServingSettings
 
 _SHORTEST_BAND = 512  # Contexts are grouped below this many tokens, and then by powers of two.
 
@@ -24,10 +24,6 @@ class Options:
     trust_remote_code: bool = False
     top_p: float | None = None
     top_k: int | None = None
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_p or 1, self.top_k or 0) if self.temperature else Sampling()
 
 
 @dataclass(frozen=True)
@@ -86,10 +82,19 @@ class Evaluation:
     trained_prompts: int  # how many of the prompts the drafter's run is known to have trained on
     top_p: float
     top_k: int
+    extra_sampling: dict[str, float]  # min_p and the penalties
+    draft_sample_method: SampleMethod
 
     @classmethod
     def of(
-        cls, trials: Sequence[Trial], index: int, drafter: str, slots: int, options: Options, trained_prompts: int
+        cls,
+        trials: Sequence[Trial],
+        index: int,
+        drafter: str,
+        slots: int,
+        options: Options,
+        serving: ServingSettings,
+        trained_prompts: int,
     ) -> Self:
         def chain_rounds(trials: Sequence[Trial], drafter_index: int) -> list[int]:
             return [len(trial.attempts[drafter_index].chain) for trial in trials]
@@ -119,9 +124,11 @@ class Evaluation:
             tokens=sum(tokens),
             rounds=sum(rounds),
             drafter=drafter,
-            temperature=options.sampling.temperature,
-            top_p=options.sampling.top_p,
-            top_k=options.sampling.top_k,
+            temperature=serving.sampling.temperature,
+            top_p=serving.sampling.top_p,
+            top_k=serving.sampling.top_k,
+            extra_sampling=serving.sampling.extra,
+            draft_sample_method="probabilistic" if serving.draft_temperature else "greedy",
             interval=overall.interval,
             by_position=[float((accepted > slot).mean()) for slot in range(slots)],
             by_source={source: length(subset) for source, subset in by_source.items()},

@@ -8,7 +8,7 @@ from draftline.drafter.estimate import Estimate
 from draftline.evaluation.results import Evaluation
 from draftline.evaluation.verdict import outcome_of
 from draftline.system.tables import table
-from draftline.target.serving import Sampling
+from draftline.target.serving import ServingSettings
 
 
 def as_json(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
@@ -19,7 +19,9 @@ def as_json(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
 
 def as_text(evaluations: Sequence[Evaluation]) -> str:
     first, columns = evaluations[0], list(map(_column, evaluations))
-    sampling = Sampling(first.temperature, first.top_p, first.top_k)
+    serving = ServingSettings(top_p=first.top_p, top_k=first.top_k, extra_sampling=first.extra_sampling)
+    drafts = ", with sampled drafts" * (first.draft_sample_method == "probabilistic")
+    sampling = f"{serving.sampling_at(first.temperature)}{drafts}"
     names = []
     if len(columns) > 1:
         names = [f"{number}: {evaluation.drafter}" for number, evaluation in enumerate(evaluations, 1)]

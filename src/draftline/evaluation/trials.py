@@ -1,7 +1,7 @@
 """Generates the target's answer to each prompt once, and counts the rounds that each drafter would need for it.
 
-Speculative decoding gives the target's own text whatever is drafted. At a temperature, vLLM drafts greedily and accepts
-a token exactly when the target's sample equals it. So no cache is ever rolled back here, and hybrid targets work too.
+Speculative decoding gives the target's own text whatever is drafted. A greedy draft is accepted exactly when the text
+equals it, and `drafter.rejection` decides for a sampled one. So no cache is rolled back, and hybrid targets work too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from draftline.drafter.acceptance import visit_chain
+from draftline.drafter.pack import Example
+from draftline.drafter.rejection import thresholds
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import RunFailed
 from draftline.evaluation.proposer import Proposer
@@ -19,7 +21,9 @@ from draftline.evaluation.tree_decoding import decode_with_trees
 from draftline.system import machine
 from draftline.target.config import Target
 from draftline.target.model import TargetModel
+from draftline.target.serving import ServingSettings
 from draftline.target.shared import load_shared
+from draftline.target.taps import served_layers
 
 _TOKENS_AT_ONCE = 32768
 
@@ -50,6 +54,7 @@ def run_trials(
     target: Target,
     prompts: Sequence[tuple[str, list[int]]],  # each with its source
     options: Options,
+    serving: ServingSettings,
     on_progress: Callable[[int], None],
 ) -> list[Trial]:
     cuda = torch.cuda.is_available()
@@ -62,18 +67,22 @@ def run_trials(
     shared = load_shared(target, device, dtype)
     proposers = [Proposer(name, spec, shared) for name, spec in drafters.items()]
     model = TargetModel(target, device, dtype)
-    layers = sorted({tap for spec in drafters.values() for tap in spec.taps})
+    layers = served_layers((tap for spec in drafters.values() for tap in spec.taps), target.layers)
     torch.manual_seed(options.seed)
 
     def attempts(prompt: list[int], response: list[int]) -> Iterator[Attempt]:
-        states = model.states([prompt + response], layers)[0]
+        ids = prompt + response
+        states, bounds = model.states([ids], layers)[0], None
         anchors, nodes = len(prompt) + np.arange(max(1, len(response) - 1)), options.tree_nodes
+        if serving.draft_temperature and len(response) > 1:
+            example = Example(np.array(ids), np.arange(len(ids)) >= len(prompt), states, anchors)
+            bounds = thresholds(example, shared, serving.sampling)
         for proposer in proposers:
             taps = states[:, [layers.index(tap) for tap in proposer.spec.taps]]
-            candidates, chain = proposer.draft(prompt + response, taps, anchors, nodes or 1)
+            candidates, chain = proposer.draft(ids, taps, anchors, nodes or 1, bounds, serving.draft_temperature)
             tree, is_exact = None, None
             if nodes and options.decode:
-                text, tree = decode_with_trees(model, proposer, prompt, options.max_new_tokens, nodes)
+                text, tree = decode_with_trees(model, proposer, prompt, options.max_new_tokens, nodes, serving.sampling)
                 is_exact = text == response
             elif nodes:
                 tree = tree_rounds(response, candidates, nodes)
@@ -83,7 +92,7 @@ def run_trials(
     try:
         for group in _batches(prompts, options.max_new_tokens, 128 if cuda else 32):
             sources, batch = zip(*group, strict=True)
-            responses = model.generate(batch, [options.max_new_tokens] * len(batch), options.sampling)
+            responses = model.generate(batch, [options.max_new_tokens] * len(batch), serving.sampling)
             for source, prompt, response in zip(sources, batch, responses, strict=True):
                 trials.append(Trial(source, len(response) - 1, tuple(attempts(prompt, response)), len(prompt)))
             on_progress(len(trials))

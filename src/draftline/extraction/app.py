@@ -20,8 +20,6 @@ from draftline.jobs.job import Job
 from draftline.system import node
 from draftline.target.serving import Sampling
 
-_LOWEST_TEMPERATURE = 1e-5  # As in vLLM, anything lower means greedy decoding.
-
 
 class CompletionRequest(BaseModel, allow_inf_nan=False):
     prompt: Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1)]
@@ -29,6 +27,10 @@ class CompletionRequest(BaseModel, allow_inf_nan=False):
     temperature: Annotated[float, Field(ge=0)] = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     top_k: int = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
     stream: Literal[False] = False
 
 
@@ -68,8 +70,7 @@ def create_app(engine: Engine) -> FastAPI:
             raise HTTPException(400, f"Token {max(prompt)} is outside the vocabulary of {target.vocab_size}.")
         if engine.waiting >= (limit := engine.job.server.max_queue):
             raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
-        temperature = request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0
-        sampling = Sampling(temperature, request.top_p, request.top_k)
+        sampling = Sampling(**request.model_dump(include={*Sampling._fields})).at(request.temperature)
         try:
             completion = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens, sampling))
         except Exception as error:

@@ -86,10 +86,14 @@ class Client:
         return path
 
     def generate(
-        self, prompt: Sequence[int], limit: int, sampling: Sampling, **more: Any
+        self, prompt: Sequence[int], limit: int, sampling: Sampling | None, **more: Any
     ) -> tuple[list[int], str | None]:
-        """Returns the generated tokens, and the path of the hidden states if the server has written those too."""
-        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling._asdict() | more
+        """Returns the generated tokens, and the path of the hidden states if the server has written those too.
+
+        With no `sampling`, the server uses its own defaults.
+        """
+        parameters = sampling._asdict() if sampling else {}
+        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | parameters | more
         reply = self._call("POST", "/v1/completions", body, timeout_factor=6)
         return reply["choices"][0]["token_ids"], _states_path(reply)
 

@@ -7,6 +7,7 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -24,6 +25,7 @@ from draftline.runs.settings import DrafterSettings
 from draftline.system import machine, node
 from draftline.target.config import Target, default_mask_token
 from draftline.target.files import read_json
+from draftline.target.serving import model_sampling
 from draftline.target.taps import default_taps
 
 DEFAULT_PORT = 8000
@@ -42,6 +44,7 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
     values.choose("target.layers", default_taps(target.layers))
     spec = _choose_drafter(values, target)
     _choose_data(values, target)
+    _choose_sampling(values, target, cuda)
     _choose_server(values, config, target, cuda)
     _choose_handoff(values, config, target, cuda)
     _choose_step(values, spec, placement, cuda)
@@ -84,7 +87,23 @@ def _choose_data(values: Choices, target: Target) -> None:
     values.choose("data.replay_share", _REPLAY_SHARE if values.choose("data.replay_files", ()) else 0.0)
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     values.choose("data.cache_dir", node.place(caches / "draftline").resolve())
-    values.choose("bench.temperature", values["data.temperature"] or 0)
+
+
+def default_sampling(target: Target, cuda: bool) -> dict[str, Any]:
+    """Returns what vLLM uses for a plain request, by the keys of `data`. Its CPU build can only speculate greedily."""
+    own = model_sampling(target.locator)
+    temperature = own.temperature if cuda else 0.0
+    return {"temperature": temperature, "top_p": own.top_p, "top_k": own.top_k, "extra_sampling": own.extra}
+
+
+def _choose_sampling(values: Choices, target: Target, cuda: bool) -> None:
+    for key, value in default_sampling(target, cuda).items():
+        values.choose(f"data.{key}", value)
+    temperature = values["data.temperature"] or 0
+    # At a temperature, a drafter that has learnt the whole distribution and samples from it is accepted most often.
+    values.choose("train.loss", "kl" if temperature else "ce")
+    values.choose("data.draft_sample_method", "probabilistic" if temperature and cuda else "greedy")
+    values.choose("bench.temperature", temperature if cuda else 0)
 
 
 def regenerates(config: Config) -> bool:

@@ -32,6 +32,7 @@ from draftline.runs.folder import RunFolder
 from draftline.runs.status import StageProgress
 from draftline.system import node
 from draftline.system.storage import make_folder
+from draftline.target.serving import Sampling, model_sampling
 
 _API_CONCURRENCY = 128
 
@@ -185,10 +186,11 @@ def regenerate(config: Config, options: Options) -> None:
 
 def _chat_generator(context: StageContext, url: str, model: str | None) -> ChatGenerator:
     job, serving = context.job, context.job.serving
-    temperature, top_p, top_k = serving.sampling
-    kwargs = serving.template_arguments
-    # An API may refuse a key that it does not know, so these are sent only when they are set.
-    optional = {"top_p": top_p < 1 and top_p, "top_k": top_k > 0 and top_k, "chat_template_kwargs": kwargs}
-    settings: dict[str, Any] = {"temperature": temperature, "max_tokens": job.data.max_new_tokens}
-    settings |= {key: value for key, value in optional.items() if value}
+    sampling, own = serving.sampling, model_sampling(job.target.locator).at(serving.sampling.temperature)
+    settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": job.data.max_new_tokens}
+    # An API may refuse a key that it does not know. So a key is left out if neither we nor the target's files set it.
+    for key, value, default, neutral in zip(Sampling._fields, sampling, own, Sampling(), strict=True):
+        settings |= {} if value == default == neutral else {key: value}
+    if serving.template_arguments:
+        settings["chat_template_kwargs"] = serving.template_arguments
     return ChatGenerator(url, model or job.target.name, settings, 6 * job.handoff.timeout_seconds)

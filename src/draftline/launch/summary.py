@@ -43,5 +43,5 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
 
 
 def serve_command(job: Job) -> list[str]:
-    arm = Arm("dflash", job.spec.speculative_tokens, str(job.folder.trained_drafter() or job.folder.drafter))
+    arm = Arm.as_scored(job, job.spec.speculative_tokens, str(job.folder.trained_drafter() or job.folder.drafter))
     return ["vllm", "serve", *serve_line(job, arm, job.spec)]

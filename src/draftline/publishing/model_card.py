@@ -104,7 +104,7 @@ def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: 
 
 
 def _commands(job: Job, model: str, repository: str | None, measured: Arm | None) -> list[str]:
-    arm = replace(measured or Arm("dflash", job.spec.speculative_tokens), drafter=repository or _PLACEHOLDER)
+    arm = replace(measured or Arm.as_scored(job, job.spec.speculative_tokens), drafter=repository or _PLACEHOLDER)
     commands, template = [], None
     if job.serving.chat_template_file:
         template = TEMPLATE_FILE if repository else f"{_PLACEHOLDER}/{TEMPLATE_FILE}"

@@ -17,6 +17,7 @@ from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration
 from draftline.system.locks import try_lock
 from draftline.system.storage import atomic, make_folder, remove_drafts, write_atomically
+from draftline.target.serving import Sampling
 
 FORMAT = 2
 
@@ -35,7 +36,7 @@ def generation_settings(job: Job, model: str | None = None) -> dict[str, Any]:
         "target.revision": serving.revision,
         "target.chat_template": serving.chat_template,
         "target.template_kwargs": serving.template_kwargs,
-    }
+    } | serving.sampling.extra
 
 
 def has_settings(path: Path, settings: dict[str, Any]) -> bool:
@@ -59,7 +60,7 @@ def _changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
         ) from error
     if is_later:
         raise BadInput(f"{path} is from a later version of draftline. Upgrade to continue it.")
-    return next((key for key, value in settings.items() if before.get(key) != value), None)
+    return next((key for key in (*settings, *Sampling._fields) if before.get(key) != settings.get(key)), None)
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def scored_alike(manifests: Sequence[Manifest]) -> bool:
 
     def conditions(manifest: Manifest) -> tuple[object, ...]:
         settings, data = manifest.settings, manifest.settings.data
-        scoring = settings.target.model, data.temperature
+        scoring = settings.target.model, data.temperature or 0, data.draft_sample_method, str(data.extra_sampling)
         if have_checksums:
             return manifest.validation_checksum, scoring
         # Without a checksum, the documents are known to be the same only if the same data was split in the same way.

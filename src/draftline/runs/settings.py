@@ -17,7 +17,7 @@ from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
 from draftline.target.config import Target
-from draftline.target.serving import ServingSettings
+from draftline.target.serving import SampleMethod, ServingSettings
 
 
 def _shortest_form(source: Source) -> Any:
@@ -98,6 +98,8 @@ class DataSettings(Section, frozen=True):
     temperature: float | None  # greedy, while a server keeps its own sampling
     top_p: float
     top_k: int
+    extra_sampling: dict[str, float]  # the target's own min_p and penalties
+    draft_sample_method: SampleMethod
     regenerate: bool
     max_new_tokens: int
     validation_share: float
@@ -251,4 +253,6 @@ class Settings(Section, frozen=True):
             temperature=data.temperature,
             top_p=data.top_p,
             top_k=data.top_k,
+            extra_sampling=data.extra_sampling,
+            draft_sample_method=data.draft_sample_method,
         )

@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import BaseModel
 
-SampleMethod = Literal["greedy", "probabilistic"]  # the values of vLLM's `draft_sample_method`
+from draftline.target.serving import SampleMethod
+
 Schedule = tuple[tuple[int, int, int], ...]  # vLLM's `num_speculative_tokens_per_batch_size`: from, to, tokens
 Speedups = dict[tuple[SampleMethod, int, int], float]  # by sample method, speculative tokens and concurrency
 

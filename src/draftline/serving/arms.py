@@ -14,10 +14,10 @@ from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import drafter_in, read_spec
 from draftline.runs.folder import RunFolder
-from draftline.serving.advice import SampleMethod
 from draftline.serving.line import Arm, serve_line
 from draftline.system import node
 from draftline.target.files import read_weights
+from draftline.target.serving import SampleMethod
 
 GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
 

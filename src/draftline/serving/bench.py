@@ -30,7 +30,6 @@ from draftline.system.printable import printable
 from draftline.target.serving import Sampling
 
 _NOTICE_SECONDS = 120  # A first start can compile kernels for much longer than this.
-_OWN_SAMPLING = "--generation-config=vllm"  # A checkpoint's own penalties would change the text.
 _SEEN_WARNING = (
     " WARNING: The run's drafter was trained on these prompts, so its results are too good. Set bench.prompts."
 )
@@ -123,12 +122,12 @@ def choose_prompts(setup: Setup) -> list[list[int]]:
 def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iterator[Callable[..., Measurement]]:
     """Starts vLLM, and yields a function that waits until it is ready and then measures it at a concurrency.
 
-    That function can also be given a part of the prompts, and other settings.
+    That function can also be given a part of the prompts, other settings, and another sampling or None.
     """
     setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
     job, client = setup.job, Client(setup.job.server_urls[0], setup.job.handoff.timeout_seconds)
     length = min(setup.job.target.max_positions, (max(map(len, prompts)) + job.bench.max_new_tokens) // 256 * 256 + 512)
-    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(job.bench.concurrency)}", _OWN_SAMPLING)
+    flags = (f"--max-model-len={length}", f"--max-num-seqs={max(job.bench.concurrency)}")
     server = start_vllm(setup.arguments(arm, *flags), setup.environment(), log)
     deadline = time.monotonic() + job.server.startup_seconds
 
@@ -147,9 +146,16 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
                 last_notice = now
             time.sleep(0.2)
 
-    def measure_at(concurrency: int, part: list[list[int]] = prompts, bench: BenchSettings = job.bench) -> Measurement:
+    own_sampling = job.serving.sampling_at(job.bench.temperature)
+
+    def measure_at(
+        concurrency: int,
+        part: list[list[int]] = prompts,
+        bench: BenchSettings = job.bench,
+        sampling: Sampling | None = own_sampling,
+    ) -> Measurement:
         await_ready()
-        return measure(client, part, concurrency, bench, check_alive, job.data.top_p, job.data.top_k)
+        return measure(client, part, concurrency, bench, check_alive, sampling)
 
     try:
         yield measure_at
@@ -172,7 +178,7 @@ def _row(arm: Arm, concurrency: int, measured: Measurement, baseline: Measuremen
 def _setting(setup: Setup, prompts: int) -> str:
     job, bench = setup.job, setup.job.bench
     hardware = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
-    sampling = Sampling(bench.temperature, job.data.top_p, job.data.top_k)
+    sampling = job.serving.sampling_at(bench.temperature)
     trained_on = {node.data_path(source.path) for source in job.data.files if source.path}
     is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
     return (

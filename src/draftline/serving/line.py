@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs.job import Job
-from draftline.serving.advice import Advice, SampleMethod, Schedule
+from draftline.serving.advice import Advice, Schedule
 from draftline.serving.parsers import parser_flags
-from draftline.target.serving import ServingSettings
+from draftline.target.serving import SampleMethod, ServingSettings
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Arm:
     drafter: str | None = None
     sample_method: SampleMethod = "greedy"
     schedule: Schedule = ()
+
+    @classmethod
+    def as_scored(cls, job: Job, tokens: int, drafter: str | None = None) -> Self:
+        """Drafts as the run's validation does. vLLM's CPU build can only draft greedily."""
+        samples = job.serving.draft_temperature and job.run.device == "cuda"
+        return cls("dflash", tokens, drafter, "probabilistic" if samples else "greedy")
 
     @classmethod
     def advised(cls, advice: Advice) -> Self:
@@ -69,7 +75,7 @@ def _as_trained(serving: ServingSettings, template: str | None) -> list[str]:
     if serving.template_arguments:
         flags += ["--default-chat-template-kwargs", json.dumps(serving.template_arguments)]
     if serving.temperature is not None:
-        flags += ["--override-generation-config", json.dumps(serving.sampling._asdict())]
+        flags += ["--override-generation-config", json.dumps(serving.sampling.stated)]
     return flags
 
 

@@ -32,13 +32,11 @@ def measure(
     concurrency: int,
     config: BenchSettings,
     tick: Callable[[], None],
-    top_p: float = 1,
-    top_k: int = 0,
+    sampling: Sampling | None,  # With None, the requests state none.
 ) -> Measurement:
     def ask(limit: int, index: int) -> tuple[list[int], float]:
         began = time.perf_counter()
         # The prompts are sent more than once. With a new salt, none of them is answered from the prefix cache.
-        sampling = Sampling(config.temperature or 0, top_p, top_k)
         tokens, _ = client.generate(prompts[index % len(prompts)], limit, sampling, cache_salt=uuid.uuid4().hex)
         return tokens, time.perf_counter() - began
 

@@ -44,7 +44,7 @@ def choose_arm(setup: Setup, drafter: str) -> Arm:
         print(advice.verdict() if advice.pays_up_to else f"WARNING: {advice.verdict()}", flush=True)
         if advice.pays_up_to and advice.tokens <= setup.drafters[drafter]:
             return Arm.advised(advice)
-    return Arm("dflash", speculative_tokens(setup, drafter), drafter)
+    return Arm.as_scored(setup.job, speculative_tokens(setup, drafter), drafter)
 
 
 def _reports(setup: Setup) -> Iterator[Report]:

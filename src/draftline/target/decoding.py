@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from draftline.target.sampler import choose, penalized
 from draftline.target.serving import Sampling
 
 ATTENTION = "draftline_sdpa"
@@ -35,6 +36,7 @@ def decode(
     tokens = pad_sequence(rows, batch_first=True, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     positions = (mask.cumsum(1) - 1).clamp(min=0)
+    history, prompt_width = tokens.where(mask.bool(), tokens[:, -1:]), tokens.shape[1]
     cache = DynamicCache(config=model.config)
     size = len(rows), tokens.shape[1] + max(limits)
     cache.layers = [_PreallocatedLayer(*size) if type(layer) is DynamicLayer else layer for layer in cache.layers]
@@ -48,12 +50,16 @@ def decode(
         if len(unfinished) <= 0.8 * len(batch):  # Dropping rows copies the cache, so several are dropped together.
             keep = torch.tensor([row for row, i in enumerate(batch) if i in unfinished], device=model.device)
             cache.reorder_cache(keep)
-            tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
+            tokens, mask, positions, history = tokens[keep], mask[keep], positions[keep], history[keep]
             batch = [i for i in batch if i in unfinished]
         logits = model(
             tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
-        ).logits
-        tokens = choose(logits[:, 0], sampling)
+        ).logits[:, 0]
+        if sampling.has_penalties:
+            is_output = torch.arange(history.shape[1], device=model.device) >= prompt_width
+            logits = penalized(logits, history, is_output.expand_as(history), sampling)
+        tokens = choose(logits, sampling)
+        history = torch.cat([history, tokens], 1)
         mask, positions = F.pad(mask, (0, 1), value=1), positions[:, -1:] + 1
         for i, token in zip(batch, tokens[:, 0].tolist(), strict=True):
             if i in unfinished:
@@ -75,20 +81,6 @@ def _prefill(model: Any, cache: DynamicCache, tokens: Tensor, mask: Tensor, posi
             position_ids=positions[:rows, start:end],
             past_key_values=cache,
         )
-
-
-def choose(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Samples [rows, 1] tokens from [rows, vocabulary] logits. As in vLLM, top-k is applied before top-p."""
-    temperature, top_p, top_k = sampling
-    if not temperature:
-        return logits.argmax(-1, keepdim=True)
-    logits = logits.float()
-    logits = (logits - logits.amax(-1, keepdim=True)) / temperature
-    if top_k > 0:
-        logits = TopKLogitsWarper(top_k)(None, logits)
-    if top_p < 1:
-        logits = TopPLogitsWarper(top_p)(None, logits)
-    return torch.multinomial(logits.softmax(-1), 1)
 
 
 class _PreallocatedLayer(DynamicLayer):

@@ -43,8 +43,8 @@ def compare(args: ComparisonArgs) -> None:
         for index in args.documents:
             ids, mask = corpus[index].input_ids, corpus[index].loss_mask
             states = fetch(pool, ids.tolist(), take_states).to(device)
-            example = Example(ids, mask, states, all_anchors(mask), is_sampled=bool(job.data.temperature))
-            start, best = (measure(step, packer, [example]) for step in steps)
+            example = Example(ids, mask, states, all_anchors(mask))
+            start, best = (measure(step, packer, [example], job.serving) for step in steps)
             job.folder.comparison.append(
                 step=args.step, document=index, tokens=start.tokens, start_rounds=start.rounds, best_rounds=best.rounds
             )

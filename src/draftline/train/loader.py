@@ -94,10 +94,9 @@ class BatchLoader:
         """Yields this worker's share of one of the plan's validation sets."""
         if not (tasks := self._available(self.plan.validation_tasks(name))) and name == MAIN:
             raise RunFailed("The server returned states for none of the held-out documents. See logs/faults.log.")
-        is_sampled = bool(self.plan.job.data.temperature)
         for task in self._share(tasks):
             example = self._read(task)
-            yield replace(example, states=self._dequantized(example.states), is_sampled=is_sampled, group=task.group)
+            yield replace(example, states=self._dequantized(example.states), group=task.group)
 
     def upload(self, pack: Pack) -> Pack:
         """Copies a pack to the device. It waits only for the copy, and not for what the device is computing."""

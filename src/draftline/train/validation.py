@@ -60,7 +60,8 @@ class Validation:
 
     def _measure(self, name: str) -> AcceptanceStats:
         with self.engine.group.together():
-            local_stats = measure(self.engine.step, self.loader.packer, self._documents(name))
+            serving = self.loader.plan.job.serving
+            local_stats = measure(self.engine.step, self.loader.packer, self._documents(name), serving)
         return sum(self.engine.group.collect(local_stats), AcceptanceStats())
 
     def _documents(self, name: str = MAIN) -> Iterator[Example]:

@@ -10,6 +10,8 @@ from draftline.drafter.model import Compiler, Drafted, Drafter, Layer
 from draftline.drafter.pack import Pack
 from draftline.drafter.spec import DrafterSpec
 
+_SCORED_SLOTS = 1024  # Scoring is not compiled, so it stores the head's rows for the candidates of so many slots.
+
 
 class DFlash2Drafter(Drafter):
     options: DFlash2
@@ -37,6 +39,13 @@ class DFlash2Drafter(Drafter):
             scores = self.candidate_selector(slot, drafted.head, choices, chain[-1])
             chain.append(choices.gather(1, scores.argmax(1, keepdim=True))[:, 0])
         return torch.stack(chain[1:], 1).flatten()
+
+    def log_q(self, pack: Pack, drafted: Drafted, rows: Tensor, temperature: float) -> Tensor:
+        """vLLM samples among the candidates, by the selector's scores."""
+        by_slot = (x.split(_SCORED_SLOTS) for x in (drafted.hidden, drafted.candidates, pack.previous))
+        scores = torch.cat([self.candidate_selector(h, drafted.head, c, p) for h, c, p in zip(*by_slot, strict=True)])
+        log_q = (scores / temperature).log_softmax(-1)
+        return log_q.masked_fill(drafted.candidates != rows[:, None], -torch.inf).amax(-1)
 
 
 class ConvolvedLayer(Layer):
