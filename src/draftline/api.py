@@ -202,8 +202,9 @@ def _write_prompts(prompts: Prompts, folder: Path) -> Path:
     if not lines:
         raise BadInput("prompts is empty.")
     text = "".join(lines)
-    make_folder(folder, "run.dir")
-    write_atomically(path := folder / f"prompts-{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl", text)
+    make_folder(folder, "run.dir", private=True)
+    path = folder / f"prompts-{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl"
+    write_atomically(path, text, private=True)
     return path
 
 

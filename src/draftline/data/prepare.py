@@ -27,6 +27,7 @@ from draftline.jobs.job import Job
 from draftline.runs.checkpoints import Manifest
 from draftline.system import machine
 from draftline.system.printable import printable
+from draftline.system.private import PRIVATE_FOLDER, make_private, open_private
 from draftline.system.storage import atomic, make_folder, remove_drafts
 from draftline.target.serving import Sampling
 
@@ -59,6 +60,7 @@ def prepare_corpus(
     renderer_for.cache_clear()  # a folder's tokenizer can change under the same name
     sources = [locate(source, data.cache_dir, code_page) for source in data.files]
     folder = _cache_folder(job, _cache_key(job, sources, settings))
+    make_private(folder, *data.cache_dir.glob("regenerated/*.jsonl"), *data.cache_dir.glob(".*.rejects.jsonl"))
     with FileLock(
         data.cache_dir / f".{folder.name}.lock"
     ):  # A second run on the same data waits for this one's result.
@@ -102,8 +104,9 @@ def _write(
 ) -> Report:
     remove_drafts(folder)
     # This file is outside the draft at first, so that it can be read after too many bad rows have stopped the work.
-    with atomic(folder) as draft, folder.with_name(f".{folder.name}.rejects.jsonl").open("w", buffering=1) as rejects:
-        draft.mkdir()
+    early_rejects = folder.with_name(f".{folder.name}.rejects.jsonl")
+    with atomic(folder) as draft, open_private(early_rejects, "w", buffering=1) as rejects:
+        draft.mkdir(PRIVATE_FOLDER)
         work = _Preparation(job, selection, rejects)
         write_corpus(draft / "documents.arrow", work.documents(batches, on_progress))
         report = work.report

@@ -18,7 +18,9 @@ from draftline.jobs import preflight
 from draftline.runs.settings import DataSettings
 from draftline.system.node import data_path
 from draftline.system.printable import printable
+from draftline.system.private import make_private
 from draftline.system.storage import make_folder, write_atomically
+from draftline.system.visibility import public_among
 
 # These files lie beside the data in a folder.
 _BESIDE = re.compile(
@@ -110,20 +112,30 @@ def _in_folder(folder: Path) -> list[Path]:
 def _download(source: Source, cache_dir: Path) -> list[Path]:
     """The first download stays in use, because a resumed run needs the same rows, whatever the Hub has by then."""
     if files := _downloaded(source, cache_dir):
+        make_private(*files)
         return files
     preflight.require("train", "datasets")
     import datasets
 
     datasets.disable_progress_bars()
+    make_folder(folder := _memo(source, cache_dir).with_suffix(""), "data.cache_dir", private=True)
     try:
-        loaded = datasets.load_dataset(source.hub, source.config, split=source.split, cache_dir=str(cache_dir / "hub"))
+        loaded = datasets.load_dataset(source.hub, source.config, split=source.split, cache_dir=str(folder))
     except Exception as error:  # of many kinds, from the network, the Hub and the readers
         raise BadInput(
             f"Can't load {source.name} from the Hub: {error} If it is gated, accept its terms and set HF_TOKEN."
         ) from error
-    make_folder(cache_dir / "hub", "data.cache_dir")
+    make_private(folder, *_raw_download_unless_public(str(source.hub)))
     write_atomically(_memo(source, cache_dir), json.dumps([file["filename"] for file in loaded.cache_files]))
     return _downloaded(source, cache_dir)
+
+
+def _raw_download_unless_public(name: str) -> list[Path]:
+    """`datasets` keeps the Hub's own files in Hugging Face's cache, where other users may share the public ones."""
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+    return [folder] if folder.is_dir() and not public_among([("dataset", name)]) else []
 
 
 def _downloaded(source: Source, cache_dir: Path) -> list[Path]:

@@ -9,11 +9,12 @@ from tokenize import TokenError
 import numpy as np
 
 from draftline.runs.folder import RunFolder
+from draftline.system.private import open_private
 from draftline.system.storage import atomic
 
 
 def record_trained_prompts(folder: RunFolder, groups: np.ndarray) -> None:
-    with atomic(folder.trained_prompts) as draft, draft.open("wb") as file:
+    with atomic(folder.trained_prompts) as draft, open_private(draft, "wb") as file:
         np.save(file, groups)
 
 
@@ -23,6 +24,8 @@ def trained_prompts(drafter: str) -> np.ndarray:
     if folder and folder.trained_prompts.is_file():
         try:
             return np.load(folder.trained_prompts)
+        except PermissionError:
+            print(f"WARNING: {folder.path} is another user's, so that run's prompts are not known.", file=sys.stderr)
         except (ValueError, EOFError, SyntaxError, TokenError):  # numpy parses the file's header as Python.
             print(
                 f"WARNING: {folder.trained_prompts} is damaged, so that run's prompts are not known.", file=sys.stderr

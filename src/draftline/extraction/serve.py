@@ -32,7 +32,7 @@ def serve_job(job: Job, gpus: tuple[str, ...]) -> None:
     preflight.check_server_size(job.server.replicas, job.server.tensor_parallel, gpus)
     preflight.check_engine(job)
     preflight.check_port(job)
-    make_folder(job.handoff.dir, "handoff.dir")
+    make_folder(job.handoff.dir, "handoff.dir", private=True)
     if not node.api_key() and not machine.is_loopback(host := job.server.host) and not node.volume():
         print(f"Anyone who can reach {host} can use this server. Export VLLM_API_KEY on both sides to stop that.")
     if job.server.replicas > 1:

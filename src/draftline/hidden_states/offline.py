@@ -20,6 +20,7 @@ from draftline.config.load import as_argument
 from draftline.errors import BadInput, RetryableError
 from draftline.hidden_states.files import read_unchecked, write_states
 from draftline.jobs.job import Job
+from draftline.system.private import open_private
 from draftline.target.serving import Sampling
 from draftline.target.shared import weights_digest
 
@@ -105,6 +106,7 @@ class OfflineStore:
         if token_ids[: len(input_ids)].tolist() != list(input_ids):
             raise RetryableError(f"{stored} holds the states of other tokens than those in its row.")
         if len(token_ids) == len(input_ids) and states.dtype == getattr(torch, dtype):
+            open_private(copy, "x").close()
             shutil.copyfile(stored, copy)
         else:
             write_states(copy, list(input_ids), states[: len(input_ids)].to(getattr(torch, dtype)))

@@ -77,7 +77,7 @@ class Volume:
 
     def announce_failure(self, cause: str) -> None:
         try:
-            write_atomically(self.folder / _FAILURE, cause)
+            write_atomically(self.folder / _FAILURE, cause, private=True)
         except OSError:
             (self.folder / _FAILURE).touch()  # An empty file can be created even on a full volume.
 

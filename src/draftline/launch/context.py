@@ -101,7 +101,7 @@ def open_context(job: Job, source: StateSource, **progress: Any) -> Iterator[Sta
     """
     folder, handoff = job.folder, job.handoff
     volume = Volume(handoff.dir, handoff.timeout_seconds)
-    with folder.owned(), locked_folder(handoff.dir, "handoff.dir"), Display(job) as display:
+    with folder.owned(), locked_folder(handoff.dir, "handoff.dir", private=True), Display(job) as display:
         if source.is_child:
             preflight.check_port(job)
         folder.start(**progress)

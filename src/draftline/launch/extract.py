@@ -1,6 +1,7 @@
 """`draftline extract` writes every document's hidden states to `handoff.offline`."""
 
 import shutil
+import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from draftline.launch.prepare import prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.system import node
 from draftline.system.locks import locked_folder
+from draftline.system.private import PRIVATE_FOLDER, make_private, open_private
 from draftline.system.storage import atomic, write_atomically
 from draftline.system.threads import as_completed
 from draftline.target.shared import load_shared
@@ -41,7 +43,7 @@ def extract(config: Config) -> None:
     if config.target.layers and not is_local_start(config):  # A published drafter would decide only the layers.
         config = config.with_values({"drafter.init": None})
     with (
-        locked_folder(folder, "handoff.offline"),
+        locked_folder(folder, "handoff.offline", private=True),
         temporary_context(on_every_gpu(config), states=folder / ".incoming") as context,
     ):
         job, data = context.job, prepare_data(context, Regenerator(context, [context.source]))
@@ -58,7 +60,8 @@ def extract(config: Config) -> None:
         write_atomically(folder / "draftline.json", provenance.model_dump_json(indent=2))
         if not (folder / "token_freq.pt").exists():
             _save_documents(corpus, folder, job.target.vocab_size)
-        states_file(folder, 0).parent.mkdir(exist_ok=True)
+        states_file(folder, 0).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        make_private(states_file(folder, 0).parent, folder / "token_freq.pt", *folder.glob("data-*.arrow"))
         done = len(corpus) - len(missing)
         context.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
         if missing:
@@ -74,7 +77,6 @@ def _fetch_rows(context: StageContext, corpus: Corpus, rows: list[int], folder: 
     pool = StateProvider(job, probe, load_shared(job.target, cpu, torch.float32), context.report).open_pool()
 
     def store(row: int, path: Path) -> None:
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
         shutil.move(path, states_file(folder, row))  # If this has to copy and is interrupted, the size shows that.
 
     def fetch_row(row: int) -> None:
@@ -108,10 +110,14 @@ def _save_documents(corpus: Corpus, folder: Path, vocab_size: int) -> None:
     datasets.disable_progress_bars()
     columns = {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.int8()), "seq_len": pa.int32()}
     table = corpus.table.select(list(columns)).cast(pa.schema(columns))
-    datasets.Dataset(table, fingerprint=corpus.folder.name).with_format("torch").save_to_disk(folder)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:  # Others can't enter it.
+        datasets.Dataset(table, fingerprint=corpus.folder.name).with_format("torch").save_to_disk(scratch)
+        make_private(Path(scratch))
+        for saved in list(Path(scratch).iterdir()):
+            saved.replace(folder / saved.name)
     counts = corpus.supervised_counts(np.arange(len(corpus)), vocab_size)
-    with atomic(folder / "token_freq.pt") as draft:
-        torch.save({int(token): int(counts[token]) for token in np.flatnonzero(counts)}, draft)
+    with atomic(folder / "token_freq.pt") as draft, open_private(draft, "wb") as file:
+        torch.save({int(token): int(counts[token]) for token in np.flatnonzero(counts)}, file)
 
 
 def _size(path: Path) -> int:

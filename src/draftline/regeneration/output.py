@@ -16,6 +16,7 @@ from draftline.jobs.job import Job
 from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration
 from draftline.system.locks import try_lock
+from draftline.system.private import open_private
 from draftline.system.storage import atomic, make_folder, remove_drafts, write_atomically
 from draftline.target.serving import Sampling
 
@@ -77,13 +78,15 @@ class Output:
         if has_rows and (changed := _changed_setting(path, settings)):
             raise BadInput(f"{path} was begun with another value of {changed}. Undo that, or choose another --out.")
         with ExitStack() as stack:
-            rejects = stack.enter_context(_sidecar(path, "rejects").open("a+", 1, "utf-8", errors="replace"))
+            rejects = stack.enter_context(
+                open_private(_sidecar(path, "rejects"), "a+", buffering=1, encoding="utf-8", errors="replace")
+            )
             if not try_lock(rejects.fileno(), fcntl.LOCK_EX):
                 raise BadInput(f"Another process is writing {path}.")
             if not has_rows:
                 _sidecar(path, "unused").unlink(missing_ok=True)
                 rejects.truncate(0)
-            write_atomically(_sidecar(path, "settings"), json.dumps({"format": FORMAT} | settings))
+            write_atomically(_sidecar(path, "settings"), json.dumps({"format": FORMAT} | settings), private=True)
             rows, unused = (stack.enter_context(RowStore.open(file)) for file in (path, _sidecar(path, "unused")))
             _remember_refusals(rows, rejects)
             yield cls(path, rows, unused)
@@ -140,7 +143,7 @@ def _whole_lines(rejects: IO[str]) -> list[dict[str, Any]]:
 
 def _rewrite(path: Path, lines: list[tuple[RowStore, int]]) -> None:
     remove_drafts(path)
-    with atomic(path) as draft, draft.open("wb") as file:
+    with atomic(path) as draft, open_private(draft, "wb") as file:
         file.writelines(store.line_at(offset) for store, offset in lines)
 
 

@@ -17,6 +17,7 @@ from pydantic_core import from_json
 from draftline import migrations
 from draftline.data.conversation import BadRow, Conversation
 from draftline.data.generated import RECORD, has_damaged_tokens
+from draftline.system.private import open_private
 
 
 class RowStore:
@@ -33,7 +34,7 @@ class RowStore:
     @classmethod
     @contextmanager
     def open(cls, path: Path, needs_tokens: bool = False) -> Iterator["RowStore"]:
-        with path.open("a+b") as file:
+        with open_private(path, "a+b") as file:
             yield cls(file, needs_tokens)
 
     def find(self, key: str, conversation: Conversation) -> bool:

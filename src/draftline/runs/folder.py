@@ -18,6 +18,7 @@ from draftline.runs.metrics import MetricsFile
 from draftline.runs.status import State, Status, StatusFile, failed
 from draftline.system import node
 from draftline.system.locks import PROBE_SECONDS, in_use, is_locked, locked_file, locked_folder
+from draftline.system.private import open_private
 from draftline.system.storage import write_atomically
 from draftline.target.files import read_json
 
@@ -255,7 +256,7 @@ class RunFolder:
     def append_to_log(self, name: str, text: str) -> bool:
         """Returns whether the line was written. A log that can't be written must not end the run."""
         try:
-            with self.log(name).open("a", encoding="utf-8") as log:
+            with open_private(self.log(name), "a", encoding="utf-8") as log:
                 log.write(text + "\n")
         except OSError:
             return False

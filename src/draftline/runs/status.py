@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import time
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,11 +13,13 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from draftline import migrations
-from draftline.errors import BadInput, DraftlineError
+from draftline.errors import BadInput, DraftlineError, RunFailed
+from draftline.system.private import make_private
 from draftline.system.storage import DISK_FULL, flush, write_atomically
 
 STOP_GRACE_SECONDS = 600  # A run that is asked to stop has this long to save its checkpoint.
 _SPARE_BYTES = 2**15
+_CAUSE_IS_PRIVATE = "The run has failed. Only its owner can read the cause, which may quote the data."
 
 
 class State(StrEnum):
@@ -138,13 +141,16 @@ class ProgressMeter:
 
 
 class StatusFile:
-    """Gives access to status.json, which both the launcher and the workers write."""
+    """Gives access to status.json, which both the launcher and the workers write.
+
+    An error may quote a row or a log. So the status of a failed run is private, and other users read a copy without it.
+    """
 
     # If the file is damaged while the run is live, its next writer goes on from what that process wrote last.
     _last_written: ClassVar[dict[Path, Status]] = {}
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._public_copy = path, path.with_name(".status.public.json")
 
     def read(self) -> Status:
         """Returns a blank status if the file is missing or damaged, because training can go on without it."""
@@ -162,6 +168,10 @@ class StatusFile:
                     f"{self.path} is damaged, or is not draftline's. The checkpoints do not depend on it, and "
                     "starting the run again writes a new one."
                 ) from error
+            except PermissionError:
+                if not self._public_copy.exists():
+                    raise
+                return Status.model_validate_json(self._public_copy.read_bytes())
             except OSError as error:
                 if error.errno != errno.ESTALE or not self.path.parent.exists():
                     raise
@@ -169,6 +179,7 @@ class StatusFile:
 
     def reset(self, **progress: Any) -> None:
         self._write(Status(pid=os.getpid(), started=(now := time.time()), stage_started=now, **progress))
+        self._public_copy.unlink(missing_ok=True)
 
     def reserve_space(self) -> None:
         """Makes two spare files, so that a worker and then the launcher can record a failure even on a full disk."""
@@ -211,12 +222,19 @@ class StatusFile:
 
     def _write(self, status: Status) -> None:
         self._last_written[self.path] = status
-        text = status.model_copy(update={"updated": time.time()}).model_dump_json(indent=2) + "\n"
+        status = status.model_copy(update={"updated": time.time()})
+        text, private = status.model_dump_json(indent=2) + "\n", bool(status.error)
+        if private:
+            without_cause = failed(RunFailed(_CAUSE_IS_PRIVATE)) | {"exit_status": status.exit_status}
+            with suppress(OSError):  # On a full disk, only the owner learns of the failure.
+                write_atomically(self._public_copy, status.model_copy(update=without_cause).model_dump_json())
         try:
-            write_atomically(self.path, text, sync=status.state.is_final)  # A step must not wait for the disk.
+            write_atomically(self.path, text, status.state.is_final, private)  # A step must not wait for the disk.
         except OSError as error:
             if not (error.errno in DISK_FULL and status.state.is_final and (spares := self._spares())):
                 raise
+            if private:
+                make_private(spares[0])
             with spares[0].open("r+", encoding="utf-8") as file:  # Writing over a file takes no new space.
                 file.write(text)
                 file.truncate()

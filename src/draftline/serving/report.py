@@ -93,8 +93,9 @@ class Report(BaseModel):
         return "\n".join(lines) + "\n"
 
     def write(self, folder: Path) -> None:
-        write_atomically(folder / "bench.json", self.model_dump_json(indent=2) + "\n")
-        write_atomically(folder / "bench.md", self.table())
+        private = bool(self.failures)  # They quote vLLM's log, which may quote a prompt.
+        write_atomically(folder / "bench.json", self.model_dump_json(indent=2) + "\n", private=private)
+        write_atomically(folder / "bench.md", self.table(), private=private)
 
 
 def _concurrency(row: Row) -> int:

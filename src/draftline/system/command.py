@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from draftline.errors import DraftlineError, RunFailed
+from draftline.errors import BadInput, DraftlineError, RunFailed
 from draftline.system.known_failures import explain
 from draftline.system.printable import printable
 from draftline.system.stopping import stopping_on_request
@@ -41,6 +41,11 @@ def run_command(main: Callable[[], object]) -> None:
             main()
         except DraftlineError as error:
             _exit_with(error, error_file)
+        except PermissionError as error:
+            if not error.filename:
+                raise
+            advice = "Run this as its owner, or choose another path. A run's logs and cached data are private."
+            _exit_with(BadInput(f"User {os.getuid()} may not use {error.filename}. {advice}"), error_file)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise

@@ -13,6 +13,7 @@ from typing import Literal
 from filelock import FileLock
 
 from draftline.system.locks import is_locked
+from draftline.system.private import open_private
 from draftline.system.storage import make_folder
 
 PATIENCE_SECONDS = 60  # Compose starts both containers at the same time, so neither has to wait long.
@@ -24,8 +25,8 @@ class LivenessLock:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        make_folder(self.path.parent, "handoff.dir")
-        self.path.write_text("")  # This comes first, so that nobody reads a message from an earlier start.
+        make_folder(self.path.parent, "handoff.dir", private=True)
+        open_private(self.path, "w").close()  # This comes first, so that nobody reads a message from an earlier start.
         with FileLock(self.path, preserve_lock_file=True):
             yield
 
@@ -44,7 +45,8 @@ class LivenessLock:
 
     def write_message(self, text: str) -> None:
         """Leaves a message for the other container, with a zero byte at its end. An empty one needs no free space."""
-        self.path.write_text(text and text + "\0")
+        with open_private(self.path, "w") as file:
+            file.write(text and text + "\0")
 
     def read_message(self) -> str | None:
         """Returns the service's message, or None if it has not written a complete one."""

@@ -18,9 +18,9 @@ PROBE_SECONDS = 0.5  # Whoever takes a lock waits this long, because `is_locked`
 
 
 @contextmanager
-def locked_folder(folder: Path, key: str) -> Iterator[None]:
+def locked_folder(folder: Path, key: str, private: bool = False) -> Iterator[None]:
     """Locks a folder against other runs, and leaves no file in it."""
-    make_folder(folder, key)
+    make_folder(folder, key, private)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         if not try_lock(descriptor, fcntl.LOCK_EX, PROBE_SECONDS):

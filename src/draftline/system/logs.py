@@ -31,7 +31,8 @@ class LogFollower:
 
 
 def tail(log: Path, most_bytes: int) -> list[str]:
-    with suppress(FileNotFoundError), log.open("rb") as file:
+    """Returns nothing for another user's log, which is private."""
+    with suppress(FileNotFoundError, PermissionError), log.open("rb") as file:
         start = file.seek(max(0, log.stat().st_size - most_bytes))
         lines = _plain_lines(file.read())
         return lines[1:] if start and len(lines) > 1 else lines

@@ -16,6 +16,7 @@ import psutil
 from draftline.errors import DraftlineError, Killed, RunFailed
 from draftline.system.command import ErrorFile
 from draftline.system.logs import RESTART_MARK, error_excerpt
+from draftline.system.private import open_private
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
@@ -27,7 +28,7 @@ class Child:
     def __init__(self, name: str, module: Sequence[str], env: Mapping[str, str], log: Path | None = None) -> None:
         self.name, self.log, self._error_file = name, log, ErrorFile()
         with ExitStack() as stack:
-            output = stack.enter_context(log.open("ab")) if log else None
+            output = stack.enter_context(open_private(log, "ab")) if log else None
             if output and output.tell():
                 output.write(f"\n{RESTART_MARK}\n".encode())
                 output.flush()

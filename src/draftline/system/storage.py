@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from draftline.errors import BadInput
+from draftline.system.private import PRIVATE_FOLDER, open_private
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -29,9 +30,9 @@ def atomic(path: Path, sync: bool = True) -> Iterator[Path]:
         _remove(draft)
 
 
-def write_atomically(path: Path, text: str, sync: bool = True) -> None:
-    with atomic(path, sync) as draft:
-        draft.write_text(text, encoding="utf-8")
+def write_atomically(path: Path, text: str, sync: bool = True, private: bool = False) -> None:
+    with atomic(path, sync) as draft, (open_private if private else open)(draft, "w", encoding="utf-8") as file:
+        file.write(text)
 
 
 def remove_drafts(path: Path) -> None:
@@ -97,9 +98,10 @@ def full_disk_error(folder: Path) -> OSError | None:
     return None
 
 
-def make_folder(folder: Path, key: str) -> None:
+def make_folder(folder: Path, key: str, private: bool = False) -> None:
+    """A folder that exists keeps its mode, because the user may have named one that serves other purposes too."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(PRIVATE_FOLDER if private else 0o777, parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"Can't make {folder}: {error.strerror}. Choose another {key}.") from error
     if not os.access(folder, os.W_OK):

@@ -38,7 +38,7 @@ from draftline.train.zero import ZeroEngine, join_workers
 def work(args: WorkerArgs) -> None:
     folder = args.job.folder
     folder.enter_as_worker()
-    faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{args.rank}"), os.O_WRONLY | os.O_CREAT, 0o666))
+    faulthandler.register(STACKS_SIGNAL, os.open(folder.log(f"stacks-{args.rank}"), os.O_WRONLY | os.O_CREAT, 0o600))
     end_after_parent(STOP_GRACE_SECONDS)  # The watchdog ends with the parent, so it can't stop this process.
     loop = assemble(args)
     for number in (signal.SIGINT, signal.SIGTERM):  # Until now there was nothing to save, so they ended the process.
