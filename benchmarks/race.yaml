@@ -7,6 +7,7 @@ drafter:
   block_size: 16
 data:
   files: [gsm8k_train.jsonl]
+  temperature: 0
   max_tokens: 640
   max_new_tokens: 256
   validation_tokens: 131072
