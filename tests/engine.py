@@ -88,7 +88,7 @@ def _import_base(root, env):
 
 def copy_project(destination):
     """Copies what a fresh clone holds, with any changes that are not yet committed."""
-    left_out = shutil.ignore_patterns(".git", ".venv", ".env", ".draftline", ".*_cache", "__pycache__")
+    left_out = shutil.ignore_patterns(".git", ".venv", ".env", ".draftline", ".*_cache", ".hypothesis", "__pycache__")
     root = Path(__file__).parents[1]
     return shutil.copytree(
         root,
