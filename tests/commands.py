@@ -75,6 +75,7 @@ def save_manifest(job, step=1, **fields):
     """Gives the job a checkpoint, whose parts are those that its folder has already."""
     (path := job.folder.checkpoint(step)).mkdir(parents=True, exist_ok=True)
     fields = {"data_fingerprint": "", "checksums": {part.name: checksum(part) for part in path.iterdir()}} | fields
+    fields.setdefault("target_weights", job.target.weights)
     (manifest := Manifest(step=step, settings=job.settings.flat(), chosen=job.chosen, **fields)).write(path)
     return manifest
 

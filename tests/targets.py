@@ -1,6 +1,7 @@
 """Random-weight targets in the true layouts, with a tokenizer of their own, so that tests need no network."""
 
 import json
+import os
 import shutil
 from copy import deepcopy
 from functools import cache
@@ -203,3 +204,14 @@ def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if changes.get(k, 0) is not None}))
     return folder
+
+
+def merge_lora(folder):
+    """Changes one attention matrix in place, and keeps the file's size and time."""
+    path = folder / "model.safetensors"
+    before, weights = path.stat(), {name: weight.clone() for name, weight in load_file(path).items()}
+    matrix = weights[max(name for name in weights if name.endswith("v_proj.weight"))]
+    matrix += 0.01 * torch.ones(len(matrix), 1) @ torch.ones(1, matrix.shape[1])
+    save_file(weights, path, {"format": "pt"})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size

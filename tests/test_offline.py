@@ -12,18 +12,25 @@ import saboteur
 from commands import (
     draftline,
     read_status,
+    small_config,
     small_job,
     started,
     wait_until,
     write_config,
+    write_rows,
 )
-from draftline.config import load_config
+from draftline import api
+from draftline.config import load_config, parse_config
 from draftline.data.prepare import prepare_corpus
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.offline import OfflineStore, Provenance, states_file
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
 from draftline.launch import extract as extracting
+from draftline.runs.folder import RunFolder
 from draftline.system.machine import free_port
+from targets import merge_lora
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +51,15 @@ def extracted(served):
     return folder
 
 
+def assert_is_no_verdict_on_serving(run, output):
+    verdict, status = json.loads((run / "verdict.json").read_text()), read_status(run)
+    assert (verdict["is_own_text"], status["is_own_text"], status["verdict"]) == (False, False, verdict["outcome"])
+    api.export(run, run / "out")
+    for text in (output, draftline("status", run).stdout, (run / "out/README.md").read_text()):
+        assert "a score on another model's text" in " ".join(text.split())
+        assert "Verdict" not in text
+
+
 def test_offline_and_online_training_give_the_same_weights(tmp_path, served, extracted):
     config, url = served
     # One of the two starts new interpreters, so the weights also cannot depend on the seed of Python's hashes.
@@ -53,7 +69,7 @@ def test_offline_and_online_training_give_the_same_weights(tmp_path, served, ext
     torch.testing.assert_close(off, on, rtol=0, atol=0)
     assert not (tmp_path / "off/logs/server.log").exists()
     assert read_status(tmp_path / "off")["agreement"] < 0.1  # the target's weights are random
-    assert "set data.regenerate=true" in output
+    assert_is_no_verdict_on_serving(tmp_path / "off", output)
     assert json.loads((tmp_path / "off/drafter/config.json").read_text())["draftline_thinking"] is False
     assert """--default-chat-template-kwargs '{"enable_thinking": false}'""" in output
 
@@ -146,3 +162,37 @@ def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(t
     )
     torch.testing.assert_close(got, expected, rtol=0.01, atol=1e-3)
     assert corpus[1].loss_mask.tolist() == offline.data[2]["loss_mask"].bool().tolist()
+
+
+def test_prompts_are_extracted_and_trained_on_by_default_even_without_the_cache(tmp_path, dense, served):
+    data = {"files": [str(write_rows(tmp_path / "in", [{"prompt": f"Count to {n}."} for n in range(12)]))]}
+    config = write_config(tmp_path, dense, data=data | {"max_new_tokens": 9}, handoff={"offline": f"{tmp_path}/off"})
+    config.write_text(config.read_text().replace("  regenerate: false\n", ""))
+    draftline("extract", config, f"server.urls={served[1]}")
+    shutil.rmtree(tmp_path / "cache")
+    assert (
+        "not regenerated with this job's settings" in draftline("run", config, "data.max_new_tokens=8", status=2).stderr
+    )
+    assert "Verdict: " in draftline("run", config).stdout
+    run = RunFolder(tmp_path / "run")
+    assert run.latest_checkpoint().data_fingerprint == Provenance.read(tmp_path / "off").data_fingerprint
+    assert (read_status(run.path)["is_own_text"], run.log("server").exists()) == (True, False)
+    for offline in ("null", tmp_path / "off"):  # Its documents are known as the target's own, so no server is asked.
+        said = draftline("prepare", config, f"data.files=[{tmp_path}/off]", f"handoff.offline={offline}").stdout
+        assert "Regenerated at" not in said
+    assert len(list(tmp_path.glob("cache/regenerated/*.jsonl"))) == 1
+
+
+def test_states_of_the_data_s_own_responses_are_used_by_default(tmp_path, dense, extracted):
+    values = small_config(tmp_path, dense, handoff={"offline": extracted})
+    del values["data"]["regenerate"]
+    assert not resolve(parse_config(values), Placement((), ())).data.regenerate
+
+
+def test_extraction_is_refused_after_a_lora_was_merged(tmp_path, dense):
+    config = write_config(tmp_path, model := shutil.copytree(dense, tmp_path / "model"))
+    (folder := tmp_path / "off").mkdir()
+    (folder / "draftline.json").write_text(Provenance.of(small_job(tmp_path, model), "", False).model_dump_json())
+    merge_lora(model)
+    with pytest.raises(BadInput, match="whose weights have changed since"):
+        extracting.extract(load_config(config, [f"handoff.offline={folder}"]))

@@ -2,7 +2,11 @@
 
 import json
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import repeat
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,8 +22,9 @@ from draftline.data.tokenising import Settings, tokenise
 from draftline.drafter.acceptance import agreement
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, RetryableError, RunFailed
 from draftline.extraction import vllm_engine
+from draftline.hidden_states.client import Client
 from draftline.hidden_states.sources import ChildServer, PairedServer
 from draftline.jobs import memory
 from draftline.launch import context
@@ -126,18 +131,21 @@ def test_a_cut_off_row_without_tokens_gets_no_ending(hybrid):
 
 @pytest.fixture
 def api(monkeypatch):
-    """Answers with the last turn in capitals. `faults` gives a prompt the statuses of its next answers."""
+    """Answers with the last turn in capitals. `faults` gives a prompt its next answers: statuses, or choices."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             text = body["messages"][-1]["content"]
-            status = next(server.faults.get(text, iter(())), 200)
+            fault = next(server.faults.get(text, iter(())), 200)
+            status, changes = (200, fault) if isinstance(fault, dict) else (fault, {})
             choice = {
                 "message": said(text.upper(), reasoning="R"),
                 "finish_reason": "length" if text == "q3" else "stop",
-            }
+            } | changes
             self.send_response(status if self.path == "/v1/chat/completions" else 404)
+            if server.retry_after:
+                self.send_header("Retry-After", server.retry_after)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [choice], "key": self.headers["Authorization"]}).encode())
 
@@ -150,6 +158,7 @@ def api(monkeypatch):
     monkeypatch.setattr(generators, "_PAUSE", tenacity.wait_none())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.bodies, server.faults, server.url = [], {}, f"http://127.0.0.1:{server.server_port}/v1"
+        server.retry_after = None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -159,7 +168,7 @@ def test_through_an_api_it_retries_rejects_marks_and_resumes(tmp_path, dense, ap
     files = [str(write_rows(tmp_path / "in", [{"prompt": f"q{n}"} for n in range(20)]))]
     config = parse_config(small_config(tmp_path, dense, data={"files": files, "max_samples": None}))
     options, out = Options(url=api.url, concurrency=4), tmp_path / "run/regenerated.jsonl"
-    api.faults = {"q1": iter([429]), "q5": iter([400]), "q9": iter([500, 500])}
+    api.faults = {"q1": iter([429]), "q5": repeat(400), "q9": iter([500, 500])}
     with pytest.raises(RunFailed, match="answered 500") as failure:
         regenerate(config, options)
     out.write_bytes(out.read_bytes() + b'{"messages": [{"ro')
@@ -177,6 +186,74 @@ def test_through_an_api_it_retries_rejects_marks_and_resumes(tmp_path, dense, ap
         regenerate(config.with_values({"data.max_new_tokens": 9}), options)
     with pytest.raises(BadInput, match="regenerate did not write it"):
         regenerate(config, Options(out=tmp_path / "in", url=api.url))
+
+
+UNFINISHED = [
+    *({"finish_reason": reason} for reason in ("abort", "content_filter", "error", None)),
+    *({"message": said(text)} for text in ("", " \n", None)),
+    {"message": said("", reasoning="R")},
+    400,
+]
+
+
+@pytest.mark.parametrize("turn", ["first", "second"])
+def test_no_unfinished_reply_is_stored_and_the_same_command_fills_its_row_in(tmp_path, dense, api, turn):
+    rows = [{"turns": [f"first {n}", f"second {n}"]} for n in range(len(UNFINISHED) + 1)]
+    data = {"files": [str(write_rows(tmp_path / "in", rows))], "max_bad_share": 0.95}
+    config, out = parse_config(small_config(tmp_path, dense, data=data)), tmp_path / "out"
+    api.faults = {f"{turn} {n}": iter([fault]) for n, fault in enumerate(UNFINISHED)}
+    for stored in (1, len(rows)):
+        regenerate(config, Options(out, api.url))
+        assert [len(json.loads(line)["messages"]) for line in out.open()] == [4] * stored
+        assert len((tmp_path / ".out.rejects").read_text().splitlines()) == len(rows) - stored
+
+
+def test_a_burst_of_refusals_stops_the_command_but_rejects_nothing_for_good(tmp_path, dense, api):
+    files = [str(write_rows(tmp_path / "in", [{"prompt": f"p{n}"} for n in range(10)]))]
+    config, out = parse_config(small_config(tmp_path, dense, data={"files": files})), tmp_path / "out"
+    api.faults = {f"p{n}": repeat(400) for n in range(5)}
+    with pytest.raises(BadInput, match=r"2 bad rows of 10, more than data\.max_bad_share"):
+        regenerate(config, Options(out, api.url, concurrency=1))
+    api.faults = {"p0": repeat(400)}
+    regenerate(config, Options(out, api.url))
+    assert len(out.read_text().splitlines()) == 9
+    assert [json.loads(line)["row"] for line in (tmp_path / ".out.rejects").open()] == [f"{files[0]}, line 1"]
+
+
+def test_a_conversation_that_outgrows_the_api_s_context_ends_early(api):
+    api.faults = {"Q2": repeat(413)}
+    assert rewrite(CHAT, generators.ChatGenerator(api.url, "m", {}, 20))["regenerated"]["turns_left_out"] == 2
+
+
+@pytest.mark.parametrize(("header", "seconds"), [("7", 7), ("date", 30), ("86400", 120), ("soon", 0), ("-1", 0)])
+def test_retry_after_is_honoured_within_a_limit(api, monkeypatch, header, seconds):
+    monkeypatch.setattr(time, "time", lambda: 1e9)
+    monkeypatch.setattr(tenacity.nap, "time", clock := Mock())
+    api.faults, api.retry_after = {"Q1": iter([429])}, formatdate(1e9 + 30, usegmt=True) if header == "date" else header
+    rewrite(CHAT, generators.ChatGenerator(api.url, "m", {}, 20))
+    clock.sleep.assert_called_once_with(seconds)
+
+
+@pytest.mark.parametrize(
+    "choice", [{"finish_reason": "abort", "token_ids": [7]}, {"finish_reason": "stop", "token_ids": []}]
+)
+def test_our_own_server_s_unfinished_reply_is_a_failed_request(choice):
+    client = Client("http://127.0.0.1", 1)
+    client._call = lambda *_, **__: {"choices": [choice]}
+    with pytest.raises(RetryableError, match="broke off a response"):
+        client.generate([5], 9, Sampling())
+
+
+def test_our_own_server_s_empty_reply_is_a_bad_row(dense):
+    with pytest.raises(BadInput, match="here: the target's response is empty"):
+        rewrite(CHAT, TokenGenerator(Renderer(str(dense)), lambda *_: [targets.END], 999, 99))
+
+
+def test_models_of_an_api_whose_names_end_alike_share_no_rows(tmp_path, dense, api):
+    config = parse_config(small_config(tmp_path, dense, data={"max_samples": 1}))
+    regenerate(config, Options(url=api.url, model="a/final"))
+    with pytest.raises(BadInput, match="another value of --model"):
+        regenerate(config, Options(url=api.url, model="b/final"))
 
 
 def test_an_api_that_is_gone_is_named(api):

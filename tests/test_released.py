@@ -347,7 +347,28 @@ def test_a_new_run_learns_from_offline_states_what_the_stored_run_learned_from_a
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [FIRST])
 def test_a_new_run_trains_on_the_documents_of_the_first_release_s_offline_states():
-    """That release put a stop token after a response that was cut off, so its data file gives other documents now."""
     draftline("run", "job.yaml", "run.dir=again", "data.files=[offline]")
     assert not Path("again/logs/server.log").exists()
     assert_holds(read_json("again/status.json"), {"state": "DONE", "fetched_documents": 8, "skipped_documents": 0})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [FIRST])
+def test_an_offline_run_of_the_first_release_is_continued():
+    """That release put a stop token after a response that was cut off, so its data file gives shorter documents now."""
+    draftline("continue", "run", "more", "--steps=2")
+    assert not Path("more/logs/server.log").exists()
+    assert_holds(read_json("more/status.json"), {"state": "DONE", "step": 2, "skipped_documents": 0})
+
+
+@pytest.mark.parametrize(("release", "job"), [(FIRST, "job.yaml"), (SECOND, "adamw.yaml")])
+def test_the_rows_of_a_regenerated_file_are_kept_unless_its_settings_say_otherwise(job):
+    def asks_the_target(*overrides):
+        return "Regenerated at" in draftline("prepare", job, "handoff.offline=null", *overrides).stdout
+
+    shutil.copy("regenerated.jsonl", "moved.jsonl")
+    assert not asks_the_target()
+    assert not asks_the_target("data.files=[moved.jsonl]", "data.cache_dir=other")
+    settings = Path(".regenerated.jsonl.settings")
+    settings.write_text(json.dumps(read_json(settings) | {"the model": "another"}))
+    assert asks_the_target("data.cache_dir=third")

@@ -7,7 +7,7 @@ the schema or its defaults. tests/released holds files that each release has wri
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -86,6 +86,10 @@ _FOR_THE_MACHINE = (
 _BY_DEVICE = {"train.batch_tokens": {"cuda": 32768, "cpu": 1024}, "train.pack_tokens": {"cuda": 8192, "cpu": 512}}
 # Releases up to 38ead91 chose among these by another rule, which took any text with lone accents for the first.
 _EARLIER_CODE_PAGES = (*(f"cp125{n}" for n in "2013456"), "gb18030", "cp950", "cp932", "cp949")
+_REGENERATION_SETTINGS = (
+    "--temperature", "data.top_p", "data.top_k", "data.max_tokens", "data.max_new_tokens", "data.thinking",
+    "target.revision", "target.chat_template", "target.template_kwargs",
+)  # fmt: skip
 
 
 def manifest(stored: Values, checkpoint: Path) -> Values:
@@ -168,13 +172,17 @@ def _chosen_in(settings: Values) -> list[str]:
     return [*chosen, *_FOR_THE_MACHINE, *["handoff.dir"] * is_own_volume]
 
 
-def earlier_cache_keys(key: Mapping[str, list[Any]], regenerates: bool) -> list[tuple[list[Any], bool]]:
+def earlier_cache_keys(key: Mapping[str, list[Any]], target: str) -> list[tuple[list[Any], bool]]:
     """Returns the keys that earlier releases gave the same data, each with whether a new run may use that folder.
 
     Those releases misread some files, so their folders are for the runs that trained on them. The exception is a
     folder from before regenerated rows were cached, because its responses took the target hours.
     """
-    data, mix, reader = key["data"], key["mix"], key["reader"]
+    data, mix, reader, regenerates = key["data"], key["mix"], key["reader"], bool(key["writer"])
+    if regenerates:  # Those releases knew the weights by their name and their files' times.
+        times = sorted((path.name, path.stat().st_mtime_ns) for path in Path(target).glob("*.safetensors"))
+        data = [*data, target, times, key["writer"][-1]]
+    data = data + key["serving"]
     sources, _, thinking, *_ = mix
     is_plain = thinking is None and not any(count or weight or columns for _, count, weight, columns in sources)
     has_only_copy = regenerates and not key["reading"]
@@ -195,9 +203,45 @@ def _turns_with_whole_prompts(renderer: Any, conversation: Any, max_tokens: int)
     return [replace(turn, prompt=prompt) for turn, prompt in pairs]
 
 
-def regeneration_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 did not record these settings, and always had these values."""
-    return {"data.top_p": 1, "data.top_k": 0, "target.template_kwargs": {}} | stored
+def regeneration_settings(stored: Values, now: Values, target: str) -> Values:
+    """Migrates the settings of a regenerated file. `now` has those of the job that reads it.
+
+    Formats 1 and 2 knew the target only by the last part of its name, and are trusted if that is the same. Format 1 did
+    not record three more settings, and always had these values.
+    """
+    if stored["format"] > 2:
+        return stored
+    known = {"data.top_p": 1, "data.top_k": 0, "target.template_kwargs": {}} | stored
+    settings = {key: known.get(key) for key in _REGENERATION_SETTINGS} | {"--model": now["--model"]}
+    is_same = stored["the model"] == Path(now["--model"] or target).name
+    return settings | {key: now[key] if is_same else None for key in now if key.startswith("the target's")}
+
+
+def lost_settings(now: Values) -> Values:
+    """A row that names no writer and has left its settings behind is from a release that was greedy by default."""
+    return now | {"--temperature": 0}
+
+
+def earlier_regenerated_cache(target: str, now: Values) -> str:
+    """Returns the name of the file in which release 38ead91 cached the same responses."""
+    files = sorted((path.name, path.stat().st_mtime_ns) for path in Path(target).glob("*") if path.is_file())
+    settings = {key: value for key, value in now.items() if not key.startswith(("the target's", "--model"))}
+    key = json.dumps([target, files, {"the model": Path(target).name} | settings])
+    return f"{sha256(key.encode()).hexdigest()[:24]}.jsonl"
+
+
+def offline_weights(read: Callable[[str], Any]) -> str:
+    """Returns what format 1 of offline states recorded of the weights. `read` gives a tensor by its name."""
+    tensors = (read(name)[:256].float().numpy() for name in ("norm.weight", "embed_tokens.weight"))
+    return sha256(b"".join(tensor.tobytes() for tensor in tensors)).hexdigest()
+
+
+def offline_documents(input_ids: Any, offline_format: int | None) -> list[Any]:
+    """Returns the documents that a row of offline states serves.
+
+    Release 95ea0d6 put a stop token after a response that was cut off, and the same data now gives none.
+    """
+    return [input_ids, input_ids[:-1]] if offline_format == 1 else [input_ids]
 
 
 class RowsWithoutKeys:

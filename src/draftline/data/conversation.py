@@ -50,9 +50,10 @@ class Conversation:
     used_columns: tuple[str, ...] = ()
     unused_columns: tuple[str, ...] = ()  # only those that hold text
     notes: tuple[str, ...] = ()  # what the report says about the row
-    record: dict[str, Any] | None = None  # of a regenerated row: the tokens that the target wrote, if they are known
+    record: dict[str, Any] | None = None  # what a regenerated row has recorded, unless it was edited or damaged
     is_cut_off: bool = False  # whether a regenerated row says that its last answer reached the limit
     documents: list[Document] | None = None  # If regeneration has just made these, nothing is rendered.
+    is_kept: bool = False  # whether regeneration leaves it as it is
 
 
 class BadRow(BadInput):

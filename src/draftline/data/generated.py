@@ -25,6 +25,12 @@ def record_tokens(row: Mapping[str, Any], documents: Sequence[Document], rendere
     return {"documents": stored, "checksum": _checksum(stored), "renderer": renderer, "text": _text_digest(row)}
 
 
+def signed(row: Mapping[str, Any], writer: str, max_new_tokens: int) -> dict[str, Any]:
+    """Returns the row with a record of who wrote it, so that it is recognised wherever its file is moved."""
+    signature = {"text": _text_digest(row), "writer": writer, "max_new_tokens": max_new_tokens}
+    return {**row, RECORD: row.get(RECORD, {}) | signature}
+
+
 def has_damaged_tokens(record: Mapping[str, Any]) -> bool:
     return "documents" in record and record.get("checksum") != _checksum(record["documents"])
 
@@ -36,10 +42,9 @@ def _checksum(documents: Any) -> int:
 def as_regenerated(conversation: Conversation, row: Mapping[str, Any]) -> Conversation:
     """Adds what a regenerated row says about itself."""
     conversation, record = replace(conversation, is_cut_off=row["regenerated"].get("cut_off") is True), row.get(RECORD)
-    if not isinstance(record, dict) or "documents" not in record or conversation.tokenised:
-        return conversation
-    if record.get("text") != _text_digest(row):
-        return replace(conversation, notes=(*conversation.notes, _EDITED))
+    record = record if isinstance(record, dict) else {}
+    if record.keys() & {"text", "documents"} and record.get("text") != _text_digest(row):
+        return replace(conversation, notes=conversation.notes + (_EDITED,) * ("documents" in record))
     if has_damaged_tokens(record):
         return replace(conversation, notes=(*conversation.notes, _DAMAGED))
     return replace(conversation, record=record)
@@ -48,7 +53,7 @@ def as_regenerated(conversation: Conversation, row: Mapping[str, Any]) -> Conver
 def recorded_documents(record: Mapping[str, Any], origin: str) -> list[Document]:
     documents = []
     try:
-        for stored in record["documents"]:
+        for stored in record.get("documents", ()):
             mask = np.zeros(len(stored["input_ids"]), bool)
             for start, end in stored["responses"]:
                 mask[start:end] = True

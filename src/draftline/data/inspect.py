@@ -24,7 +24,7 @@ from draftline.errors import BadInput
 from draftline.system.printable import printable
 from draftline.target.config import read_target
 
-_PROMPT_ONLY = "are prompts with no response. They can be used by `regenerate`, `evaluate` and data.regenerate=true"
+_PROMPT_ONLY = "are prompts with no response. A run has the target write one"
 _LATER_PROMPTS = "have later prompts that need the target's own answers first, which regeneration writes"
 
 

@@ -24,6 +24,7 @@ from draftline.data.sources import Located, Record, locate
 from draftline.data.tokenising import Settings, Tokens, Turns, renderer_for, tokenise, tokenise_records
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
+from draftline.jobs.writer import generation_settings, writer_of
 from draftline.runs.checkpoints import Manifest
 from draftline.system import machine
 from draftline.system.printable import printable
@@ -176,20 +177,19 @@ def _cache_key(job: Job, sources: Sequence[Located], settings: Settings) -> dict
     parts += [digest(path) for located in sources for path in located.files]
     if data.max_samples:
         parts.append(seed)
-    if data.regenerate:
-        # A folder's weights can change under the same name.
-        weights = [(path.name, path.stat().st_mtime_ns) for path in Path(job.target.name).glob("*.safetensors")]
-        parts += [job.target.name, sorted(weights), data.max_new_tokens]
+    served: list[Any] = []
     if data.regenerate and serving.sampling != Sampling():
-        parts.append([*serving.sampling[:3], *serving.sampling.extra.items()])
+        served.append([*serving.sampling[:3], *serving.sampling.extra.items()])
     if serving.template_kwargs or serving.revision:
-        parts += [serving.template_kwargs, serving.revision]
+        served += [serving.template_kwargs, serving.revision]
     mix = [(len(s.files), s.source.count, s.source.weight, s.source.columns) for s in sources]
     is_mixed = any(count or weight for _, count, weight, _ in mix)
     # Another release of chardet may guess otherwise, so the guesses are a part of the key.
     code_pages = [name for located in sources for name in located.code_pages()]
     return {
         "data": parts,
+        "writer": [writer_of(generation_settings(job)), data.max_new_tokens] if data.regenerate else [],
+        "serving": served,
         "mix": [mix, is_mixed and seed, data.thinking, data.deduplicate, data.max_bad_share, job.target.vocab_size],
         "reader": [READER_VERSION, sorted(renderer.stop_tokens)],
         "reading": [*code_pages, settings.turns.__name__] if settings.turns else code_pages,
@@ -203,7 +203,7 @@ def _cache_folder(job: Job, key: dict[str, list[Any]]) -> Path:
         return data.cache_dir / hashlib.sha256(json.dumps(list(parts)).encode()).hexdigest()[:24]
 
     current = folder(chain(*key.values()))
-    others = {folder(parts): is_open for parts, is_open in migrations.earlier_cache_keys(key, data.regenerate)}
+    others = {folder(parts): is_open for parts, is_open in migrations.earlier_cache_keys(key, job.target.name)}
     others = {path: is_open for path, is_open in others.items() if path != current and path.exists()}
     for path in others:
         if (report := _report_if_whole(path, fingerprints)) and report.fingerprint in fingerprints:

@@ -33,6 +33,7 @@ class SourceReport(BaseModel):
     notes: dict[str, int] = {}  # how many rows each one applies to
     used_columns: list[str] = []
     unused_columns: list[str] = []  # only those that hold text
+    writers: list[str] = []  # as in `Tokens`
     tokens: int = 0
     history_tokens: int = 0  # of those, the ones that are there only because a conversation is in several documents
     dropped: dict[str, Dropped] = {}  # by reason
@@ -47,6 +48,7 @@ class SourceReport(BaseModel):
     def note_row(self, tokens: Tokens) -> None:
         self.used_columns = _extended(self.used_columns, tokens.used_columns)
         self.unused_columns = _extended(self.unused_columns, tokens.unused_columns)
+        self.writers = _extended(self.writers, (tokens.writer,))
         self.without_reasoning += WITHOUT_REASONING in tokens.notes
         for note in sorted(tokens.notes - {WITHOUT_REASONING}):
             self.notes[note] = self.notes.get(note, 0) + 1

@@ -48,6 +48,7 @@ class Tokens:
     notes: set[str]  # what the report says about the row
     used_columns: tuple[str, ...]
     unused_columns: tuple[str, ...]
+    writer: str = ""  # the weights and settings that wrote its responses, if the row says so
     identity: int = 0  # equal for rows that give the same tokens, whatever their forms
     documents: list[Document] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
@@ -94,6 +95,7 @@ def _tokenise_batch(records: list[Record], settings: Settings) -> list[Tokens | 
 def _tokens(row: Conversation, settings: Settings) -> Tokens:
     renderer = renderer_for(settings)
     tokens = Tokens(row.origin, conversation_group(row), set(row.notes), row.used_columns, row.unused_columns)
+    tokens.writer = str((row.record or {}).get("writer", ""))
     if row.documents:
         tokens.documents = row.documents
     elif row.tokenised:

@@ -58,6 +58,7 @@ class Verdict(BaseModel, frozen=True):
     is_paired: bool
     held_out: SetComparison
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
+    is_own_text: bool | None = None  # If the target did not write the held-out text, serving may score otherwise.
 
     @classmethod
     def of(cls, step: int, is_paired: bool, held_out: SetComparison, others: dict[str, SetComparison]) -> Self:
@@ -83,7 +84,16 @@ class Verdict(BaseModel, frozen=True):
         """Returns the keys of status.json that describe it."""
         others = {name: other.outcome for name, other in self.others.items()}
         text = " ".join([str(self), *(f"On {name}: {outcome}." for name, outcome in others.items())])
-        return {"verdict": self.outcome, "verdict_text": text, "other_verdicts": others}
+        return {
+            "verdict": self.outcome,
+            "verdict_text": text,
+            "other_verdicts": others,
+            "is_own_text": self.is_own_text,
+        }
+
+    @property
+    def title(self) -> str:
+        return "Score" if self.is_own_text is False else "Verdict"
 
     def __str__(self) -> str:
         scores = self.held_out
@@ -91,4 +101,5 @@ class Verdict(BaseModel, frozen=True):
             f"{self.outcome}. Step {self.step:,} has {scores.ratio} times the start's acceptance length, on "
             f"{scores.conversations:,} held-out conversation{'s' * (scores.conversations != 1)}"
             + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if scores.is_too_small else ".")
+            + " This is a score on another model's text, and not a verdict on serving." * (self.is_own_text is False)
         )

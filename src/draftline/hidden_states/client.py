@@ -2,8 +2,11 @@
 
 import ssl
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from pathlib import PurePath
 from typing import Any, Protocol
@@ -17,6 +20,11 @@ from draftline.system import node
 from draftline.target.serving import Sampling
 
 _BUSY_SECONDS = 60  # A request that is answered with 429 is sent again for this long.
+_LONGEST_RETRY_AFTER = 120  # seconds
+
+
+class UnfinishedReply(RetryableError):
+    """The server has answered, but its response ends neither in a stop nor at the limit."""
 
 
 class StateClient(Protocol):
@@ -36,6 +44,25 @@ def ready_clients(clients: Sequence[StateClient]) -> Sequence[StateClient]:
     return [client for client in clients if client.is_ready()] or clients
 
 
+def as_the_server_asks(pause: Callable[[tenacity.RetryCallState], float]) -> Callable[[tenacity.RetryCallState], float]:
+    """Returns a wait for tenacity that lasts at least as long as the last response's Retry-After, within a limit."""
+
+    def wait(state: tenacity.RetryCallState) -> float:
+        if not state.outcome or state.outcome.failed:
+            return pause(state)
+        asked = state.outcome.result().headers.get("Retry-After", "")
+        return max(pause(state), min(_LONGEST_RETRY_AFTER, _seconds_in(asked)))
+
+    return wait
+
+
+def _seconds_in(retry_after: str) -> float:
+    """The header holds either seconds or a date."""
+    with suppress(ValueError):
+        return float(retry_after)
+    return mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else 0
+
+
 class Client:
     """A client of one server. It is safe to share between threads."""
 
@@ -46,7 +73,7 @@ class Client:
         self._while_busy = tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda response: response.status_code == 429),
             stop=tenacity.stop_after_delay(min(_BUSY_SECONDS, timeout_seconds)),
-            wait=tenacity.wait_exponential(multiplier=0.1, max=2),
+            wait=as_the_server_asks(tenacity.wait_exponential(multiplier=0.1, max=2)),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )
 
@@ -95,7 +122,10 @@ class Client:
         parameters = sampling._asdict() if sampling else {}
         body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | parameters | more
         reply = self._call("POST", "/v1/completions", body, timeout_factor=6)
-        return reply["choices"][0]["token_ids"], _states_path(reply)
+        choice = reply["choices"][0]
+        if (reason := choice.get("finish_reason")) not in ("stop", "length") or not choice["token_ids"]:
+            raise UnfinishedReply(f"The server at {self.url} broke off a response, with the finish reason {reason}.")
+        return choice["token_ids"], _states_path(reply)
 
     def counters(self) -> Counter[str]:
         """Returns vLLM's Prometheus counters by name, each summed over its labels.

@@ -77,6 +77,12 @@ def check_settings(job: Job, checkpoint: Manifest) -> None:
         changes.append(f"train.max_steps is only {limit}")
     if changes:
         raise _refusal(job, checkpoint, "; ".join(changes))
+    if len({checkpoint.target_weights, job.target.weights} - {None}) > 1:
+        raise BadInput(
+            f"{job.folder.path} has a checkpoint at step {checkpoint.step}, but the weights of {job.target.name} have "
+            "changed since then. Put the earlier weights back to resume. To train its drafter for the new weights, "
+            f"run `draftline continue {shlex.quote(str(job.folder.path))} NEW_RUN_DIR`."
+        )
 
 
 def check_data(job: Job, checkpoint: Manifest, fingerprint: str | None) -> None:

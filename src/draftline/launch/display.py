@@ -21,7 +21,6 @@ from draftline.system.logs import LogFollower
 from draftline.system.printable import printable
 
 _LINE_EVERY_SECONDS = 30
-_LOW_AGREEMENT = 0.8
 
 
 class _Console(Console):
@@ -107,9 +106,6 @@ class Display:
         if status.agreement is not None and self._agreement is None:
             self._agreement = status.agreement
             self.say(f"The target would itself choose {status.agreement:.0%} of the held-out responses' tokens.")
-            data = self.job.data
-            if status.agreement < _LOW_AGREEMENT and not (data.regenerate or data.temperature):
-                self.say("That is low. A drafter learns best from the target's own text: set data.regenerate=true.")
         if status.validated_step not in (None, self._validated_step):
             self._validated_step = status.validated_step
             score = Estimate(status.acceptance_length or 0, status.acceptance_interval)

@@ -14,6 +14,7 @@ from pydantic import ByteSize
 
 from draftline.config import Config
 from draftline.config.load import as_argument
+from draftline.data.authorship import is_known_as_own
 from draftline.data.corpus import Corpus, choose_probe
 from draftline.errors import BadInput
 from draftline.hidden_states.fetch import fetch
@@ -23,7 +24,7 @@ from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.warm_start import is_local_start
 from draftline.launch.context import StageContext, on_every_gpu, temporary_context
-from draftline.launch.prepare import prepare_data
+from draftline.launch.prepare import PreparedData, prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.system import node
 from draftline.system.locks import locked_folder
@@ -46,9 +47,11 @@ def extract(config: Config) -> None:
         locked_folder(folder, "handoff.offline", private=True),
         temporary_context(on_every_gpu(config), states=folder / ".incoming") as context,
     ):
-        job, data = context.job, prepare_data(context, Regenerator(context, [context.source]))
+        job, stored = context.job, _check_folder(context.job, folder)
+        data = prepare_data(context, Regenerator(context, [context.source]))
+        if stored and stored.data_fingerprint != data.fingerprint:
+            raise BadInput(f"{folder} was begun with other data. Undo that change, or choose another handoff.offline.")
         corpus = data.corpus
-        provenance = _check_folder(job, folder, data.fingerprint)
         sizes = corpus.lengths * job.bytes_per_token
         missing = [row for row, size in enumerate(sizes) if _size(states_file(folder, row)) < size]
         needed = ByteSize(int((sizes[missing] + _FILE_OVERHEAD).sum()) + 5 * int(corpus.lengths.sum()))
@@ -57,7 +60,8 @@ def extract(config: Config) -> None:
                 f"The states need {needed.human_readable()}, and {folder} has {free.human_readable()} free. "
                 "Lower data.max_samples, or train with a server, which stores none."
             )
-        write_atomically(folder / "draftline.json", provenance.model_dump_json(indent=2))
+        if not stored:
+            _describe(job, data, folder)
         if not (folder / "token_freq.pt").exists():
             _save_documents(corpus, folder, job.target.vocab_size)
         states_file(folder, 0).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -66,6 +70,8 @@ def extract(config: Config) -> None:
         context.display.say(f"{len(missing):,} documents to extract, in {needed.human_readable()}; {done:,} are done.")
         if missing:
             _fetch_rows(context, corpus, missing, folder)
+            if not stored or stored.weights == job.target.weights:  # A target from the Hub has been downloaded by now.
+                _describe(job, data, folder)
         context.display.say(f"Extracted. Train from it with {as_argument('handoff.offline', str(folder))}")
     shutil.rmtree(folder / ".incoming", ignore_errors=True)
 
@@ -91,16 +97,17 @@ def _fetch_rows(context: StageContext, corpus: Corpus, rows: list[int], folder: 
     show_progress()  # This also shows the last faults.
 
 
-def _check_folder(job: Job, folder: Path, fingerprint: str) -> Provenance:
-    if (stored := Provenance.read(folder)) is None:
-        visible = (path for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found")
-        if other := next(visible, None):
-            raise BadInput(f"{folder} holds {other.name}, which extract did not write. Choose another handoff.offline.")
-        return Provenance.of(job, fingerprint)
-    stored.check(job, folder)
-    if stored.data_fingerprint != fingerprint:
-        raise BadInput(f"{folder} was begun with other data. Undo that change, or choose another handoff.offline.")
+def _check_folder(job: Job, folder: Path) -> Provenance | None:
+    if stored := Provenance.read(folder):
+        stored.check(job, folder)
+    elif other := next((path for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found"), None):
+        raise BadInput(f"{folder} holds {other.name}, which extract did not write. Choose another handoff.offline.")
     return stored
+
+
+def _describe(job: Job, data: PreparedData, folder: Path) -> None:
+    provenance = Provenance.of(job, data.fingerprint, is_known_as_own(job, data.corpus.folder))
+    write_atomically(folder / "draftline.json", provenance.model_dump_json(indent=2))
 
 
 def _save_documents(corpus: Corpus, folder: Path, vocab_size: int) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from draftline.data.authorship import is_known_as_own
 from draftline.data.corpus import MAIN
 from draftline.drafter.estimate import Estimate, sum_by_conversation
 from draftline.errors import BadInput
@@ -17,6 +18,7 @@ from draftline.train.args import ComparisonArgs
 from draftline.train.plan import DataPlan
 
 _COUNTS = ("tokens", "start_rounds", "best_rounds")
+_OWN_AGREEMENT = 0.95  # Near ties in bf16 keep even the target's own greedy text a little below 1.
 
 
 def best_step(folder: RunFolder, last: int) -> int:
@@ -24,6 +26,13 @@ def best_step(folder: RunFolder, last: int) -> int:
 
 
 def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict | None:
+    job, verdict = context.job, _compare(context, plan, gpus)
+    # Greedy text shows by itself who wrote it, so a log of the target's own traffic is recognised too.
+    agrees = not job.serving.sampling.temperature and (job.folder.status.read().agreement or 0) >= _OWN_AGREEMENT
+    return verdict and verdict.model_copy(update={"is_own_text": agrees or is_known_as_own(job, plan.corpus.folder)})
+
+
+def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict | None:
     """Scores both drafters on the same held-out documents. Each document's result is saved, so this stage resumes."""
     job, folder, init = context.job, context.job.folder, context.job.drafter.init
     step = best_step(folder, plan.steps)

@@ -1,7 +1,5 @@
 """Runs a run's regeneration stage, and `draftline regenerate`, which writes the same rows to a separate file."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,21 +9,25 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from draftline import migrations
 from draftline.config import Config
 from draftline.config.load import as_argument
 from draftline.config.schema import plain_url
-from draftline.data.conversation import Row
+from draftline.data.conversation import BadRow, Row
 from draftline.data.render import Renderer
 from draftline.data.rows import Selection
 from draftline.data.sources import Record, locate
 from draftline.errors import BadInput
 from draftline.extraction.vllm_engine import DEFAULT_TEXT_SEQUENCES
-from draftline.hidden_states.client import StateClient
+from draftline.hidden_states.client import StateClient, UnfinishedReply
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import StateSource
+from draftline.jobs.writer import generation_settings, settings_digest
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, temporary_context
-from draftline.regeneration.generators import ChatGenerator, TokenGenerator, TurnGenerator
-from draftline.regeneration.output import Output, generation_settings, has_settings
+from draftline.regeneration.generators import UNFINISHED, ChatGenerator, TokenGenerator, TurnGenerator
+from draftline.regeneration.output import Output
+from draftline.regeneration.own_rows import OwnRows
+from draftline.regeneration.settings_file import has_settings
 from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration, check_bad_share
 from draftline.runs.folder import RunFolder
@@ -55,12 +57,12 @@ class Regenerator:
 
     def rows_for_training(self, rows: Iterable[Row], is_last: bool = False) -> Iterator[Row]:
         """Yields each row with the target's tokens. They are cached, so no other run asks for them again."""
-        data = self._context.job.data
+        job, settings = self._context.job, generation_settings(self._context.job)
         with ExitStack() as stack:
-            store, spares = self._open_cache(stack), self._open_spares(stack)
-            work = stack.enter_context(
-                closing(Regeneration(rows, store, not data.deduplicate, spares, self._context.tick))
-            )
+            store, spares = self._open_cache(stack, settings), self._open_spares(stack, settings)
+            rows, keep_duplicates = OwnRows(job).mark(rows), not job.data.deduplicate
+            work = Regeneration(rows, store, keep_duplicates, spares, self._context.tick, is_shared=True)
+            stack.callback(work.close)
             self.complete(work)
             if is_last:
                 self.hand_over()
@@ -108,10 +110,15 @@ class Regenerator:
             tokens, states_path = client.generate(prompt, limit, sampling)
             if states_path:  # A server that is not text-only writes them for every request.
                 pool.volume.discard(states_path)
+            if not tokens:  # Only offline states give this answer.
+                raise BadRow(f"{client.url} was extracted from other data, and has no response to it")
             return tokens
 
         def generate(prompt: list[int], limit: int) -> list[int]:
-            return pool.send(partial(request, prompt, limit), len(prompt) + limit, first_goes_alone=False)
+            try:
+                return pool.send(partial(request, prompt, limit), len(prompt) + limit, first_goes_alone=False)
+            except UnfinishedReply as error:  # The server passes its probe, and has failed this prompt every time.
+                raise BadRow(UNFINISHED, f": {error}") from None
 
         clients = [client for server in self._servers for client in server.clients]
         with closing(Pool(job, clients, probe=partial(request, [0], 2))) as pool:
@@ -127,26 +134,29 @@ class Regenerator:
             for server in self._servers
         )
 
-    def _open_cache(self, stack: ExitStack) -> RowStore:
-        job = self._context.job
-        # A folder's weights and tokenizer can change under the same name.
-        files = sorted(
-            (path.name, path.stat().st_mtime_ns) for path in Path(job.target.name).glob("*") if path.is_file()
-        )
-        key = hashlib.sha256(json.dumps([job.target.name, files, generation_settings(job)]).encode()).hexdigest()[:24]
-        make_folder(folder := job.data.cache_dir / "regenerated", "data.cache_dir")
+    def _open_cache(self, stack: ExitStack, settings: dict[str, Any]) -> RowStore:
+        key = settings_digest(settings)
+        make_folder(folder := self._context.job.data.cache_dir / "regenerated", "data.cache_dir")
         while True:
             try:
                 stack.enter_context(FileLock(folder / f".{key}.lock", timeout=0.5))
-                return stack.enter_context(RowStore.open(folder / f"{key}.jsonl"))
+                stack.callback(_remove_if_empty, folder / f"{key}.jsonl")
+                return stack.enter_context(RowStore.open(folder / f"{key}.jsonl", settings))
             except Timeout:
                 self._context.report("waiting for another run that is regenerating with the same settings")
 
-    def _open_spares(self, stack: ExitStack) -> list[RowStore]:
-        path = self._run_folder.regenerated if self._run_folder else None
-        if path and has_settings(path, generation_settings(self._context.job)):
-            return [stack.enter_context(RowStore.open(path, needs_tokens=True))]
-        return []
+    def _open_spares(self, stack: ExitStack, settings: dict[str, Any]) -> list[RowStore]:
+        job = self._context.job
+        paths = [job.data.cache_dir / "regenerated" / migrations.earlier_regenerated_cache(job.target.name, settings)]
+        if self._run_folder and has_settings(self._run_folder.regenerated, job):
+            paths.append(self._run_folder.regenerated)
+        stores = (RowStore.open(path, settings, needs_tokens=True) for path in paths if path.exists())
+        return list(map(stack.enter_context, stores))
+
+
+def _remove_if_empty(path: Path) -> None:
+    if path.exists() and not path.stat().st_size:
+        path.unlink()
 
 
 def regenerate(config: Config, options: Options) -> None:
@@ -165,7 +175,7 @@ def regenerate(config: Config, options: Options) -> None:
         sources = [locate(source, data.cache_dir) for source in data.files]
         rows = map(Record.parse, Selection(sources, data.max_samples, job.run.seed).records())
         with (
-            Output.open(out, generation_settings(job, options.model)) as output,
+            Output.open(out, generation_settings(job, options.model), job.target.name) as output,
             closing(Regeneration(rows, output.rows, keep_duplicates=True, spares=[output.unused])) as work,
         ):
             regenerator = Regenerator(context, [context.source])
@@ -178,7 +188,8 @@ def regenerate(config: Config, options: Options) -> None:
             summary = output.finish(work)
             if refusals := work.refusals:
                 check_bad_share(len(refusals), len(work.outcomes), data.max_bad_share, refusals[0])
-        advice = f"Train on it with {as_argument('data.files', [str(out)])} data.regenerate=false."
+        advice = f"Train on it with {as_argument('data.files', [str(out)])}"
+        advice += "" if options.temperature is None else f" data.temperature={options.temperature:g}"
         if data.regenerate and out == default_out and not options.url and options.temperature is None:
             advice = "A run with this config uses these rows, and regenerates only what is missing."
         context.display.say(f"{summary}\n{advice}")

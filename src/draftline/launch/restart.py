@@ -93,7 +93,7 @@ def _has_its_results(job: Job, steps: int) -> bool:
 
 
 def _progress(folder: RunFolder, checkpoint: Manifest, steps: int | None) -> dict[str, Any]:
-    step, progress = checkpoint.step, dict[str, Any]()
+    step, progress = checkpoint.step, dict[str, Any](agreement=folder.status.read().agreement)
     for line in folder.metrics.read():
         if line["step"] <= step and "acceptance_length" in line:
             progress |= {

@@ -24,7 +24,7 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     scores = verdict.held_out
     start = "the starting drafter" if init else "untrained"
     yield f"Acceptance length on held-out documents: {scores.best.value:.2f} ({start}: {scores.start.value:.2f})."
-    yield f"Verdict: {verdict}"
+    yield f"{verdict.title}: {verdict}"
     for name, other in verdict.others.items():
         too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.is_too_small else ""
         yield (

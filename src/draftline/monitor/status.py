@@ -95,7 +95,7 @@ def _details(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     if best := snapshot.best:
         yield "best", f"acceptance length {best.acceptance_length:.2f}, in the checkpoint of step {best.step:,}"
     if status.verdict_text:
-        yield "verdict", status.verdict_text
+        yield "score" if status.is_own_text is False else "verdict", status.verdict_text
     if rates:
         if rates.server:
             yield "server", f"{rates.server:,.0f} tokens/s while it has work"

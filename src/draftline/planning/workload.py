@@ -1,9 +1,11 @@
 """Estimates the size of a job, from a sample of its data if there is one."""
 
+from itertools import islice
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from draftline.data.conversation import BadRow
 from draftline.data.mixing import shares
 from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
@@ -12,9 +14,10 @@ from draftline.drafter.anchors import all_anchors
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.planning.hours import Workload
+from draftline.regeneration.own_rows import OwnRows
 from draftline.runs.settings import DataSettings, Settings
 
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS, _CHECKED_ROWS = 1000, 20
 _STAND_IN_TOKENS = 1e9  # the size that is assumed for data that isn't available yet
 # With no sample to learn from, a row is assumed to have these lengths.
 _PROMPT_TOKENS, _RESPONSE_TOKENS, _THINKING_RESPONSE_TOKENS = 300, 700, 3000
@@ -35,11 +38,13 @@ def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) ->
 
     If the job's data is not here, or the target has not generated it yet, the measured run's documents stand in for it.
     """
+    if job.data.regenerate and is_here(job.data) and _is_written_already(job):
+        job = job.with_values({"data.regenerate": False})
     data, train, assumed = job.data, job.train, []
     rows = _count_rows(data) if is_here(data) else None
     if run and (rows is None or (data.regenerate and run.data.regenerate)):
         documents = _sample(Job(settings=run, target=job.target), train.batch_tokens)
-    elif rows is not None and (run or not (data.regenerate or row_tokens)):
+    elif rows is not None and not data.regenerate and (run or not row_tokens):
         limit = _SAMPLE_ROWS if rows > _SAMPLE_ROWS else data.max_samples
         documents = _sample(job.with_values({"data.max_samples": limit}), train.batch_tokens)
     else:
@@ -65,6 +70,13 @@ def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) ->
         generated_tokens=tokens * documents.response if data.regenerate else 0,
     )
     return work, assumed
+
+
+def _is_written_already(job: Job) -> bool:
+    """Returns whether the first rows of every source are the target's own."""
+    firsts = (islice(locate(source, job.data.cache_dir).records(), _CHECKED_ROWS) for source in job.data.files)
+    rows = OwnRows(job).mark(record.parse() for records in firsts for record in records)
+    return all(isinstance(row, BadRow) or row.is_kept for row in rows)
 
 
 def _sample(job: Job, batch_tokens: int) -> _Documents:
@@ -106,4 +118,4 @@ def _stated_rows(data: DataSettings) -> int | None:
 
 
 def _no_responses(_rows: object) -> NoReturn:
-    raise BadInput("The length of the target's responses is not known yet. Plan from a run with data.regenerate=true.")
+    raise BadInput("That run's prepared data is no longer in the cache, so the length of its responses is not known.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,11 +17,21 @@ from draftline.data.messages import read_messages
 from draftline.data.render import Renderer, Turn
 from draftline.data.tools import with_arguments_as_text, with_call_ids
 from draftline.errors import BadInput, RunFailed
+from draftline.hidden_states.client import as_the_server_asks
 
 _ATTEMPTS = 4
 _PAUSE = tenacity.wait_exponential(exp_base=4)  # 1, 4 and 16 seconds
 _JSON_HEADERS = {"Content-Type": "application/json"}
 NO_ROOM = "the prompt leaves no room within data.max_tokens"
+UNFINISHED = "the server did not finish its response"
+_EMPTY = "the target's response is empty"
+# These are the finish reasons of a real stop: OpenAI's, and then the names that compatible servers have for "stop".
+_STOPS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn")
+_TOO_LONG = re.compile(r"context.(length|window|size)|max\w*.model.len|too (long|large)|too many tokens", re.IGNORECASE)
+
+
+class Unanswered(BadRow):
+    """The server has given no response, and may give one next time. So no part of the row is stored."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +59,14 @@ class TokenGenerator:
         prompt = tokenised.input_ids.tolist() if tokenised else renderer.next_prompt(history)
         if (limit := min(self.max_new_tokens, self.max_tokens - len(prompt))) < 2:
             raise BadRow(NO_ROOM, origin=history.origin)
-        tokens = self.generate(prompt, limit)
+        try:
+            tokens = self.generate(prompt, limit)
+        except BadRow as refusal:
+            raise Unanswered(refusal.reason, refusal.detail, history.origin) from None
         has_stopped = len(tokens) < limit or tokens[-1] in renderer.stop_tokens
         text = renderer.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
+        if has_stopped and not text.strip():
+            raise Unanswered(_EMPTY, origin=history.origin)
         if renderer.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>"):
             text = f"<think>{text}"
         message = read_messages([{"role": "assistant", "content": text}])[0]
@@ -74,7 +90,8 @@ class ChatGenerator:
         response = self._post(body | ({"tools": history.tools} if history.tools else {}))
         reply_text = (response.text.replace(self._key, "...") if self._key else response.text)[:300]
         if response.status_code in (400, 413, 422):
-            raise BadRow("the server refuses it", f": {reply_text}", history.origin)
+            is_lasting = response.status_code == 413 or _TOO_LONG.search(response.text)
+            raise (BadRow if is_lasting else Unanswered)("the server refuses it", f": {reply_text}", history.origin)
         if response.is_client_error and not _is_temporary(response):
             raise BadInput(
                 f"{self._url} answered {response.status_code}: {reply_text} Check --url, --model and OPENAI_API_KEY."
@@ -82,12 +99,18 @@ class ChatGenerator:
         try:
             choice = (reply := response.raise_for_status().json())["choices"][0]
             prompt, written = reply.get("prompt_token_ids"), choice.get("token_ids")
-            tokens = Turn(prompt, written) if prompt and written else None
-            return GeneratedTurn(read_messages([choice["message"]])[0], choice.get("finish_reason") == "length", tokens)
+            reason = choice.get("finish_reason")
+            message = read_messages([choice["message"]])[0] if reason in (*_STOPS, "length") else None
         except BadRow as refusal:
-            raise BadRow(f"in the server's answer, {refusal.reason}", refusal.detail, history.origin) from None
+            raise Unanswered(f"in the server's answer, {refusal.reason}", refusal.detail, history.origin) from None
         except (httpx.HTTPStatusError, ValueError, LookupError, TypeError):
             raise RunFailed(f"{self._url} answered {response.status_code}: {reply_text}") from None
+        if not message:
+            raise Unanswered(UNFINISHED, f": its finish reason is {reason}.", history.origin)
+        is_cut_thought = reason == "length" and message.get("reasoning_content")
+        if not (message["content"].strip() or message.get("tool_calls") or is_cut_thought):
+            raise Unanswered(_EMPTY, origin=history.origin)
+        return GeneratedTurn(message, reason == "length", Turn(prompt, written) if prompt and written else None)
 
     @cached_property
     def _is_vllm(self) -> bool:
@@ -101,7 +124,7 @@ class ChatGenerator:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(httpx.TransportError) | tenacity.retry_if_result(_is_temporary),
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
-            wait=_PAUSE,
+            wait=as_the_server_asks(_PAUSE),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )
         try:
@@ -111,7 +134,7 @@ class ChatGenerator:
 
 
 def _is_temporary(response: httpx.Response) -> bool:
-    return response.is_server_error or response.status_code == 429
+    return response.is_server_error or response.status_code in (408, 429)
 
 
 def _for_the_api(messages: tuple[Message, ...]) -> list[Message]:

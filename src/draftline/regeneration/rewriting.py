@@ -8,7 +8,7 @@ import numpy as np
 from draftline.data.conversation import BadRow, Conversation, Document, Message
 from draftline.data.generated import RECORD, record_tokens, response_spans
 from draftline.data.render import Turn, join_turns
-from draftline.regeneration.generators import GeneratedTurn, TurnGenerator
+from draftline.regeneration.generators import GeneratedTurn, TurnGenerator, Unanswered
 
 
 def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, Any]:
@@ -31,8 +31,8 @@ def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, A
             continue
         try:
             generated.append(turn := generator(replace(conversation, messages=tuple(messages))))
-        except BadRow:
-            if not generated:
+        except BadRow as refusal:
+            if not generated or isinstance(refusal, Unanswered):
                 raise
             while messages[-1]["role"] != "assistant":  # The conversation has grown too long, and ends here.
                 messages.pop()
@@ -64,8 +64,8 @@ def _rewrite_tokens(conversation: Conversation, original: Document, generator: T
         prompt = np.concatenate([so_far, original.input_ids[position:start]])
         try:
             turn = generator(replace(conversation, tokenised=Document(prompt, np.zeros(len(prompt), bool))))
-        except BadRow:
-            if not turns:
+        except BadRow as refusal:
+            if not turns or isinstance(refusal, Unanswered):
                 raise
             break
         assert turn.tokens

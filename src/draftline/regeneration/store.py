@@ -17,25 +17,27 @@ from pydantic_core import from_json
 from draftline import migrations
 from draftline.data.conversation import BadRow, Conversation
 from draftline.data.generated import RECORD, has_damaged_tokens
+from draftline.jobs.writer import writer_of
 from draftline.system.private import open_private
 
 
 class RowStore:
-    def __init__(self, file: IO[bytes], needs_tokens: bool = False) -> None:
-        """With `needs_tokens`, a row that holds only text counts as missing."""
+    def __init__(self, file: IO[bytes], settings: dict[str, Any], needs_tokens: bool = False) -> None:
+        """A row of another writer counts as missing. With `needs_tokens`, so does a row that holds only text."""
         self.path, self._file, self._needs_tokens = Path(file.name), file, needs_tokens
+        self.writer, self.max_new_tokens = writer_of(settings), settings["data.max_new_tokens"]
         self.offsets: dict[str, int] = {}  # the offset of each row's line, by the row's key
         self.lines: list[int] = []  # the offset of every line that is not blank, whether or not it holds a row
         self._without_key = migrations.RowsWithoutKeys()
-        self.refused: dict[str, str] = {}  # why each row that can't be regenerated was refused, by its key
+        self.refused: dict[str, str] = {}  # why a row will be refused again, by its key
         self.on_refusal: Callable[[str, BadRow], None] = lambda key, refusal: None
         self._index()
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, needs_tokens: bool = False) -> Iterator["RowStore"]:
+    def open(cls, path: Path, settings: dict[str, Any], needs_tokens: bool = False) -> Iterator["RowStore"]:
         with open_private(path, "a+b") as file:
-            yield cls(file, needs_tokens)
+            yield cls(file, settings, needs_tokens)
 
     def find(self, key: str, conversation: Conversation) -> bool:
         """Returns whether the row is here."""
@@ -75,7 +77,8 @@ class RowStore:
         try:
             row = from_json(line)
             record = row.get(RECORD, {})
-            if has_damaged_tokens(record) or (self._needs_tokens and "documents" not in record):
+            is_foreign = record.get("writer", self.writer) != self.writer
+            if is_foreign or has_damaged_tokens(record) or (self._needs_tokens and "documents" not in record):
                 return True  # The row counts as missing, and so is regenerated.
             if key := record.get("key"):
                 self.offsets.setdefault(key, offset)

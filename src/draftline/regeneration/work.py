@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from draftline.data.conversation import BadRow, Conversation, Document, Row
-from draftline.data.generated import RECORD, count_generated, recorded_documents
+from draftline.data.generated import RECORD, count_generated, recorded_documents, signed
 from draftline.errors import BadInput
 from draftline.regeneration.generators import NO_ROOM, TurnGenerator
 from draftline.regeneration.rewriting import rewrite
@@ -21,7 +21,7 @@ from draftline.system.threads import as_completed
 
 
 class Regeneration:
-    """`outcomes` has an entry for each row: its key in the store, or the reason why it can't be regenerated."""
+    """`outcomes` has an entry for each row: its key, the reason why it can't be regenerated, or None if it is kept."""
 
     def __init__(
         self,
@@ -30,11 +30,13 @@ class Regeneration:
         keep_duplicates: bool,  # whether a repeated prompt gets a response of its own
         spares: Sequence[RowStore] = (),  # A row that one of these has is copied from there.
         tick: Callable[[], None] = lambda: None,
+        is_shared: bool = False,  # Other runs trust a shared store, so a row that names no writer is not copied to it.
     ) -> None:
         self.store = store
         # The parsed rows wait on disk, because a million of them may not fit in memory.
         self._parsed = tempfile.TemporaryFile(dir=store.path.parent)  # noqa: SIM115
-        self.outcomes: list[str | BadRow] = []
+        self.outcomes: list[str | BadRow | None] = []
+        self._borrowed: dict[str, RowStore] = {}
         self.missing: dict[str, int] = {}  # the index of each missing row, by its key
         self.tokens_per_second: float | None = None
         repeats: Counter[str] = Counter()
@@ -44,8 +46,8 @@ class Regeneration:
             if index % 4096 == 0:
                 tick()
             pickle.dump(conversation, self._parsed)
-            if isinstance(conversation, BadRow):
-                self.outcomes.append(conversation)
+            if isinstance(conversation, BadRow) or conversation.is_kept:
+                self.outcomes.append(conversation if isinstance(conversation, BadRow) else None)
                 continue
             *earlier, content = turn_keys(conversation)
             self.outcomes.append(key := f"{content}-{repeats[content]}")
@@ -57,7 +59,10 @@ class Regeneration:
             if key in store.refused:
                 self.outcomes[-1] = BadRow(store.refused[key].removesuffix("."), origin=conversation.origin)
             elif spare := next((spare for spare in spares if spare.find(key, conversation)), None):
-                store.add(key, spare.read(key))
+                if "writer" in (row := spare.read(key)).get(RECORD, {}) or not is_shared:
+                    store.add(key, row)
+                else:
+                    self._borrowed[key] = spare
             else:
                 self.missing.setdefault(key, index)
         # A log may repeat a growing conversation on every line. Its longest row is then used for all those lines.
@@ -86,10 +91,10 @@ class Regeneration:
             if isinstance(result, BadRow):
                 refused[key] = result
                 bad += result.reason != NO_ROOM
-                check_bad_share(bad, total, max_bad_share, result)
                 self.store.on_refusal(key, result)
+                check_bad_share(bad, total, max_bad_share, result)
             else:
-                self.store.add(key, result)
+                self.store.add(key, signed(result, self.store.writer, self.store.max_new_tokens))
                 tokens += count_generated(result.get(RECORD, {}))
         self.tokens_per_second = tokens / (time.monotonic() - began)
         self.outcomes = [
@@ -100,11 +105,15 @@ class Regeneration:
 
     def regenerated_rows(self) -> Iterator[Row]:
         """Yields each row with the documents that the target wrote for it."""
+        signature = {"writer": self.store.writer}
         for row, outcome in zip(self._rows(), self.outcomes, strict=True):
-            if isinstance(outcome, str):
-                yield replace(row, documents=recorded_documents(self.store.read(outcome)[RECORD], row.origin))
+            if outcome is None:
+                yield row
+            elif isinstance(outcome, str):
+                record = self._borrowed.get(outcome, self.store).read(outcome)[RECORD]
+                yield replace(row, documents=recorded_documents(record, row.origin), record=signature)
             elif outcome.reason == NO_ROOM:  # It is not a bad row, but has nothing to learn from.
-                yield replace(row, documents=[Document(np.zeros(0, int), np.zeros(0, bool))])
+                yield replace(row, documents=[Document(np.zeros(0, int), np.zeros(0, bool))], record=signature)
             else:
                 yield outcome.at(row.origin)
 
@@ -126,8 +135,8 @@ class Regeneration:
 
     @property
     def done(self) -> int:
-        """Returns the number of rows that are in the store."""
-        return sum(isinstance(outcome, str) and outcome not in self.missing for outcome in self.outcomes)
+        """Returns the number of rows that are kept or are in the store."""
+        return sum(not isinstance(outcome, BadRow) and outcome not in self.missing for outcome in self.outcomes)
 
 
 def check_bad_share(bad: int, total: int, max_bad_share: float, example: BadRow) -> None:

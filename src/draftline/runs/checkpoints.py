@@ -30,6 +30,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     data_fingerprint: str
     flat_settings: dict[str, Any] = Field(alias="settings")  # by dotted key
     chosen: tuple[str, ...] = ()  # the settings that the user did not ask for
+    target_weights: str | None = None  # their identity, if it is known
     skipped_steps: int = 0  # the steps so far that did not update the weights
     acceptance_length: float | None = None  # None unless this step was validated
     validation_checksum: int | None = None  # It identifies the documents on which that score is measured.

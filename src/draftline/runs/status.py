@@ -83,6 +83,7 @@ class Status(BaseModel, frozen=True, defer_build=True):
     verdict: str | None = None  # "better", "mixed", "worse" or "can't tell", compared with the starting drafter
     verdict_text: str | None = None
     other_verdicts: dict[str, str] = {}  # on each of data.validation_files, and on the replayed data
+    is_own_text: bool | None = None  # whether the target itself wrote the text that the verdict is on
     generation_rate: float | None = None  # regenerated tokens per second, summed over all GPUs
     agreement: float | None = None  # the share of held-out response tokens that the target would itself choose
     resumed_after: int = 0  # the step of the checkpoint that this start began with

@@ -6,6 +6,7 @@ from typing import Any
 
 from draftline.errors import BadInput
 from draftline.target import files
+from draftline.target.identity import weights_identity
 from draftline.target.quantization import Quantization
 from draftline.target.size import count_experts, feed_forward_weights, mixer_weights
 
@@ -47,6 +48,7 @@ class Target:
     layer_parameters: int  # all but the embedding and the head
     active_parameters: int  # those of `layer_parameters` through which one token passes
     quantization: Quantization | None
+    weights: str | None = None  # their identity, if they can be read
 
     @property
     def kind(self) -> str:
@@ -110,6 +112,7 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
             layer_parameters=mixers + feed_forward_weights(text, active_only=False),
             active_parameters=mixers + feed_forward_weights(text, active_only=True),
             quantization=_quantization(files.at_revision(name, revision), outer, text),
+            weights=weights_identity(files.at_revision(name, revision)),
         )
     except KeyError as error:
         raise BadInput(

@@ -77,7 +77,7 @@ def tensor_names(model: str) -> list[str]:
     """Returns the names of a model's tensors, or none if that would need a download of its weights."""
     if index := read_json(model, "model.safetensors.index.json"):
         return list(index["weight_map"])
-    if not (path := _local(model, "model.safetensors")):
+    if not (path := local_file(model, "model.safetensors")):
         return []
     from safetensors import SafetensorError, safe_open
 
@@ -99,7 +99,7 @@ class Weights:
 @cache
 def read_weights(model: str) -> Weights:
     index = read_json(model, "model.safetensors.index.json")
-    paths = {shard: _local(model, shard) for shard in shard_names(model)}
+    paths = {shard: local_file(model, shard) for shard in shard_names(model)}
     local_bytes = sum(path.stat().st_size for path in paths.values() if path)
     missing = [shard for shard, path in paths.items() if not path]
     if not missing:
@@ -123,7 +123,7 @@ def read_weights(model: str) -> Weights:
     return Weights(size, max(0, size - local_bytes))
 
 
-def _local(model: str, name: str) -> Path | None:
+def local_file(model: str, name: str) -> Path | None:
     if Path(model).is_absolute():
         return find(model, name)
 
@@ -131,3 +131,16 @@ def _local(model: str, name: str) -> Path | None:
 
     cached = try_to_load_from_cache(filename=name, **_repository(model))
     return Path(cached) if isinstance(cached, str) else None
+
+
+def hub_hash(model: str, name: str) -> str | None:
+    """Returns the Hub's hash of a file, without downloading it, or None if the Hub does not give one."""
+    if (cached := local_file(model, name)) and cached.is_symlink():
+        return cached.readlink().name  # The cache names each file by that hash.
+
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(filename=name, **_repository(model)), timeout=10).etag
+    except Exception:  # `read_weights` explains these errors, if the weights are needed.
+        return None

@@ -1,6 +1,5 @@
 """Reads a target's tensors, including the three that a drafter needs: the embedding, the final norm and the head."""
 
-import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -73,17 +72,6 @@ def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> Sha
     head = embedding if target.tied_head else tensors.read_weight("lm_head.weight", device, dtype)
     gain = tensors.read_weight("norm.weight", device, torch.float32) + (1 if target.zero_centred_norm else 0)
     return SharedWeights(embedding, head, gain, target.norm_eps)
-
-
-def weights_digest(target: Target) -> str:
-    """Returns a hash of the final norm and the embedding's first rows.
-
-    They are quick to read, and nearly any training changes them.
-    """
-    tensors, digest = Tensors(target), hashlib.sha256()
-    for name in ("norm.weight", "embed_tokens.weight"):
-        digest.update(tensors.read(name)[:256].float().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _shard_of_each_tensor(model: str) -> dict[str, str]:

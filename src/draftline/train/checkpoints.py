@@ -125,6 +125,7 @@ class CheckpointManager:
             data_fingerprint=self._data_fingerprint,
             settings=self._job.settings.flat(),
             chosen=self._job.chosen,
+            target_weights=self._job.target.weights,
             skipped_steps=self.skipped_steps,
             acceptance_length=self._scores.get(self.step),
             validation_checksum=self._validation_checksum,

@@ -55,7 +55,8 @@ function showStages(run) {
       return item;
     }),
   );
-  setText("verdict", run.verdict_text ? `Verdict: ${run.verdict_text}` : "");
+  const title = run.is_own_text === false ? "Score" : "Verdict";
+  setText("verdict", run.verdict_text ? `${title}: ${run.verdict_text}` : "");
   byId("verdict").hidden = !run.verdict_text;
   const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
   const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last activity was: ${run.activity}.`;
