@@ -168,7 +168,7 @@ def test_prompts_are_extracted_and_trained_on_by_default_even_without_the_cache(
     data = {"files": [str(write_rows(tmp_path / "in", [{"prompt": f"Count to {n}."} for n in range(12)]))]}
     config = write_config(tmp_path, dense, data=data | {"max_new_tokens": 9}, handoff={"offline": f"{tmp_path}/off"})
     config.write_text(config.read_text().replace("  regenerate: false\n", ""))
-    draftline("extract", config, f"server.urls={served[1]}")
+    draftline("extract", config, f"server.urls={served[1]}", f"handoff.dir={served[0].parent}/states")
     shutil.rmtree(tmp_path / "cache")
     assert (
         "not regenerated with this job's settings" in draftline("run", config, "data.max_new_tokens=8", status=2).stderr

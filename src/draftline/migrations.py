@@ -176,7 +176,7 @@ def earlier_cache_keys(key: Mapping[str, list[Any]], target: str) -> list[tuple[
     """Returns the keys that earlier releases gave the same data, each with whether a new run may use that folder.
 
     Those releases misread some files, so their folders are for the runs that trained on them. The exception is a
-    folder from before regenerated rows were cached, because its responses took the target hours.
+    folder of regenerated responses, which took the target hours.
     """
     data, mix, reader, regenerates = key["data"], key["mix"], key["reader"], bool(key["writer"])
     if regenerates:  # Those releases knew the weights by their name and their files' times.
@@ -186,7 +186,7 @@ def earlier_cache_keys(key: Mapping[str, list[Any]], target: str) -> list[tuple[
     sources, _, thinking, *_ = mix
     is_plain = thinking is None and not any(count or weight or columns for _, count, weight, columns in sources)
     has_only_copy = regenerates and not key["reading"]
-    return [*[(data, has_only_copy)] * is_plain, (data + mix, has_only_copy), (data + mix + reader, False)]
+    return [*[(data, has_only_copy)] * is_plain, (data + mix, has_only_copy), (data + mix + reader, has_only_copy)]
 
 
 def earlier_readings(has_code_pages: bool, regenerates: bool) -> Iterator[dict[str, Any]]:

@@ -130,7 +130,7 @@ class Renderer:
         """
         with _about(conversation):
             if not _has_response(conversation):
-                raise BadRow(NO_RESPONSE, ". Add one, or set data.regenerate=true.")
+                raise BadRow(NO_RESPONSE, ". Add one, or leave out data.regenerate=false.")
             messages, notes = self._accepted(conversation)
             rendered = None
             if len(messages) > 2 * _WINDOW_TURNS:

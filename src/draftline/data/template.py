@@ -113,7 +113,7 @@ class Template:
         if answer is None:
             raise BadRow(
                 "the chat template renders a turn unlike its own generation prompt",
-                ", so the target would never write it so. Set data.regenerate=true, or data.thinking.",
+                ", so the target would never write it so. Regenerate it, or set data.thinking.",
             )
         return reasoning + _THOUGHTS[opening] + answer.lstrip() if opening else answer
 
