@@ -25,6 +25,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from draftline.config import load_config
 from draftline.data.corpus import write_corpus
 from draftline.data.render import Document
+from draftline.data.signature import Signature
 from draftline.hidden_states.files import read_states, write_states
 from draftline.hidden_states.sources import ChildServer
 from draftline.jobs.job import Job
@@ -59,7 +60,7 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
     rng, mask = np.random.default_rng(0), workload(ANCHORS)[0].loss_mask
     # The validation split treats the groups as hashes, so they must be spread evenly over 64 bits.
     groups = [i * (2**64 // CORPUS) for i in range(CORPUS)]
-    documents = [(Document(rng.integers(TARGET.vocab_size, size=TOKENS), mask), group) for group in groups]
+    documents = [(Document(rng.integers(TARGET.vocab_size, size=TOKENS), mask), Signature(group)) for group in groups]
     write_corpus(folder / "documents.arrow", [documents])
     settings = [
         *(f"run.dir={folder}/run", f"target.model={folder}/target", "target.layers=[0,1,2,3,4]", "drafter.init=null"),

@@ -99,7 +99,7 @@ def sampled_again(job: Job, examples: list[Example], sampling: Sampling, model: 
 
 def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[str]) -> dict:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR=DEVICE.type)
-    from draftline.train.worker import first_drafter  # These import DeepSpeed, which reads the variables above.
+    from draftline.train.start import first_drafter  # These import DeepSpeed, which reads the variables above.
     from draftline.train.zero import ZeroEngine, join_workers
 
     seconds = next((float(word.removeprefix("seconds=")) for word in overrides if word.startswith("seconds=")), None)

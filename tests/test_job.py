@@ -14,6 +14,7 @@ from draftline.config.load import load_for_node
 from draftline.config.schema import FIXED_DEFAULTS
 from draftline.data.conversation import Document
 from draftline.data.corpus import Corpus, write_corpus
+from draftline.data.signature import Signature
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
@@ -208,7 +209,7 @@ def corpus_of(folder, documents, length):
         Document(np.full(length, 5), np.arange(length) > 0),
         rng.integers(2**64, size=documents, dtype="u8"),
     )
-    write_corpus(folder / "documents.arrow", [[(document, int(group)) for group in groups]])
+    write_corpus(folder / "documents.arrow", [[(document, Signature(int(group))) for group in groups]])
     return Corpus(folder)
 
 

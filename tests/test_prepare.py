@@ -179,8 +179,11 @@ def test_several_processes_give_the_same_corpus(tmp_path, prepared, monkeypatch)
     assert (together.fingerprint, together.sources) == (alone.fingerprint, alone.sources)
 
 
-def test_the_shipped_samples_keep_their_fingerprint(prepared):
-    assert prepared(*SAMPLES, max_samples=100)[1].fingerprint.startswith("dd1114cb0bcf5f0b")  # as version 0.1 gave
+def test_the_shipped_samples_keep_their_fingerprint(tmp_path, hybrid):
+    job = small_job(tmp_path, hybrid, data={"files": SAMPLES, "max_samples": 100}).with_values({"data.split": "seeded"})
+    assert prepare_corpus(job, None, lambda _: None)[1].fingerprint.startswith(
+        "dd1114cb0bcf5f0b"
+    )  # as version 0.1 gave
 
 
 def growing_log(exchanges):
@@ -277,6 +280,7 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
 def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(tmp_path, dense):
     targets.save_tokenizer(target := shutil.copytree(dense, tmp_path / "target"), MERGING_TEMPLATE)
     job = small_job(tmp_path, target, data={"files": ["sample:tools"], "max_tokens": 2000})
+    job = job.with_values({"data.split": "seeded"})
     now = prepare_corpus(job, None, lambda _: None)[1]
     released = "a0058cfaa21fee76feb280211be5356b6f6dbdb8441de3d41b828756feafb391"  # what the first reader prepared
     save_manifest(job, data_fingerprint=released)

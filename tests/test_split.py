@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from commands import some_settings
 from draftline.data.conversation import Document
-from draftline.data.corpus import MAIN, REPLAY, Corpus, Split, write_corpus
+from draftline.data.corpus import MAIN, REPLAY, Corpus, write_corpus
+from draftline.data.signature import Signature
 from draftline.data.split import split_corpus
 from draftline.errors import BadInput
 from draftline.launch.train import _warm_start_notes
@@ -21,18 +22,17 @@ DOCUMENT = Document(np.arange(10), np.ones(10, bool))
 @pytest.fixture(scope="module")
 def corpus_of(tmp_path_factory):
     def folder(groups):
-        write_corpus((path := tmp_path_factory.mktemp("part")) / "documents.arrow", [[(DOCUMENT, g) for g in groups]])
+        write_corpus(
+            (path := tmp_path_factory.mktemp("part")) / "documents.arrow", [[(DOCUMENT, Signature(g)) for g in groups]]
+        )
         return path
 
     return lambda groups, more={}: Corpus(folder(groups), {name: folder(part) for name, part in more.items()})
 
 
 def trained_on(corpus, seed=0, **settings):
-    return set(
-        corpus.groups[
-            split_corpus(corpus, some_settings(data=dict(**{"split": "content"} | settings)).data, seed).training
-        ].tolist()
-    )
+    data = some_settings(data={"split": "content", "fewest_held_out": 0} | settings).data
+    return set(corpus.groups[split_corpus(corpus, data, seed).training].tolist())
 
 
 @given(st.integers(2, 300), st.integers(1, 300), st.integers(10, 500))
@@ -60,7 +60,7 @@ def test_the_verdict_gets_held_out_conversations_that_did_not_choose_the_best_st
 def test_a_larger_share_gives_the_verdict_nothing_that_the_start_was_trained_on(corpus_of, count, cap):
     old = HASHES[:count]
     known = sorted(trained_on(corpus_of(old)))
-    data = some_settings(data={"split": "content", "validation_share": 0.5, "validation_tokens": cap}).data
+    data = some_settings(data={"validation_share": 0.5, "fewest_held_out": 0, "validation_tokens": cap}).data
     for corpus, name in ((corpus_of(old), MAIN), (corpus_of(HASHES[1000:], {REPLAY: old}), REPLAY)):
         plain, split = split_corpus(corpus, data, 0), split_corpus(corpus, data, 0, known)
         judged = set(corpus.groups[split.comparison[name]].tolist())
@@ -78,17 +78,20 @@ def test_validation_files_are_never_trained_on_and_replayed_data_is_split_alike(
     own, replayed, listed = HASHES[:200], HASHES[200:600], HASHES[190:210]
     corpus = corpus_of(own, {"mine.jsonl": listed, REPLAY: replayed})
     assert trained_on(corpus) == trained_on(corpus_of(own + replayed)) - set(listed)
-    others = split_corpus(corpus, some_settings(data={"split": "content"}).data, 0).other_validation
+    data = some_settings(data={"split": "content", "fewest_held_out": 0}).data
+    others = split_corpus(corpus, data, 0).other_validation
     assert set(corpus.groups[others["mine.jsonl"]].tolist()) == set(listed)
     assert set(corpus.groups[others[REPLAY]].tolist()) == set(replayed) - trained_on(corpus_of(own + replayed))
     with pytest.raises(BadInput, match=r"also in data\.validation_files"):
         trained_on(corpus_of(own, {"same": own}))
 
 
-def test_a_warm_start_names_the_data_whose_scores_are_too_high_and_says_why_replay_falls_short():
-    corpus = SimpleNamespace(groups=np.arange(40), parts={MAIN: np.arange(30), REPLAY: np.arange(30, 40)})
-    split = Split(np.r_[10:35], np.arange(10), comparison={MAIN: np.arange(10)})
-    job = some_settings(data={"replay_share": 0.8})
-    known, replay = _warm_start_notes(SimpleNamespace(corpus=corpus, split=split, job=job, known_to_start=np.r_[30:38]))
+def test_a_warm_start_names_the_data_whose_scores_are_too_high_and_says_why_replay_falls_short(corpus_of):
+    hashes = [n * 2**64 // 30 for n in range(30)]
+    corpus = corpus_of(hashes, {REPLAY: [value + 1 for value in hashes[5:15]]})
+    job = some_settings(data={"replay_share": 0.8, "validation_share": 0.32, "fewest_held_out": 0})
+    plan = SimpleNamespace(corpus=corpus, split=split_corpus(corpus, job.data, 0), job=job)
+    plan.known_to_start = corpus.groups[32:]
+    known, replay = _warm_start_notes(plan)
     assert "trained on 3 of the held-out conversations of replayed data." in known
     assert "Replay gives 20% of the training documents, for a data.replay_share of 0.8. The old data is too" in replay

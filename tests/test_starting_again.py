@@ -107,7 +107,8 @@ def test_a_run_with_a_larger_share_is_not_judged_on_what_its_start_was_trained_o
     more = RunFolder(tmp_path / "more")
     said = draftline("continue", run.path, more.path, "--steps=2", "data.validation_share=0.7").stdout
     job, _ = admit(load_config(more.config), "own")
-    groups, known = prepare_without_server(job).corpus.groups, trained_prompts(str(run.drafter))
+    grouping = prepare_without_server(job).corpus.grouping
+    groups, known = grouping.groups, grouping.known(trained_prompts(str(run.drafter)))
     judged = {groups[line["document"]] for line in more.comparison.read()}
     assert re.search(r"held-out conversations of data.files\. .* The verdict leaves those conversations out", said)
     assert (bool(judged), judged & set(known)) == (True, set())

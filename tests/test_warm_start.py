@@ -29,6 +29,7 @@ from draftline.data.conversation import Document
 from draftline.data.corpus import REPLAY, Corpus, write_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
+from draftline.data.signature import Signature
 from draftline.drafter.estimate import Estimate
 from draftline.drafter.formats import format_for
 from draftline.drafter.store import load_drafter
@@ -228,7 +229,9 @@ def test_replayed_data_does_not_hide_the_new_tokens_that_an_inherited_vocabulary
     for name, tokens, count in (("new", [9, 5, 5, 5, 6], 10), ("old", [9, 5, 5, 5, 5], 30)):
         (tmp_path / name).mkdir()
         document = Document(np.array(tokens), np.arange(5) > 0)
-        write_corpus(tmp_path / name / "documents.arrow", [[(document, 2**64 // count * n) for n in range(count)]])
+        write_corpus(
+            tmp_path / name / "documents.arrow", [[(document, Signature(2**64 // count * n)) for n in range(count)]]
+        )
     plan = DataPlan(small_job(tmp_path, dense), Corpus(tmp_path / "new", {REPLAY: tmp_path / "old"}))
     assert plan.share_outside(np.array([5])) == 0.25
 

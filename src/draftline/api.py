@@ -110,6 +110,7 @@ def prepare(config: AnyConfig, overrides: Overrides = (), *, prompts: Prompts | 
     folders = json.loads(_command("prepare", config, "--json"))
     corpus = Corpus(Path(folders["folder"]), {name: Path(folder) for name, folder in folders["more"].items()})
     split = split_corpus(corpus, DataSettings(**folders["settings"]), config.run.seed)
+    corpus = corpus.for_split(split)
     others = {name: Documents(corpus, indices) for name, indices in split.other_validation.items()}
     return PreparedDocuments(Documents(corpus, split.training), Documents(corpus, split.validation), others)
 

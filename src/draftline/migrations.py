@@ -34,6 +34,7 @@ _BEFORE_IT_WAS_STORED: Values = {
     "data.draft_sample_method": "greedy",
     "data.comparison_tokens": 262144,
     "data.split": "seeded",
+    "data.fewest_held_out": 0,
     "server.gpu_memory_utilization": None,
     "server.take_turns": False,
     "server.tool_call_parser": None,

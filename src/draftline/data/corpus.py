@@ -1,14 +1,18 @@
 """Stores the prepared documents in one Arrow file, which all workers map into memory and share."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from draftline.data.conversation import Document
+from draftline.data.grouping import Grouping
+from draftline.data.signature import Signature, drafted_spans, response_hashes
 from draftline.jobs.job import PROBE_TOKENS
 
 FORMAT = 1
@@ -17,24 +21,40 @@ _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_()), "seq_len": pa.int32(), "group": pa.uint64()},
     metadata={"draftline_format": str(FORMAT)},
 )
+_ONE, _LIST = pa.uint64(), pa.list_(pa.uint64())
+_SIGNATURE = pa.schema(
+    {"path": _LIST, "wording": _ONE, "history": _ONE, "endings": _LIST, "arrivals": _LIST, "responses": _LIST}
+)
+_SIGNED = pa.unify_schemas([_SCHEMA, _SIGNATURE])
 
 
-def write_corpus(path: Path, batches: Iterable[list[tuple[Document, int]]]) -> None:
-    """Writes documents, each with its group. All documents of a group are on the same side of the validation split."""
-    with pa.ipc.new_file(str(path), _SCHEMA) as writer:
+def write_corpus(path: Path, batches: Iterable[list[tuple[Document, Signature]]], is_signed: bool = False) -> None:
+    """Writes documents, each with its row's signature. Unless `is_signed`, only the first message's hash is kept."""
+    schema = _SIGNED if is_signed else _SCHEMA
+    with pa.ipc.new_file(str(path), schema) as writer:
         for batch in filter(None, batches):
-            rows = [
-                (document.input_ids, document.loss_mask, len(document.input_ids), group) for document, group in batch
-            ]
-            writer.write_batch(pa.record_batch([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA))
+            rows = [(d.input_ids, d.loss_mask, len(d.input_ids), *row, response_hashes(d)) for d, row in batch]
+            columns = [list(column) for column in zip(*rows, strict=True)]
+            writer.write_batch(pa.record_batch(columns[: len(schema)], schema=schema))
+
+
+def _read(path: Path) -> pa.Table:
+    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    if "path" in table.column_names:
+        return table
+    paths = pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), table["group"].combine_chunks())
+    return pa.concat_tables([_SIGNED.empty_table(), table.append_column("path", paths)], promote_options="default")
 
 
 @dataclass(frozen=True)
 class Split:
     training: np.ndarray  # indices of documents
+    held_out: np.ndarray  # The sets below are taken from these.
     validation: np.ndarray
-    other_validation: dict[str, np.ndarray] = field(default_factory=dict)  # sets that are scored separately, by name
-    comparison: dict[str, np.ndarray] = field(default_factory=dict)  # the verdict's sets; MAIN is the run's own data
+    other_validation: dict[str, np.ndarray]  # sets that are scored separately, by name
+    comparison: dict[str, np.ndarray]  # the verdict's sets; MAIN is the run's own data
+    left_out: np.ndarray  # for each response, whether it is only context, because the other side has it too
+    repeated: tuple[str, ...]  # the sets in which every response is also trained on
 
 
 class Corpus:
@@ -43,10 +63,10 @@ class Corpus:
     def __init__(self, folder: Path, more: Mapping[str, Path] | None = None) -> None:
         self.folder, self.more = folder, dict(more or {})
         paths = {name: path / "documents.arrow" for name, path in ({MAIN: folder} | self.more).items()}
-        tables = [pa.ipc.open_file(pa.memory_map(str(path))).read_all() for path in paths.values()]
+        tables = [_read(path) for path in paths.values()]
         self.table = pa.concat_tables(tables)
         self.lengths: np.ndarray = self.table["seq_len"].to_numpy().astype(np.int64)
-        self.groups: np.ndarray = self.table["group"].to_numpy()  # a hash of each document's conversation
+        self._left_out: np.ndarray | None = None
         ends = np.cumsum([len(table) for table in tables])
         self.parts = dict(zip(paths, np.split(np.arange(len(self.lengths)), ends[:-1]), strict=True))
 
@@ -55,7 +75,30 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Document:
         ids, mask = (self.table[name][int(index)].values for name in ("input_ids", "loss_mask"))
-        return Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
+        document = Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
+        if self._left_out is not None:
+            left_out = self._left_out[self.grouping.responses.starts[index] :][: self.grouping.responses.lengths[index]]
+            for (start, end), is_left_out in zip(drafted_spans(document), left_out, strict=False):
+                document.loss_mask[start:end] = not is_left_out
+        return document
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        return Grouping(self.table)
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The hash of each document's conversation."""
+        return self.grouping.groups
+
+    def conversations(self, indices: np.ndarray) -> int:
+        return len(np.unique(self.groups[indices]))
+
+    def for_split(self, split: Split) -> Self:
+        """Returns a corpus in which the responses that the split leaves out are not supervised."""
+        corpus = copy.copy(self)
+        corpus._left_out = split.left_out
+        return corpus
 
     def most_common_tokens(self, indices: np.ndarray, count: int, vocab_size: int) -> np.ndarray:
         """Returns the ids that are most often supervised in these documents, in ascending order. Lower ids win ties."""

@@ -20,6 +20,7 @@ from draftline.data.keeping import Keeper
 from draftline.data.repeats import Repeats
 from draftline.data.report import Report, SourceReport
 from draftline.data.rows import Selection
+from draftline.data.signature import Signature
 from draftline.data.sources import Located, Record, locate
 from draftline.data.tokenising import Settings, Tokens, Turns, renderer_for, tokenise, tokenise_records
 from draftline.errors import BadInput
@@ -109,7 +110,7 @@ def _write(
     with atomic(folder) as draft, open_private(early_rejects, "w", buffering=1) as rejects:
         draft.mkdir(PRIVATE_FOLDER)
         work = _Preparation(job, selection, rejects)
-        write_corpus(draft / "documents.arrow", work.documents(batches, on_progress))
+        write_corpus(draft / "documents.arrow", work.documents(batches, on_progress), job.data.split == "linked")
         report = work.report
         if not report.documents:
             raise BadInput(f"No row is usable.{' Raise data.max_tokens.' * bool(report.left_out)} {report}")
@@ -134,15 +135,15 @@ class _Preparation:
 
     def documents(
         self, batches: Iterable[list[Tokens | BadRow]], on_progress: Callable[[int], None]
-    ) -> Iterator[list[tuple[Document, int]]]:
-        """Yields the kept documents of each batch, each with its group."""
+    ) -> Iterator[list[tuple[Document, Signature]]]:
+        """Yields the kept documents of each batch, each with its row's signature."""
         indexes, repeats = self._selection.source_indexes(), Repeats()
         for batch in batches:
             pairs = zip(batch, indexes, strict=False)
             admitted = [(row, index) for row, index in pairs if self._admit(row, index) and isinstance(row, Tokens)]
             if self._data.deduplicate:
                 repeats.remove_from(row for row, _ in admitted)
-            yield [(document, row.group) for row, index in admitted for document in self._keepers[index].keep(row)]
+            yield [(kept, row.signature) for row, index in admitted for kept in self._keepers[index].keep(row)]
             on_progress(sum(source.read for source in self.report.sources))
         for keeper in self._keepers:
             keeper.source.note_lengths(keeper.lengths)
@@ -192,6 +193,7 @@ def _cache_key(job: Job, sources: Sequence[Located], settings: Settings) -> dict
         "serving": served,
         "mix": [mix, is_mixed and seed, data.thinking, data.deduplicate, data.max_bad_share, job.target.vocab_size],
         "reader": [READER_VERSION, sorted(renderer.stop_tokens)],
+        "split": ["linked"] * (data.split == "linked"),
         "reading": [*code_pages, settings.turns.__name__] if settings.turns else code_pages,
     }
 

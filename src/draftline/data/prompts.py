@@ -6,8 +6,8 @@ from pathlib import Path
 from draftline.data.conversation import BadRow
 from draftline.data.render import Renderer
 from draftline.data.rows import Selection
+from draftline.data.signature import Signature, signature
 from draftline.data.sources import Located, locate, source_at
-from draftline.data.tokenising import conversation_group
 from draftline.errors import BadInput
 from draftline.system import node
 from draftline.system.printable import printable
@@ -22,8 +22,8 @@ def read_prompts(
 
 def read_grouped_prompts(
     names: Sequence[str], renderer: Renderer, max_tokens: int, limit: int | None = None, seed: int = 0
-) -> list[tuple[str, list[int], int]]:
-    """Returns the same, and the hash by which training knows each prompt's conversation."""
+) -> list[tuple[str, list[int], Signature]]:
+    """Returns the same, and the hashes by which training knows each prompt's conversation."""
     paths: dict[str, Path] = {}
     for name in names:
         files = locate(source_at(node.data_path(name))).files
@@ -35,5 +35,5 @@ def read_grouped_prompts(
             raise row
         if len(prompt := renderer.prompts(row)[-1]) > max_tokens:
             raise BadInput(f"{row.origin}: the prompt and the new tokens exceed the target's context.")
-        prompts.append((sources[index], prompt, conversation_group(row)))
+        prompts.append((sources[index], prompt, signature(row, renderer.tokenizer.decode)))
     return prompts

@@ -1,10 +1,12 @@
 """A log repeats a growing conversation on every line. This supervises each of its answers only once."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from draftline.data.conversation import Document
+from draftline.data.signature import drafted_spans
 from draftline.data.tokenising import Tokens
 
 REPEATED = "repeat the answers of another row, which are supervised only once"
@@ -16,12 +18,15 @@ class Repeats:
     def __init__(self) -> None:
         self._last: set[int] = set()  # the key of each row's last answer
         self._earlier: set[int] = set()  # the keys of all other answers
+        self._numbers = itertools.count()
 
     def remove_from(self, batch: Iterable[Tokens]) -> None:
         """Where a row goes on from another one of the batch, its document takes the place of that row's last."""
         by_last_answer: dict[int, Tokens] = {}
+        for tokens in (rows := list(batch)):
+            tokens.signature = tokens.signature._replace(arrivals=[next(self._numbers)])
         # Many logs are exported with the newest row first. Only the row that ends in an answer has its reasoning.
-        for tokens in sorted((tokens for tokens in batch if tokens.keys), key=lambda tokens: len(tokens.keys)):
+        for tokens in sorted((tokens for tokens in rows if tokens.keys), key=lambda tokens: len(tokens.keys)):
             if count := self._count(tokens.keys):
                 tokens.documents = _without_answers(tokens, count)
                 tokens.notes.add(REPEATED)
@@ -56,3 +61,6 @@ def _absorb(earlier: Tokens, later: Tokens) -> None:
     if np.array_equal(last.input_ids, first.input_ids[: len(last.input_ids)]):
         mask = np.concatenate([last.loss_mask, first.loss_mask[len(last.input_ids) :]])
         earlier.documents, later.documents[0] = earlier.documents[:-1], Document(first.input_ids, mask)
+        known, responses = earlier.signature.arrivals, len(drafted_spans(last))
+        arrivals = [*known, *[known[-1]] * responses][:responses]
+        later.signature = later.signature._replace(arrivals=[*arrivals, *later.signature.arrivals])

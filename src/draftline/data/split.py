@@ -4,15 +4,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from draftline.data.corpus import MAIN, REPLAY, Corpus, Split
+from draftline.data.grouping import COMMON
 from draftline.errors import BadInput
 from draftline.runs.settings import DataSettings
 
+MOST_HELD_OUT = 1 / 3  # Smaller data does not give up enough conversations for a verdict.
 
-def split_corpus(corpus: Corpus, data: DataSettings, seed: int, known_to_start: ArrayLike = ()) -> Split:
-    """A conversation is held out if the hash of its first user message lies in the lowest `data.validation_share`.
+
+def split_corpus(
+    corpus: Corpus, data: DataSettings, seed: int, known_to_start: ArrayLike = (), fewest: int = 1
+) -> Split:
+    """A conversation is held out if its hash lies in the lowest `data.validation_share`.
 
     So its side depends neither on the other data nor on the seed, and adding data never holds out what was trained on.
-    A larger share may, so the verdict leaves out `known_to_start`, the hashes that the starting drafter was trained on.
+    A larger share may, so the verdict leaves out `known_to_start`, the record of what the start was trained on.
+    The verdict takes `fewest` conversations of each set, even if they exceed `data.comparison_tokens`.
     """
     groups, own = corpus.groups, corpus.parts[MAIN]
     if len(np.unique(groups[own])) < 2:
@@ -20,31 +26,66 @@ def split_corpus(corpus: Corpus, data: DataSettings, seed: int, known_to_start: 
     if data.split == "seeded":
         held_out = np.isin(groups, _seeded_held_out(corpus, data.validation_share, data.validation_tokens, seed))
     else:
-        # Small data has at least one conversation on each side.
-        threshold = min(max(int(data.validation_share * 2**64), int(groups[own].min()) + 1), int(groups[own].max()))
-        held_out = groups < np.uint64(threshold)
-    others = {name: part for name, part in corpus.parts.items() if name not in (MAIN, REPLAY)}
-    in_a_validation_file = np.isin(groups, groups[np.concatenate([own[:0], *others.values()])])
-    if not len(training := np.flatnonzero(~held_out & ~in_a_validation_file)):
+        held_out = _held_out_by_hash(corpus, data)
+    sets = {name: part for name, part in corpus.parts.items() if name not in (MAIN, REPLAY)}
+    in_a_validation_file = np.isin(groups, groups[np.concatenate([own[:0], *sets.values()])])
+    is_trained = ~held_out & ~in_a_validation_file
+    if not is_trained.any():
         raise BadInput("Every conversation to train on is also in data.validation_files. Give other files there.")
     if len(replayed := corpus.parts.get(REPLAY, own[:0])) and held_out[replayed].any():
-        others[REPLAY] = replayed[held_out[replayed]]
+        sets[REPLAY] = replayed[held_out[replayed]]
+    sets[MAIN] = own[held_out[own]]
 
-    own = own[held_out[own]]
+    left_out = _overlap(corpus, is_trained, in_a_validation_file)
+    responses = corpus.grouping.responses
+    is_empty = np.bincount(responses.document, left_out, len(corpus)) == np.maximum(responses.lengths, 1)
+    if is_empty[is_trained].all():
+        raise BadInput("Every response to train on is also held out. Give data with more different responses.")
+    # A set with no response of its own is still scored, and the run says that its score is too high.
+    repeated = tuple(name for name, part in sets.items() if is_empty[part].all())
+    for name, part in sets.items():
+        if name in repeated:
+            left_out[np.isin(responses.document, part)] = False
+        else:
+            sets[name] = part[~is_empty[part]]
+    training = np.flatnonzero(is_trained & ~is_empty)
+    if data.split == "linked" and len(replayed):
+        training = _within_replay_share(corpus, training, data.replay_share)
+
+    own = sets.pop(MAIN)
     validation = own if data.split == "seeded" else _first_conversations(corpus, own, data.validation_tokens)
+    known = corpus.grouping.known(known_to_start)
+    fair = {name: _not_known(corpus, part, known) for name, part in ({MAIN: own} | sets).items()}
     # Validation chooses the best step, so its score is a little too high. The verdict prefers other conversations.
-    fair = {name: _not_known(corpus, part, known_to_start) for name, part in ({MAIN: own} | others).items()}
-    if len(unseen := np.setdiff1d(fair[MAIN], validation)) >= len(validation):
+    unseen = np.setdiff1d(fair[MAIN], validation)
+    if len(unseen) >= len(validation) and corpus.conversations(unseen) >= fewest:
         fair[MAIN] = unseen
     return Split(
         training,
+        np.flatnonzero(~is_trained),
         validation,
-        {
-            name: _first_conversations(corpus, part, data.validation_tokens // len(others))
-            for name, part in others.items()
-        },
-        {name: _first_conversations(corpus, part, data.comparison_tokens) for name, part in fair.items()},
+        {name: _first_conversations(corpus, part, data.validation_tokens // len(sets)) for name, part in sets.items()},
+        {name: _first_conversations(corpus, part, data.comparison_tokens, fewest) for name, part in fair.items()},
+        left_out,
+        repeated,
     )
+
+
+def _held_out_by_hash(corpus: Corpus, data: DataSettings) -> np.ndarray:
+    """Small data has at least one conversation on each side, and `data.fewest_held_out` if it can spare them.
+
+    Those are the next lowest hashes, so more data only ever gives some of them back to training.
+    """
+    groups, own, responses = corpus.groups, corpus.parts[MAIN], corpus.grouping.responses
+    threshold = min(max(int(data.validation_share * 2**64), int(groups[own].min()) + 1), int(groups[own].max()))
+    held_out = groups < np.uint64(threshold)
+    is_unique = np.zeros(len(corpus), bool)  # whether a document has a response that is scored whatever is trained on
+    is_unique[responses.document[corpus.grouping.sharing <= 1]] = True
+    for part in (corpus.parts[name] for name in (MAIN, REPLAY) if name in corpus.parts):
+        if 0 < data.fewest_held_out <= MOST_HELD_OUT * corpus.conversations(part):
+            candidates = part[is_unique[part]] if is_unique[part].any() else part
+            held_out |= np.isin(groups, np.unique(groups[candidates])[: data.fewest_held_out])
+    return held_out
 
 
 def _seeded_held_out(corpus: Corpus, share: float, max_tokens: int, seed: int) -> np.ndarray:
@@ -56,14 +97,39 @@ def _seeded_held_out(corpus: Corpus, share: float, max_tokens: int, seed: int) -
     return names[order[: max(1, min(round(share * len(names)), int(fitting), len(names) - 1))]]
 
 
-def _not_known(corpus: Corpus, documents: np.ndarray, known: ArrayLike) -> np.ndarray:
+def _overlap(corpus: Corpus, is_trained: np.ndarray, in_a_validation_file: np.ndarray) -> np.ndarray:
+    """Returns for each response whether it is left out, because it stays on the other side.
+
+    A common response, such as a refusal, stays in training. Any other stays in a validation file, or else where it
+    first stood. The replayed data counts as the oldest.
+    """
+    responses, is_new = corpus.grouping.responses, np.arange(len(corpus)) < len(corpus.parts[MAIN])
+    conversations, trained = corpus.grouping.sharing, is_trained[responses.document]
+    shared = np.flatnonzero(conversations > 1)
+    documents, is_common = responses.document[shared], conversations[shared] > COMMON
+    has_priority = np.where(is_common, trained[shared], in_a_validation_file[documents])
+    shared = shared[np.lexsort((corpus.grouping.arrivals()[shared], is_new[documents], ~has_priority))]
+    _, owner, response = np.unique(responses.values[shared], return_index=True, return_inverse=True)
+    left_out = np.zeros(len(trained), bool)
+    left_out[shared] = trained[shared] != trained[shared][owner][response]
+    return left_out
+
+
+def _within_replay_share(corpus: Corpus, training: np.ndarray, share: float) -> np.ndarray:
+    """More old data than the share may have been read, to find enough of its held-out conversations."""
+    own, old = training[training < len(corpus.parts[MAIN])], np.intersect1d(training, corpus.parts[REPLAY])
+    kept = old[np.argsort(corpus.groups[old], kind="stable")[: max(1, round(len(own) * share / (1 - share)))]]
+    return np.union1d(own, kept)
+
+
+def _not_known(corpus: Corpus, documents: np.ndarray, known: np.ndarray) -> np.ndarray:
     """If all the conversations are known, one is kept. The set is then still reported, with no outcome."""
-    others = documents[~np.isin(corpus.groups[documents], np.asarray(known, np.uint64))]
+    others = documents[~np.isin(corpus.groups[documents], known)]
     return others if len(others) else _first_conversations(corpus, documents, max_tokens=0)
 
 
-def _first_conversations(corpus: Corpus, documents: np.ndarray, max_tokens: int) -> np.ndarray:
-    """Returns whole conversations in the order of their hashes: as many as fit, and at least one."""
+def _first_conversations(corpus: Corpus, documents: np.ndarray, max_tokens: int, fewest: int = 1) -> np.ndarray:
+    """Returns whole conversations in the order of their hashes: as many as fit, and at least `fewest`."""
     _, groups = np.unique(corpus.groups[documents], return_inverse=True)
     fitting = np.searchsorted(np.bincount(groups, corpus.lengths[documents]).cumsum(), max_tokens, side="right")
-    return documents[groups < max(1, int(fitting))]
+    return documents[groups < max(fewest, int(fitting))]

@@ -16,6 +16,7 @@ from hashlib import sha256
 from draftline.data.conversation import BadRow, Conversation, Document, Message, Row
 from draftline.data.generated import recorded_documents
 from draftline.data.render import Answer, Renderer, Turn, is_supervised, join_turns
+from draftline.data.signature import Signature, hash_of, signature
 from draftline.data.sources import Record
 from draftline.data.template import Tools
 from draftline.system.processes import stop_with_parent
@@ -44,7 +45,7 @@ class Tokens:
     """The tokens of one conversation."""
 
     origin: str
-    group: int  # rows that open alike are one conversation: a repeat, or the same one at another length
+    signature: Signature
     notes: set[str]  # what the report says about the row
     used_columns: tuple[str, ...]
     unused_columns: tuple[str, ...]
@@ -94,7 +95,8 @@ def _tokenise_batch(records: list[Record], settings: Settings) -> list[Tokens | 
 
 def _tokens(row: Conversation, settings: Settings) -> Tokens:
     renderer = renderer_for(settings)
-    tokens = Tokens(row.origin, conversation_group(row), set(row.notes), row.used_columns, row.unused_columns)
+    signed = signature(row, renderer.tokenizer.decode)
+    tokens = Tokens(row.origin, signed, set(row.notes), row.used_columns, row.unused_columns)
     tokens.writer = str((row.record or {}).get("writer", ""))
     if row.documents:
         tokens.documents = row.documents
@@ -119,15 +121,8 @@ def _tokens(row: Conversation, settings: Settings) -> Tokens:
             detail = f": {outside[0]}, of {settings.vocab_size:,}."
             raise BadRow("a token id is outside the target's vocabulary", detail, row.origin)
     content = b"".join(a.tobytes() for a in (*arrays, *(d.loss_mask for d in tokens.documents)))
-    tokens.identity = _number(content or row.origin.encode())  # A row with no tokens is no duplicate of another one.
+    tokens.identity = hash_of(content or row.origin.encode())  # A row with no tokens is no duplicate of another one.
     return tokens
-
-
-def conversation_group(conversation: Conversation) -> int:
-    """Hashes the first user message, so rows that open alike count as one conversation."""
-    if given := conversation.tokenised:
-        return _number(given.input_ids[: given.loss_mask.argmax() or None].tobytes())
-    return _number(next((m["content"] for m in conversation.messages if m["role"] == "user"), "").encode())
 
 
 def _usable_record(conversation: Conversation, renderer: Renderer, notes: set[str]) -> list[Document] | None:
@@ -153,10 +148,6 @@ def _history_keys(messages: Sequence[Message], tools: Tools) -> list[int]:
         running.update(json.dumps([message["role"], message["content"].strip(), calls]).encode())
         keys.append(int.from_bytes(running.digest()[:8]))
     return keys
-
-
-def _number(content: bytes) -> int:
-    return int.from_bytes(sha256(content).digest()[:8])
 
 
 def _start_process() -> None:

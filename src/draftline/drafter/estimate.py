@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+FEWEST_CONVERSATIONS = 10  # With fewer, resampling gives intervals that are far too narrow.
 _RESAMPLES = 2000
 
 

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
+from draftline.data.grouping import is_known
 from draftline.data.prompts import read_grouped_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
@@ -38,8 +37,8 @@ def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: O
     chosen = read_grouped_prompts(
         prompt_files, Renderer.of(target, serving), max_length, options.max_samples, options.seed
     )
-    prompts, groups = [(source, ids) for source, ids, _ in chosen], np.array([group for *_, group in chosen], np.uint64)
-    seen = {name: int(np.isin(groups, trained_prompts(name)).sum()) for name in specs}
+    prompts, signatures = [(source, ids) for source, ids, _ in chosen], [signature for *_, signature in chosen]
+    seen = {name: int(is_known(signatures, trained_prompts(name)).sum()) for name in specs}
     for name in filter(seen.get, specs):
         print(
             f"WARNING: {name} was trained on {seen[name]:,} of these {len(prompts):,} prompts. "

@@ -5,12 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from draftline.drafter.estimate import Estimate
+from draftline.drafter.estimate import FEWEST_CONVERSATIONS, Estimate
 from draftline.errors import BadInput
 from draftline.system.storage import write_atomically
 
 VERDICT_FORMAT = 1
-FEWEST_CONVERSATIONS = 10  # With fewer, resampling gives intervals that are far too narrow.
 
 Outcome = Literal["better", "worse", "can't tell"]
 

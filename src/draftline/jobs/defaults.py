@@ -6,6 +6,7 @@ docs/performance.md has the sweeps from which the rates come. `jobs.layout` then
 import hashlib
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.architectures.dspark import DSpark
+from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
@@ -43,7 +45,7 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
     cuda = values["run.device"] == "cuda"
     values.choose("target.layers", default_taps(target.layers))
     spec = _choose_drafter(values, target)
-    _choose_data(values, target)
+    _choose_data(values, config.asked(), target)
     _choose_sampling(values, target, cuda)
     _choose_server(values, config, target, cuda)
     _choose_handoff(values, config, target, cuda)
@@ -80,10 +82,11 @@ def best_architecture(values: Choices, target: Target, vocab_size: int) -> str:
     return DFlash2.name if fits else DSpark.name
 
 
-def _choose_data(values: Choices, target: Target) -> None:
+def _choose_data(values: Choices, asked: Mapping[str, Any], target: Target) -> None:
     values.choose("data.max_tokens", min(4096, target.max_positions - 1))
     values.choose("data.deduplicate", True)
-    values.choose("data.split", "content")
+    is_linked = values.choose("data.split", "linked") == "linked"
+    values.choose("data.fewest_held_out", FEWEST_CONVERSATIONS * (is_linked and "data.validation_share" not in asked))
     values.choose("data.replay_share", _REPLAY_SHARE if values.choose("data.replay_files", ()) else 0.0)
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     values.choose("data.cache_dir", node.place(caches / "draftline").resolve())

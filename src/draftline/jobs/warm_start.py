@@ -104,7 +104,7 @@ def _follow_data(values: Choices, earlier: RunFolder) -> str | None:
     if "data.replay_files" in values and "data.split" in values:
         return None
     old: Settings = earlier.read_settings()
-    if (old.data.files, old.run.seed) == (values["data.files"], values["run.seed"]):
+    if old.data.files == values["data.files"] and (old.data.split != "seeded" or old.run.seed == values["run.seed"]):
         values.choose("data.split", old.data.split)  # The same conversations then stay held out.
     if "data.replay_files" in values or values["data.replay_share"] == 0:
         return None

@@ -39,6 +39,6 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
         "train.max_steps": steps,
     }
     is_sampled = old.data.max_samples or any(source.count or source.weight for source in old.data.files)
-    if old.data.split == "content" and not is_sampled:  # The seed then chooses only the order and the anchors.
+    if old.data.split != "seeded" and not is_sampled:  # The seed then chooses only the order and the anchors.
         values["run.seed"] = old.run.seed + 1
     return parse_for_node(by_section(values), overrides)

@@ -36,7 +36,7 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Ve
     """Scores both drafters on the same held-out documents. Each document's result is saved, so this stage resumes."""
     job, folder, init = context.job, context.job.folder, context.job.drafter.init
     step = best_step(folder, plan.steps)
-    if not init:
+    if not plan.has_compare_stage:
         return _from_validations(context, step)
     context.enter_stage(Stage.COMPARE)
     documents = {name: indices.tolist() for name, indices in plan.split.comparison.items()}
@@ -44,7 +44,8 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Ve
     folder.comparison.rewind(step)  # This drops a line that a kill has cut short.
     if missing := sorted({*wanted} - _compared(folder, step).keys()):
         try:
-            read_spec(init, job.target)
+            if init:
+                read_spec(init, job.target)
         except BadInput as error:
             context.display.say(f"WARNING: The starting drafter can't be read, so the verdict is less exact. {error}")
             return _from_validations(context, step)
@@ -91,7 +92,7 @@ def export_best(context: StageContext, step: int) -> None:
 
 
 def _from_validations(context: StageContext, step: int) -> Verdict | None:
-    """Returns a verdict from the validation scores, for a run that has no starting drafter to compare with."""
+    """Returns a verdict from the validation scores, for a run that has no compare stage."""
     lines = context.job.folder.metrics.validations()
     if not ((first := lines.get(0)) and (line := lines.get(step))):
         context.display.say(

@@ -48,6 +48,8 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
         with recovering_from_divergence(job):
             plan = train(context, data, placement.trainer, cluster)
         folder.diverged.unlink(missing_ok=True)
+        if plan.has_compare_stage and Stage.COMPARE not in stages:
+            folder.status.update(stages=(*stages[:-1], Stage.COMPARE, Stage.EXPORT))
         verdict = compare_with_start(context, plan, placement.trainer[:1])
         context.enter_stage(Stage.EXPORT)
         source.stop()
@@ -94,6 +96,10 @@ def prepare_only(config: Config) -> tuple[Job, PreparedData]:
     init = config.drafter.init if is_local_start(config) else None
     folder, needs_server = RunFolder(config.run_dir), regenerates(config)
     config = config.with_values(TEXT_ONLY | {"drafter.init": init, "data.regenerate": needs_server})
+    if checkpoint := folder.latest_checkpoint():  # A run that has begun keeps its split, which no config can state.
+        kept = {f"data.{key}": getattr(checkpoint.settings.data, key) for key in ("split", "fewest_held_out")}
+        recorded = config.recorded.model_copy(update={"settings": config.recorded.settings | kept})
+        config = config.model_copy(update={"recorded": recorded})
     with temporary_context(on_every_gpu(config) if needs_server else config, needs_server) as context:
         data = prepare_data(context, Regenerator(context, [context.source], folder))
         context.display.say(f"Prepared in {data.corpus.folder}")

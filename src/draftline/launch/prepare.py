@@ -17,6 +17,7 @@ from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.mixing import shares
 from draftline.data.prepare import digest, prepare_corpus, trained_on
 from draftline.data.sources import Located, locate
+from draftline.data.split import MOST_HELD_OUT
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import StateSource
 from draftline.jobs.job import Job
@@ -111,7 +112,10 @@ def _other_parts(job: Job) -> dict[str, Job]:
         parts[name] = job.with_values({"data.files": (source,)})
     if data.replay_files and data.replay_share:
         counts = [locate(source, data.cache_dir).count() for source in data.files]
-        rows = sum(shares(data.files, counts, data.max_samples)) * data.replay_share / (1 - data.replay_share)
+        new_rows = sum(shares(data.files, counts, data.max_samples))
+        rows = new_rows * data.replay_share / (1 - data.replay_share)
+        if new_rows * MOST_HELD_OUT >= data.fewest_held_out:  # The verdict needs held-out old conversations too.
+            rows = max(rows, 2 * data.fewest_held_out / data.validation_share)
         parts[REPLAY] = job.with_values({"data.files": data.replay_files, "data.max_samples": max(1, round(rows))})
     return parts
 

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from draftline.evaluation.verdict import FEWEST_CONVERSATIONS, Verdict
+from draftline.drafter.estimate import FEWEST_CONVERSATIONS
+from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
 from draftline.serving.line import Arm, serve_line
@@ -39,7 +40,7 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     if verdict.outcome == "worse":
         yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
     if verdict.outcome == "can't tell" and init:
-        yield "It is not shown to beat the starting drafter. More data, or a larger data.validation_share, may decide."
+        yield "It is not shown to beat the starting drafter."
 
 
 def serve_command(job: Job) -> list[str]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from draftline.data.corpus import MAIN, REPLAY, Corpus
 from draftline.data.trained_prompts import record_trained_prompts, trained_prompts
+from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.errors import RunFailed
-from draftline.evaluation.verdict import FEWEST_CONVERSATIONS
 from draftline.jobs import resume
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import StageContext
@@ -30,17 +30,15 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     done = _rewind_to_checkpoint(context, data.fingerprint)
     display.say(
         f"{len(plan.split.training):,} documents to train on in {plan.steps:,} steps, and "
-        f"{len(data.corpus) - len(plan.split.training):,} held out."
-        + (f" Resuming after step {done:,}." if done else "")
+        f"{len(plan.split.held_out):,} held out." + (f" Resuming after step {done:,}." if done else "")
     )
-    if job.drafter.init and not done:
-        for note in _warm_start_notes(plan):
-            display.say(note)
+    for note in () if done else (*_overlap_notes(plan), *(_warm_start_notes(plan) if job.drafter.init else ())):
+        display.say(note)
     # The other ranks of a cluster wait for their workers' arguments, so there the workers always start.
     if done == plan.steps and not cluster and _restore_finished_training(folder, done):
         return plan
     _forget_results(folder)
-    trained_on = data.corpus.groups[plan.schedule.document[plan.schedule.last_step > 0]]
+    trained_on = data.corpus.grouping.record(plan.schedule.document[plan.schedule.last_step > 0])
     record_trained_prompts(folder, np.union1d(trained_on, plan.known_to_start))
     context.await_server(or_some=True)
     folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
@@ -66,21 +64,37 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     return plan
 
 
+def _overlap_notes(plan: DataPlan) -> Iterator[str]:
+    split = plan.split
+    if len(documents := plan.corpus.grouping.responses.document[split.left_out]):
+        scored = np.isin(documents, split.held_out).sum()
+        yield (
+            f"Some responses are both in the training data and held out, so {scored:,} copies are not scored, and "
+            f"{len(documents) - scored:,} are not trained on."
+        )
+    for name in split.repeated:
+        yield f"WARNING: Every held-out response of {_data_name(name)} is also trained on, so its score is too high."
+
+
+def _data_name(name: str) -> str:
+    return "data.files" if name == MAIN else name
+
+
 def _warm_start_notes(plan: DataPlan) -> Iterator[str]:
     """Says before training what will weaken the verdict. The old data may also be too small for the replay share."""
     corpus, data = plan.corpus, plan.job.data
+    known_groups = corpus.grouping.known(plan.known_to_start)
     for name, part in corpus.parts.items():
-        held_out = corpus.groups[np.setdiff1d(part, plan.split.training)]
-        if known := len(np.intersect1d(held_out, plan.known_to_start)):
+        if known := len(np.intersect1d(corpus.groups[np.intersect1d(part, plan.split.held_out)], known_groups)):
             yield (
-                f"The starting drafter was trained on {known:,} of the held-out conversations of "
-                f"{'data.files' if name == MAIN else name}. The validation scores on that data are therefore too high. "
+                f"The starting drafter was trained on {known:,} of the held-out conversations of {_data_name(name)}. "
+                "The validation scores on that data are therefore too high. "
                 "The verdict leaves those conversations out, so its scores differ."
             )
-    if (judged := len(set(corpus.groups[plan.split.comparison[MAIN]]))) < FEWEST_CONVERSATIONS:
+    if (judged := corpus.conversations(plan.split.comparison[MAIN])) < FEWEST_CONVERSATIONS:
         yield (
             f"WARNING: A verdict needs {FEWEST_CONVERSATIONS} held-out conversations of data.files, and this run has "
-            f"{judged}. Add data, or start a new run with a data.validation_share above {data.validation_share:g}."
+            f"{judged}."
         )
     if REPLAY in corpus.parts:
         share = np.isin(plan.split.training, corpus.parts[REPLAY]).mean()

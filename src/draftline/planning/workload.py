@@ -10,6 +10,7 @@ from draftline.data.mixing import shares
 from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.data.sources import is_here, locate
+from draftline.data.split import MOST_HELD_OUT
 from draftline.drafter.anchors import all_anchors
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
@@ -55,8 +56,10 @@ def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) ->
         more = " like that run's." if run else ". Give data.max_samples if you know."
         assumed.append(f"The data is not here, so this is for a billion tokens{more}")
     tokens = _STAND_IN_TOKENS if rows is None else rows * documents.tokens_a_row
-    validated = min(data.validation_share * tokens, data.validation_tokens)
-    trained = tokens - (validated if data.split == "seeded" else data.validation_share * tokens)
+    for_a_verdict = data.fewest_held_out * documents.tokens_a_row
+    held_out = max(data.validation_share * tokens, for_a_verdict if for_a_verdict <= MOST_HELD_OUT * tokens else 0)
+    validated = min(held_out, data.validation_tokens)
+    trained = tokens - (validated if data.split == "seeded" else held_out)
     work = Workload(
         spec=job.spec,
         tokens=trained,

@@ -39,18 +39,22 @@ class Regeneration:
         self._borrowed: dict[str, RowStore] = {}
         self.missing: dict[str, int] = {}  # the index of each missing row, by its key
         self.tokens_per_second: float | None = None
+        self._offsets: dict[str, int] = {}  # where each row of several turns waits, by its key
         repeats: Counter[str] = Counter()
         # For each key, this holds the number of earlier turns and the key of the longest row that continues it.
         longest: dict[str, tuple[int, str]] = {}
         for index, conversation in enumerate(rows):
             if index % 4096 == 0:
                 tick()
+            offset = self._parsed.tell()
             pickle.dump(conversation, self._parsed)
             if isinstance(conversation, BadRow) or conversation.is_kept:
                 self.outcomes.append(conversation if isinstance(conversation, BadRow) else None)
                 continue
             *earlier, content = turn_keys(conversation)
             self.outcomes.append(key := f"{content}-{repeats[content]}")
+            if earlier:
+                self._offsets[key] = offset
             repeats[content] += keep_duplicates
             for prefix in () if keep_duplicates else earlier:
                 longest[f"{prefix}-0"] = max(longest.get(f"{prefix}-0", (0, "")), (len(earlier), key))
@@ -111,7 +115,8 @@ class Regeneration:
                 yield row
             elif isinstance(outcome, str):
                 record = self._borrowed.get(outcome, self.store).read(outcome)[RECORD]
-                yield replace(row, documents=recorded_documents(record, row.origin), record=signature)
+                documents, messages = recorded_documents(record, row.origin), self._whole(outcome, row).messages
+                yield replace(row, messages=messages, documents=documents, record=signature)
             elif outcome.reason == NO_ROOM:  # It is not a bad row, but has nothing to learn from.
                 yield replace(row, documents=[Document(np.zeros(0, int), np.zeros(0, bool))], record=signature)
             else:
@@ -119,6 +124,16 @@ class Regeneration:
 
     def close(self) -> None:
         self._parsed.close()
+
+    def _whole(self, key: str, row: Conversation) -> Conversation:
+        """Returns the row that was regenerated for this one. The split must see all of its turns."""
+        if key not in self._offsets:
+            return row
+        position = self._parsed.tell()
+        self._parsed.seek(self._offsets[key])
+        whole = pickle.load(self._parsed)
+        self._parsed.seek(position)
+        return whole
 
     def _rows(self) -> Iterator[Any]:
         self._parsed.seek(0)

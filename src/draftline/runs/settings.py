@@ -105,7 +105,8 @@ class DataSettings(Section, frozen=True):
     validation_share: float
     validation_tokens: int
     comparison_tokens: int
-    split: Literal["content", "seeded"]
+    split: Literal["linked", "content", "seeded"]  # The last two know a conversation only by its first message.
+    fewest_held_out: int  # conversations, even if they exceed `validation_share`
     cache_dir: Path
 
 

@@ -22,19 +22,19 @@ from draftline.runs.status import Phase, ProgressMeter
 from draftline.system.command import run_command
 from draftline.target.shared import load_shared
 from draftline.train.args import ComparisonArgs
+from draftline.train.plan import DataPlan
+from draftline.train.start import first_drafter
 
 _ANCHORS_AT_ONCE = 256  # The plain step holds all their logits, which take 7 GiB with a vocabulary of 248,000.
 
 
 def compare(args: ComparisonArgs) -> None:
-    job, corpus = args.job, Corpus(args.corpus, args.more_corpora)
-    device, spec = torch.device(job.run.device), job.spec
+    job, plan = args.job, DataPlan(args.job, Corpus(args.corpus, args.more_corpora))
+    device, spec, corpus = torch.device(job.run.device), job.spec, plan.corpus
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a new plan for each document's length.
     shared = load_shared(job.target, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-    steps = []
-    for name in (str(job.drafter.init), str(job.folder.checkpoint(args.step))):
-        drafter, draft_tokens = load_drafter(name, spec, shared, upgrade=job.train.upgrade_lr is not None)
-        steps.append(Step(drafter.to(shared.head), shared, Objective(), draft_tokens))
+    drafters = first_drafter(plan, spec, shared, 0), load_drafter(str(job.folder.checkpoint(args.step)), spec, shared)
+    steps = [Step(drafter.to(shared.head), shared, Objective(), draft_tokens) for drafter, draft_tokens in drafters]
     packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, job.train.pack_anchors))
     # Computing the reference states again would take too long, so the probe checks only its file.
     probe = ParityCheck(job, choose_probe(corpus, np.array(args.documents)), reference=None).probe

@@ -13,6 +13,7 @@ from draftline.data.render import Document
 from draftline.data.schedule import Schedule
 from draftline.data.split import split_corpus
 from draftline.drafter.anchors import all_anchors, sample_anchors
+from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.hidden_states.volume import StateRequest
@@ -38,8 +39,10 @@ class DataPlan:
     def __init__(self, job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> None:
         """`known_to_start` changes only the verdict's sets, so only the launcher gives it."""
         train = job.train
-        self.job, self.corpus, self.known_to_start = job, corpus, np.asarray(known_to_start, np.uint64)
-        self.split = split_corpus(corpus, job.data, job.run.seed, self.known_to_start)
+        self.job, self.known_to_start = job, np.asarray(known_to_start, np.uint64)
+        fewest = FEWEST_CONVERSATIONS if "data.comparison_tokens" in job.chosen else 1
+        self.split = split_corpus(corpus, job.data, job.run.seed, self.known_to_start, fewest)
+        self.corpus = corpus.for_split(self.split)
         self.validation_sets = {MAIN: self.split.validation} | self.split.other_validation
         self.validated = np.concatenate(list(self.validation_sets.values()))
         lengths = corpus.lengths[self.split.training]
@@ -58,6 +61,18 @@ class DataPlan:
         self.steps = self.schedule.steps
         self._sizes = corpus.lengths * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
         self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * job.handoff.fp8
+
+    @property
+    def has_compare_stage(self) -> bool:
+        """A run from scratch takes its verdict from validation, unless only this stage can give a set an outcome."""
+        judged = {
+            name
+            for name, indices in self.split.comparison.items()
+            if self.corpus.conversations(indices) >= FEWEST_CONVERSATIONS
+        }
+        if self.corpus.conversations(self.split.validation) >= FEWEST_CONVERSATIONS:
+            judged.discard(MAIN)
+        return bool(self.job.drafter.init or judged)
 
     @property
     def probe(self) -> list[int]:

@@ -8,16 +8,12 @@ import traceback
 from functools import partial
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from draftline.data.corpus import Corpus
 from draftline.drafter.fp8_check import fp8_fault
-from draftline.drafter.model import Drafter
-from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Pack, Packer
-from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
-from draftline.drafter.store import load_drafter, open_tensors
 from draftline.errors import DraftlineError, RunFailed
 from draftline.hidden_states.provider import StateProvider
 from draftline.hidden_states.volume import Volume
@@ -25,13 +21,14 @@ from draftline.jobs.job import Job
 from draftline.runs.status import STOP_GRACE_SECONDS, Phase
 from draftline.system import machine
 from draftline.system.processes import end_after_parent
-from draftline.target.shared import SharedWeights, load_shared
+from draftline.target.shared import load_shared
 from draftline.train.args import STACKS_SIGNAL, WorkerArgs
 from draftline.train.checkpoints import load_checkpoint
 from draftline.train.distributed import RankZeroLogger, SharedFailure
 from draftline.train.loader import BatchLoader
 from draftline.train.loop import Loop
 from draftline.train.plan import DataPlan
+from draftline.train.start import first_drafter
 from draftline.train.zero import ZeroEngine, join_workers
 
 
@@ -100,23 +97,6 @@ def assemble(args: WorkerArgs) -> Loop:
 def objective_of(job: Job) -> Objective:
     train = job.train
     return Objective(train.loss, train.position_weights, train.decay_gamma, train.dpace_alpha, job.data.temperature)
-
-
-def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done: int) -> tuple[Drafter, Tensor | None]:
-    """Returns the drafter to start from, and the ids of its draft vocabulary if it has one.
-
-    If `done` is not 0, the weights don't matter, because the checkpoint's weights replace them.
-    """
-    job = plan.job
-    torch.manual_seed(job.run.seed)
-    if job.drafter.init and not done:
-        return load_drafter(job.drafter.init, spec, shared, upgrade=job.train.upgrade_lr is not None)
-    with shared.head.device:
-        drafter = build_drafter(spec)
-    drafter.fc.weight.data *= job.train.optimizer_spec.initial_fc_scale
-    if done:
-        return drafter, open_tensors(job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
-    return drafter, None if (tokens := plan.draft_tokens()) is None else torch.from_numpy(tokens)
 
 
 def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -> str:
