@@ -86,13 +86,17 @@ def machine_flags(job: Job) -> list[str]:
         "--disable-uvicorn-access-log",
         "--load-format=safetensors",  # By default, vLLM would fall back on pickle files.
     ]
-    if job.target.multimodal:
-        flags.append("--language-model-only")
+    return flags + device_flags(job)
+
+
+def device_flags(job: Job) -> list[str]:
+    """Returns the flags with which vLLM runs on the job's device."""
+    flags = ["--language-model-only"] * job.target.multimodal
     if job.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
         if job.target.hybrid:  # vLLM forces this on some processors, so the cache is given that layout on all of them.
             flags.append("--mamba-ssm-cache-dtype=float32")
-    elif server.tensor_parallel > 1:
+    elif job.server.tensor_parallel > 1:
         flags += _NCCL_ONLY_FLAGS
     return flags
 

@@ -7,7 +7,7 @@ from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
-from draftline.serving.line import Arm, serve_line
+from draftline.serving.line import GREEDY_ONLY, Arm, cpu_flags, serve_line
 
 
 def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
@@ -19,6 +19,8 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
         yield from _scores_and_advice(verdict, job.drafter.init)
     if not verdict or verdict.outcome != "worse":
         yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
+        if job.run.device == "cpu" and job.data.temperature:
+            yield f"\nThat line is for a GPU. {GREEDY_ONLY} Here, `draftline serve-drafter` serves it greedily."
 
 
 def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
@@ -45,4 +47,5 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
 
 def serve_command(job: Job) -> list[str]:
     arm = Arm.as_scored(job, job.spec.speculative_tokens, str(job.folder.trained_drafter() or job.folder.drafter))
-    return ["vllm", "serve", *serve_line(job, arm, job.spec)]
+    is_for_cpu = job.run.device == "cpu" and not job.data.temperature
+    return ["vllm", "serve", *serve_line(job, arm, job.spec), *cpu_flags(job) * is_for_cpu]

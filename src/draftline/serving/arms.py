@@ -19,8 +19,6 @@ from draftline.system import node
 from draftline.target.files import read_weights
 from draftline.target.serving import SampleMethod
 
-GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -37,11 +35,17 @@ class Setup:
         config = config.with_values(
             {"server.engine": "vllm", "server.urls": (), "handoff.offline": None, "drafter.init": None}
         )
+        # A run's own config.yaml has the values that were chosen for its training, perhaps with another engine.
+        config = config.with_values(dict.fromkeys({"server.dtype", "bench.temperature"} - config.asked().keys()))
         if not config.server.tensor_parallel:  # Only one server is started, so it takes all the listed GPUs.
             config = config.with_values({"server.replicas": config.server.replicas or 1})
         where = placement.Placement.of(config, together=False)
         preflight.check_server_machine(config, where)
         job, notes = resolve(config, where), []
+        if job.run.device == "cpu":
+            job = job.with_values({"data.temperature": 0})
+        if job.target.hybrid:  # vLLM has no fp32 kernels for DeltaNet.
+            job = job.with_values({"server.dtype": "bfloat16"})
         names = [drafter_in(node.placed_model(name)) for name in config.bench.drafters] or _trained_drafters(job.folder)
         specs = {name: read_spec(name, job.target) for name in names}
         if init and not config.bench.drafters:

@@ -18,8 +18,8 @@ from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
 from draftline.runs.settings import BenchSettings
 from draftline.serving.advice import Advice
-from draftline.serving.arms import GREEDY_ONLY, Setup
-from draftline.serving.line import Arm
+from draftline.serving.arms import Setup
+from draftline.serving.line import GREEDY_ONLY, Arm
 from draftline.serving.load import Measurement, measure
 from draftline.serving.report import Report, Row
 from draftline.system import machine, node

@@ -2,15 +2,18 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from draftline.drafter.spec import DrafterSpec
+from draftline.extraction.vllm_engine import device_flags
 from draftline.jobs.job import Job
 from draftline.serving.advice import Advice, Schedule
 from draftline.serving.parsers import parser_flags
 from draftline.target.serving import SampleMethod, ServingSettings
+
+GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,8 @@ class Arm:
 
     @classmethod
     def as_scored(cls, job: Job, tokens: int, drafter: str | None = None) -> Self:
-        """Drafts as the run's validation does. vLLM's CPU build can only draft greedily."""
-        samples = job.serving.draft_temperature and job.run.device == "cuda"
-        return cls("dflash", tokens, drafter, "probabilistic" if samples else "greedy")
+        """Drafts as the run's validation does."""
+        return cls("dflash", tokens, drafter, "probabilistic" if job.serving.draft_temperature else "greedy")
 
     @classmethod
     def advised(cls, advice: Advice) -> Self:
@@ -55,14 +57,24 @@ def serve_line(
 
     `model` and `template` name the target and its chat template's file for a reader who does not have our folders.
     """
-    flags = [model or job.target.name]
+    flags, serving = [model or job.target.name], job.serving
+    if job.run.device == "cpu":  # That build can only speculate greedily.
+        arm = replace(arm, sample_method="greedy")
+        serving = serving.model_copy(update={"temperature": serving.temperature or 0})
     if arm.method != "none":
         method = {"method": spec.architecture.vllm_method, "model": arm.drafter} if spec else {"method": arm.method}
         flags += ["--speculative-config", json.dumps(method | {"num_speculative_tokens": arm.tokens} | arm.options)]
-    flags += [*_as_trained(job.serving, template), *parser_flags(job)]
+    flags += [*_as_trained(serving, template), *parser_flags(job)]
     if job.target.hybrid:  # Each sequence needs a cache block, and vLLM won't start if its default 1,024 don't fit.
         flags.append("--max-num-seqs=64")
     return flags + ["--trust-remote-code"] * job.target.trust_remote_code
+
+
+def cpu_flags(job: Job) -> list[str]:
+    """Returns the flags that vLLM's CPU build needs beside the serve line."""
+    # For a hybrid, that build has no fp32 kernels, and prefix caching needs Triton.
+    hybrid = ["--dtype=bfloat16", "--no-enable-prefix-caching"] * job.target.hybrid
+    return [*device_flags(job), *hybrid, f"--max-model-len={job.data.max_tokens}"]
 
 
 def _as_trained(serving: ServingSettings, template: str | None) -> list[str]:

@@ -9,8 +9,8 @@ from draftline.evaluation.verdict import Verdict
 from draftline.extraction.vllm_engine import start_vllm
 from draftline.jobs import preflight
 from draftline.runs.folder import RunFolder
-from draftline.serving.arms import GREEDY_ONLY, Setup
-from draftline.serving.line import Arm
+from draftline.serving.arms import Setup
+from draftline.serving.line import GREEDY_ONLY, Arm
 from draftline.serving.report import Report
 
 
@@ -28,7 +28,7 @@ def serve_drafter(config: Config) -> None:
     arguments = setup.serving_arguments(choose_arm(setup, drafter))
     print(shlex.join(["vllm", "serve", *arguments]), flush=True)
     if job.run.device == "cpu":
-        print(f"WARNING: {GREEDY_ONLY} Send a temperature of 0 with each request.", flush=True)
+        print(f"{GREEDY_ONLY} So this server is greedy, and a request must not ask for a temperature.", flush=True)
     server = start_vllm(arguments, setup.environment())
     try:
         server.process.wait()
