@@ -1,6 +1,7 @@
 """`draftline regenerate`: the rules of a rewrite, an API of our own making, and the real engine."""
 
 import json
+import shutil
 import threading
 import time
 from email.utils import formatdate
@@ -303,6 +304,14 @@ def test_an_api_is_asked_as_the_target_will_be_served(tmp_path, dense, api):
     regenerate(parse_config(config), Options(url=api.url))
     assert [api.bodies[0][key] for key in ("temperature", "top_p", "top_k")] == [0.6, 0.9, 20]
     assert api.bodies[0]["chat_template_kwargs"] == {"style": "terse", "enable_thinking": False}
+
+
+def test_an_api_is_told_whatever_its_own_copy_of_the_target_would_otherwise_choose(tmp_path, dense, api):
+    model = shutil.copytree(dense, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"top_k": 20, "repetition_penalty": 1.1}')
+    config = small_config(tmp_path, model, data={"max_samples": 1, "temperature": 0.6, "top_k": 0})
+    regenerate(parse_config(config), Options(url=api.url))
+    assert [api.bodies[0].get(key) for key in ("top_k", "repetition_penalty", "top_p", "min_p")] == [0, 1.1, None, None]
 
 
 def test_an_api_gets_tools_in_its_own_form(api):

@@ -32,14 +32,16 @@ def serve_and_count(tmp_path, printed, dtype, prompts):
     """vLLM's text for each prompt, and the acceptance length by its own counters."""
     port, log = free_port(), tmp_path / "vllm.log"
     _, *arguments = shlex.split(re.search(r"vllm serve .*", printed)[0])
-    arguments += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}", "--max-model-len=512", "--enforce-eager"]
-    arguments += ["--kv-cache-memory-bytes=1G", "--language-model-only"]
-    arguments += ["--no-enable-prefix-caching"]  # for a hybrid, that needs Triton
+    arguments += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}"]
     client = Client(f"http://127.0.0.1:{port}", 60)
     with started(*arguments, log=log, env=os.environ | ENV | SMALL_VLLM, module="vllm.entrypoints.cli.main") as vllm:
         wait_until(client.is_ready, vllm, log)
         texts = [client.generate(prompt, NEW_TOKENS, Sampling())[0] for prompt in prompts]
         metrics = httpx.get(f"{client.url}/metrics").text
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "return_token_ids": True}
+        plain = httpx.post(f"{client.url}/v1/chat/completions", json=chat, timeout=120).raise_for_status().json()
+        greedy = client.generate(plain["prompt_token_ids"], 32, Sampling())[0]
+        assert plain["choices"][0]["token_ids"][:32] == greedy
     accepted, rounds = (
         float(re.search(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics, re.M)[1])
         for name in ("accepted_tokens", "drafts")

@@ -53,7 +53,7 @@ def model_sampling(model: str) -> Sampling:
 
     vLLM ignores `do_sample`, and samples at 1 if the model states no temperature.
     """
-    stated = files.read_json(model, name := "generation_config.json") or files.read_json(model, name := "config.json")
+    stated = files.read_json(model, name := "generation_config.json")
     values = {"temperature": 1.0} | {key: stated[key] for key in Sampling._fields if stated.get(key) is not None}
     try:
         sampling = TypeAdapter(Sampling).validate_python(values)
