@@ -19,8 +19,10 @@ import yaml
 from safetensors.torch import load_file
 
 from draftline.config import parse_config
+from draftline.data.inputs import Reader
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.launch.admission import admit
 from draftline.runs.checkpoints import Manifest, checksum
 from draftline.runs.folder import RunFolder
 from preloaded import Forked, can_fork
@@ -56,6 +58,12 @@ def small_request(folder, model, **sections):
 
 def small_job(folder, model, **sections):
     return resolve(small_request(folder, model, **sections), Placement((), ()))
+
+
+def admitted(config):
+    """Returns the job and its rows, as `draftline run` has them when it starts."""
+    reader = Reader(config)
+    return reader.read(admit(config, "own", reader)[0])
 
 
 @cache

@@ -11,12 +11,13 @@ import pytest
 from reading import regenerating
 
 import targets
-from commands import draftline, small_job, write_config, write_rows
+from commands import draftline, small_job, small_request, write_config, write_rows
 from draftline import api
 from draftline.data.conversation import Conversation, Document
 from draftline.data.corpus import MAIN, REPLAY, Corpus, write_corpus
 from draftline.data.generated import response_spans
 from draftline.data.grouping import is_known
+from draftline.data.inputs import Reader
 from draftline.data.prepare import prepare_corpus
 from draftline.data.signature import STOCK_TOKENS, Signature, hash_of, signature
 from draftline.launch.prepare import prepare_without_server
@@ -116,9 +117,11 @@ def plan_of(tmp_path, dense):
         folder.mkdir()
         files = {"files": rows} | {key: data.pop(key) for key in list(data) if key.endswith("_files")}
         data |= {key: [str(write_rows(folder / f"{key}.jsonl", value))] for key, value in files.items()}
-        job = small_job(folder, model, data={"max_samples": None, "max_tokens": 2000, "regenerate": sampled} | data)
+        data = {"max_samples": None, "max_tokens": 2000, "regenerate": sampled} | data
+        job = small_job(folder, model, data=data)
         if not sampled:
-            return DataPlan(job, prepare_without_server(job).corpus, known)
+            inputs = Reader(small_request(folder, model, data=data)).read(job)
+            return DataPlan(job, prepare_without_server(inputs).corpus, known)
         rng = random.Random(0)
         regenerate = regenerating(folder, model, lambda *_: [*rng.choices(range(10, 200), k=16), targets.END])
         return DataPlan(job, prepare_corpus(job, regenerate, lambda _: None)[0])

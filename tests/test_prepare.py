@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from reading import MERGING_TEMPLATE, marked, regenerating
 
 import targets
-from commands import save_manifest, small_job, write_rows
+from commands import save_manifest, small_job, small_request, write_rows
 from draftline.config import parse_config
 from draftline.config.schema import Source
 from draftline.data import prepare as preparing
 from draftline.data import sources as locating
 from draftline.data import tokenising
+from draftline.data.inputs import Reader
 from draftline.data.inspect import inspect
 from draftline.data.mixing import choose_rows, shares
 from draftline.data.prepare import prepare_corpus
@@ -277,6 +278,10 @@ def test_a_folder_of_the_first_reader_serves_only_its_own_run_or_its_responses(t
     assert folder() == old
 
 
+def without_server(job):
+    return prepare_without_server(Reader(small_request(job.run.dir.parent, job.target.name)).read(job))
+
+
 def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(tmp_path, dense):
     targets.save_tokenizer(target := shutil.copytree(dense, tmp_path / "target"), MERGING_TEMPLATE)
     job = small_job(tmp_path, target, data={"files": ["sample:tools"], "max_tokens": 2000})
@@ -284,7 +289,7 @@ def test_a_run_whose_first_cache_is_gone_gets_its_documents_split_as_they_were(t
     now = prepare_corpus(job, None, lambda _: None)[1]
     released = "a0058cfaa21fee76feb280211be5356b6f6dbdb8441de3d41b828756feafb391"  # what the first reader prepared
     save_manifest(job, data_fingerprint=released)
-    resumed = prepare_without_server(job)
+    resumed = without_server(job)
     assert (resumed.fingerprint, len(resumed.corpus) > now.documents) == (released, True)
 
 
@@ -297,15 +302,15 @@ def test_only_the_run_that_trained_on_a_misread_file_gets_it_so_again(tmp_path, 
     job = small_job(tmp_path, dense, data={"files": [str(path)], "validation_files": others})
     data, renderer = job.data, Renderer(str(dense))
     (garbled := tmp_path / "garbled.csv").write_text(text.encode("cp1250").decode("cp1252"))
-    earlier = prepare_without_server(job.with_values({"data.files": (Source(path=str(garbled)),)}))
+    earlier = without_server(job.with_values({"data.files": (Source(path=str(garbled)),)}))
     parts = [1, renderer.identity, 256, 12, preparing.digest(path), 0, [(1, None, None, {})], False, None, True]
     parts += [data.max_bad_share, 512, 3, sorted(renderer.stop_tokens)]
     old = earlier.corpus.folder.rename(data.cache_dir / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24])
-    assert "weź łódź" in marked(renderer, prepare_without_server(job).corpus[0])
+    assert "weź łódź" in marked(renderer, without_server(job).corpus[0])
 
     if not has_cache:
         shutil.rmtree(data.cache_dir)
     save_manifest(job, data_fingerprint=earlier.fingerprint)
-    resumed = prepare_without_server(job)
+    resumed = without_server(job)
     assert resumed.fingerprint == earlier.fingerprint
     assert others or (resumed.corpus.folder == old) == has_cache

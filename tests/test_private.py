@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 from transformers import AutoTokenizer
 
-from commands import draftline, read_status, small_config, small_job, write_config, write_rows
+from commands import admitted, draftline, read_status, small_config, small_request, write_config, write_rows
 from draftline import api
 from draftline.config.schema import Source
 from draftline.data import sources
@@ -165,14 +165,14 @@ def test_regenerated_rows_and_offline_states_are_private_in_a_folder_that_stays_
 def test_a_cache_that_was_left_open_is_closed_when_it_is_next_used(folder, dense, holds_marker):
     (folder / "set").mkdir(0o700)
     write_rows(folder / "set/train.jsonl", ROWS)
-    job = small_job(folder, dense, data=DATA | {"files": [{"hub": str(folder / "set")}], "regenerate": False})
+    config = small_request(folder, dense, data=DATA | {"files": [{"hub": str(folder / "set")}], "regenerate": False})
     with never_exposed(folder, holds_marker):
-        prepare_without_server(job)
+        prepare_without_server(admitted(config))
     (folder / "cache/regenerated").mkdir()
     write_rows(folder / "cache/regenerated/any.jsonl", ROWS)
     for path in (folder / "cache").rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
-    prepare_without_server(job)
+    prepare_without_server(admitted(config))
     modes = modes_with_marker(folder / "cache", holds_marker)
     assert (len(modes), {*modes.values()}) == (3, {0o600})
 

@@ -329,6 +329,7 @@ def test_a_regenerated_file_keeps_its_settings_its_refusals_and_its_unused_rows(
         "adamw.yaml",
         "data.files=[prompts.jsonl,earlier.jsonl,long.jsonl]",
         "--out=regenerated.jsonl",
+        "data.max_bad_share=1",  # The only row of long.jsonl is too long.
     ]
     assert "another value of data.max_new_tokens" in draftline(*command, "data.max_new_tokens=9", status=2).stderr
     said = draftline(*command).stdout

@@ -133,6 +133,9 @@ def test_bad_requests_are_refused_and_the_server_lives_on(served):
     served.client.check_model(served.job.target.name)
     with pytest.raises(BadInput, match=r"target\.model is other/model"):
         served.client.check_model("other/model")
+    served.client.check_model(served.job.target.name, served.job.data.max_tokens)
+    with pytest.raises(BadInput, match=r"Start the server again with data\.max_tokens=9999"):
+        served.client.check_model(served.job.target.name, 9999)
     assert len(served.states("after", np.array([5, 6]))) == 2
 
 

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import targets
-from commands import assert_same_bits, draftline, read_metrics, read_status, write_config, write_rows
+from commands import admitted, assert_same_bits, draftline, read_metrics, read_status, write_config, write_rows
 from drafters import save_random_drafter
 from draftline.config import load_config
 from draftline.data.trained_prompts import trained_prompts
@@ -97,7 +97,7 @@ def test_a_run_is_continued_with_more_steps_and_new_data_and_replays_the_old(con
     assert (read_status(tmp_path / "more")["state"], len(read_metrics(tmp_path / "more"))) == ("DONE", 9)
     assert more.train.lr < old.train.lr
     assert contents(run.path) == before
-    again, _ = admit(continued_config(run.path, tmp_path / "more", 9, [f"data.files=[{new}]"]), "own")
+    again = admitted(continued_config(run.path, tmp_path / "more", 9, [f"data.files=[{new}]"]))
     assert Restart.check(again).is_finished
     with pytest.raises(BadInput, match="needs a folder of its own"):
         continued_config(run.path, run.path, None, [])
@@ -106,8 +106,7 @@ def test_a_run_is_continued_with_more_steps_and_new_data_and_replays_the_old(con
 def test_a_run_with_a_larger_share_is_not_judged_on_what_its_start_was_trained_on(run, tmp_path):
     more = RunFolder(tmp_path / "more")
     said = draftline("continue", run.path, more.path, "--steps=2", "data.validation_share=0.7").stdout
-    job, _ = admit(load_config(more.config), "own")
-    grouping = prepare_without_server(job).corpus.grouping
+    grouping = prepare_without_server(admitted(load_config(more.config))).corpus.grouping
     groups, known = grouping.groups, grouping.known(trained_prompts(str(run.drafter)))
     judged = {groups[line["document"]] for line in more.comparison.read()}
     assert re.search(r"held-out conversations of data.files\. .* The verdict leaves those conversations out", said)
@@ -161,14 +160,14 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(original, config, run, kind):
-    job, _ = admit(load_config(config), "own")
-    documents, last = prepare_without_server(job).corpus.table.to_pylist(), run.checkpoints()[-1]
+    loaded = load_config(config)
+    documents, last = prepare_without_server(admitted(loaded)).corpus.table.to_pylist(), run.checkpoints()[-1]
     weights = {name: weight.clone() for name, weight in load_file(run.drafter / "model.safetensors").items()}
     stored = {path: content for path, content in contents(config.parent).items() if content and path != config}
     assert len(stored) > 20
 
     def check_start():
-        restart = Restart.check(job)
+        restart = Restart.check(admitted(loaded))
         assert not restart.data or restart.data.corpus.table.to_pylist() == documents
         is_needed = last in path.parents or run.drafter / "model.safetensors" == path
         assert not (is_needed and restart.is_finished)
@@ -242,7 +241,7 @@ def test_a_manifest_with_any_value_changed_is_not_believed(run):
 def test_a_resumed_run_shows_its_checkpoint_s_figures_while_it_loads(config, run):
     shutil.rmtree(run.checkpoints()[-1])
     step = step_of(run.checkpoints()[-1])
-    run.start(**Restart.check(admit(load_config(config), "own")[0]).progress)
+    run.start(**Restart.check(admitted(load_config(config))).progress)
     status = run.status.read()
     assert (status.state, status.step, status.steps) == ("LOADING", step, read_metrics(run.path)[-1]["step"])
     assert status.loss == read_metrics(run.path)[step - 1]["loss"]

@@ -168,7 +168,7 @@ def test_a_wider_drafter_gets_a_lower_rate(tmp_path, dense, init, width, rate):
     assert values["train.lr"] == rate
 
 
-def test_a_run_s_folder_is_a_start_and_its_data_is_replayed_if_that_is_still_there(tmp_path, dense):
+def test_a_run_s_folder_is_a_start_and_its_data_is_replayed(tmp_path, dense):
     files = [str(write_rows(tmp_path / name, [{"prompt": "Q", "response": "A"}])) for name in ("kept", "gone", "again")]
     earlier = small_job(tmp_path / "earlier", dense, data={"files": files})
     earlier.folder.path.mkdir(parents=True)
@@ -177,13 +177,15 @@ def test_a_run_s_folder_is_a_start_and_its_data_is_replayed_if_that_is_still_the
     with pytest.raises(BadInput, match="neither a drafter nor a checkpoint"):
         small_job(tmp_path, dense, **sections)
     drafter = save_random_drafter(earlier.folder.drafter, earlier.target)
-    Path(files[1]).unlink()
     job = small_job(tmp_path, dense, **sections)
-    assert (job.drafter.init, job.settings.flat()["data.replay_files"]) == (drafter, files[:1])
+    assert (job.drafter.init, job.settings.flat()["data.replay_files"]) == (drafter, files[:2])
     assert job.data.replay_share > 0
-    assert job.notice.endswith(f"not here: {files[1]}.")
+    assert job.notice is None
     earlier.folder.status.update(verdict="worse")
-    assert ["scored worse" in made.notice for made in (job, small_job(tmp_path, dense, **sections))] == [False, True]
+    assert ["scored worse" in str(made.notice) for made in (job, small_job(tmp_path, dense, **sections))] == [
+        False,
+        True,
+    ]
     save_manifest(job)
     assert small_job(tmp_path, dense, **sections).settings.flat() == job.settings.flat()
 

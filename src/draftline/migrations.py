@@ -186,12 +186,22 @@ def earlier_cache_keys(key: Mapping[str, list[Any]], target: str) -> list[tuple[
     data = data + key["serving"]
     sources, _, thinking, *_ = mix
     is_plain = thinking is None and not any(count or weight or columns for _, count, weight, columns in sources)
-    has_only_copy = regenerates and not key["reading"]
+    has_only_copy = regenerates and not key["reading"] and not key["rows"]
     return [*[(data, has_only_copy)] * is_plain, (data + mix, has_only_copy), (data + mix + reader, has_only_copy)]
 
 
+def had_other_sources(run_dir: Path, sources: Sequence[Sequence[Any]]) -> bool:
+    """Release 38ead91 kept no rows, but a run that regenerated stored a digest of its files. It wrote that twice.
+
+    Each of `sources` has a source's count, weight and columns, and then the digests of its files.
+    """
+    copies = (run_dir / ".sources").read_bytes().split(b"\n") if (run_dir / ".sources").exists() else []
+    digest = sha256(json.dumps(sources).encode()).hexdigest().encode()
+    return len(copies) == 3 and copies[0] == copies[1] != digest
+
+
 def earlier_readings(has_code_pages: bool, regenerates: bool) -> Iterator[dict[str, Any]]:
-    """Yields the arguments of `prepare_corpus` that give what an earlier release may have given a run."""
+    """Yields the ways of reading and rendering the files that give what an earlier release may have given a run."""
     code_pages = (None, *_EARLIER_CODE_PAGES) if has_code_pages else (None,)
     for code_page, turns in product(code_pages, (None,) if regenerates else (None, _turns_with_whole_prompts)):
         if code_page or turns:

@@ -6,9 +6,9 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import ijson
 import pyarrow as pa
@@ -23,6 +23,13 @@ from draftline.errors import BadInput
 from draftline.system.printable import printable
 
 Placed = tuple[str, Any]  # a row's place in its file, and the row
+
+
+class HalfWritten(NamedTuple):
+    """A last line that the writer of a live log has not finished. It counts neither as a row nor as a bad row."""
+
+    content: Any
+
 
 _HEAD_LINES = 20
 _SEPARATORS = ",\t;|"
@@ -40,7 +47,7 @@ _NOT_DATA = {
 
 
 def read_file(path: Path, columns: Collection[str], contents: bool, code_page: str | None) -> Iterator[Placed]:
-    """Yields each row as a line of JSON that is yet to be parsed, as its fields, or as a BadRow.
+    """Yields each row as a line of JSON that is yet to be parsed, as its fields, as a BadRow or as HalfWritten.
 
     `columns` are names that mark a row, besides the usual ones. Without `contents`, rows may come as None.
     """
@@ -81,10 +88,10 @@ def _rows(path: Path, known: frozenset[str], contents: bool, code_page: str | No
         return
     encoding = code_page if code_page and guess_code_page(path) else find_encoding(path)
     with open_text(path, encoding) as text:
-        head = [line for _, line in islice(_lines(text), _HEAD_LINES)]
+        head = [line for _, line, _ in islice(_lines(text), _HEAD_LINES)]
     with open_text(path, encoding) as text:
         if _is_json_lines(head, known):
-            yield from _line_rows(text, str)
+            yield from _json_lines(text)
         elif _OPENS_JSON.match(head[0]):
             with open_text(path, encoding) as again:
                 key = find_rows(again, known, str(path))
@@ -92,9 +99,9 @@ def _rows(path: Path, known: frozenset[str], contents: bool, code_page: str | No
         elif header := _find_header(head, known, path):
             yield from _table_rows(text, *header, path)
         elif 2 * sum(bool(_JSON_STRING.fullmatch(line)) for line in head) > len(head):
-            yield from _line_rows(text, str)
+            yield from _json_lines(text)
         elif _endings(path) <= {".gz", ".zst"} or ".txt" in _endings(path):
-            yield from _line_rows(text, lambda line: {"prompt": line.strip()})
+            yield from _line_rows(text, lambda line, _: {"prompt": line.strip()})
         else:
             raise BadInput(f"{path} is not JSON or a table. If it has one prompt on each line, end its name with .txt.")
 
@@ -103,24 +110,41 @@ def _endings(path: Path) -> set[str]:
     return set(map(str.lower, path.suffixes))
 
 
-def _line_rows(text: IO[str], as_row: Callable[[str], Any]) -> Iterator[Placed]:
-    for number, line in _lines(text):
-        yield f"line {number}", too_large() if len(line) > MAX_ROW_CHARACTERS else as_row(line)
+def _line_rows(text: IO[str], as_row: Callable[[str, bool], Any]) -> Iterator[Placed]:
+    for number, line, has_end in _lines(text):
+        yield f"line {number}", too_large() if len(line) > MAX_ROW_CHARACTERS else as_row(line, has_end)
+
+
+def _json_lines(text: IO[str]) -> Iterator[Placed]:
+    return _line_rows(text, lambda line, has_end: line if has_end or not _is_unfinished(line) else HalfWritten(line))
+
+
+def _is_unfinished(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return isinstance(error, ValueError) and line.lstrip().startswith(("{", "[", '"'))
+    return False
 
 
 def _numbered(rows: Iterator[Any]) -> Iterator[Placed]:
     return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
 
 
-def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """Yields the lines that are not blank. Only the start of a line that is too long is ever held in memory."""
+def _lines(text: IO[str]) -> Iterator[tuple[int, str, bool]]:
+    """Yields each line that is not blank, with its number and whether it has a line end.
+
+    Only the start of a line that is too long is ever held in memory.
+    """
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
         rest = line
         while rest and not rest.endswith("\n"):
             rest = text.readline(2**20)
         line = line.lstrip("\ufeff").rstrip("\n\x1a")  # files that were joined have a mark each
         if line and not line.isspace():
-            yield number, line
+            yield number, line, bool(rest)
+            if not rest:  # Whatever has been written since is the rest of this line.
+                return
 
 
 def _is_json_lines(head: list[str], known: frozenset[str]) -> bool:
@@ -194,21 +218,29 @@ def _table_rows(text: IO[str], header_line: str, separator: str, path: Path) -> 
     header = _cells(header_line, separator)
     if repeated := [name for name in header if name and list(map(plain_name, header)).count(plain_name(name)) > 1]:
         raise BadInput(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    above = next(number for number, line in _lines(text) if line == header_line)
+    above = next(number for number, line, _ in _lines(text) if line == header_line)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     padded = f"{separator} " in header_line
-    reader, line = csv.reader(text, delimiter=separator, skipinitialspace=padded, strict=True), above + 1
+    last, line = "\n", above + 1
+    lines = (last := one for one in takewhile(lambda _: last.endswith("\n"), text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
     try:
         for cells in reader:
             row: Any = {name: cell or None for name, cell in zip(header, cells, strict=False)}
-            if any(cells[len(header) :]) or len(cells) < len(list(filter(None, header))):
+            is_short = len(cells) < len(list(filter(None, header)))
+            if is_short or any(cells[len(header) :]):
                 row = BadRow("the row's cells don't match the header's", f": {len(cells)} against {len(header)}.")
+                row = HalfWritten(row) if is_short and not last.endswith("\n") else row
             elif cells == header:
                 row = BadRow("the row repeats the header")
             if any(map(str.strip, cells)):
                 yield f"line {line}", row
             line = above + reader.line_num + 1
     except csv.Error as error:
+        # A quote that stays open over several lines is more likely a stray one, which has swallowed the rows after it.
+        if not last.endswith("\n") and line == above + reader.line_num and last.count('"') % 2:
+            yield f"line {line}", HalfWritten(BadRow("a quote is not closed"))
+            return
         raise BadInput(
             f"{path}, line {line}: not a row of a table ({error}). A cell with a quote, a line break or the separator "
             f"must be in quotes, with its own quotes doubled, and hold at most {MAX_ROW_CHARACTERS:,} characters."

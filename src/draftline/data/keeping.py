@@ -7,7 +7,7 @@ from draftline.data.conversation import BadRow, Document
 from draftline.data.report import Report, SourceReport
 from draftline.data.tokenising import Tokens
 
-_NOTHING_TO_LEARN = "under two tokens of response lie within data.max_tokens"
+NOTHING_TO_LEARN = "under two tokens of response lie within data.max_tokens"
 _ALL_CONTEXT = "it is labelled bad or has weight 0, so no response in it is supervised"
 
 
@@ -41,7 +41,7 @@ class Keeper:
         report.conversations += 1
         source.note_row(tokens)
         if not kept:
-            self.drop(BadRow(_NOTHING_TO_LEARN, origin=tokens.origin))
+            self.drop(BadRow(NOTHING_TO_LEARN, origin=tokens.origin))
             return []
         source.kept += 1
         source.truncated += any(len(document.input_ids) > limit for document in tokens.documents)

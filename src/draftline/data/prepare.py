@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
@@ -17,11 +17,12 @@ from draftline.data import corpus
 from draftline.data.conversation import BadRow, Document, Row
 from draftline.data.corpus import Corpus, write_corpus
 from draftline.data.keeping import Keeper
+from draftline.data.length import bad_share
 from draftline.data.repeats import Repeats
 from draftline.data.report import Report, SourceReport
-from draftline.data.rows import Selection
 from draftline.data.signature import Signature
-from draftline.data.sources import Located, Record, locate
+from draftline.data.snapshot import Snapshot, take
+from draftline.data.sources import Record
 from draftline.data.tokenising import Settings, Tokens, Turns, renderer_for, tokenise, tokenise_records
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
@@ -34,25 +35,25 @@ from draftline.system.storage import atomic, make_folder, remove_drafts
 from draftline.target.serving import Sampling
 
 Regenerate = Callable[[Iterable[Row]], Iterator[Row]]  # It yields each row with the documents that the target wrote.
-Item = TypeVar("Item")
 
 READER_VERSION = 3  # raise it whenever some file would give other documents than before
 _BATCH = 1024  # rows. It shapes the corpus's file, and so the fingerprint that checkpoints hold.
 _ROWS_A_PROCESS = 4096  # fewer don't repay its start
 _BYTES_A_PROCESS = 4 * 2**20  # the same, for long rows
 _MOST_PROCESSES = 32
+_HALF_WRITTEN = "left out, as the last line of a file that is still being written"
 
 
 def prepare_corpus(
     job: Job,
     regenerate: Regenerate,
     on_progress: Callable[[int], None],
-    code_page: str | None = None,
+    snapshot: Snapshot | None = None,
     turns: Turns | None = None,
 ) -> tuple[Corpus, Report]:
     """`regenerate` is called only for data.regenerate, and `on_progress` with the rows done.
 
-    `code_page` replaces each guess of one, and `turns` is as in `Settings`.
+    Without a `snapshot`, one is taken of data.files. `turns` is as in `Settings`.
     """
     data, target = job.data, job.target
     make_folder(data.cache_dir, "data.cache_dir")
@@ -60,21 +61,24 @@ def prepare_corpus(
         target.name, data.thinking, data.max_tokens, target.vocab_size, target.trust_remote_code, job.serving, turns
     )
     renderer_for.cache_clear()  # a folder's tokenizer can change under the same name
-    sources = [locate(source, data.cache_dir, code_page) for source in data.files]
-    folder = _cache_folder(job, _cache_key(job, sources, settings))
+    if snapshot is None:
+        snapshot = take(data.files, data.max_samples, job.run.seed, data.cache_dir)
+        snapshot = snapshot.with_sources(regenerate=data.regenerate)
+    folder = _cache_folder(job, _cache_key(job, snapshot, settings))
+    if report := _report_if_whole(job.folder.rows / folder.name, trained_on(job)):
+        return Corpus(job.folder.rows / folder.name), report
     make_private(folder, *data.cache_dir.glob("regenerated/*.jsonl"), *data.cache_dir.glob(".*.rejects.jsonl"))
     with FileLock(
         data.cache_dir / f".{folder.name}.lock"
     ):  # A second run on the same data waits for this one's result.
         if not (report := _report_if_whole(folder, trained_on(job))):
             damaged = printable(str(folder)) if folder.exists() else None
-            selection = Selection(sources, data.max_samples, job.run.seed)
             if data.regenerate:
-                rows = regenerate(map(Record.parse, selection.records()))
-                batches = _batched(tokenise(row, settings) for row in rows)
+                rows = _with_responses(snapshot, regenerate)
+                batches = snapshot.batches((tokenise(row, settings) for row in rows), _BATCH)
             else:
-                batches = tokenise_records(_batched(selection.records()), settings, _processes(selection))
-            report = _write(folder, job, selection, batches, on_progress)
+                batches = tokenise_records(snapshot.batches(snapshot.records(), _BATCH), settings, _processes(snapshot))
+            report = _write(folder, job, snapshot, batches, on_progress)
             report.replaced = damaged
     return Corpus(folder), report
 
@@ -84,23 +88,29 @@ def trained_on(job: Job) -> set[str]:
     return {manifest.data_fingerprint for manifest in map(Manifest.read, job.folder.checkpoints()) if manifest}
 
 
-def _batched(items: Iterator[Item]) -> Iterator[list[Item]]:
-    return iter(lambda: list(islice(items, _BATCH)), [])
+def keep_corpus(corpus: Path, fingerprints: set[str], folder: Path) -> None:
+    """Copies a prepared folder into a run's own. The target would not write the same responses a second time."""
+    if not _report_if_whole(folder / corpus.name, fingerprints):
+        with atomic(folder / corpus.name) as draft:
+            shutil.copytree(corpus, draft)
 
 
-def _processes(selection: Selection) -> int:
-    sizes = [sum(path.stat().st_size for path in located.files) for located in selection.sources]
-    chosen_bytes = sum(
-        size * taken // rows for size, taken, rows in zip(sizes, selection.taken, selection.rows, strict=True)
-    )
-    repaid = max(sum(selection.taken) // _ROWS_A_PROCESS, chosen_bytes // _BYTES_A_PROCESS)
-    return max(1, min(machine.cores(), _MOST_PROCESSES, sum(selection.taken), repaid))
+def _with_responses(snapshot: Snapshot, regenerate: Regenerate) -> Iterator[Row]:
+    """In a replay, some sources may keep their own responses. Those come first."""
+    rows = map(Record.parse, snapshot.records())
+    yield from islice(rows, sum(source.taken for source in snapshot.sources if not source.regenerate))
+    yield from regenerate(rows)
+
+
+def _processes(snapshot: Snapshot) -> int:
+    repaid = max(len(snapshot) // _ROWS_A_PROCESS, snapshot.size // _BYTES_A_PROCESS)
+    return max(1, min(machine.cores(), _MOST_PROCESSES, len(snapshot), repaid))
 
 
 def _write(
     folder: Path,
     job: Job,
-    selection: Selection,
+    snapshot: Snapshot,
     batches: Iterable[list[Tokens | BadRow]],
     on_progress: Callable[[int], None],
 ) -> Report:
@@ -109,7 +119,7 @@ def _write(
     early_rejects = folder.with_name(f".{folder.name}.rejects.jsonl")
     with atomic(folder) as draft, open_private(early_rejects, "w", buffering=1) as rejects:
         draft.mkdir(PRIVATE_FOLDER)
-        work = _Preparation(job, selection, rejects)
+        work = _Preparation(job, snapshot, rejects)
         write_corpus(draft / "documents.arrow", work.documents(batches, on_progress), job.data.split == "linked")
         report = work.report
         if not report.documents:
@@ -122,22 +132,23 @@ def _write(
 
 
 class _Preparation:
-    def __init__(self, job: Job, selection: Selection, rejects: IO[str]) -> None:
-        self._data, self._selection, self._rejects = job.data, selection, rejects
+    def __init__(self, job: Job, snapshot: Snapshot, rejects: IO[str]) -> None:
+        self._data, self._snapshot, self._rejects = job.data, snapshot, rejects
         self.report = Report()
-        for located, rows in zip(selection.sources, selection.rows, strict=True):
-            name, encodings = printable(located.source.name), sorted(set(located.code_pages()))
-            self.report.sources.append(SourceReport(name=name, rows=rows, encodings=encodings))
+        for rows in snapshot.sources:
+            name, encodings = printable(rows.source.name), sorted(set(rows.code_pages))
+            notes = {_HALF_WRITTEN: rows.half_written} if rows.half_written else {}
+            self.report.sources.append(SourceReport(name=name, rows=rows.rows, encodings=encodings, notes=notes))
+        self._bad_share = bad_share(job, snapshot)
         self._keepers = [Keeper(s, self.report, self._data.max_tokens, self._reject) for s in self.report.sources]
         self._seen: set[int] = set()
-        self._bad: Counter[int] = Counter()  # by the source's index
         self._first_refusal: dict[int, BadRow] = {}
 
     def documents(
         self, batches: Iterable[list[Tokens | BadRow]], on_progress: Callable[[int], None]
     ) -> Iterator[list[tuple[Document, Signature]]]:
         """Yields the kept documents of each batch, each with its row's signature."""
-        indexes, repeats = self._selection.source_indexes(), Repeats()
+        indexes, repeats = self._snapshot.source_indexes(), Repeats()
         for batch in batches:
             pairs = zip(batch, indexes, strict=False)
             admitted = [(row, index) for row, index in pairs if self._admit(row, index) and isinstance(row, Tokens)]
@@ -153,9 +164,9 @@ class _Preparation:
         source.read += 1
         if isinstance(row, BadRow):
             self._keepers[index].drop(row)
-            self._bad[index] += 1
-            first, limit = self._first_refusal.setdefault(index, row), self._data.max_bad_share
-            bad, taken = self._bad[index], self._selection.taken[index]
+            source.bad += 1
+            first, limit = self._first_refusal.setdefault(index, row), self._bad_share
+            bad, taken = source.bad, self._snapshot.sources[index].taken
             if bad > limit * taken or bad == taken:
                 raise BadInput(
                     f"{first}\nThat makes {bad:,} bad rows of the {source.read:,} read so far from {source.name}, and "
@@ -172,10 +183,10 @@ class _Preparation:
         print(json.dumps(refusal.as_reject()), file=self._rejects)
 
 
-def _cache_key(job: Job, sources: Sequence[Located], settings: Settings) -> dict[str, list[Any]]:
+def _cache_key(job: Job, snapshot: Snapshot, settings: Settings) -> dict[str, list[Any]]:
     data, seed, serving, renderer = job.data, job.run.seed, job.serving, renderer_for(settings)
     parts: list[Any] = [corpus.FORMAT, renderer.identity, data.max_tokens, data.max_samples]
-    parts += [digest(path) for located in sources for path in located.files]
+    parts += [stamp.digest for rows in snapshot.sources for stamp in rows.files]
     if data.max_samples:
         parts.append(seed)
     served: list[Any] = []
@@ -183,10 +194,11 @@ def _cache_key(job: Job, sources: Sequence[Located], settings: Settings) -> dict
         served.append([*serving.sampling[:3], *serving.sampling.extra.items()])
     if serving.template_kwargs or serving.revision:
         served += [serving.template_kwargs, serving.revision]
-    mix = [(len(s.files), s.source.count, s.source.weight, s.source.columns) for s in sources]
+    mix = [(len(s.files), s.source.count, s.source.weight, s.source.columns) for s in snapshot.sources]
     is_mixed = any(count or weight for _, count, weight, _ in mix)
     # Another release of chardet may guess otherwise, so the guesses are a part of the key.
-    code_pages = [name for located in sources for name in located.code_pages()]
+    code_pages = [name for rows in snapshot.sources for name in rows.code_pages]
+    counts = [(s.rows, s.taken, s.regenerate) for s in snapshot.sources]
     return {
         "data": parts,
         "writer": [writer_of(generation_settings(job)), data.max_new_tokens] if data.regenerate else [],
@@ -195,6 +207,8 @@ def _cache_key(job: Job, sources: Sequence[Located], settings: Settings) -> dict
         "reader": [READER_VERSION, sorted(renderer.stop_tokens)],
         "split": ["linked"] * (data.split == "linked"),
         "reading": [*code_pages, settings.turns.__name__] if settings.turns else code_pages,
+        # If a file has grown while it was read, or the rows are from other snapshots, only this says which they are.
+        "rows": [] if snapshot.is_of_digests and not snapshot.gaps else [snapshot.digest, snapshot.gaps, counts],
     }
 
 
@@ -238,4 +252,4 @@ def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise BadInput(f"Can't read the data file {path}: {error.strerror}.") from error
+        raise BadInput(f"Can't read {path}: {error.strerror}.") from error

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from draftline.data.conversation import BadRow
 from draftline.data.render import Renderer
-from draftline.data.rows import Selection
 from draftline.data.signature import Signature, signature
-from draftline.data.sources import Located, locate, source_at
+from draftline.data.snapshot import take
+from draftline.data.sources import locate, source_at
 from draftline.errors import BadInput
 from draftline.system import node
 from draftline.system.printable import printable
@@ -28,9 +28,9 @@ def read_grouped_prompts(
     for name in names:
         files = locate(source_at(node.data_path(name))).files
         paths |= {printable(name): files[0]} if len(files) == 1 else {printable(str(file)): file for file in files}
-    selection = Selection([Located(source_at(path), (path,)) for path in paths.values()], limit, seed)
+    snapshot = take(list(map(source_at, paths.values())), limit, seed)
     sources, prompts = list(paths), []
-    for index, record in zip(selection.source_indexes(), selection.records(), strict=True):
+    for index, record in zip(snapshot.source_indexes(), snapshot.records(), strict=True):
         if isinstance(row := record.parse(), BadRow):
             raise row
         if len(prompt := renderer.prompts(row)[-1]) > max_tokens:

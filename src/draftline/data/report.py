@@ -29,6 +29,7 @@ class SourceReport(BaseModel):
     kept: int = 0
     truncated: int = 0
     duplicated: int = 0
+    bad: int = 0  # of the dropped rows, those that count as bad
     without_reasoning: int = 0  # kept, but the template or data.thinking leaves their reasoning out
     notes: dict[str, int] = {}  # how many rows each one applies to
     used_columns: list[str] = []

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from draftline.config.schema import Source
 from draftline.data.conversation import BadRow, Row
-from draftline.data.files import guess_code_page, read_file
+from draftline.data.files import HalfWritten, Placed, guess_code_page, read_file
 from draftline.data.forms import read_row
 from draftline.errors import BadInput
 from draftline.jobs import preflight
@@ -49,14 +49,17 @@ class Located:
     files: tuple[Path, ...]
     code_page: str | None = None  # It is used in place of a guess.
 
-    def records(self, contents: bool = True) -> Iterator[Record]:
+    def read(self, path: Path, contents: bool = True) -> Iterator[Placed]:
+        return read_file(path, self.source.columns.values(), contents, self.code_page)
+
+    def records(self) -> Iterator[Record]:
         for path in self.files:
-            name, columns = printable(str(path)), self.source.columns
-            for place, content in read_file(path, columns.values(), contents, self.code_page):
-                yield Record(f"{name}, {place}", content, columns)
+            for place, content in self.read(path):
+                if not isinstance(content, HalfWritten):
+                    yield Record(f"{printable(str(path))}, {place}", content, self.source.columns)
 
     def count(self) -> int:
-        return sum(1 for _ in self.records(contents=False))
+        return sum(1 for path in self.files for _ in self.read(path, contents=False))
 
     def code_pages(self) -> list[str]:
         """Returns the encoding of each file that is not in one of Unicode's."""
@@ -76,14 +79,18 @@ def locate(source: Source, cache_dir: Path | None = None, code_page: str | None 
 
 def is_here(data: DataSettings) -> bool:
     """Says whether all the data can be read with no download."""
+    return bool(data.files) and all(local_files(source, data.cache_dir) for source in data.files)
+
+
+def local_files(source: Source, cache_dir: Path | None = None) -> list[Path]:
+    """Returns a source's files if all of them are here, and otherwise none. It downloads nothing."""
+    if source.hub:
+        return _downloaded(source, cache_dir) if cache_dir else []
     try:
-        for source in data.files:
-            files = _downloaded(source, data.cache_dir) if source.hub else _expand(source)
-            if not files or not all(path.is_file() for path in files):
-                return False
+        files = _expand(source)
     except BadInput:
-        return False
-    return bool(data.files)
+        return []
+    return files if all(path.is_file() for path in files) else []
 
 
 def _expand(source: Source) -> list[Path]:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from draftline.config import Config
+from draftline.data.length import with_length_if_here
 from draftline.extraction.replicas import serve_replicas
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
@@ -20,11 +21,11 @@ _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "NO_COLOR": "1"}
 
 
 def serve(config: Config) -> None:
-    """Serves until interrupted. It needs neither the data nor the run's folder."""
+    """Serves until interrupted. It needs no run's folder. If the data is here, data.max_tokens follows it."""
     placement = Placement.of(config, together=False)
     preflight.check_server_machine(config, placement)
     os.environ.update(config.server.env)  # It may say how to reach the target.
-    serve_job(resolve(config, placement), placement.server)
+    serve_job(resolve(with_length_if_here(config), placement), placement.server)
 
 
 def serve_job(job: Job, gpus: tuple[str, ...]) -> None:

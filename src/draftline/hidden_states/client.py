@@ -96,14 +96,19 @@ class Client:
         except httpx.TransportError:
             return False
 
-    def check_model(self, name: str) -> None:
-        """Checks that the server has this model.
+    def check_model(self, name: str, tokens: int = 0) -> None:
+        """Checks that the server has this model, and takes documents of so many tokens.
 
         Only the last part of the names is compared, because the server may reach the same folder by another path.
         """
-        served = [model["id"] for model in self._call("GET", "/v1/models")["data"]]
+        served = {model["id"]: model.get("max_model_len") for model in self._call("GET", "/v1/models")["data"]}
         if PurePath(name).name not in (PurePath(model).name for model in served):
             raise BadInput(f"The server at {self.url} serves {', '.join(served)}, and target.model is {name}.")
+        if (most := min(filter(None, served.values()), default=None)) and most <= tokens:
+            raise BadInput(
+                f"The server at {self.url} takes documents of up to {most - 1:,} tokens, and this job needs "
+                f"{tokens:,}. Start the server again with data.max_tokens={tokens}."
+            )
 
     def request_states(self, input_ids: Sequence[int]) -> str:
         """Returns the path to which the server is writing this document's hidden states."""

@@ -106,17 +106,18 @@ class StateSource:
     def check_alive(self, wait_seconds: float = 0) -> None:
         """Raises an error with the end of the server's log if the server has ended, or ends within that time."""
 
-    def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
+    def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False, tokens: int | None = None) -> None:
         """Starts the source, and waits until its servers are ready.
 
-        With `or_some`, once one server is ready, the others get only `handoff.recovery_seconds` more.
+        With `or_some`, once one server is ready, the others get only `handoff.recovery_seconds` more. The servers
+        must take documents of `tokens`, which defaults to data.max_tokens.
         """
         self.start()
         loading = list(self._servers)
         deadline = time.monotonic() + (seconds := self.job.server.startup_seconds)
         while True:
             for client in [client for client in loading if client.is_ready()]:
-                client.check_model(self.job.target.name)
+                client.check_model(self.job.target.name, tokens or self.job.data.max_tokens)
                 loading.remove(client)
                 if or_some:
                     deadline = min(deadline, time.monotonic() + self.job.handoff.recovery_seconds)
@@ -187,7 +188,7 @@ class OfflineStates(StateSource):
         if not provenance:
             say(f"{folder} doesn't say which target and layers it is from. The parity check will find a mismatch.")
 
-    def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False) -> None:
+    def wait_until_ready(self, tick: Callable[[], None], or_some: bool = False, tokens: int | None = None) -> None:
         pass
 
 

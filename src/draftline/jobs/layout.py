@@ -1,5 +1,6 @@
 """Fits a job to its GPUs' memory: how many servers there are, and how the two services share a GPU."""
 
+import bisect
 import math
 from collections.abc import Sequence, Set
 from typing import Any
@@ -12,6 +13,8 @@ from draftline.system import machine
 
 _USUAL_SHARE = 0.4  # vLLM's part of a shared GPU, if the target is small
 _WINDOW_BYTES_IN_TURNS = 48 * 2**30  # Every pass reads the window again, so it should stay in the page cache.
+_DOCUMENTS_IN_THE_QUOTA = 8  # The window, the validation set and the requests in flight all hold whole documents.
+_LENGTH_STEP = 256
 
 
 def fit_to_gpus(job: Job, fixed: Set[str], placement: Placement) -> Job:
@@ -26,6 +29,26 @@ def fit_to_gpus(job: Job, fixed: Set[str], placement: Placement) -> Job:
         window_bytes = min(job.handoff.quota // 3, _WINDOW_BYTES_IN_TURNS)
         job = job.with_values({"train.window_tokens": max(1, window_bytes // job.held_bytes_per_token)})
     return job
+
+
+def longest_document(job: Job, placement: Placement, asked_share: float | None) -> int:
+    """Returns the largest data.max_tokens that fits the target's context, the quota and the GPUs as they are used now.
+
+    It is never below the job's own value. `asked_share` is the user's server.gpu_memory_utilization.
+    """
+    gpu_bytes, least = placement.gpu_bytes, job.data.max_tokens
+    most = min(job.target.max_positions - 1, job.handoff.quota // _DOCUMENTS_IN_THE_QUOTA // job.bytes_per_token)
+
+    def is_too_long(length: int) -> bool:
+        if not gpu_bytes:
+            return False
+        sized = job.with_values({"data.max_tokens": length, "server.gpu_memory_utilization": asked_share})
+        server, trainer = 0 if job.server.urls else memory.server_needs(sized), memory.trainer_bytes(sized)
+        beside = memory.comparison_bytes(sized) if job.server.take_turns else trainer * placement.shared
+        return server > gpu_bytes * memory.server_share(sized) or max(trainer, server + beside) > 0.98 * gpu_bytes
+
+    lengths = [least, *range(least + _LENGTH_STEP, most, _LENGTH_STEP), max(least, most)]
+    return lengths[bisect.bisect(lengths, False, lo=1, key=is_too_long) - 1]
 
 
 def smallest_server(job: Job, gpu_bytes: int | None, sizes: Sequence[int] = ()) -> int:

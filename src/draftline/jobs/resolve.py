@@ -48,7 +48,7 @@ def _as_given(config: Config) -> Choices:
     """Returns the config's own values, each in one spelling, and with absolute paths."""
     values = Choices(config.given() | {"run.dir": config.run_dir})
     for key in values.keys() & {"data.files", "data.validation_files", "data.replay_files"}:
-        values[key] = tuple(map(_placed, map(as_source, values[key])))
+        values[key] = tuple(map(placed, map(as_source, values[key])))
     for key in values.keys() & {"data.cache_dir", "handoff.dir", "handoff.offline"}:
         values[key] = node.place(values[key]).resolve()
     if config.target.layers:
@@ -61,7 +61,7 @@ def _as_given(config: Config) -> Choices:
     return values
 
 
-def _placed(source: Source) -> Source:
+def placed(source: Source) -> Source:
     if not source.path or source.path.startswith(node.SAMPLE_PREFIX):
         return source
     return source.model_copy(update={"path": str(node.data_path(source.path))})

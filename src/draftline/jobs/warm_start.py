@@ -1,6 +1,5 @@
 """A warm start takes its shape from `drafter.init`, and replays the data on which that drafter was trained."""
 
-import glob
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from draftline.target import files
 from draftline.target.config import Target
 
 _SHAPE = [key for key in DrafterSettings.model_fields if key in StoredDrafter.model_fields]
+_NO_REPLAY = "drafter.init is not in a run's folder, so no old data is replayed. To replay some, set data.replay_files."
 
 
 class Start(NamedTuple):
@@ -59,7 +59,7 @@ def warm_start(values: Choices, target: Target, checkpoint: Manifest | None) -> 
         stored = _upgraded(stored, values["drafter.architecture"], values["drafter.options"] or {})
     _adopt_shape(values, stored, stored.taps, name)
     if not (earlier := RunFolder.containing(name)):
-        return Start((), is_upgrade)
+        return Start((_follow_data(values, None),), is_upgrade)
     warning = f"WARNING: The run in {earlier.path} scored worse than its own start, which may be a better drafter.init."
     is_worse = earlier.status.read().verdict == "worse"
     return Start((warning if is_worse else None, _follow_data(values, earlier)), is_upgrade)
@@ -99,25 +99,41 @@ def _adopt_shape(values: Choices, drafter: StoredDrafter | DrafterSettings, taps
         raise BadInput(f"{'; '.join(conflicts)}. Set that to null, or start from scratch with drafter.init=null.")
 
 
-def _follow_data(values: Choices, earlier: RunFolder) -> str | None:
+def _follow_data(values: Choices, earlier: RunFolder | None) -> str | None:
     """Chooses what depends on the data of the starting drafter's run. Returns any notice for the user."""
-    if "data.replay_files" in values and "data.split" in values:
+    wants_replay = "data.replay_files" not in values and values["data.replay_share"] != 0
+    if not earlier:
+        return _NO_REPLAY if wants_replay else None
+    if not wants_replay and "data.split" in values:
         return None
     old: Settings = earlier.read_settings()
     if old.data.files == values["data.files"] and (old.data.split != "seeded" or old.run.seed == values["run.seed"]):
         values.choose("data.split", old.data.split)  # The same conversations then stay held out.
-    if "data.replay_files" in values or values["data.replay_share"] == 0:
+    if not wants_replay:
         return None
-    if old.data.regenerate and not values["data.regenerate"]:
-        return f"The data of {earlier.path} is not replayed, because that needs data.regenerate=true."
+    sources = (*old.data.files, *(old.data.replay_files if old.data.replay_share else ()))
+    if earlier.rows.is_dir():  # The rows that the new data has too are left out when the old ones are read.
+        values.choose("data.replay_files", sources)
+        return None
+    others = {_location(source): source for source in (_moved(one, old.run.dir, earlier.path) for one in sources)}
     own = set(map(_location, values["data.files"]))
-    others = {_location(source): source for source in (*old.data.files, *old.data.replay_files)}
-    others = {location: source for location, source in others.items() if location not in own}
-    gone = [str(path) for path in others if isinstance(path, Path) and not (path.exists() or glob.has_magic(str(path)))]
-    values.choose(
-        "data.replay_files", tuple(source for location, source in others.items() if str(location) not in gone)
-    )
-    return f"Some data of {earlier.path} is not replayed, because it is not here: {', '.join(gone)}." if gone else None
+    values.choose("data.replay_files", tuple(source for location, source in others.items() if location not in own))
+    began = earlier.config.stat().st_mtime
+    if changed := [
+        str(p) for p in own & others.keys() if isinstance(p, Path) and p.is_file() and p.stat().st_mtime > began
+    ]:
+        return (
+            f"WARNING: {earlier.path} kept no copy of its rows, so those that are no longer in {', '.join(changed)} "
+            "are not replayed. If you still have them, name them in data.replay_files."
+        )
+    return None
+
+
+def _moved(source: Source, old_dir: Path, new_dir: Path) -> Source:
+    """Files in a run's folder, such as its prompts, move with it."""
+    if not (source.path and Path(source.path).is_relative_to(old_dir)):
+        return source
+    return source.model_copy(update={"path": str(new_dir / Path(source.path).relative_to(old_dir))})
 
 
 def _location(source: Source) -> Path | str:

@@ -1,8 +1,8 @@
-"""Turns a config into a checked job that is ready to start. This takes seconds, and no model is loaded."""
+"""Turns a config into a checked job that is ready to start. No model is loaded."""
 
 from draftline.config import Config
-from draftline.config.schema import as_source
-from draftline.data.rows import check_sources
+from draftline.data.inputs import Reader
+from draftline.data.length import with_length, with_length_if_here
 from draftline.drafter.formats import format_for
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import LaunchMode, choose_source
@@ -13,19 +13,20 @@ from draftline.jobs.resolve import resolve
 from draftline.launch import cluster
 
 
-def admit(config: Config, serving: LaunchMode) -> tuple[Job, Placement]:
+def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> tuple[Job, Placement]:
+    """A caller that goes on to start the job gives the `reader` that it will use. Only that downloads data."""
     requested_workers = config.train.workers
     if cluster.is_launched():
         # torchrun or DeepSpeed's launcher has already chosen the workers and the GPUs.
         config = config.with_values({"train.workers": 1, "train.gpus": None})
     source = choose_source(config, serving)
     placement = source.place(config, serving)
-    check_sources(config.data.sources)
-    if other_files := (*config.data.validation_files, *(config.data.replay_files or ())):
-        check_sources(list(map(as_source, other_files)))
+    (checker := reader or Reader(config)).check()
     config = source.check_machine(config, placement)
     preflight.check_trainer_machine(config, placement)
-    job = resolve(config, placement)
+    gpus = placement if serving == "paired" else None  # A container can't see how the machine's GPUs are divided.
+    job = resolve(with_length(config, reader, gpus) if reader else with_length_if_here(config, gpus), placement)
+    checker.check_replay(job)
     if cluster.is_launched():
         job = _for_the_cluster(job, requested_workers, serving)
     source(job).check_job()

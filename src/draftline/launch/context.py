@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import Config
-from draftline.data.rows import check_sources
 from draftline.errors import DraftlineError, RunFailed
 from draftline.hidden_states.sources import StateSource, choose_source
 from draftline.hidden_states.volume import Volume
@@ -52,10 +51,11 @@ class StageContext:
         while self._text_servers:
             self._text_servers.pop().stop()
 
-    def await_server(self, source: StateSource | None = None, or_some: bool = False) -> None:
+    def await_server(self, source: StateSource | None = None, or_some: bool = False, tokens: int | None = None) -> None:
+        """`tokens` is the length of the longest document, if that is known."""
         source = source or self.source
         activity = f"waiting for the server at {', '.join(source.job.server_urls)} to load {self.job.target.name}"
-        source.wait_until_ready(lambda: self.report(activity), or_some)
+        source.wait_until_ready(lambda: self.report(activity), or_some, tokens)
 
     def enter_stage(self, stage: Stage) -> None:
         if self.job.folder.status.read().stage != stage:
@@ -139,7 +139,6 @@ def temporary_context(config: Config, needs_server: bool = True, states: Path | 
     """Yields a context in a temporary folder, for work outside a run. Its server starts when it is first awaited."""
     source = choose_source(config, "own" if needs_server else "foreign")
     placement = replace(Placement.of(config, together=True), shared=False)  # There is no trainer to share a GPU with.
-    check_sources(config.data.sources)
     source.check_machine(config, placement)
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         if needs_server and not source.is_child:

@@ -16,6 +16,8 @@ from draftline.config import Config
 from draftline.config.load import as_argument
 from draftline.data.authorship import is_known_as_own
 from draftline.data.corpus import Corpus, choose_probe
+from draftline.data.inputs import EXTRACTED_ROWS, Reader
+from draftline.data.length import with_length
 from draftline.errors import BadInput
 from draftline.hidden_states.fetch import fetch
 from draftline.hidden_states.offline import Provenance, states_file
@@ -40,15 +42,18 @@ def extract(config: Config) -> None:
     if config.handoff.offline is None:
         raise BadInput("Set handoff.offline=FOLDER to say where the states go. Then train with the same setting.")
     folder = node.place(config.handoff.offline).resolve()
-    config = config.with_values({"handoff.offline": None, "data.regenerate": regenerates(config)})
+    (reader := Reader(config)).check()
+    config = with_length(config, reader).with_values({"handoff.offline": None, "data.regenerate": regenerates(config)})
     if config.target.layers and not is_local_start(config):  # A published drafter would decide only the layers.
         config = config.with_values({"drafter.init": None})
     with (
         locked_folder(folder, "handoff.offline", private=True),
         temporary_context(on_every_gpu(config), states=folder / ".incoming") as context,
     ):
-        job, stored = context.job, _check_folder(context.job, folder)
-        data = prepare_data(context, Regenerator(context, [context.source]))
+        job, stored, inputs = context.job, _check_folder(context.job, folder), reader.read(context.job)
+        if inputs.notice:
+            context.display.say(inputs.notice)
+        data = prepare_data(context, Regenerator(context, [context.source]), inputs)
         if stored and stored.data_fingerprint != data.fingerprint:
             raise BadInput(f"{folder} was begun with other data. Undo that change, or choose another handoff.offline.")
         corpus = data.corpus
@@ -62,6 +67,7 @@ def extract(config: Config) -> None:
             )
         if not stored:
             _describe(job, data, folder)
+        inputs.keep(folder / EXTRACTED_ROWS)
         if not (folder / "token_freq.pt").exists():
             _save_documents(corpus, folder, job.target.vocab_size)
         states_file(folder, 0).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -77,7 +83,7 @@ def extract(config: Config) -> None:
 
 
 def _fetch_rows(context: StageContext, corpus: Corpus, rows: list[int], folder: Path) -> None:
-    context.await_server()
+    context.await_server(tokens=int(corpus.lengths.max()))
     job, probe, done = context.job, choose_probe(corpus, np.arange(len(corpus))), len(corpus) - len(rows)
     cpu = torch.device("cpu")  # The servers have filled the GPUs.
     pool = StateProvider(job, probe, load_shared(job.target, cpu, torch.float32), context.report).open_pool()

@@ -3,20 +3,23 @@
 import sys
 
 from draftline.config import Config
+from draftline.data.inputs import Inputs, Reader
+from draftline.data.length import with_length
 from draftline.evaluation.verdict import Verdict
 from draftline.hidden_states.sources import LaunchMode, StateSource, choose_source
 from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.layout import text_layout
 from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
 from draftline.jobs.warm_start import is_local_start
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, open_context, temporary_context
 from draftline.launch.divergence import recovering_from_divergence
 from draftline.launch.finish import best_step, compare_with_start, export_best
-from draftline.launch.prepare import PreparedData, prepare_data
+from draftline.launch.prepare import PreparedData, keep_data, prepare_data
 from draftline.launch.regenerate import Regenerator
-from draftline.launch.restart import Restart, finished_notice, record_sources
+from draftline.launch.restart import Restart, finished_notice
 from draftline.launch.summary import summary
 from draftline.launch.train import train
 from draftline.runs.folder import RunFolder
@@ -25,16 +28,16 @@ from draftline.runs.status import Stage, State
 from draftline.system.printable import printable
 
 
-def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster | None = None) -> None:
+def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: Cluster | None = None) -> None:
     """Runs a job that `admit` has passed."""
-    restart, folder = Restart.check(job), job.folder
+    restart, job, folder = Restart.check(inputs), inputs.job, inputs.job.folder
     if restart.is_finished and not cluster:  # The other ranks of a cluster wait for their workers to be started.
         _report_finished(job)
         return
     source = choose_source(job, serving)(job, placement.server)
     gpus = _gpus_to_watch(job, placement, source, in_cluster=cluster is not None)
     gauges = heartbeat(folder.gauges("trainer"), gpus, job.handoff.dir, job.handoff.quota)
-    stages = [Stage.REGENERATE, Stage.TRAIN] if job.data.regenerate else [Stage.TRAIN]
+    stages = [Stage.REGENERATE, Stage.TRAIN] if inputs.regenerates else [Stage.TRAIN]
     stages += [Stage.COMPARE, Stage.EXPORT] if job.drafter.init else [Stage.EXPORT]
     with open_context(job, source, **restart.progress) as context, gauges:
         shared_device = placement.shared or (job.run.device == "cpu" and source.is_local)
@@ -43,7 +46,7 @@ def launch(job: Job, placement: Placement, serving: LaunchMode, cluster: Cluster
         )
         context.display.banner()
         _report_damage(context)
-        data = _prepare(context, placement, restart.data)
+        data = _prepare(context, placement, inputs, restart.data)
         context.enter_stage(Stage.TRAIN)
         with recovering_from_divergence(job):
             plan = train(context, data, placement.trainer, cluster)
@@ -76,9 +79,13 @@ def _report_damage(context: StageContext) -> None:
         context.display.say(f"WARNING: {problem} It will be written again from its checkpoint.")
 
 
-def _prepare(context: StageContext, placement: Placement, data: PreparedData | None) -> PreparedData:
+def _prepare(context: StageContext, placement: Placement, inputs: Inputs, data: PreparedData | None) -> PreparedData:
     job, source = context.job, context.source
-    must_regenerate = job.data.regenerate and not data
+    if not job.folder.checkpoints():
+        inputs.keep(job.folder.rows)
+    if inputs.notice:
+        context.display.say(inputs.notice)
+    must_regenerate = inputs.regenerates and not data
     if not must_regenerate:
         source.start()  # The server loads while the data is prepared.
     if data:
@@ -86,24 +93,28 @@ def _prepare(context: StageContext, placement: Placement, data: PreparedData | N
             context.display.say(report)
     else:
         servers = source.text_servers(text_layout(job), placement.trainer) if must_regenerate else []
-        data = prepare_data(context, Regenerator(context, servers, job.folder))
-    record_sources(job, data)
+        data = prepare_data(context, Regenerator(context, servers, job.folder), inputs)
+    keep_data(inputs, data)
     return data
 
 
 def prepare_only(config: Config) -> tuple[Job, PreparedData]:
     """This is `draftline prepare`. It leaves the run's folder alone, and starts servers only to regenerate."""
-    init = config.drafter.init if is_local_start(config) else None
-    folder, needs_server = RunFolder(config.run_dir), regenerates(config)
-    config = config.with_values(TEXT_ONLY | {"drafter.init": init, "data.regenerate": needs_server})
+    (reader := Reader(config, resumes=False)).check()
+    init, folder = config.drafter.init if is_local_start(config) else None, RunFolder(config.run_dir)
+    config = with_length(config, reader).with_values(
+        TEXT_ONLY | {"drafter.init": init, "data.regenerate": regenerates(config)}
+    )
     if checkpoint := folder.latest_checkpoint():  # A run that has begun keeps its split, which no config can state.
         kept = {f"data.{key}": getattr(checkpoint.settings.data, key) for key in ("split", "fewest_held_out")}
         recorded = config.recorded.model_copy(update={"settings": config.recorded.settings | kept})
         config = config.model_copy(update={"recorded": recorded})
+    needs_server = reader.read(resolve(config, Placement.of(config, together=True))).regenerates
     with temporary_context(on_every_gpu(config) if needs_server else config, needs_server) as context:
-        data = prepare_data(context, Regenerator(context, [context.source], folder))
+        inputs = reader.read(context.job)
+        data = prepare_data(context, Regenerator(context, [context.source], folder), inputs)
         context.display.say(f"Prepared in {data.corpus.folder}")
-    return context.job, data
+    return inputs.job, data
 
 
 def _gpus_to_watch(job: Job, placement: Placement, source: StateSource, in_cluster: bool) -> dict[str, str]:

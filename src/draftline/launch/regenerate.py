@@ -14,9 +14,10 @@ from draftline.config import Config
 from draftline.config.load import as_argument
 from draftline.config.schema import plain_url
 from draftline.data.conversation import BadRow, Row
+from draftline.data.inputs import Reader
+from draftline.data.length import check_room, with_length
 from draftline.data.render import Renderer
-from draftline.data.rows import Selection
-from draftline.data.sources import Record, locate
+from draftline.data.sources import Record
 from draftline.errors import BadInput
 from draftline.extraction.vllm_engine import DEFAULT_TEXT_SEQUENCES
 from draftline.hidden_states.client import StateClient, UnfinishedReply
@@ -167,15 +168,19 @@ def regenerate(config: Config, options: Options) -> None:
         raise BadInput(f"--url {error}. Put the key in OPENAI_API_KEY.") from None
     default_out = RunFolder(config.run_dir).regenerated
     out = node.place(options.out or default_out)
-    config = config.with_values(
+    (reader := Reader(config, resumes=False)).check()
+    in_a_run = config.data.regenerate
+    free = set() if config.data.max_tokens else {"data.max_tokens"}  # The default follows the data, which may grow.
+    config = with_length(config.with_values({"data.regenerate": True}), reader).with_values(
         TEXT_ONLY | ({} if options.temperature is None else {"data.temperature": options.temperature})
     )
     with temporary_context(config if options.url else on_every_gpu(config), needs_server=not options.url) as context:
         job, data = context.job, context.job.data
-        sources = [locate(source, data.cache_dir) for source in data.files]
-        rows = map(Record.parse, Selection(sources, data.max_samples, job.run.seed).records())
+        snapshot = reader.own_rows(job).with_sources(regenerate=not options.url)  # An API has its own limit.
+        check_room(job, snapshot)
+        rows = map(Record.parse, snapshot.records())
         with (
-            Output.open(out, generation_settings(job, options.model), job.target.name) as output,
+            Output.open(out, generation_settings(job, options.model), job.target.name, free) as output,
             closing(Regeneration(rows, output.rows, keep_duplicates=True, spares=[output.unused])) as work,
         ):
             regenerator = Regenerator(context, [context.source])
@@ -190,7 +195,7 @@ def regenerate(config: Config, options: Options) -> None:
                 check_bad_share(len(refusals), len(work.outcomes), data.max_bad_share, refusals[0])
         advice = f"Train on it with {as_argument('data.files', [str(out)])}"
         advice += "" if options.temperature is None else f" data.temperature={options.temperature:g}"
-        if data.regenerate and out == default_out and not options.url and options.temperature is None:
+        if in_a_run and out == default_out and not options.url and options.temperature is None:
             advice = "A run with this config uses these rows, and regenerates only what is missing."
         context.display.say(f"{summary}\n{advice}")
 

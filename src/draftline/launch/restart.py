@@ -7,17 +7,19 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+from draftline import migrations
+from draftline.data.corpus import MAIN
+from draftline.data.inputs import Inputs
 from draftline.errors import BadInput
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs import resume
 from draftline.jobs.job import Job
 from draftline.launch.finish import best_step
-from draftline.launch.prepare import PreparedData, prepare_without_server, sources_digest
+from draftline.launch.prepare import PreparedData, prepare_without_server
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import by_other_set, estimate_in
 from draftline.runs.status import State
-from draftline.system.storage import write_atomically
 from draftline.train.plan import DataPlan
 
 
@@ -30,16 +32,16 @@ class Restart:
     is_finished: bool = False
 
     @classmethod
-    def check(cls, job: Job) -> "Restart":
-        folder = job.folder
+    def check(cls, inputs: Inputs) -> "Restart":
+        job, folder = inputs.job, inputs.job.folder
         folder.check_free()
         checkpoint, damaged = resume.find_whole_checkpoint(folder)
         if not checkpoint:
             return cls()
         resume.check_settings(job, checkpoint)
-        if not (data := prepare_without_server(job)):
+        if not (data := prepare_without_server(inputs)):
             # Regenerating takes hours, and is only worth it if the cache was lost, and not if the data has changed.
-            if _recorded_sources(folder) not in (None, sources_digest(job).encode()):
+            if _has_other_rows(inputs):
                 resume.check_data(job, checkpoint, None)
             limit, step = job.train.max_steps, checkpoint.step
             may_go_further = checkpoint.settings.train.max_steps == step != limit
@@ -52,17 +54,12 @@ class Restart:
         return cls(data, _progress(folder, checkpoint, plan.steps), is_finished)
 
 
-def record_sources(job: Job, data: PreparedData) -> None:
-    """Notes which files the data of a run that regenerates has come from, unless that data is about to be refused."""
-    checkpoint = job.folder.latest_checkpoint()
-    if job.data.regenerate and (not checkpoint or checkpoint.data_fingerprint == data.fingerprint):
-        write_atomically(job.folder.sources_digest, f"{sources_digest(job)}\n" * 2)
-
-
-def _recorded_sources(folder: RunFolder) -> bytes | None:
-    """The digest is stored twice, so that damage to this file is not taken for a change of the data."""
-    copies = folder.sources_digest.read_bytes().split(b"\n") if folder.sources_digest.exists() else []
-    return copies[0] if len(copies) == 3 and copies[0] == copies[1] else None
+def _has_other_rows(inputs: Inputs) -> bool:
+    if (folder := inputs.job.folder).rows.is_dir():
+        return inputs.differ_from(folder.rows)
+    sources = [rows for snapshot in ({MAIN: inputs.parts[MAIN]} | inputs.parts).values() for rows in snapshot.sources]
+    described = [[s.source.count, s.source.weight, s.source.columns, *(f.digest for f in s.files)] for s in sources]
+    return migrations.had_other_sources(folder.path, described)
 
 
 def finished_notice(job: Job) -> str:

@@ -40,7 +40,7 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     _forget_results(folder)
     trained_on = data.corpus.grouping.record(plan.schedule.document[plan.schedule.last_step > 0])
     record_trained_prompts(folder, np.union1d(trained_on, plan.known_to_start))
-    context.await_server(or_some=True)
+    context.await_server(or_some=True, tokens=int(data.corpus.lengths.max()))
     folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(
         run_dir=folder.path,

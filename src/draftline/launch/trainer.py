@@ -11,6 +11,7 @@ from draftline.system.liveness import LivenessLock
 def train(config: Config, paired: bool) -> None:
     # The lock is taken before the slow imports, because the server waits for it.
     with LivenessLock(volume_dir(config), "trainer").held() if paired else nullcontext():
+        from draftline.data.inputs import Reader
         from draftline.hidden_states.sources import LaunchMode
         from draftline.launch.admission import admit
         from draftline.launch.cluster import Cluster
@@ -21,7 +22,8 @@ def train(config: Config, paired: bool) -> None:
             return
         serving: LaunchMode = "paired" if paired else "foreign"
         try:
-            launch(*admit(config, serving), serving, cluster)
+            job, placement = admit(config, serving, reader := Reader(config))
+            launch(reader.read(job), placement, serving, cluster)
         except DraftlineError as error:
             if cluster:
                 cluster.announce(error)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import Config
+from draftline.data.length import with_length_if_here
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
 from draftline.jobs.placement import Placement
@@ -131,7 +132,9 @@ def plan(
         node = modelled_node(config, gpu, gpus, bandwidth)
 
     # If the starting drafter is out of reach, the config's own shape is used. The job is still a warm start.
-    job = resolve(config.with_values(node.settings | {"drafter.init_optional": True}), Placement((), ()))
+    there = config.with_values(node.settings | {"drafter.init_optional": True})
+    there = with_length_if_here(there, Placement((), (), node.shared or node.gpus == 1, node.gpu_bytes))
+    job = resolve(there, Placement((), ()))
     job = job.with_values({"drafter.init": config.drafter.init})
     if choose_source(job).is_local:
         check_engine(job)

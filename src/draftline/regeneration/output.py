@@ -3,7 +3,7 @@
 import fcntl
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,10 +28,12 @@ class Output:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, settings: dict[str, Any], target: str) -> Iterator["Output"]:
+    def open(
+        cls, path: Path, settings: dict[str, Any], target: str, free: Set[str] = frozenset()
+    ) -> Iterator["Output"]:
         make_folder(path.parent, "--out")
-        if has_rows := path.exists() and path.stat().st_size > 0:
-            check_can_continue(path, settings, target)
+        has_rows = path.exists() and path.stat().st_size > 0
+        changed = has_rows and check_can_continue(path, settings, target, free)
         with ExitStack() as stack:
             rejects = stack.enter_context(
                 open_private(sidecar(path, "rejects"), "a+", buffering=1, encoding="utf-8", errors="replace")
@@ -40,6 +42,7 @@ class Output:
                 raise BadInput(f"Another process is writing {path}.")
             if not has_rows:
                 sidecar(path, "unused").unlink(missing_ok=True)
+            if changed or not has_rows:  # A prompt that was too long may fit now.
                 rejects.truncate(0)
             write_settings(path, settings)
             rows = stack.enter_context(RowStore.open(path, settings))

@@ -1,6 +1,7 @@
 """Reads and writes the hidden file that says with which settings a file of regenerated rows was begun."""
 
 import json
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,8 @@ def has_settings(path: Path, job: Job) -> bool:
     return bool(stored and not differences(stored, now))
 
 
-def check_can_continue(path: Path, settings: dict[str, Any], target: str) -> None:
+def check_can_continue(path: Path, settings: dict[str, Any], target: str, free: Set[str] = frozenset()) -> set[str]:
+    """Only the `free` settings may have changed. Returns those that have."""
     if not sidecar(path, "settings").exists():
         raise BadInput(f"{path} exists, and regenerate did not write it. Choose another --out.")
     if not (stored := read_settings(path, settings, target)):
@@ -50,8 +52,9 @@ def check_can_continue(path: Path, settings: dict[str, Any], target: str) -> Non
             f"{sidecar(path, 'settings')} is damaged, so it is not known how the rows of {path} were generated. "
             "You can still train on that file. To regenerate more, choose another --out."
         )
-    changed = sorted(differences(stored, settings))
+    changed = sorted(differences(stored, settings) - free)
     if of_target := next((key for key in (WEIGHTS, SMALL_FILES) if key in changed), None):
         raise BadInput(f"{path} was begun before a change of {of_target}. Move it away, or choose another --out.")
     if changed:
         raise BadInput(f"{path} was begun with another value of {changed[0]}. Undo that, or choose another --out.")
+    return differences(stored, settings)

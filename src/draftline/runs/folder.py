@@ -191,9 +191,9 @@ class RunFolder:
         return self.path / ".diverged"
 
     @property
-    def sources_digest(self) -> Path:
-        """A digest of the data files of a run that regenerates. It tells changed data from a cache that was lost."""
-        return self.path / ".sources"
+    def rows(self) -> Path:
+        """The folder with the rows that the run began with, and the documents that the target has written for them."""
+        return self.path / "rows"
 
     @property
     def regenerated(self) -> Path:
