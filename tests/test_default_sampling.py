@@ -15,8 +15,9 @@ from draftline.config import load_config
 from draftline.errors import BadInput
 from draftline.extraction.app import create_app
 from draftline.extraction.transformers_engine import Engine
+from draftline.jobs.writer import generation_settings
 from draftline.launch.summary import serve_command
-from draftline.regeneration.output import Output, generation_settings
+from draftline.regeneration.output import Output
 from draftline.serving.arms import Setup
 from draftline.serving.serve_drafter import choose_arm
 from draftline.system import machine
@@ -152,10 +153,10 @@ def test_a_penalty_is_applied_in_decoding_in_trees_and_by_the_server(tmp_path, q
 def test_rows_of_another_sampling_are_not_reused(tmp_path, qwen):
     penalized = generation_settings(small_job(tmp_path, qwen))
     sampled = generation_settings(small_job(tmp_path, qwen, run=CUDA))
-    (qwen / "generation_config.json").write_text("{}")
+    (qwen / "generation_config.json").write_text('{"eos_token_id": 2}')
     plain = generation_settings(small_job(tmp_path, qwen))
     for number, (began, now) in enumerate([(penalized, plain), (plain, penalized), (penalized, sampled)]):
-        with Output.open(out := tmp_path / f"{number}.jsonl", began):
+        with Output.open(out := tmp_path / f"{number}.jsonl", began, str(qwen)):
             write_rows(out, [{"prompt": "a"}])
-        with pytest.raises(BadInput, match="was begun with another value"), Output.open(out, now):
+        with pytest.raises(BadInput, match="was begun with another value"), Output.open(out, now, str(qwen)):
             pass
