@@ -127,6 +127,7 @@ def test_evaluate_follows_the_target_if_the_drafter_records_nothing(tmp_path, qw
 
     monkeypatch.setattr(machine, "visible_gpus", lambda: ("0",))
     assert sampling() == (0.7, 0.8, 20, {"repetition_penalty": 1.3})
+    assert sampling(tree_nodes=2, decode=True)[0] == 0
     assert sampling(top_k=5)[:3] == (0.7, 0.8, 5)
     monkeypatch.setattr(machine, "visible_gpus", tuple)
     assert sampling() == (0, 1, 0, {"repetition_penalty": 1.3})

@@ -69,6 +69,7 @@ def _with_sampling(serving: ServingSettings, options: Options, target: Target) -
     """The options come first, then what the drafters record, and then what a run on this machine would choose."""
     keys = ("temperature", "top_p", "top_k")
     values = default_sampling(target, bool(machine.visible_gpus())) if serving.temperature is None else {}
+    values |= {"temperature": 0} if options.decode else {}
     return serving.model_copy(
         update=values | {key: value for key in keys if (value := getattr(options, key)) is not None}
     )
