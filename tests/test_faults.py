@@ -1,5 +1,6 @@
 """Each fault of docs/faults.md, against real trainers and a real server."""
 
+import json
 import signal
 import time
 from itertools import cycle
@@ -237,6 +238,25 @@ def test_regenerating_sits_out_failed_requests(rig):
     assert server.count > len(prompts) == 6
 
 
+def test_an_aborted_response_is_asked_for_again_and_is_never_stored(tmp_path, rig):
+    prompts = []
+
+    def abort(request):
+        request.answer(200, {"choices": [{"finish_reason": "abort", "token_ids": [7]}]})
+
+    def choose(_, prompt):
+        """The first prompt is always aborted, and the second only once."""
+        prompts.extend([prompt] * (is_new := len(prompt) > 1 and prompt not in prompts))
+        return abort if prompt in prompts[: 1 + is_new] else saboteur.stall(0)
+
+    with Saboteur(rig.port, choose) as server:
+        overrides = ("data.max_samples=4", "data.max_new_tokens=5", "data.max_bad_share=0.3", f"--out={tmp_path}/out")
+        draftline("regenerate", rig.config, *overrides, f"server.urls={server.url}")
+    rows = [json.loads(line)["draftline"]["documents"][0] for line in (tmp_path / "out").open()]
+    assert [end - start for row in rows for start, end in row["responses"]] == [5, 5, 5]
+    assert (tmp_path / ".out.rejects").read_text().count("did not finish its response") == 1
+
+
 def test_the_comparison_sits_out_a_bad_file(tmp_path, rig, undisturbed):
     due = [saboteur.nan]
 
@@ -245,5 +265,5 @@ def test_the_comparison_sits_out_a_bad_file(tmp_path, rig, undisturbed):
 
     overrides = (f"drafter.init={undisturbed}", "data.replay_share=0", "train.max_steps=2", "train.workers=1")
     said = rig.train(tmp_path, choose, *overrides).stdout
-    assert all(words in said for words in ("NaN or infinite", "has passed the probe", "Verdict: "))
+    assert all(words in said for words in ("NaN or infinite", "has passed the probe", "Score: "))
     assert RunFolder(tmp_path).comparison.read()
