@@ -11,7 +11,7 @@ import pytest
 from reading import regenerating
 
 import targets
-from commands import draftline, small_job, small_request, write_config, write_rows
+from commands import draftline, save_manifest, small_job, small_request, write_config, write_rows
 from draftline import api
 from draftline.data.conversation import Conversation, Document
 from draftline.data.corpus import MAIN, REPLAY, Corpus, write_corpus
@@ -20,6 +20,7 @@ from draftline.data.grouping import is_known
 from draftline.data.inputs import Reader
 from draftline.data.prepare import prepare_corpus
 from draftline.data.signature import STOCK_TOKENS, Signature, hash_of, signature
+from draftline.launch.fitting import fit_to_data
 from draftline.launch.prepare import prepare_without_server
 from draftline.launch.train import _overlap_notes
 from draftline.train.plan import DataPlan
@@ -274,6 +275,15 @@ def test_a_warm_start_on_150_prompts_has_an_outcome_on_the_replayed_data_too(pla
     assert min(len(plan.split.comparison[name]) for name in (MAIN, REPLAY)) >= 10
     assert not sides(plan)[1] & sides(start)[0]
     assert np.isin(plan.split.training, plan.corpus.parts[REPLAY]).mean() == pytest.approx(0.25, abs=0.01)
+
+
+def test_a_warm_start_holds_out_ten_conversations_that_its_start_was_not_trained_on(tmp_path, dense):
+    corpus = evenly_hashed(tmp_path, 150, tokens=10)
+    job = small_job(tmp_path, dense).with_values({"drafter.init": "start"})
+    plan = fit_to_data(job, corpus, corpus.groups[7:60])
+    assert plan.split.comparison[MAIN].tolist() == plan.split.held_out.tolist() == [*range(7), 60, 61, 62]
+    save_manifest(plan.job.with_values({"drafter.init": None}))
+    assert DataPlan(small_job(tmp_path, dense), corpus).split.held_out.tolist() == plan.split.held_out.tolist()
 
 
 @pytest.mark.slow

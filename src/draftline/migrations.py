@@ -35,6 +35,7 @@ _BEFORE_IT_WAS_STORED: Values = {
     "data.comparison_tokens": 262144,
     "data.split": "seeded",
     "data.fewest_held_out": 0,
+    "data.held_out_for_verdict": [],
     "server.gpu_memory_utilization": None,
     "server.take_turns": False,
     "server.tool_call_parser": None,

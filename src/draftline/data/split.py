@@ -71,21 +71,31 @@ def split_corpus(
     )
 
 
-def _held_out_by_hash(corpus: Corpus, data: DataSettings) -> np.ndarray:
-    """Small data has at least one conversation on each side, and `data.fewest_held_out` if it can spare them.
+def for_a_verdict(corpus: Corpus, data: DataSettings, known_to_start: ArrayLike = ()) -> tuple[int, ...]:
+    """Returns `data.fewest_held_out` conversations of the new data and of the old, if each can spare them.
 
-    Those are the next lowest hashes, so more data only ever gives some of them back to training.
+    They have the lowest hashes, so more data only ever gives some of them back to training. Each is given as its rank
+    among the corpus's conversations, because a run's settings go to its trackers, and the hash of a prompt must not.
     """
-    groups, own, responses = corpus.groups, corpus.parts[MAIN], corpus.grouping.responses
-    threshold = min(max(int(data.validation_share * 2**64), int(groups[own].min()) + 1), int(groups[own].max()))
-    held_out = groups < np.uint64(threshold)
+    groups, grouping, fewest, chosen = corpus.groups, corpus.grouping, data.fewest_held_out, list[int]()
     is_unique = np.zeros(len(corpus), bool)  # whether a document has a response that is scored whatever is trained on
-    is_unique[responses.document[corpus.grouping.sharing <= 1]] = True
-    for part in (corpus.parts[name] for name in (MAIN, REPLAY) if name in corpus.parts):
-        if 0 < data.fewest_held_out <= MOST_HELD_OUT * corpus.conversations(part):
-            candidates = part[is_unique[part]] if is_unique[part].any() else part
-            held_out |= np.isin(groups, np.unique(groups[candidates])[: data.fewest_held_out])
-    return held_out
+    is_unique[grouping.responses.document[grouping.sharing <= 1]] = True
+    for name in (MAIN, REPLAY):
+        part = corpus.parts.get(name, np.arange(0))
+        if fewest <= MOST_HELD_OUT * corpus.conversations(part):
+            candidates = groups[part[is_unique[part]] if is_unique[part].any() else part]
+            unknown = np.setdiff1d(candidates, grouping.known(known_to_start))
+            spare = len(unknown) * (MOST_HELD_OUT if name == MAIN else 1)  # Most of what is new must be trained on.
+            chosen += (unknown if spare >= fewest else np.unique(candidates))[:fewest].tolist()
+    return tuple(np.searchsorted(np.unique(groups), np.array(chosen, np.uint64)).tolist())
+
+
+def _held_out_by_hash(corpus: Corpus, data: DataSettings) -> np.ndarray:
+    """Small data has at least one conversation on each side."""
+    groups, own = corpus.groups, corpus.groups[corpus.parts[MAIN]]
+    threshold = min(max(int(data.validation_share * 2**64), int(own.min()) + 1), int(own.max()))
+    _, ranks = np.unique(groups, return_inverse=True)
+    return (groups < np.uint64(threshold)) | np.isin(ranks, data.held_out_for_verdict or for_a_verdict(corpus, data))
 
 
 def _seeded_held_out(corpus: Corpus, share: float, max_tokens: int, seed: int) -> np.ndarray:

@@ -87,6 +87,7 @@ def _choose_data(values: Choices, asked: Mapping[str, Any], target: Target) -> N
     values.choose("data.deduplicate", True)
     is_linked = values.choose("data.split", "linked") == "linked"
     values.choose("data.fewest_held_out", FEWEST_CONVERSATIONS * (is_linked and "data.validation_share" not in asked))
+    values.choose("data.held_out_for_verdict", ())
     values.choose("data.replay_share", _REPLAY_SHARE if values.choose("data.replay_files", ()) else 0.0)
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     values.choose("data.cache_dir", node.place(caches / "draftline").resolve())

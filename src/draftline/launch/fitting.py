@@ -3,12 +3,18 @@
 from numpy.typing import ArrayLike
 
 from draftline.data.corpus import Corpus
+from draftline.data.split import for_a_verdict
 from draftline.jobs.job import Job
 from draftline.train.plan import DataPlan
 
 
 def fit_to_data(job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> DataPlan:
     """Returns the plan of a job whose defaults fit the quota together, if any can. Its `job` has those values."""
+    if job.drafter.init and "data.held_out_for_verdict" in job.defaults:
+        # The choice is stored, because a resumed run may no longer have the starting drafter's record.
+        chosen = for_a_verdict(corpus, job.data, known_to_start)
+        if chosen != for_a_verdict(corpus, job.data):
+            job = job.with_values({"data.held_out_for_verdict": chosen})
     plan = DataPlan(job, corpus, known_to_start)
     while sum(plan.bytes_needed()) > job.handoff.quota and (smaller := _smaller(plan)):
         plan = DataPlan(plan.job.with_values(smaller), corpus, known_to_start)

@@ -107,6 +107,7 @@ class DataSettings(Section, frozen=True):
     comparison_tokens: int
     split: Literal["linked", "content", "seeded"]  # The last two know a conversation only by its first message.
     fewest_held_out: int  # conversations, even if they exceed `validation_share`
+    held_out_for_verdict: tuple[int, ...]  # their ranks by hash; the lowest, unless the start was trained on those
     cache_dir: Path
 
 
