@@ -21,6 +21,7 @@ from commands import (
     write_rows,
 )
 from drafters import save_random_drafter
+from draftline.config import load_config
 from draftline.config.schema import Source
 from draftline.data import prepare as preparing
 from draftline.data import snapshot as snapshots
@@ -33,6 +34,7 @@ from draftline.data.sources import locate
 from draftline.errors import BadInput
 from draftline.launch.prepare import keep_data, prepare_without_server
 from draftline.launch.restart import Restart
+from draftline.planning.workload import estimate_workload
 from draftline.runs.folder import RunFolder
 
 
@@ -281,7 +283,19 @@ def test_a_run_that_sampled_its_responses_resumes_and_is_replayed_without_its_lo
     said = draftline("run", config).stdout
     assert ("Resuming after step" in said, said.count("newer rows are not")) == (True, 1)
     assert_same_bits(run.path, original)
+    job = admitted(load_config(config)).job
+    assert estimate_workload(job, job.settings, None)[0].supervised > 0
 
     write_rows(log, pairs("new", 30))
     said = draftline("continue", run.path, tmp_path / "more", "--steps=2", "data.regenerate=false").stdout
     assert f"For {REPLAY}: 10 conversations" in said
+
+
+@pytest.mark.slow
+def test_extract_goes_on_with_its_own_rows_and_a_run_trains_on_those(tmp_path, dense):
+    log = write_rows(tmp_path / "log", pairs("old", 12))
+    data, handoff = {"files": [str(log)], "max_samples": None}, {"offline": str(tmp_path / "offline")}
+    draftline("extract", config := write_config(tmp_path, dense, data=data, handoff=handoff))
+    CHANGES["rotated"](log)
+    assert "0 documents to extract" in draftline("extract", config).stdout
+    assert len(admitted(load_config(config)).parts[MAIN]) == 12

@@ -184,7 +184,7 @@ def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(origina
 
     # Each command is listed with the files that it needs. Only damage to those may make it refuse.
     readers = (
-        (check_export, [*last.iterdir()]),
+        (check_export, [*last.iterdir(), *run.path.glob("checkpoints/*/manifest.json")]),
         (lambda: check_page(RunFolder.find(run.path)), [run.status.path]),
         (lambda: show_status(RunFolder.find(run.path), as_json=False), [run.status.path]),
         (lambda: show_logs(RunFolder.find(run.path), follow=False), [run.status.path]),

@@ -218,7 +218,7 @@ def _table_rows(text: IO[str], header_line: str, separator: str, path: Path) -> 
     header = _cells(header_line, separator)
     if repeated := [name for name in header if name and list(map(plain_name, header)).count(plain_name(name)) > 1]:
         raise BadInput(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    above = next(number for number, line, _ in _lines(text) if line == header_line)
+    above = next((number for number, line, _ in _lines(text) if line == header_line), 0)  # It may have been truncated.
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     padded = f"{separator} " in header_line
     last, line = "\n", above + 1

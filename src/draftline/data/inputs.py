@@ -192,10 +192,9 @@ class Reader:
     def _notice(self) -> str | None:
         for snapshot, folder in self._found.values():
             if folder and (changed := next(filter(_has_changed, snapshot.sources), None)):
-                advice = f"then use `draftline continue {shlex.quote(str(self._config.run_dir))} NEW_RUN_DIR`"
-                advice = (
-                    "extract into a new folder" if folder.name == EXTRACTED_ROWS else f"let it finish, and {advice}"
-                )
+                command = f"draftline continue {shlex.quote(str(self._config.run_dir))} NEW_RUN_DIR"
+                is_extracted = folder.name == EXTRACTED_ROWS
+                advice = "extract into a new folder" if is_extracted else f"use `{command}` once the run has finished"
                 return printable(
                     f"{changed.source.name} has changed or is gone. The rows that {folder.parent} began with are used, "
                     f"and newer rows are not. To train on those, {advice}."

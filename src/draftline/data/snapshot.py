@@ -200,6 +200,8 @@ def _copy_chosen(
     located: Sequence[Located], stamps: list[list[Stamp]], limit: int | None, seed: int, cache_dir: Path | None
 ) -> Snapshot:
     counts = [[sum(1 for _ in one.read(path, contents=False)) for path in one.files] for one in located]
+    if empty := next((one for one, in_each in zip(located, counts, strict=True) if not any(in_each)), None):
+        raise BadInput(printable(f"{empty.source.name} has no rows."))
     chosen = choose_rows([one.source for one in located], list(map(sum, counts)), limit, seed)
     copy, sources, gaps = _new_copy(cache_dir), list[SourceRows](), list[int]()
     for one, files, in_each, flags in zip(located, stamps, counts, chosen, strict=True):
@@ -214,8 +216,7 @@ def _copy_chosen(
             else:
                 copy.file.write(f"{_ENCODER.encode([file, place])}\t{_ENCODER.encode(content)}\n".encode())
                 taken += 1
-        if not (count := len(flags) - half_written):
-            raise BadInput(printable(f"{one.source.name} has no rows."))
+        count = len(flags) - half_written
         sources.append(SourceRows(one.source, files, one.code_pages(), count, taken, half_written))
     return Snapshot(sources, limit, seed, copy.digest(), copy.file.tell(), gaps, None, copy=copy)
 

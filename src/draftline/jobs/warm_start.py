@@ -119,9 +119,7 @@ def _follow_data(values: Choices, earlier: RunFolder | None) -> str | None:
     own = set(map(_location, values["data.files"]))
     values.choose("data.replay_files", tuple(source for location, source in others.items() if location not in own))
     began = earlier.config.stat().st_mtime
-    if changed := [
-        str(p) for p in own & others.keys() if isinstance(p, Path) and p.is_file() and p.stat().st_mtime > began
-    ]:
+    if changed := [str(p) for p in others if isinstance(p, Path) and p.is_file() and p.stat().st_mtime > began]:
         return (
             f"WARNING: {earlier.path} kept no copy of its rows, so those that are no longer in {', '.join(changed)} "
             "are not replayed. If you still have them, name them in data.replay_files."

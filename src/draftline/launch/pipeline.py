@@ -32,7 +32,7 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
     """Runs a job that `admit` has passed."""
     restart, job, folder = Restart.check(inputs), inputs.job, inputs.job.folder
     if restart.is_finished and not cluster:  # The other ranks of a cluster wait for their workers to be started.
-        _report_finished(job)
+        _report_finished(job, inputs.notice)
         return
     source = choose_source(job, serving)(job, placement.server)
     gpus = _gpus_to_watch(job, placement, source, in_cluster=cluster is not None)
@@ -64,11 +64,12 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
         context.display.result(verdict)
 
 
-def _report_finished(job: Job) -> None:
+def _report_finished(job: Job, notice: str | None) -> None:
     job.folder.note_idle_start()
     verdict = Verdict.read(job.folder.verdict) if job.folder.status.read().verdict else None
     print(printable("\n".join(summary(job, verdict))), end="\n\n", flush=True)
-    print(printable(finished_notice(job)), file=sys.stderr)  # `--detach` passes on only this stream.
+    for text in filter(None, (notice, finished_notice(job))):
+        print(printable(text), file=sys.stderr)  # `--detach` passes on only this stream.
 
 
 def _report_damage(context: StageContext) -> None:

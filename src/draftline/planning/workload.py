@@ -6,9 +6,11 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from draftline.data.conversation import BadRow
+from draftline.data.corpus import MAIN
 from draftline.data.mixing import shares
 from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
+from draftline.data.snapshot import Snapshot, read_index
 from draftline.data.sources import is_here, locate
 from draftline.data.split import MOST_HELD_OUT
 from draftline.drafter.anchors import all_anchors
@@ -44,7 +46,9 @@ def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) ->
     data, train, assumed = job.data, job.train, []
     rows = _count_rows(data) if is_here(data) else None
     if run and (rows is None or (data.regenerate and run.data.regenerate)):
-        documents = _sample(Job(settings=run, target=job.target), train.batch_tokens)
+        measured = Job(settings=run, target=job.target)
+        kept = read_index(measured.folder.rows).get(MAIN)
+        documents = _sample(measured, train.batch_tokens, kept.opened(measured.folder.rows) if kept else None)
     elif rows is not None and not data.regenerate and (run or not row_tokens):
         limit = _SAMPLE_ROWS if rows > _SAMPLE_ROWS else data.max_samples
         documents = _sample(job.with_values({"data.max_samples": limit}), train.batch_tokens)
@@ -82,8 +86,8 @@ def _is_written_already(job: Job) -> bool:
     return all(isinstance(row, BadRow) or row.is_kept for row in rows)
 
 
-def _sample(job: Job, batch_tokens: int) -> _Documents:
-    corpus, report = prepare_corpus(job, _no_responses, lambda _: None)
+def _sample(job: Job, batch_tokens: int, snapshot: Snapshot | None = None) -> _Documents:
+    corpus, report = prepare_corpus(job, _no_responses, lambda _: None, snapshot)
     rng = np.random.default_rng(0)
     sample = rng.permutation(len(corpus))[:_SAMPLE_ROWS]
     anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in sample)
