@@ -19,13 +19,15 @@ from itertools import chain, product
 from pathlib import Path
 
 from draftline import api
-from draftline.config import load_config
-from draftline.data.corpus import MAIN, Corpus
-from draftline.data.prepare import prepare_corpus
+from draftline.config import Config, load_config
+from draftline.data.corpus import MAIN
+from draftline.data.inputs import Reader
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.jobs.job import Job
+from draftline.launch.prepare import prepare_without_server
 from draftline.runs.drafters import read_spec
+from draftline.runs.folder import RunFolder
 from draftline.serving.arms import Setup
 from draftline.serving.bench import serving
 from draftline.serving.line import Arm, serve_line
@@ -41,8 +43,9 @@ def label(drafter: str, file: str, temperature: float | None) -> str:
     return f"{drafter} on {file} " + ("as served" if temperature is None else f"at temperature {temperature:g}")
 
 
-def held_out_prompts(job: Job) -> list[list[int]]:
-    corpus = Corpus(prepare_corpus(job, None, lambda _: None)[0].folder)
+def held_out_prompts(config: Config) -> list[list[int]]:
+    job = Job.read(RunFolder(config.run_dir).job)
+    corpus = prepare_without_server(Reader(config).read(job)).corpus
     documents = [corpus[index] for index in DataPlan(job, corpus).validation_sets[MAIN]]
     return [document.input_ids[: document.loss_mask.argmax()].tolist() for document in documents]
 
@@ -78,10 +81,10 @@ def main() -> None:
     modes.add_argument("--held-out", action="store_true")
     modes.add_argument("--evaluate", action="store_true")
     given = parser.parse_intermixed_args()
-    setup = Setup.of(load_config(given.config, [*given.overrides, f"bench.concurrency={STREAMS}"]))
+    setup = Setup.of(config := load_config(given.config, [*given.overrides, f"bench.concurrency={STREAMS}"]))
     job = setup.job
     if given.held_out:
-        prompts = held_out_prompts(job)
+        prompts = held_out_prompts(config)
         room = min(job.data.max_new_tokens, job.data.max_tokens - max(map(len, prompts)))
         print(f"{len(prompts):,} prompts are held out, and each gets up to {room:,} new tokens.")
         setup, files = replace(setup, job=job.with_values({"bench.max_new_tokens": room})), {HELD_OUT: prompts}

@@ -66,7 +66,7 @@ def make_job(folder: Path, overrides: list[str]) -> Job:
         *(f"run.dir={folder}/run", f"target.model={folder}/target", "target.layers=[0,1,2,3,4]", "drafter.init=null"),
         *(f"drafter.{key}={getattr(SPEC, key)}" for key in ("heads", "kv_heads", "ffn_size", "mask_token_id")),
         *("server.engine=transformers", "server.tensor_parallel=1", f"server.port={machine.free_port()}"),
-        *(f"handoff.dir={folder}/states", "handoff.quota=8GiB", "train.lr=1e-5"),
+        *(f"handoff.dir={folder}/states", "handoff.quota=8GiB", "train.lr=1e-5", "data.temperature=0"),
         *(f"train.batch_tokens={DOCUMENTS * TOKENS}", f"train.anchors_per_token={ANCHORS / DOCUMENTS / mask.sum()}"),
         *(f"train.pack_tokens={DOCUMENTS * TOKENS}", f"train.pack_anchors={ANCHORS}"),
     ]

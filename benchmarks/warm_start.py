@@ -125,7 +125,7 @@ def main() -> None:
             "run": {"dir": scratch, "device": DEVICE.type},
             "target": {"model": given.target},
             "drafter": {"init": given.drafter},
-            "data": {"max_tokens": 640, "cache_dir": scratch, "replay_share": 0, "regenerate": False},
+            "data": {"max_tokens": 640, "cache_dir": scratch, "replay_share": 0, "regenerate": False, "temperature": 0},
             "train": {"batch_tokens": 8192, "pack_tokens": 12288, "pack_anchors": 1024},
         }
         job = resolve(parse_config(values), Placement((), ()))

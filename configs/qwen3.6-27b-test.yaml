@@ -8,7 +8,7 @@ target:
 drafter:
   init: z-lab/Qwen3.6-27B-DFlash
   init_optional: true  # if it is gated or out of reach, the test starts from scratch
-  architecture: dflash2  # This upgrades the published drafter. null keeps it DFlash.
+  architecture: dflash2  # This upgrades the published drafter, which is a DFlash.
   layers: 5
   block_size: 16
   windows: [2048, 2048, 2048, 2048, null]

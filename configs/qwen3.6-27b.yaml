@@ -7,7 +7,7 @@ target:
   layers: [1, 16, 31, 46, 61]  # outputs of these layers, counted from 0
 drafter:
   init: z-lab/Qwen3.6-27B-DFlash  # by Z Lab. null starts from scratch.
-  architecture: dflash2  # This upgrades the published drafter. null keeps it DFlash.
+  architecture: dflash2  # This upgrades the published drafter, which is a DFlash.
   layers: 5
   block_size: 16
   windows: [2048, 2048, 2048, 2048, null]

@@ -177,7 +177,8 @@ def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path
         tmp_path,
         target.name,
         run={"device": "cuda", "skip_checks": ["gpus", "gpu_memory", "all_reduce"]},
-        data={"max_samples": 20, "regenerate": quantized, "max_new_tokens": 24},
+        drafter={"architecture": "dflash"},
+        data={"max_samples": 20, "regenerate": quantized, "max_new_tokens": 24, "temperature": 0},
         handoff={"quota": "1GiB", "fp8": quantized},
         train={"passes": 4, "lr": 1e-4, "pack_anchors": 32 if quantized else 512},
     )
@@ -230,7 +231,7 @@ def run_and_hold_the_doctor_to_the_peak(tmp_path, model, drafter, train):
         tmp_path,
         model,
         run={"device": "cuda", "skip_checks": ["gpus"]},  # this process holds the GPU too
-        drafter={"block_size": 16} | drafter,
+        drafter={"architecture": "dflash", "block_size": 16} | drafter,
         data={"files": ["sample:instructions", "sample:code", "sample:tools"], "max_samples": None, "max_tokens": 4096},
         handoff={"dir": None, "quota": "8GiB"},
         server={"batch_tokens": 4096},
@@ -282,7 +283,13 @@ def test_a_warm_start_is_killed_and_resumed_skips_a_bad_step_and_exports(tmp_pat
     init = save_trained_drafter(tmp_path / "init", target, prompts, 32, layers=(SLIDING_CAUSAL, FULL), head_dim=64)
     train = {"passes": 8, "epochs": 6, "checkpoint_every": 20, "lr": 3e-4}
     config = write_config(
-        tmp_path, folder, run={"device": "cuda"}, drafter={"init": init}, server={"port": port}, train=train
+        tmp_path,
+        folder,
+        run={"device": "cuda"},
+        drafter={"init": init, "architecture": "dflash"},
+        data={"temperature": 0},
+        server={"port": port},
+        train=train,
     )
     whole, killed, spoilt = (tmp_path / name for name in ("run", "killed", "spoilt"))
     with saboteur.serving(config, port, tmp_path / "server.log"):

@@ -49,7 +49,7 @@ def write_documents(path, count, length, prompt_length=0):
 
 def save_starting_drafter(folder, model):
     """Saves an untrained DFlash drafter of the published one's shape. Returns the target."""
-    settings = [f"target.model={model}", "drafter.init=null", "drafter.architecture=null", "data.files=[sample:code]"]
+    settings = [f"target.model={model}", "drafter.init=null", "drafter.architecture=dflash", "data.files=[sample:code]"]
     job = resolve(load_config(REFERENCE_CONFIG, [*settings, "server.gpus=null"]), Placement(("0",), ("0",)))
     spec = job.spec
     with torch.device("cuda"):

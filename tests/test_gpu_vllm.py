@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.slow, pytest.mark.t
 # With these, vLLM starts in a minute and leaves the rest of the GPU to other tests.
 FLAGS = ["--enforce-eager", "--kv-cache-memory-bytes=4G", "--gpu-memory-utilization=0.1"]
 RUN = {"device": "cuda", "skip_checks": ["gpus", "gpu_memory"]}
+GREEDY_TEXT = {"regenerate": True, "temperature": 0}
 
 
 def run_and_bench(folder, config):
@@ -41,15 +42,13 @@ def test_smollm2_s_drafter_learns_and_vllm_accepts_as_much_as_validation_says(tm
         os.environ.get("DRAFTLINE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         run=RUN,
         drafter={"layers": 5, "block_size": 16},
-        data={"files": files, "max_samples": None, "max_tokens": 640, "regenerate": True, "max_new_tokens": 256},
+        data={"files": files, "max_samples": None, "max_tokens": 640, "max_new_tokens": 256} | GREEDY_TEXT,
         server={"engine": "vllm", "extra_args": FLAGS},
         handoff={"dir": None, "quota": "16GiB"},
         train={
             "passes": 6,
             "min_steps": 300,
             "batch_tokens": 8192,
-            "pack_tokens": 12288,
-            "pack_anchors": 1024,
             "lr": None,
         },
         bench={
@@ -75,7 +74,7 @@ def test_a_hybrid_s_drafter_with_sliding_and_full_layers_is_trained_and_served(t
         model,
         run=RUN,
         drafter={"architecture": architecture, "windows": [64, None]},
-        data={"max_samples": 40, "regenerate": True, "max_new_tokens": 48},
+        data={"max_samples": 40, "max_new_tokens": 48} | GREEDY_TEXT,
         server={"engine": "vllm", "extra_args": flags},
         handoff={"quota": "1GiB"},
         train={"passes": 60, "batch_tokens": 2048, "anchors_per_token": 0.5},

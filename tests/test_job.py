@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
+import targets
 from commands import draftline, read_status, save_manifest, small_config, small_job, write_config, write_rows
 from drafters import save_random_drafter
 from draftline import api
@@ -73,7 +74,7 @@ def test_a_job_is_frozen_and_a_related_one_is_checked(tmp_path, dense):
 def test_a_run_resumes_with_the_defaults_that_it_began_with(tmp_path, dense, monkeypatch):
     began = small_job(tmp_path, dense)
     checkpoint = save_manifest(began)
-    new_defaults = {"data.max_new_tokens": 9, "data.temperature": 0.6, "train.loss": "kl", "train.validate_every": 7}
+    new_defaults = {"data.max_new_tokens": 9, "data.validation_share": 0.3, "train.validate_every": 7}
     for key, value in new_defaults.items():
         monkeypatch.setitem(FIXED_DEFAULTS, key, value)
     assert differences(began, small_job(tmp_path / "new", dense)).items() >= new_defaults.items()
@@ -223,6 +224,29 @@ def test_the_default_window_and_validation_fit_a_small_quota_together(tmp_path, 
     save_manifest(plan.job)
     resumed = fit_to_data(small_job(tmp_path, dense, handoff={"quota": "1GiB"}), corpus).job
     assert differences(plan.job, resumed) == {"handoff.quota": 2**30}
+
+
+@pytest.mark.parametrize(
+    ("train", "documents", "tokens"),
+    [
+        ({}, 100, 8192),
+        ({}, 12_000, 12_000),
+        ({"passes": 60}, 12_000, 32_768),
+        ({"workers": 2}, 100, 16_384),
+        ({"batch_tokens": 30_000}, 100, 30_000),
+    ],
+)
+def test_small_data_gets_small_steps_on_a_gpu(tmp_path, dense, train, documents, tokens):
+    train = {"batch_tokens": None, "passes": 6} | train
+    job = small_job(tmp_path, dense, run={"device": "cuda"}, handoff={"quota": "1GiB"}, train=train)
+    assert fit_to_data(job, corpus_of(tmp_path, documents, 250)).job.train.batch_tokens == tokens
+
+
+def test_only_a_small_drafter_gets_large_packs(tmp_path, dense):
+    reference = targets.save_reference_config(tmp_path / "reference")
+    for model, pack in ((dense, (12_288, 1024, True)), (reference, (8192, 512, False))):
+        train = small_job(tmp_path, model, run={"device": "cuda"}, drafter={"layers": 5, "block_size": 16}).train
+        assert (train.pack_tokens, train.pack_anchors, train.cuda_graphs) == pack
 
 
 def test_what_the_user_asked_for_is_not_made_smaller_to_fit(tmp_path, dense):

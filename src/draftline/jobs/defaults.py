@@ -150,6 +150,9 @@ def _choose_step(values: Choices, spec: DrafterSpec, placement: Placement, cuda:
     values.choose("train.batch_tokens", 32768 if cuda else 1024)
     values.choose("train.decay_gamma", min(7.0, spec.block_size / 2))  # The paper has 4 for 8 slots, and 7 for 16.
     tuned = values.choose("train.step", "tuned" if cuda else "plain") == "tuned"
+    if tuned and spec.flops(1024, 12288) < _HOST_BOUND_FLOPS:  # A small drafter takes a small step in one pack.
+        values.choose("train.pack_anchors", 1024)
+        values.choose("train.pack_tokens", 12288)
     pack_flops = spec.flops(values["train.pack_anchors"], values.choose("train.pack_tokens", 8192 if cuda else 512))
     values.choose("train.fp8", tuned and not unfit_for_fp8(spec))
     values.choose("train.cuda_graphs", tuned and pack_flops < _HOST_BOUND_FLOPS)

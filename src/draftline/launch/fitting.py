@@ -7,6 +7,9 @@ from draftline.data.split import for_a_verdict
 from draftline.jobs.job import Job
 from draftline.train.plan import DataPlan
 
+# Small data gets smaller steps, so that it has enough of them. Below the smallest, a GPU mostly waits for its host.
+_ENOUGH_STEPS, _SMALLEST_STEP_TOKENS = 1500, 8192
+
 
 def fit_to_data(job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> DataPlan:
     """Returns the plan of a job whose defaults fit the quota together, if any can. Its `job` has those values."""
@@ -15,6 +18,11 @@ def fit_to_data(job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> Dat
         chosen = for_a_verdict(corpus, job.data, known_to_start)
         if chosen != for_a_verdict(corpus, job.data):
             job = job.with_values({"data.held_out_for_verdict": chosen})
+    if "train.batch_tokens" in job.defaults:
+        visited = int(corpus.lengths.sum()) * job.train.epochs * job.train.passes
+        smallest = _SMALLEST_STEP_TOKENS * job.train.workers
+        tokens = min(job.train.batch_tokens, max(smallest, visited // _ENOUGH_STEPS))
+        job = job.with_values({"train.batch_tokens": tokens})
     plan = DataPlan(job, corpus, known_to_start)
     while sum(plan.bytes_needed()) > job.handoff.quota and (smaller := _smaller(plan)):
         plan = DataPlan(plan.job.with_values(smaller), corpus, known_to_start)
