@@ -121,7 +121,8 @@ def test_continue_inherits_what_was_asked_for_and_nothing_that_was_chosen_for_a_
     assert (job.run.device, job.train.workers, job.train.gpus, job.train.step) == ("cpu", 1, None, "plain")
     assert (job.server.engine, job.server.dtype, more.server.port) == ("transformers", "float32", None)
     assert job.handoff.dir != earlier.handoff.dir
-    assert (job.bench.temperature, job.train.passes, job.data.files) == (0.2, 3, earlier.data.files)
+    assert (job.data.temperature, job.train.passes, job.data.files) == (0.2, 3, earlier.data.files)
+    assert job.bench.temperature == 0  # vLLM's CPU build only speculates greedily.
 
 
 def test_continue_inherits_a_machine_s_value_that_was_asked_for_at_any_start(tmp_path, dense):

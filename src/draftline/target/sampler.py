@@ -40,7 +40,8 @@ def limited(logits: Tensor, sampling: Sampling) -> Tensor:
         return logits
     if sampling.top_p < 1:
         shares = best.softmax(-1)
-        best = best.masked_fill(shares.cumsum(-1) - shares >= sampling.top_p, -math.inf)
+        top_p = max(sampling.top_p, torch.finfo(shares.dtype).tiny)  # The best token always stays.
+        best = best.masked_fill(shares.cumsum(-1) - shares >= top_p, -math.inf)
     return torch.full_like(logits, -math.inf).scatter_(1, tokens, best)
 
 
