@@ -27,7 +27,7 @@ def resolve(config: Config, placement: Placement) -> Job:
     target = read_target(config.target_name, config.target.trust_remote_code, config.target.revision)
     checkpoint = RunFolder(config.run_dir).latest_checkpoint()
     values = _as_given(config)
-    values["target.model"] = target.name
+    values["target.model"] = config.target_name  # For an adapter, `target.name` is the merged model in the cache.
     for key, value in kept_values(config, values, checkpoint).items():
         values.choose(key, value)
     values.choose("run.device", "cuda" if placement.server or placement.trainer else "cpu")

@@ -6,6 +6,7 @@ from typing import Any
 
 from draftline.errors import BadInput
 from draftline.target import files
+from draftline.target.adapter import merged_if_adapter
 from draftline.target.identity import weights_identity
 from draftline.target.quantization import Quantization
 from draftline.target.size import count_experts, feed_forward_weights, mixer_weights
@@ -68,7 +69,7 @@ class Target:
 
 
 def read_target(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Target:
-    name = files.locate(model)
+    name = merged_if_adapter(files.locate(model), trust_remote_code)
     outer = files.read_json(files.at_revision(name, revision), "config.json")
     if not outer:
         raise BadInput(f"{name} has no config.json, so it is not a transformers checkpoint.")
