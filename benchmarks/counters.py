@@ -1,17 +1,16 @@
-"""Prints drafters' acceptance lengths by vLLM's own counters, under the line that their run prints.
+"""Prints drafters' acceptance lengths by vLLM's own counters, for the whole block.
 
     python benchmarks/counters.py runs/tuned/config.yaml --held-out --repeats 8
     python benchmarks/counters.py job.yaml 'bench.drafters=[runs/base,runs/tuned]' 'bench.prompts=[a.jsonl,b.jsonl]'
     python benchmarks/counters.py job.yaml --temperatures 0 0.7 --drafts greedy --evaluate
 
 The requests state no sampling, unless `--temperatures` is given. `--held-out` sends the prompts of the run's own
-validation, and compares with the score that the run has reported. With `--evaluate`, `draftline evaluate` scores the
-files of prompts too. At a temperature each side samples its own responses, so a close comparison takes a thousand
-responses or more.
+validation, with its serve line's length, and compares with the run's score. With `--evaluate`, `draftline evaluate`
+scores the files of prompts too. At a temperature each side samples its own responses, so a close comparison takes a
+thousand responses or more.
 """
 
 import argparse
-import shlex
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,13 +23,14 @@ from draftline.data.corpus import MAIN
 from draftline.data.inputs import Reader
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
+from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.launch.prepare import prepare_without_server
-from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
+from draftline.runs.metrics import estimate_in
 from draftline.serving.arms import Setup
 from draftline.serving.bench import serving
-from draftline.serving.line import Arm, serve_line
+from draftline.serving.line import as_scored, serve_line
 from draftline.train.plan import DataPlan
 
 STREAMS = 40  # Each stream sends the same number of prompts, so a file's last few may be left out.
@@ -50,15 +50,21 @@ def held_out_prompts(config: Config) -> list[list[int]]:
     return [document.input_ids[: document.loss_mask.argmax()].tolist() for document in documents]
 
 
+def scored_tokens(drafter: str) -> int | None:
+    """Returns the number of speculative tokens at which a run's verdict scores its drafter."""
+    run = RunFolder.containing(drafter)
+    return Verdict.read(run.verdict).speculative_tokens if run and run.verdict.exists() else None
+
+
 def counted(setup: Setup, files: dict[str, list[list[int]]], given: argparse.Namespace) -> dict[Case, float]:
     """Starts a vLLM for each drafter side by side, and returns the acceptance lengths."""
     job, lengths, servers = setup.job, {}, {}
     with ExitStack() as stack:
         logs, prompts = Path(stack.enter_context(tempfile.TemporaryDirectory())), [*chain(*files.values())]
-        for number, (name, tokens) in enumerate(setup.drafters.items()):
-            arm = Arm.as_scored(job, tokens, name)
+        for number, (name, spec) in enumerate(setup.drafters.items()):
+            arm = as_scored(job, name, (given.held_out and scored_tokens(name)) or spec.speculative_tokens)
             arm = replace(arm, sample_method=given.drafts or arm.sample_method)
-            print(shlex.join(["vllm", "serve", *serve_line(job, arm, read_spec(name, job.target))]), flush=True)
+            print(serve_line(job, arm, spec, setup.deployment), flush=True)
             servers[name] = stack.enter_context(serving(setup, arm, prompts, logs / str(number)))
         for case in product(servers, files, given.temperatures):
             name, file, temperature = case
@@ -93,7 +99,8 @@ def main() -> None:
         files = {name: [prompt for _, prompt in read_prompts([name], renderer, room)] for name in job.bench.prompts}
     lengths = counted(setup, files, given)
     for case, length in lengths.items() if given.held_out else ():
-        reported = job.folder.status.read().acceptance_length
+        verdict = Verdict.read(job.folder.verdict)
+        reported = estimate_in(job.folder.metrics.validations()[verdict.step], verdict.speculative_tokens).value
         print(f"{label(*case)}: {reported:.3f} by the run, or {reported / length:.3f} of vLLM's")
     for file, temperature in product(files, given.temperatures) if given.evaluate else ():
         options = api.Options(job.bench.max_new_tokens, temperature=temperature)

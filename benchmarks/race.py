@@ -39,7 +39,7 @@ from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import read_spec
 from draftline.serving.arms import Setup
 from draftline.serving.bench import choose_prompts, serving
-from draftline.serving.line import Arm
+from draftline.serving.options import Arm
 from draftline.target.shared import load_shared
 from draftline.target.taps import to_state_ids
 from draftline.train.plan import DataPlan
@@ -117,7 +117,7 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
     """Starts a vLLM for each arm side by side, and prints each one's speed in every round."""
     arms = {"no speculation": Arm("none")}
-    arms |= {name: Arm("dflash", setup.drafters[path], path) for name, path in drafters.items()}
+    arms |= {name: Arm("dflash", setup.drafters[path].speculative_tokens, path) for name, path in drafters.items()}
     prompts = choose_prompts(setup)
     with ExitStack() as stack:
         servers = {n: stack.enter_context(serving(setup, arm, prompts, folder / f"{n}.log")) for n, arm in arms.items()}

@@ -25,6 +25,8 @@ from draftline.jobs.resolve import resolve
 from draftline.launch.admission import admit
 from draftline.runs.checkpoints import Manifest, checksum
 from draftline.runs.folder import RunFolder
+from draftline.serving.deployment import Deployment
+from draftline.serving.line import as_scored, serve_line
 from preloaded import Forked, can_fork
 from targets import save_reference_config
 
@@ -58,6 +60,12 @@ def small_request(folder, model, **sections):
 
 def small_job(folder, model, **sections):
     return resolve(small_request(folder, model, **sections), Placement((), ()))
+
+
+def serve_args(job):
+    """Returns the line with which the job's drafter would draft its whole block."""
+    arm = as_scored(job, str(job.folder.drafter), job.spec.speculative_tokens)
+    return [*serve_line(job, arm, job.spec, Deployment()).arguments]
 
 
 def admitted(config):

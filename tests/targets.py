@@ -135,6 +135,7 @@ def _save(model, folder, template, **saving):
 def save_reference_config(folder, state_dtype="float32"):
     """Qwen3.6-27B's config, with no weights."""
     text = deepcopy(_HYBRID) | REFERENCE_WIDTH | {"num_hidden_layers": 64, "mamba_ssm_dtype": state_dtype}
+    text["mtp_num_hidden_layers"] = 1
     Qwen3_5Config(text_config=text, architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(folder)
     return folder
 

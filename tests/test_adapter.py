@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from commands import draftline, small_job, write_config
 from draftline.errors import BadInput
+from draftline.runs.folder import RunFolder
+from draftline.serving.advice import Advice
 from draftline.target.adapter import WEIGHTS, Adapter
 from draftline.target.config import read_target
 from draftline.target.merging import merge
@@ -85,8 +87,8 @@ def test_a_job_takes_an_adapter_which_is_merged_once(dense, tmp_path, capsys):
 @pytest.mark.long
 def test_a_run_trains_on_an_adapter_and_prints_the_merged_models_line(dense, tmp_path):
     save_adapter(adapter := tmp_path / "support-lora", dense)
-    done = draftline("run", write_config(tmp_path, adapter))
-    assert f"vllm serve {read_target(str(adapter)).name} " in done.stdout
+    draftline("run", write_config(tmp_path, adapter))
+    assert Advice.read(RunFolder(tmp_path / "run")).line.arguments[0] == read_target(str(adapter)).name
     draftline("export", tmp_path / "run", tmp_path / "exported")
 
 

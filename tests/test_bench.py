@@ -19,9 +19,7 @@ from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
 from draftline.serving.arms import Setup
 from draftline.serving.bench import bench
-from draftline.serving.line import Arm
-from draftline.serving.report import Report, Row
-from draftline.serving.serve_drafter import speculative_tokens
+from draftline.serving.options import Arm
 from draftline.system.machine import free_port
 from draftline.system.processes import Child
 from draftline.target.config import read_target
@@ -63,17 +61,12 @@ def test_the_arms_are_the_baselines_and_each_drafter_at_the_lengths_that_it_has(
     with pytest.raises(BadInput, match="CPU build can't serve"):
         setup(bench={"drafters": save_random_drafter(tmp_path / "mixed", target)})
 
-    figures = dict.fromkeys(Row.model_fields, 1) | {"arm": own}
-    rates = {(3, 1): 20, (5, 1): 10, (3, 8): 50, (5, 8): 60}
-    rows = [
-        Row(**figures | {"speculative_tokens": k, "concurrency": c, "tokens_per_second": r})
-        for (k, c), r in rates.items()
-    ]
-    assert speculative_tokens(setup(), own) == 5
-    (folder := tmp_path / "run/bench/1").mkdir(parents=True)
-    Report(target="$x^$ | <b>", setting="", rows=rows).write(folder)
-    assert speculative_tokens(setup(), own) == 3
-    assert "| 5 (best) | 60.0 |" in " ".join((folder / "bench.md").read_text().split())
+
+def test_a_head_whose_weights_were_not_saved_is_no_arm(tmp_path, hybrid):
+    model = targets.add_mtp_head(shutil.copytree(hybrid, tmp_path / "target"))
+    shutil.copy(hybrid / "model.safetensors", model)
+    save_random_drafter(tmp_path / "run/drafter", read_target(str(model)), layers=(FULL, FULL))
+    assert [arm.method for arm in Setup.of(parse_config(small_config(tmp_path, model))).arms()] == ["none", "dflash"]
 
 
 @pytest.mark.slow

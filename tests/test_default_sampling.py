@@ -8,7 +8,7 @@ import torch
 from fastapi.testclient import TestClient
 
 import targets
-from commands import save_manifest, small_job, write_rows
+from commands import save_manifest, serve_args, small_job, write_rows
 from drafters import FULL, save_random_drafter
 from draftline import api
 from draftline.config import load_config
@@ -16,10 +16,8 @@ from draftline.errors import BadInput
 from draftline.extraction.app import create_app
 from draftline.extraction.transformers_engine import Engine
 from draftline.jobs.writer import generation_settings
-from draftline.launch.summary import serve_command
 from draftline.regeneration.output import Output
-from draftline.serving.arms import Setup
-from draftline.serving.serve_drafter import choose_arm
+from draftline.serving.serve_drafter import plan_serving
 from draftline.system import machine
 from draftline.target.config import read_target
 from draftline.target.model import TargetModel
@@ -88,7 +86,7 @@ def test_a_generation_config_that_vllm_cannot_use_is_named(tmp_path, dense, valu
 )
 def test_the_line_states_what_is_trained_and_scored(tmp_path, qwen, device, data, sampling, loss, method):
     job, sampling = small_job(tmp_path, qwen, run={"device": device}, data=data), sampling | {"repetition_penalty": 1.3}
-    assert stated(serve_command(job)) == (sampling, method)
+    assert stated(serve_args(job)) == (sampling, method)
     assert (job.serving.sampling, job.train.loss) == (Sampling(**sampling), loss)
     assert job.serving.draft_temperature == (sampling["temperature"] if method else 0)
     assert job.bench.temperature == (sampling["temperature"] if device == "cuda" else 0)
@@ -111,8 +109,9 @@ def test_a_server_on_a_cpu_is_greedy_whatever_the_run_was_trained_for(tmp_path, 
     job = small_job(tmp_path, hybrid, run={"device": device}, data={"temperature": 0.7})
     drafter = save_random_drafter(job.folder.drafter, job.target, layers=(FULL, FULL))
     job.folder.write_config(job.settings, job.chosen)
-    setup = Setup.of(load_config(job.folder.config, ["run.device=cpu", "train.step=plain", "train.cuda_graphs=false"]))
-    line = setup.serving_arguments(choose_arm(setup, drafter))
+    on_cpu = ["run.device=cpu", "train.step=plain", "train.cuda_graphs=false", f"bench.drafters={drafter}"]
+    setup, advice = plan_serving(load_config(job.folder.config, on_cpu))
+    line = setup.arguments(advice.arm)
     assert stated(line) == (GREEDY, None)
     assert "--dtype=bfloat16" in line
     assert setup.job.bench.temperature == 0

@@ -12,8 +12,8 @@ from draftline.config import load_config, parse_config
 from draftline.data.prepare import prepare_corpus
 from draftline.data.schedule import Schedule
 from draftline.errors import BadInput
-from draftline.planning.cards import CARDS, find_card
 from draftline.planning.plan import plan
+from draftline.system.cards import CARDS, find_card
 from draftline.train.plan import DataPlan
 
 

@@ -30,8 +30,7 @@ from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.publishing.export import export
 from draftline.publishing.names import target_name
 from draftline.runs.drafters import read_spec
-from draftline.serving.advice import Advice
-from draftline.serving.report import Report, Row
+from draftline.serving.report import BestLine, Report, Row
 from draftline.system import visibility
 from draftline.target.config import read_target
 from draftline.target.serving import ServingSettings
@@ -161,7 +160,8 @@ def save_bench(run, name, arm, speed_up):
         return Row(arm=str(arm), speculative_tokens=tokens, concurrency=concurrency, **speeds, **times)
 
     (folder := run.bench / name).mkdir(parents=True)
-    rows = [row(1, 2, speed_up), row(1, 3, speed_up - 0.1), row(8, 3, 1.1)]
+    rows = [row(1, 2, speed_up), row(1, 3, speed_up + 0.1), row(8, 2, 1.1), row(8, 3, 0.9)]
+    rows += [row(load, 0, 1).model_copy(update={"arm": "no speculation"}) for load in (1, 8)]
     Report(target="any", setting="vLLM on a made-up machine.", rows=rows).write(folder)
     return folder / "bench.json"
 
@@ -174,7 +174,8 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
     first.folder.write_config(first.settings, first.chosen, "its fingerprint")
     sections = {"drafter": {"init": str(first.folder.checkpoint(5))}, "target": {"chat_template": str(template)}}
     sections["server"] = {"reasoning_parser": "qwen3"}
-    run = make_run(tmp_path, model, data={"files": [str(tmp_path / "traffic.jsonl")]}, **sections)[0].folder
+    job = make_run(tmp_path, model, data={"files": [str(tmp_path / "traffic.jsonl")]}, **sections)[0]
+    (run := job.folder).write_config(job.settings, job.chosen, "its fingerprint")
     ratio = Estimate(1.25, (1.2, 1.3))
     scores = SetComparison(conversations=40, start=Estimate(1.4, None), best=Estimate(1.75, None), ratio=ratio)
     Verdict(outcome="better", step=5, is_paired=True, held_out=scores, others={str(tmp_path / "b.csv"): scores}).write(
@@ -201,22 +202,22 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
         "3. This drafter: 5 steps on 1 unnamed data set, with a replay of `sample:code`.",
         "against the starting drafter: better. Step 5 has 1.250 (1.200 to 1.300) times",
         "On `validation set 1`: better",
-        "| 1 | 2 | 150.0 | 1.50 |\n| 8 | 3 | 110.0 | 1.10 |",
     ]
     assert [words for words in expected if words not in card] == []
-    _, _, target, _, speculation, *flags = shlex.split(next(line for line in card.splitlines() if "vllm serve" in line))
+    assert "| 1 | 100 | 150 | 2 | 1.00 | 1.50x | | 8 | 100 | 110 | 2 | 1.00 | 1.10x |" in " ".join(card.split())
+    target, _, speculation, *flags = shlex.split(card.partition("vllm serve")[2].partition("\n")[0])
     assert (target, json.loads(speculation)) == (
         "the-target",
         {"method": "dflash", "model": "me/mine", "num_speculative_tokens": 2},
     )
-    assert (flags[:2], flags[-1]) == (["--chat-template", "chat_template.jinja"], "--max-num-seqs=64")
+    assert flags[:2] == ["--chat-template", "chat_template.jinja"]
     assert "--reasoning-parser=qwen3" in flags
 
     shutil.rmtree(first.folder.path)
-    measured, advised = Report.read(run.bench / "2"), Report.read(save_bench(run, "4", "the serve line", 1.6).parent)
-    schedule = {"schedule": ((1, 1, 2), (2, 9, 0)), "speed_ups": {1: 1.6, 8: 1.1}}
+    measured, advised = Report.read(run.bench / "2"), Report.read(save_bench(run, "4", "the serve line", 1.9).parent)
+    schedule = {"schedule": ((1, 1, 2), (2, 8, 1), (9, 9, 0))}
     advised.rows += measured.rows
-    advised.advice = Advice(drafter=str(run.checkpoint(9)), sample_method="greedy", **schedule)
+    advised.advice = BestLine(drafter=str(run.checkpoint(9)), sample_method="greedy", **schedule)
     advised.write(run.bench / "4")
     export(run.path, out := tmp_path / "named", checkpoint="last", base_model="their/target", licence="apache-2.0")
     card, config = (out / "README.md").read_text(), json.loads((out / "config.json").read_text())
@@ -225,13 +226,13 @@ def test_an_upload_is_private_and_whole_and_its_card_tells_the_story_with_no_loc
         card.split("---")[1]
     ).items()
     assert all(
-        words in card
+        words in " ".join(card.split())
         for words in (
             "1. An unnamed drafter.",
             "is from step 9",
-            "| 8 | 0 | 110.0 |",
-            "| 1.60 |",
-            "[[1, 1, 2], [2, 9, 0]]",
+            "| 8 | 100 | 110 | 1 |",
+            "| 1.90x |",
+            "[[1, 1, 2], [2, 8, 1]]",
         )
     )
     assert target_name("/home/me/.cache/huggingface/hub/models--Qwen--Qwen3-8B/snapshots/12ab") == "Qwen/Qwen3-8B"

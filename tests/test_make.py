@@ -279,7 +279,7 @@ def test_a_deployed_project_runs_without_docker_through_ssh(project, ssh, tmp_pa
     assert "was kept" in make(project, "deploy", *ssh).stderr
 
     tested = make(project, "test-run", *ssh, "SET=data.max_samples=6 train.passes=1")
-    assert "as configured" in tested.stdout.partition("Serve the drafter with")[2], tested.stderr
+    assert "as configured" in tested.stdout.partition("These speeds are")[2], tested.stderr
     (test,) = (runs / "test").iterdir()
     assert f"{test}: DONE" in make(project, "status", *ssh).stdout
     assert "6 conversations" in make(project, "logs", *ssh).stdout

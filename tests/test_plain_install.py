@@ -103,7 +103,7 @@ def test_the_api_plans(python, tmp_path, dense):
 def test_a_finished_run_is_looked_at_compared_and_planned_from(plain, run, tmp_path):
     assert json.loads(plain("status", run, "--json").stdout)["state"] == "DONE"
     assert "held out acceptance length" in plain("status", run).stdout
-    assert "vllm serve" in plain("logs", run).stdout
+    assert "These speeds are" in plain("logs", run).stdout
     assert plain("stop", run).stdout == draftline("stop", run).stdout != ""
     other = shutil.copytree(run, tmp_path / "other")
     assert "The curves were not drawn. This needs matplotlib." in plain("compare", run, other).stdout

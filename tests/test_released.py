@@ -204,7 +204,7 @@ def test_the_model_card_has_the_benchmark(run):
     rows = [row for row in report["rows"] if row["speculative_tokens"]]
     assert [row["concurrency"] for row in rows] == [1, 2]
     for row in rows:
-        assert f"| {row['tokens_per_second']:,.1f} | {row['speed_up']:.2f} |" in card
+        assert f"| {row['acceptance_length']:.2f} | {row['speed_up']:.2f}x |" in " ".join(card.split())
     before, files, after = re.fullmatch(r"(.* prompts) from (.*)(, for up to .*)", report["setting"]).groups()
     assert before + after in card
     assert [name in card for name in files.split(", ")] == [name.startswith("sample:") for name in files.split(", ")]

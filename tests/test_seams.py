@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from commands import small_config, small_job
+from commands import serve_args, small_config, small_job
 from drafters import FULL, random_examples, small_spec
 from draftline.config import parse_config
 from draftline.drafter.acceptance import measure
@@ -27,7 +27,6 @@ from draftline.evaluation.proposer import Proposer
 from draftline.evaluation.results import Options
 from draftline.hidden_states import sources
 from draftline.jobs.memory import trainer_bytes
-from draftline.launch.summary import serve_command
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
 from draftline.runs.drafters import read_spec
 from draftline.target.shared import load_shared
@@ -75,7 +74,7 @@ def test_a_new_architecture_is_stored_read_back_evaluated_and_warm_started(tmp_p
     assert len(evaluate(folder, dense, "sample:code", Options(6, 2))[0].by_position) == 4
     warm = small_job(tmp_path, dense, drafter={"init": str(folder)})
     assert warm.spec == spec
-    assert '"method": "toy_method"' in " ".join(serve_command(job))
+    assert '"method": "toy_method"' in " ".join(serve_args(job))
 
 
 def test_validation_and_evaluate_take_an_architecture_s_own_proposals(tmp_path, job, step):

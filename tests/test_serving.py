@@ -66,6 +66,7 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
         data={"max_samples": 48, "regenerate": True, "max_new_tokens": NEW_TOKENS},
         server={"engine": engine, "env": SMALL_VLLM},
         train={"passes": 12, "anchors_per_token": 0.25, "lr": 3e-3},
+        bench={"speculative_tokens": [3]},  # `evaluate` scores the whole block.
     )
     printed = draftline("run", config).stdout
     untrained, trained = (line["acceptance_length"] for line in read_metrics(tmp_path / "run", "acceptance_length"))

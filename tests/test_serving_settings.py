@@ -1,13 +1,14 @@
 """How the target will be served is set once, and everything follows it."""
 
 import json
+from itertools import pairwise
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
 
-from commands import small_job
+from commands import serve_args, small_job
 from drafters import random_drafter, small_spec
 from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
@@ -19,7 +20,6 @@ from draftline.drafter.store import save_drafter
 from draftline.errors import BadInput
 from draftline.evaluation.results import Attempt, Evaluation, Options, Trial
 from draftline.extraction import vllm_engine
-from draftline.launch.summary import serve_command
 from draftline.runs.drafters import read_serving_settings
 from draftline.target.config import default_mask_token, read_target
 from draftline.target.sampler import choose
@@ -56,8 +56,8 @@ def test_the_data_is_rendered_with_the_template_and_its_arguments(job):
 
 
 def test_the_serve_line_the_server_the_benchmark_and_the_drafter_get_the_same_settings(tmp_path, job, step):
-    command = serve_command(job)
-    flags = dict(zip(command[3::2], command[4::2], strict=True))
+    command = serve_args(job)
+    flags = dict(pairwise(command))
     assert (flags["--revision"], flags["--chat-template"]) == ("v2", str(tmp_path / "chat.jinja"))
     assert json.loads(flags["--default-chat-template-kwargs"]) == {"greeting": "Hi.", "enable_thinking": False}
     assert json.loads(flags["--override-generation-config"]) == {"temperature": 0.7, "top_p": 1, "top_k": 20}

@@ -122,7 +122,7 @@ def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_clos
     assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
     assert f'"model": "{run}/drafter"' in output.stdout
     assert "12 conversations" in output.stdout
-    assert "as configured" in output.stdout.partition("Serve the drafter")[2], output.stderr
+    assert "as configured" in output.stdout.partition("These speeds are")[2], output.stderr
     assert not any(noise in output.stdout for noise in ("POST /v1", "\r", "\x1b", SECRET))
     # The drafter names its target by the host's path.
     target = json.loads((run / "drafter/config.json").read_text())["speculators_config"]["verifier"]["name_or_path"]
@@ -130,7 +130,7 @@ def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_clos
     written = [path for folder in (run, stack.folder / ".draftline") for path in folder.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in path.read_bytes() for path in written)
     assert f"{run}: DONE" in stack.make("status").stdout
-    assert "Serve the drafter with" in stack.make("logs").stdout
+    assert "These speeds are" in stack.make("logs").stdout
     assert "would be lost" in stack.make("export", f"ARGS='{run}' /tmp/out", fails=True).stderr
     stack.make("export", f"ARGS='{run}' runs/out --format z-lab")
     assert (stack.folder / "runs/out/README.md").exists()

@@ -199,17 +199,19 @@ def test_a_run_s_folder_is_a_start_and_its_data_is_replayed(tmp_path, dense):
         (2, (0.8, 0.9), "can't tell"),
     ],
 )
-def test_only_a_drafter_that_is_not_worse_is_advised(tmp_path, dense, init, conversations, interval, outcome):
+def test_only_a_drafter_that_is_better_is_advised(tmp_path, dense, init, conversations, interval, outcome):
     job, score = small_job(tmp_path, dense, drafter={"init": init}), Estimate(2.0, None)
     job.folder.path.mkdir()
     job.folder.start()
     scores = SetComparison(conversations=conversations, start=score, best=score, ratio=Estimate(interval[0], interval))
-    text = "\n".join(
-        summary(job, Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores, others={"old": scores}))
-    )
+    verdict = Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores, others={"old": scores})
+    verdict.write(job.folder.verdict)
+    job.folder.write_config(job.settings, job.chosen)
+    shutil.copytree(init, job.folder.drafter)
+    text = "\n".join(summary(job, verdict))
     assert ("An outcome needs 10." in text) == (conversations < 10)
     assert f"Verdict: {outcome}." in text
-    assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome != "worse", outcome == "worse")
+    assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome == "better", outcome != "better")
 
 
 @pytest.mark.parametrize(

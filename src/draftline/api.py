@@ -148,11 +148,17 @@ def plan(
     price: float | None = None,
     bandwidth: float | None = None,
     row_tokens: int | None = None,
+    acceptance: float | None = None,
     from_run: Path | str | None = None,
 ) -> dict[str, Any]:
     """Returns what `draftline plan --json` prints."""
     options = _options(
-        gpu=gpu, gpus=gpus, price=price, bandwidth=bandwidth, **{"from": from_run, "row-tokens": row_tokens}
+        gpu=gpu,
+        gpus=gpus,
+        price=price,
+        bandwidth=bandwidth,
+        acceptance=acceptance,
+        **{"from": from_run, "row-tokens": row_tokens},
     )
     return json.loads(_command("plan", load_config(config, overrides), "--json", *options))
 

@@ -174,9 +174,12 @@ def plan(
     price: Annotated[float | None, typer.Option(help="The price of one GPU for one hour.")] = None,
     bandwidth: Annotated[float | None, typer.Option(help="GB/s between the GPUs, as the doctor reports.")] = None,
     row_tokens: Annotated[int | None, typer.Option(help="A row's mean length, with its response.")] = None,
+    acceptance: Annotated[
+        float | None, typer.Option(help="The acceptance length to assume for the drafter's whole block.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Estimate the job's hours and find its best settings, from a test run or for a named GPU."""
+    """Estimate the job's hours and the served speed that it would give, from a test run or for a named GPU."""
     from draftline.planning.plan import plan
 
     with redirect_stdout(sys.stderr):
@@ -188,6 +191,7 @@ def plan(
             price=price,
             bandwidth=bandwidth,
             row_tokens=row_tokens,
+            acceptance=acceptance,
         )
     print(json.dumps(advice.as_json()) if as_json else advice)
 

@@ -297,7 +297,7 @@ class TrainConfig(Section):
 class BenchConfig(Section):
     drafters: Names = ()
     prompts: Annotated[Names, Field(min_length=1)] = ("sample:instructions", "sample:code")
-    concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32)
+    concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32, 64)
     requests_per_stream: PositiveInt = 8
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
     temperature: NonNegativeFloat | None = None

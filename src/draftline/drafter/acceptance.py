@@ -33,16 +33,17 @@ class AcceptanceStats:
     slots: int = 0
     reached: tuple[int, ...] = ()  # for each slot of a block, the rounds in which it was accepted
     documents: tuple[tuple[int, int, int], ...] = ()  # each one's conversation, tokens and rounds
+    rounds_by_length: tuple[int, ...] = ()  # the rounds with 1, 2, ... speculative tokens
 
     def __add__(self, other: "AcceptanceStats") -> "AcceptanceStats":
-        reached = tuple(map(sum, zip_longest(self.reached, other.reached, fillvalue=0)))
         return AcceptanceStats(
             self.tokens + other.tokens,
             self.rounds + other.rounds,
             self.loss + other.loss,
             self.slots + other.slots,
-            reached,
+            _added(self.reached, other.reached),
             self.documents + other.documents,
+            _added(self.rounds_by_length, other.rounds_by_length),
         )
 
     @property
@@ -61,6 +62,18 @@ class AcceptanceStats:
     def by_position(self) -> list[float]:
         """The share of the rounds in which each slot was accepted."""
         return [count / self.rounds for count in self.reached]
+
+    @property
+    def by_length(self) -> list[float]:
+        """The acceptance length if only the first 1, 2, ... drafts of a block are verified."""
+        return [self.tokens / rounds for rounds in self.rounds_by_length]
+
+    def rounds_with(self, speculative_tokens: int) -> int:
+        return self.rounds_by_length[:speculative_tokens][-1]
+
+
+def _added(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(sum, zip_longest(first, second, fillvalue=0)))
 
 
 def visit_chain(anchors: Sequence[int], accepted: Callable[[int], int]) -> list[int]:
@@ -94,15 +107,19 @@ def measure(
         loss += scores.loss.item()
         accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # Padding has no labels.
     step.train()
-    rounds, documents, first = [], [], 0
+    rounds, documents, first, most = [], [], 0, packer.spec.speculative_tokens
+    by_length: tuple[int, ...] = ()
     for anchors, _, group in recorded:
-        chain = visit_chain(anchors.tolist(), accepted[first : first + len(anchors)].__getitem__)
-        documents.append((group, len(anchors), len(chain)))
-        rounds += chain
+        # With fewer tokens, a server visits other anchors. So each length has a chain of its own.
+        own, positions = np.array(accepted[first : first + len(anchors)], int), anchors.tolist()
+        chains = [visit_chain(positions, own.clip(max=tokens).tolist().__getitem__) for tokens in range(1, most + 1)]
+        documents.append((group, len(anchors), len(chains[-1])))
+        by_length = _added(by_length, tuple(map(len, chains)))
+        rounds += chains[-1]
         first += len(anchors)
-    reached = tuple(sum(count > slot for count in rounds) for slot in range(packer.spec.speculative_tokens))
+    reached = tuple(sum(count > slot for count in rounds) for slot in range(most))
     slots = sum(slots for _, slots, _ in recorded)
-    return AcceptanceStats(len(accepted), len(rounds), loss, slots, reached, tuple(documents))
+    return AcceptanceStats(len(accepted), len(rounds), loss, slots, reached, tuple(documents), by_length)
 
 
 @torch.no_grad()

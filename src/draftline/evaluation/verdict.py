@@ -57,6 +57,7 @@ class Verdict(BaseModel, frozen=True):
     is_paired: bool
     held_out: SetComparison
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
+    speculative_tokens: int | None = None  # with which both drafters are scored. None is the whole block.
     is_own_text: bool | None = None  # If the target did not write the held-out text, serving may score otherwise.
 
     @classmethod

@@ -53,6 +53,10 @@ def arguments(job: Job) -> list[str]:
     caches_prefixes = server.text_only and not (job.target.hybrid and job.run.device == "cpu")
     flags = [
         *machine_flags(job),
+        *device_flags(job),
+        *["--language-model-only"] * job.target.multimodal,
+        f"--dtype={server.dtype}",
+        f"--tensor-parallel-size={server.tensor_parallel}",
         f"--max-model-len={max_model_len(job)}",
         f"--max-num-batched-tokens={server.batch_tokens}",
         f"--max-num-seqs={min(sequences, server.batch_tokens)}",
@@ -78,20 +82,17 @@ def arguments(job: Job) -> list[str]:
 def machine_flags(job: Job) -> list[str]:
     """Returns the flags that draftline adds whenever it starts vLLM on this machine."""
     server = job.server
-    flags = [
+    return [
         f"--host={server.host}",
         f"--port={job.server.port}",
-        f"--dtype={server.dtype}",
-        f"--tensor-parallel-size={server.tensor_parallel}",
         "--disable-uvicorn-access-log",
         "--load-format=safetensors",  # By default, vLLM would fall back on pickle files.
     ]
-    return flags + device_flags(job)
 
 
 def device_flags(job: Job) -> list[str]:
     """Returns the flags with which vLLM runs on the job's device."""
-    flags = ["--language-model-only"] * job.target.multimodal
+    flags = []
     if job.run.device == "cpu":
         flags += ["--enforce-eager", "--kv-cache-memory-bytes=2G"]
         if job.target.hybrid:  # vLLM forces this on some processors, so the cache is given that layout on all of them.
@@ -101,12 +102,15 @@ def device_flags(job: Job) -> list[str]:
     return flags
 
 
-def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+def device_variables(job: Job) -> dict[str, str]:
+    """Returns the variables with which vLLM runs on the job's device."""
     if job.run.device == "cpu":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    elif job.server.tensor_parallel > 1:
-        defaults |= _NCCL_ONLY_VARIABLES
+        return {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    return dict(_NCCL_ONLY_VARIABLES) if job.server.tensor_parallel > 1 else {}
+
+
+def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | device_variables(job)
     # vLLM refuses expandable segments when any connector is in use.
     kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}
     return defaults | kept

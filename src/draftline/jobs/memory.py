@@ -35,7 +35,7 @@ def trainer_bytes(job: Job) -> int:
     step = (len(spec.layers) * activations + head) * (2 if train.cuda_graphs else 1)  # Graphs have their own pool.
     # The loader holds the current pack, the packs that come next, and the logits for one document's labels.
     loader = 5 * rows * job.bytes_per_token + 2 * min(job.data.max_tokens * spec.vocab_size, CHUNK_LOGITS)
-    return int(_CUDA_BYTES + weights + _embedding_bytes(job) + in_fp8 * train.fp8 + step + loader)
+    return int(_CUDA_BYTES + weights + embedding_bytes(job) + in_fp8 * train.fp8 + step + loader)
 
 
 def comparison_bytes(job: Job) -> int:
@@ -45,7 +45,7 @@ def comparison_bytes(job: Job) -> int:
     spec = job.spec
     logits = min(_COMPARED_ANCHORS, job.train.pack_anchors) * spec.block_size * spec.vocab_size
     states = 2 * job.data.max_tokens * job.bytes_per_token
-    return int(_CUDA_BYTES + _embedding_bytes(job) + 2 * 2 * spec.parameters + 8 * logits + states)
+    return int(_CUDA_BYTES + embedding_bytes(job) + 2 * 2 * spec.parameters + 8 * logits + states)
 
 
 def server_needs(job: Job) -> float:
@@ -106,7 +106,7 @@ def weight_bytes(job: Job) -> float:
     if stored.refusal or converted:  # The files are not here, or don't say how large the loaded weights are.
         in_4_bits = target.quantization and not target.quantization.is_fp8
         itemsize = 1 if computes_in_fp8(job) else 0.6 if in_4_bits else 2
-        size = itemsize * target.layer_parameters + _embedding_bytes(job)
+        size = itemsize * target.layer_parameters + embedding_bytes(job)
     else:
         size = stored.size
     return size * (2 if server.dtype == "float32" else 1) / server.tensor_parallel
@@ -118,7 +118,7 @@ def _without_cache(job: Job) -> float:
     return _CUDA_BYTES + weight_bytes(job) + activations
 
 
-def _embedding_bytes(job: Job) -> int:
+def embedding_bytes(job: Job) -> int:
     """Returns the size of the target's embedding and head, in 16 bits."""
     return 2 * job.target.hidden_size * job.target.vocab_size * (1 if job.target.tied_head else 2)
 

@@ -8,12 +8,16 @@ from draftline.drafter.estimate import Estimate, sum_by_conversation
 from draftline.errors import BadInput
 from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.hidden_states.volume import Volume
+from draftline.jobs.job import Job
 from draftline.launch.context import StageContext
 from draftline.runs.checkpoints import best_of
 from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
-from draftline.runs.metrics import estimate_in
+from draftline.runs.metrics import by_length, estimate_in
 from draftline.runs.status import Stage, State
+from draftline.serving.adviser import deployment_on, modelled_choice
+from draftline.serving.deployment import Deployment
+from draftline.serving.speed import assumed_lengths
 from draftline.train.args import ComparisonArgs
 from draftline.train.plan import DataPlan
 
@@ -25,19 +29,33 @@ def best_step(folder: RunFolder, last: int) -> int:
     return best.step if (best := best_of(folder.checkpoints())) else last
 
 
-def compare_with_start(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict | None:
-    job, verdict = context.job, _compare(context, plan, gpus)
+def planned_deployment(job: Job, plan: DataPlan, gpus: tuple[str, ...]) -> Deployment:
+    """Expects the drafter to be served on GPUs like the run's, and on requests like its held-out ones."""
+    masks = [plan.corpus[index].loss_mask for index in plan.split.validation]
+    response = sum(int(mask.sum()) for mask in masks) / len(masks)
+    traffic = Deployment(prompt_tokens=sum(map(len, masks)) / len(masks) - response, response_tokens=response)
+    return deployment_on(job, job.spec, gpus, traffic)
+
+
+def compare_with_start(
+    context: StageContext, plan: DataPlan, gpus: tuple[str, ...], deployment: Deployment
+) -> Verdict | None:
+    """Scores both drafters with the most speculative tokens that the serve line will have."""
+    job, step = context.job, best_step(context.job.folder, plan.steps)
+    lengths = by_length(job.folder.metrics.validations().get(step, {})) or assumed_lengths(job.spec.speculative_tokens)
+    served = modelled_choice(job, job.spec, deployment, None, lengths).drafter.arm.tokens
+    verdict = _compare(context, plan, gpus, step, served)
     # Greedy text shows by itself who wrote it, so a log of the target's own traffic is recognised too.
     agrees = not job.serving.sampling.temperature and (job.folder.status.read().agreement or 0) >= _OWN_AGREEMENT
-    return verdict and verdict.model_copy(update={"is_own_text": agrees or is_known_as_own(job, plan.corpus.folder)})
+    is_own_text = agrees or is_known_as_own(job, plan.corpus.folder)
+    return verdict and verdict.model_copy(update={"speculative_tokens": served, "is_own_text": is_own_text})
 
 
-def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Verdict | None:
+def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...], step: int, served: int) -> Verdict | None:
     """Scores both drafters on the same held-out documents. Each document's result is saved, so this stage resumes."""
     job, folder, init = context.job, context.job.folder, context.job.drafter.init
-    step = best_step(folder, plan.steps)
     if not plan.has_compare_stage:
-        return _from_validations(context, step)
+        return _from_validations(context, step, served)
     context.enter_stage(Stage.COMPARE)
     documents = {name: indices.tolist() for name, indices in plan.split.comparison.items()}
     wanted = [index for indices in documents.values() for index in indices]
@@ -48,7 +66,7 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Ve
                 read_spec(init, job.target)
         except BadInput as error:
             context.display.say(f"WARNING: The starting drafter can't be read, so the verdict is less exact. {error}")
-            return _from_validations(context, step)
+            return _from_validations(context, step, served)
         context.await_server(or_some=True)
         Volume(job.handoff.dir, job.handoff.timeout_seconds).sweep()
         context.report("comparing the best step with the starting drafter", state=State.TRAINING)
@@ -57,6 +75,7 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...]) -> Ve
             corpus=plan.corpus.folder,
             more_corpora=plan.corpus.more,
             step=step,
+            speculative_tokens=served,
             documents=missing,
             total=len(wanted),
         )
@@ -91,7 +110,7 @@ def export_best(context: StageContext, step: int) -> None:
         context.run_child("export", ["draftline", "export", str(folder.checkpoint(step)), str(folder.best)])
 
 
-def _from_validations(context: StageContext, step: int) -> Verdict | None:
+def _from_validations(context: StageContext, step: int, served: int) -> Verdict | None:
     """Returns a verdict from the validation scores, for a run that has no compare stage."""
     lines = context.job.folder.metrics.validations()
     if not ((first := lines.get(0)) and (line := lines.get(step))):
@@ -99,5 +118,6 @@ def _from_validations(context: StageContext, step: int) -> Verdict | None:
             f"WARNING: There is no verdict, because {context.job.folder.metrics.path} has lost its scores."
         )
         return None
-    held_out = SetComparison.unpaired(estimate_in(first), estimate_in(line), line.get("validated_conversations", 0))
+    start, best = estimate_in(first, served), estimate_in(line, served)
+    held_out = SetComparison.unpaired(start, best, line.get("validated_conversations", 0))
     return Verdict.of(step, is_paired=False, held_out=held_out, others={})

@@ -16,7 +16,7 @@ from draftline.jobs.warm_start import is_local_start
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, open_context, temporary_context
 from draftline.launch.divergence import recovering_from_divergence
-from draftline.launch.finish import best_step, compare_with_start, export_best
+from draftline.launch.finish import best_step, compare_with_start, export_best, planned_deployment
 from draftline.launch.prepare import PreparedData, keep_data, prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.launch.restart import Restart, finished_notice
@@ -25,6 +25,7 @@ from draftline.launch.train import train
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.runs.status import Stage, State
+from draftline.serving.adviser import advise
 from draftline.system.printable import printable
 
 
@@ -53,13 +54,15 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
         folder.diverged.unlink(missing_ok=True)
         if plan.has_compare_stage and Stage.COMPARE not in stages:
             folder.status.update(stages=(*stages[:-1], Stage.COMPARE, Stage.EXPORT))
-        verdict = compare_with_start(context, plan, placement.trainer[:1])
+        deployment = planned_deployment(job, plan, placement.server or placement.trainer)
+        verdict = compare_with_start(context, plan, placement.trainer[:1], deployment)
         context.enter_stage(Stage.EXPORT)
         source.stop()
         if verdict:
             verdict.write(folder.verdict)
         export_best(context, best_step(folder, plan.steps))
         folder.record_drafters()
+        advise(job, str(folder.trained_drafter()), deployment).write(folder)
         folder.status.update(state=State.DONE, activity="done", **verdict.as_status() if verdict else {})
         context.display.result(verdict)
 

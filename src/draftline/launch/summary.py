@@ -1,13 +1,13 @@
 """Describes what a finished run has achieved, and which drafter to serve."""
 
-import shlex
 from collections.abc import Iterator
 
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
-from draftline.serving.line import GREEDY_ONLY, Arm, cpu_flags, serve_line
+from draftline.serving.adviser import advice_on_run
+from draftline.serving.line import GREEDY_ONLY, is_for_cpu
 
 
 def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
@@ -17,16 +17,18 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
         yield f"The bottleneck was the {rates.bottleneck}. The wait for states took {rates.waiting:.0%} of the time."
     if verdict:
         yield from _scores_and_advice(verdict, job.drafter.init)
-    if not verdict or verdict.outcome != "worse":
-        yield f"Serve the drafter with:\n\n  {shlex.join(serve_command(job))}"
-        if job.run.device == "cpu" and job.data.temperature:
+    if advice := advice_on_run(job.folder):
+        yield f"\n{advice}"
+        if advice.serves_drafter and job.run.device == "cpu" and not is_for_cpu(job):
             yield f"\nThat line is for a GPU. {GREEDY_ONLY} Here, `draftline serve-drafter` serves it greedily."
 
 
 def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     scores = verdict.held_out
     start = "the starting drafter" if init else "untrained"
-    yield f"Acceptance length on held-out documents: {scores.best.value:.2f} ({start}: {scores.start.value:.2f})."
+    served = f", with {verdict.speculative_tokens} speculative tokens" * bool(verdict.speculative_tokens)
+    lengths = f"{scores.best.value:.2f} ({start}: {scores.start.value:.2f})"
+    yield f"Acceptance length on held-out documents: {lengths}{served}."
     yield f"{verdict.title}: {verdict}"
     for name, other in verdict.others.items():
         too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.is_too_small else ""
@@ -40,12 +42,4 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     if verdict.outcome == "mixed":
         yield f"It gains on the new data and loses elsewhere. Unless you serve only the new traffic, keep {init}."
     if verdict.outcome == "worse":
-        yield f"Keep {init or 'serving with no drafter'}. Or train again, with a lower train.lr or more data."
-    if verdict.outcome == "can't tell" and init:
-        yield "It is not shown to beat the starting drafter."
-
-
-def serve_command(job: Job) -> list[str]:
-    arm = Arm.as_scored(job, job.spec.speculative_tokens, str(job.folder.trained_drafter() or job.folder.drafter))
-    is_for_cpu = job.run.device == "cpu" and not job.data.temperature
-    return ["vllm", "serve", *serve_line(job, arm, job.spec), *cpu_flags(job) * is_for_cpu]
+        yield "Train again, with a lower train.lr or more data."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from draftline.errors import BadInput
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State, Status
+from draftline.serving.advice import Advice
 from draftline.system import node
 
 
@@ -15,7 +16,7 @@ class NextStep(NamedTuple):
     command: str
 
 
-def next_steps(folder: RunFolder, status: Status) -> list[NextStep]:
+def next_steps(folder: RunFolder, status: Status, advice: Advice | None) -> list[NextStep]:
     """Inside the stack's containers, the commands are given as the make targets that the host has."""
     in_docker, run = node.volume() is not None, str(folder.path)
 
@@ -32,10 +33,15 @@ def next_steps(folder: RunFolder, status: Status) -> list[NextStep]:
     if status.verdict == "worse":
         again = [f"run.dir={run}-again", "handoff.dir=null", "train.lr=LOWER_RATE"]
         return [NextStep("Do not serve it. Train again", with_config("train", "run", again))]
-    serve = "Serve it only on the new traffic" if status.verdict == "mixed" else "Serve it"
-    export = shlex.join([run, f"{run}-drafter"])
+    moved, export = _overrides_if_moved(folder), shlex.join([run, f"{run}-drafter"])
+    steps = []
+    if advice and advice.serves_drafter:
+        serve = "Serve it only on the new traffic" if status.verdict == "mixed" else "Serve it"
+        steps.append(NextStep(serve, with_config("serve", "serve-drafter", moved)))
+    if not advice or advice.basis != "measured":
+        steps.append(NextStep("Measure its speed", with_config("bench", "bench", moved)))
     return [
-        NextStep(serve, with_config("serve", "serve-drafter", _overrides_if_moved(folder))),
+        *steps,
         NextStep("Export it", f"make export ARGS={shlex.quote(export)}" if in_docker else f"draftline export {export}"),
     ]
 

@@ -1,15 +1,20 @@
 """Collects the state of a run at one moment. For a live run, it reads only the ends of a few files."""
 
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, Self
 
+from draftline.errors import BadInput
 from draftline.monitor.next_steps import NextStep, next_steps
 from draftline.runs.checkpoints import Manifest, best_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import GpuReading, read_gauges
 from draftline.runs.rates import Rates
 from draftline.runs.status import Stage, State, Status
+from draftline.serving.advice import Advice
 from draftline.system.logs import tail
 
 _FAULTS_SHOWN = 5
@@ -25,6 +30,8 @@ class Snapshot:
     loading: str | None  # the last line of the server's log, until the server is ready
     best: Manifest | None  # the checkpoint with the highest validation score
     faults: list[str]  # the latest faults of this start, such as a server's restart
+    advice: Advice | None  # on serving the drafter of a finished run
+    drafter: Path | None
     next_steps: list[NextStep]
 
     @classmethod
@@ -32,6 +39,9 @@ class Snapshot:
         status = folder.observe()
         services = {} if status.state.is_final else read_gauges(folder.gauges("trainer").parent)
         launcher, lines = services.get("trainer"), tail(folder.log("server"), 2**12)
+        advice = (
+            Advice.current(folder) or _derived_advice(folder, status.updated) if status.state == State.DONE else None
+        )
         return cls(
             status=status,
             rates=_rates(folder, status),
@@ -41,7 +51,9 @@ class Snapshot:
             loading=lines[-1][-200:] if lines and status.state == State.LOADING and not status.stage_progress else None,
             best=best_of(folder.checkpoints()),
             faults=[line[:300] for line in tail(folder.log("faults"), 2**13)[-_FAULTS_SHOWN:]],
-            next_steps=next_steps(folder, status),
+            advice=advice,
+            drafter=folder.exported_drafter if status.state == State.DONE else None,
+            next_steps=next_steps(folder, status, advice),
         )
 
     @property
@@ -70,8 +82,20 @@ class Snapshot:
             "loading": self.loading,
             "best_checkpoint": self.best and self.best.model_dump(include={"step", "acceptance_length"}),
             "faults": self.faults,
+            "drafter": self.drafter and str(self.drafter),
+            **(self.advice.as_json() if self.advice else {"serve_args": None}),
             "next_steps": [step._asdict() for step in self.next_steps],
         }
+
+
+@lru_cache(maxsize=64)
+def _derived_advice(folder: RunFolder, _updated: float) -> Advice | None:
+    """Only a run that has stored no advice, or has moved, comes here. This reads its target, and takes seconds."""
+    from draftline.serving.adviser import advice_on_run
+
+    with suppress(BadInput):
+        return advice_on_run(folder)
+    return None
 
 
 def _rates(folder: RunFolder, status: Status) -> Rates | None:

@@ -31,6 +31,7 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
     if snapshot.status.state.is_final:
         lines += folder.metrics.warnings()
     lines += folder.checkpoint_warnings()
+    lines += [f"\n{snapshot.advice}\n"] * bool(snapshot.advice)
     lines += [f"{step.purpose}: {step.command}" for step in snapshot.next_steps]
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))
 

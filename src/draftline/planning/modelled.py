@@ -13,9 +13,9 @@ from draftline.jobs.defaults import LARGEST_DEFAULT_QUOTA
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import recurrent_state_bytes
 from draftline.jobs.traffic import crossing_seconds
-from draftline.planning.cards import Card, find_card
 from draftline.planning.hours import Costs, Workload, turn_seconds_per_token
 from draftline.planning.node import Node
+from draftline.system.cards import Card, find_card
 
 _MOST_GPUS = 16  # The model has no network between nodes.
 _LAYOUT_KEYS = ("server.gpus", "server.replicas", "server.tensor_parallel", "train.gpus", "train.workers")

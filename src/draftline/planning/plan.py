@@ -1,4 +1,4 @@
-"""`draftline plan` says whether a job fits on a node, how long it takes there, and which settings are best."""
+"""`draftline plan` says whether a job fits on a node, how long it takes there, and what its drafter would gain."""
 
 import json
 import math
@@ -14,12 +14,14 @@ from draftline.hidden_states.sources import choose_source
 from draftline.jobs.placement import Placement
 from draftline.jobs.preflight import check_engine
 from draftline.jobs.resolve import resolve
+from draftline.planning.gain import expected_serving
 from draftline.planning.hours import Workload
 from draftline.planning.measured import measured_node
 from draftline.planning.modelled import modelled_node
 from draftline.planning.node import Node
 from draftline.planning.search import Split, as_configured, search
 from draftline.planning.workload import estimate_workload
+from draftline.serving.advice import Advice
 from draftline.system.tables import table
 
 _HEADING = (
@@ -37,6 +39,7 @@ class Plan:
     best: Split | None  # None if no split fits
     basis: dict[str, list[str]]  # sentences on what is "measured", "modelled" and "assumed"
     price: float | None  # for one GPU for one hour
+    serving: Advice  # on the drafter that the job would give
 
     @property
     def quoted(self) -> Split | None:
@@ -68,6 +71,7 @@ class Plan:
             "settings": best and best.settings,
             "splits": [split.as_json() for split in self.splits],
             "costs": quoted and asdict(quoted.costs),
+            **self.serving.as_json(),
             **self.basis,
             **self.node.details,  # From a run, `measured` names that run.
         }
@@ -87,6 +91,7 @@ class Plan:
             "GPUs are the server's + the trainer's. Traffic and waiting for states are shares of the training.",
             "\n".join(map(str, best.findings)),
             self._advice(best),
+            f"What it would gain:\n{self.serving}",
             *("\n  ".join([f"{kind.capitalize()}:", *lines]) for kind, lines in self.basis.items() if lines),
         ]
         return "\n\n".join(filter(None, paragraphs))
@@ -115,8 +120,12 @@ def plan(
     price: float | None = None,
     bandwidth: float | None = None,
     row_tokens: int | None = None,
+    acceptance: float | None = None,
 ) -> Plan:
-    """Plans for the named cards if `gpu` is given, and otherwise from a run. `bandwidth` is in GB/s."""
+    """Plans for the named cards if `gpu` is given, and otherwise from a run. `bandwidth` is in GB/s.
+
+    `acceptance` is the acceptance length that the drafter is assumed to reach with its whole block.
+    """
     if price is not None and not 0 <= price < math.inf:
         raise BadInput(f"--price is {price}. Give the price of one GPU for one hour.")
     for flag, value in (("--bandwidth", bandwidth), ("--row-tokens", row_tokens)):
@@ -140,8 +149,9 @@ def plan(
         check_engine(job)
     work, assumed = estimate_workload(job, node.run, row_tokens)
     configured = as_configured(node, job, work) if node.run else None
-    basis = node.basis | {"assumed": [*assumed, *node.basis["assumed"]]}
-    return Plan(config, node, work, configured, *search(node, config, job, work), basis, price)
+    serving, assumed_acceptance = expected_serving(job, work, node, acceptance)
+    basis = node.basis | {"assumed": [*assumed, assumed_acceptance, *node.basis["assumed"]]}
+    return Plan(config, node, work, configured, *search(node, config, job, work), basis, price, serving)
 
 
 def _row(split: Split, remark: str) -> list[str]:

@@ -102,7 +102,8 @@ def export(
     weight_dtype = getattr(torch, dtype or ("bfloat16" if job.run.device == "cuda" else "float32"))
     head = None if tokens is None else load_shared(target, torch.device("cpu"), weight_dtype).head[tokens]
     weights = {name: weight.to(weight_dtype) for name, weight in weights.items()}
-    serving, card = job.serving, model_card(job, folder, source.step, form, Publication(push, base_model, licence))
+    serving, publication = job.serving, Publication(push, base_model, licence)
+    card = model_card(job, folder, stored, source.step, form, publication)
     contents = Contents(spec, weights, tokens, head, card=card, serving=serving, trained_steps=source.step)
     if push:
         open_repository(push, public)
@@ -112,7 +113,7 @@ def export(
     if serving.chat_template_file and serving.chat_template:
         (out / TEMPLATE_FILE).write_text(serving.chat_template, encoding="utf-8")
     said = [*folder.metrics.warnings(), f"Exported step {source.step:,} to {out}, in the {form} format."]
-    said.append(f"{out / 'README.md'} has its scores, and the command that serves it.")
+    said.append(f"{out / 'README.md'} has its scores, and says how to serve it.")
     if push:
         upload(out, push, f"Add a {spec.architecture.title} drafter from step {source.step}")
         said.append(f"Uploaded it to {push} on the Hub, where it is {'public' if public else 'private'}.")

@@ -10,17 +10,19 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData, metadata_load
 
 from draftline import __version__
+from draftline.config.schema import Source
 from draftline.drafter.formats import Form
 from draftline.errors import BadInput
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
-from draftline.publishing.benchmark import newest_benchmark
 from draftline.publishing.names import PublicNames, hub_name, target_name
 from draftline.runs.drafters import manifest_of
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import by_position, estimate_in
 from draftline.runs.settings import DataSettings, Settings
-from draftline.serving.line import Arm, serve_line
+from draftline.serving.advice import Advice
+from draftline.serving.adviser import advise, newest_benchmark, stored_deployment
+from draftline.serving.line import serve_line
 from draftline.target import files
 from draftline.target.config import Target
 
@@ -57,8 +59,8 @@ class _Stage(NamedTuple):
     data: DataSettings
 
 
-def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: Publication) -> str:
-    """`folder` is where the job's run is now."""
+def model_card(job: Job, folder: RunFolder, drafter: str, step: int, form: Form, publication: Publication) -> str:
+    """`folder` is where the job's run is now, and `drafter` holds the weights of that step."""
     model = publication.base_model or target_name(job.target.name)
     stages, origin = _lineage(job.settings, step)
     trained_on = [source for stage in stages for source in (*stage.data.files, *stage.data.replay_files)]
@@ -71,7 +73,9 @@ def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: 
         tags=[job.drafter.architecture, "speculative-decoding", "draft-model"],
         inference=False,
     )
-    benchmark, verdict = newest_benchmark(folder, step), None
+    here, verdict = job.with_values({"run.dir": folder.path}), None
+    advice = advise(here, drafter, stored_deployment(here), is_named=True)  # The card gives the verdict itself.
+    report = measured[0] if (measured := newest_benchmark(here, drafter)) else None
     with suppress(BadInput, FileNotFoundError):  # The card then says that there is none.
         verdict = names.verdict(Verdict.read(folder.verdict), job.data.validation_files)
     steps = {line["step"]: line for line in folder.metrics.read() if "loss" in line}
@@ -88,9 +92,11 @@ def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: 
         version=__version__,
         step=step,
         tokens=steps.get(step, {}).get("target_tokens"),
-        commands=_commands(job, model, publication.repository, benchmark.arm if benchmark else None),
+        commands=_commands(job, model, publication.repository, advice) if advice.choice.pays_at else [],
         placeholder=None if publication.repository else _PLACEHOLDER,
-        benchmark=benchmark,
+        advice=advice,
+        report=report,
+        prompts=[Source.model_construct(path=name) for name in report.prompt_files] if report else [],
         scores={line["step"]: (estimate_in(line), by_position(line)) for line in validated[:1] + validated[-1:]},
         verdict=verdict,
         is_warm_start=bool(job.drafter.init),
@@ -103,15 +109,17 @@ def model_card(job: Job, folder: RunFolder, step: int, form: Form, publication: 
     return str(card)
 
 
-def _commands(job: Job, model: str, repository: str | None, measured: Arm | None) -> list[str]:
-    arm = replace(measured or Arm.as_scored(job, job.spec.speculative_tokens), drafter=repository or _PLACEHOLDER)
+def _commands(job: Job, model: str, repository: str | None, advice: Advice) -> list[str]:
+    """Gives the run's line with public names, and without bench.extra_args, which are for one machine."""
+    arm = replace(advice.choice.drafter.arm, drafter=repository or _PLACEHOLDER)
     commands, template = [], None
     if job.serving.chat_template_file:
         template = TEMPLATE_FILE if repository else f"{_PLACEHOLDER}/{TEMPLATE_FILE}"
         if repository:  # vLLM takes a template only from a local file.
-            commands.append(["hf", "download", repository, TEMPLATE_FILE, "--local-dir", "."])
-    commands.append(["vllm", "serve", *serve_line(job, arm, job.spec, model=model, template=template)])
-    return list(map(shlex.join, commands))
+            commands.append(shlex.join(["hf", "download", repository, TEMPLATE_FILE, "--local-dir", "."]))
+    line = serve_line(job.with_values({"bench.extra_args": ()}), arm, job.spec, advice.deployment, template=template)
+    public = line.model_copy(update={"arguments": (model, *line.arguments[1:])})
+    return [f"# This needs vLLM {line.oldest_vllm} or later.", *commands, str(public)]
 
 
 def _licence_of(target: Target) -> dict[str, str]:

@@ -124,9 +124,14 @@ class RunFolder:
         """The export of the best step. It exists only if the best step is not the last one, which is in `drafter`."""
         return self.path / "best"
 
+    @property
+    def exported_drafter(self) -> Path | None:
+        """The best drafter that this run has exported."""
+        return next((path for path in (self.best, self.drafter) if path.is_dir()), None)
+
     def trained_drafter(self) -> Path | None:
-        """Returns the best drafter that this run has exported, after checking its weights."""
-        if drafter := next((path for path in (self.best, self.drafter) if path.is_dir()), None):
+        """Returns that drafter, after checking its weights."""
+        if drafter := self.exported_drafter:
             self._check_drafter(drafter)
         return drafter
 
@@ -210,6 +215,10 @@ class RunFolder:
     @property
     def verdict(self) -> Path:
         return self.path / "verdict.json"
+
+    @property
+    def serving(self) -> Path:
+        return self.path / "serving.json"
 
     @property
     def bench(self) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,18 @@ def position_keys(shares: Sequence[float]) -> dict[str, float]:
     return {f"accepted_at_{slot}": share for slot, share in enumerate(shares, 1)}
 
 
-def estimate_in(line: Mapping[str, Any]) -> Estimate:
-    """Returns the acceptance length in a validation's line of the metrics."""
-    low, high = line.get("acceptance_low"), line.get("acceptance_high")
-    return Estimate(line["acceptance_length"], (low, high) if low and high else None)
+def length_keys(lengths: Sequence[float]) -> dict[str, float]:
+    return {f"acceptance_with_{tokens}": length for tokens, length in enumerate(lengths, 1)}
+
+
+def estimate_in(line: Mapping[str, Any], speculative_tokens: int | None = None) -> Estimate:
+    """Returns the acceptance length in a validation's line of the metrics, by default for the whole block.
+
+    Fewer tokens vary less. Their interval is scaled from the whole block's, so it is a little too wide.
+    """
+    whole, low, high = line["acceptance_length"], line.get("acceptance_low"), line.get("acceptance_high")
+    value = (by_length(line)[: speculative_tokens + 1] or [whole])[-1] if speculative_tokens else whole
+    return Estimate(value, (low * (value / whole), high * (value / whole)) if low and high else None)
 
 
 def by_other_set(line: dict[str, Any]) -> dict[str, float]:
@@ -32,8 +41,18 @@ def by_other_set(line: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def by_position(line: dict[str, Any]) -> list[float]:
+def by_position(line: Mapping[str, Any]) -> list[float]:
     return [share for key, share in line.items() if key.startswith("accepted_at_")]
+
+
+def by_length(line: Mapping[str, Any]) -> list[float]:
+    """Returns the acceptance length with 0, 1, 2, ... speculative tokens, or nothing if the line has no scores.
+
+    If it has only the shares by position, their sums are a close estimate.
+    """
+    scored = [length for key, length in line.items() if key.startswith("acceptance_with_")]
+    lengths = scored or [1 + total for total in accumulate(by_position(line))]
+    return [1.0, *lengths] if lengths else []
 
 
 class MetricsFile:

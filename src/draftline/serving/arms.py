@@ -7,6 +7,7 @@ from typing import Self
 
 from draftline.config import Config
 from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.jobs import placement, preflight
@@ -14,7 +15,12 @@ from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import drafter_in, read_spec
 from draftline.runs.folder import RunFolder
-from draftline.serving.line import Arm, serve_line
+from draftline.serving.advice import Advice
+from draftline.serving.adviser import deployment_on
+from draftline.serving.deployment import Deployment
+from draftline.serving.line import serve_line
+from draftline.serving.options import Arm
+from draftline.serving.speed import has_mtp_head
 from draftline.system import node
 from draftline.target.files import read_weights
 from draftline.target.serving import SampleMethod
@@ -22,11 +28,12 @@ from draftline.target.serving import SampleMethod
 
 @dataclass(frozen=True)
 class Setup:
-    """Describes how the benchmark runs vLLM. It starts one instance, on the GPUs of one of the job's servers."""
+    """Describes how the benchmark runs vLLM. It starts one instance, on as many of the server's GPUs as it needs."""
 
     job: Job
     gpus: tuple[str, ...]
-    drafters: dict[str, int]  # each drafter's name, and the most tokens that it proposes
+    deployment: Deployment
+    drafters: dict[str, DrafterSpec]  # by name
     notes: tuple[str, ...] = ()
 
     @classmethod
@@ -37,8 +44,6 @@ class Setup:
         )
         # A run's own config.yaml has the values that were chosen for its training, perhaps with another engine.
         config = config.with_values(dict.fromkeys({"server.dtype", "bench.temperature"} - config.asked().keys()))
-        if not config.server.tensor_parallel:  # Only one server is started, so it takes all the listed GPUs.
-            config = config.with_values({"server.replicas": config.server.replicas or 1})
         where = placement.Placement.of(config, together=False)
         preflight.check_server_machine(config, where)
         job, notes = resolve(config, where), []
@@ -65,32 +70,29 @@ class Setup:
                 raise BadInput(f"{name} is a {spec.architecture.title} drafter, which vLLM's CPU build can't serve.")
             if job.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
                 raise BadInput(f"{name} mixes sliding and full layers, which vLLM's CPU build can't serve.")
-        drafters = {name: spec.speculative_tokens for name, spec in specs.items()}
-        return cls(job, where.server[: job.server.tensor_parallel], drafters, tuple(notes))
+        known = stored.deployment if (stored := Advice.read(job.folder)) else None
+        deployment = deployment_on(job, next(iter(specs.values())), where.server, known)
+        if (size := deployment.tensor_parallel) > max(1, len(where.server)):
+            raise BadInput(f"Serving {job.target.name} takes {size} of these GPUs. List as many in server.gpus.")
+        job = job.with_values({"server.tensor_parallel": size, "server.replicas": 1})
+        return cls(job, where.server[:size], deployment, specs, tuple(notes))
 
     def arms(self) -> list[Arm]:
         bench, arms = self.job.bench, [Arm("none")]
-        if self.job.target.mtp_layers:
+        if has_mtp_head(self.job.target):
             arms += [Arm("mtp", tokens) for tokens in sorted({*bench.mtp_tokens})]
         methods: tuple[SampleMethod, ...] = ("greedy", "probabilistic") if bench.temperature else ("greedy",)
-        for (name, most), method in product(self.drafters.items(), methods):
+        for (name, spec), method in product(self.drafters.items(), methods):
+            most = spec.speculative_tokens
             counts = {min(most, tokens) for tokens in bench.speculative_tokens or (3, 7, most)}
             arms += [Arm("dflash", tokens, name, method) for tokens in sorted(counts)]
         return arms
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
-        """Adds this machine's flags to the serve line. bench.extra_args come last, so they override the others."""
-        job, flags = self.job, vllm_engine.machine_flags(self.job)
-        # For a hybrid, prefix caching needs Triton, which the CPU build lacks.
-        caches = job.bench.prefix_caching and not (job.run.device == "cpu" and job.target.hybrid)
-        flags.append("--enable-prefix-caching" if caches else "--no-enable-prefix-caching")
-        spec = read_spec(arm.drafter, job.target) if arm.drafter else None
-        return [*serve_line(job, arm, spec), *flags, *own, *job.bench.extra_args]
-
-    def serving_arguments(self, arm: Arm) -> list[str]:
-        """Returns the arguments for real requests, which may have any length."""
-        length = "auto" if self.job.run.device == "cuda" else self.job.data.max_tokens
-        return self.arguments(arm, f"--max-model-len={length}")
+        """Returns the serve line, with the flags of a server that draftline starts on this machine."""
+        spec = self.drafters[arm.drafter] if arm.drafter else next(iter(self.drafters.values()))
+        flags = [*vllm_engine.machine_flags(self.job), *own]
+        return [*serve_line(self.job, arm, spec, self.deployment, own=flags).arguments]
 
     def environment(self) -> dict[str, str]:
         # server.env may choose the other model runner as a workaround for extracting hidden states.

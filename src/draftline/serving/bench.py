@@ -1,5 +1,6 @@
 """Implements `draftline bench`. It starts vLLM for each arm in turn, and gives each the same prompts."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -16,12 +17,15 @@ from draftline.errors import BadInput, NotReady, RunFailed
 from draftline.extraction.vllm_engine import start_vllm
 from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
+from draftline.jobs.job import Job
 from draftline.runs.settings import BenchSettings
-from draftline.serving.advice import Advice
+from draftline.serving.adviser import advise
 from draftline.serving.arms import Setup
-from draftline.serving.line import GREEDY_ONLY, Arm
+from draftline.serving.line import GREEDY_ONLY
 from draftline.serving.load import Measurement, measure
-from draftline.serving.report import Report, Row
+from draftline.serving.options import Arm, Option, follow_the_load
+from draftline.serving.report import BestLine, Report, Row
+from draftline.serving.speed import replays
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
 from draftline.system.locks import locked_folder
@@ -52,32 +56,32 @@ def bench(config: Config) -> Report:
     baseline: dict[int, Measurement] = {}
     numbers = count(1)
 
-    def run(arm: Arm) -> dict[int, float]:
-        """Adds an arm to the report, and returns its speed-ups by concurrency."""
+    def run(arm: Arm) -> None:
+        """Adds an arm to the report."""
         label = arm.name + f", {arm.tokens} speculative tokens" * bool(arm.tokens)
-        log, speed_ups = folder / f"vllm-{(number := next(numbers))}.log", {}
+        log = folder / f"vllm-{(number := next(numbers))}.log"
         print(f"{number} of {len(arms) + 1}: {label}", flush=True)
         try:
             with serving(setup, arm, prompts, log) as measure_at:
                 for concurrency in sorted({*job.bench.concurrency}):
                     alone = baseline.setdefault(concurrency, measured := measure_at(concurrency))
                     report.rows.append(_row(arm, concurrency, measured, alone, job.bench.temperature))
-                    speed_ups[concurrency] = report.rows[-1].speed_up
                     print(f"  {concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
         except RunFailed as error:
             if arm.method == "none":
                 raise
-            report.failures[label], speed_ups = str(explain(error)), {}
+            report.failures[label] = str(explain(error))
             print(f"  It failed, and the others go on. See {log}.", flush=True)
         report.write(folder)
         plot(report, folder / "bench.png")
-        return speed_ups
 
     for note in setup.notes:
         print(note)
     with locked_folder(setup.job.folder.bench, "run.dir"):
         folder.mkdir(exist_ok=True)
-        report.advice = _advice(setup, {arm: run(arm) for arm in arms}, run)
+        for arm in arms:
+            run(arm)
+        report.advice = _advise(setup, report, run)
         report.write(folder)
     print(f"\n{report.table()}\nThis table, its data and a plot are in {folder}")
     if report.failures:
@@ -85,28 +89,34 @@ def bench(config: Config) -> Report:
     return report
 
 
-def _advice(
-    setup: Setup, results: dict[Arm, dict[int, float]], run: Callable[[Arm], dict[int, float]]
-) -> Advice | None:
-    """Derives the serve line for the first drafter, and measures it as one more arm.
+def _advise(setup: Setup, report: Report, run: Callable[[Arm], None]) -> BestLine | None:
+    """Measures one more arm if the first drafter's best length depends on the load, and then chooses the line.
 
-    Under load, that line can be slower than its shorter lengths were alone. A fixed length may then take its place.
+    Under load, that arm can be slower than its shorter lengths were alone, so it has to win like any other.
     """
-    drafter = next(iter(setup.drafters))
-    speed_ups = {
-        (arm.sample_method, arm.tokens, concurrency): speed_up
-        for arm, by_concurrency in results.items()
-        for concurrency, speed_up in by_concurrency.items()
-        if arm.drafter == drafter
-    }
-    if not speed_ups:
+    job, drafter = setup.job, next(iter(setup.drafters))
+    if not (options := report.options(drafter)):
         return None
-    if not (advice := Advice.derive(drafter, speed_ups)).tokens:
-        return advice
-    advice = advice.model_copy(update={"speed_ups": run(Arm.advised(advice))})
-    if advice.pays_up_to < max(setup.job.bench.concurrency):
-        advice = Advice.fixed(drafter, speed_ups) or advice
-    return advice.model_copy(update={"command": ["vllm", "serve", *setup.serving_arguments(Arm.advised(advice))]})
+    if (arm := line_to_try(job, options)).schedule:
+        report.advice = BestLine(drafter=drafter, sample_method=arm.sample_method, schedule=arm.schedule)
+        run(arm)
+    advice = advise(job, drafter, setup.deployment)
+    if drafter == str(job.folder.exported_drafter):
+        advice.write(job.folder)
+    return BestLine.of(advice)
+
+
+def line_to_try(job: Job, options: list[Option]) -> Arm:
+    """Combines the fastest lengths. Only those can share a line that draft in one way, and agree on ReplaySSM."""
+    groups: dict[tuple[str, bool], list[Option]] = {}
+    for option in options:
+        if option.arm.method == "dflash":
+            groups.setdefault((option.arm.sample_method, replays(job, option.arm)), []).append(option)
+
+    def speed(group: list[Option]) -> float:
+        return math.prod(map(max, zip(*(option.tokens_per_second.values() for option in group), strict=True)))
+
+    return follow_the_load(max(groups.values(), key=speed), None if job.target.hybrid else options[0])
 
 
 def choose_prompts(setup: Setup) -> list[list[int]]:

@@ -1,80 +1,113 @@
-"""Builds the `vllm serve` line. A run's summary, the model card, `bench` and `serve-drafter` all take it from here."""
+"""Builds the `vllm serve` line. A run, `status`, `plan`, the model card, `bench` and `serve-drafter` all use it."""
 
 import json
+import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
 
+from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.spec import DrafterSpec
-from draftline.extraction.vllm_engine import device_flags
+from draftline.extraction import vllm_engine
 from draftline.jobs.job import Job
-from draftline.serving.advice import Advice, Schedule
+from draftline.serving.advice import Line
+from draftline.serving.deployment import Deployment
+from draftline.serving.options import Arm
 from draftline.serving.parsers import parser_flags
-from draftline.target.serving import SampleMethod, ServingSettings
+from draftline.serving.speed import SpeedModel, replays
+from draftline.target import files
+from draftline.target.serving import ServingSettings
 
 GREEDY_ONLY = "With a drafter, vLLM's CPU build writes corrupt text at any temperature but 0."
 
+_OLDEST_VLLM, _OLDEST_WITH_REPLAYSSM = "0.32", "0.35"
+_DEFAULT_SEQUENCES = 1024  # vLLM's --max-num-seqs on a large GPU
 
-@dataclass(frozen=True)
-class Arm:
-    """One way to speculate: not at all, with the target's own MTP head, or with a drafter."""
 
-    method: Literal["none", "mtp", "dflash"]
-    tokens: int = 0  # vLLM's num_speculative_tokens
-    drafter: str | None = None
-    sample_method: SampleMethod = "greedy"
-    schedule: Schedule = ()
+def is_for_cpu(job: Job) -> bool:
+    """A drafter that was trained on a CPU for sampling can only be served that way on a GPU."""
+    return job.run.device == "cpu" and not job.serving.temperature
 
-    @classmethod
-    def as_scored(cls, job: Job, tokens: int, drafter: str | None = None) -> Self:
-        """Drafts as the run's validation does."""
-        return cls("dflash", tokens, drafter, "probabilistic" if job.serving.draft_temperature else "greedy")
 
-    @classmethod
-    def advised(cls, advice: Advice) -> Self:
-        schedule = advice.schedule if len(advice.schedule) > 1 else ()
-        return cls("dflash", advice.tokens, advice.drafter, advice.sample_method, schedule)
-
-    @property
-    def name(self) -> str:
-        if self.schedule:
-            return "the serve line"
-        name = self.drafter or {"none": "no speculation", "mtp": "the target's MTP head"}[self.method]
-        return name + ", sampling its drafts" * (self.sample_method == "probabilistic")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The entries of vLLM's speculative config that differ from its defaults."""
-        sampling = {"draft_sample_method": self.sample_method} if self.sample_method != "greedy" else {}
-        return sampling | ({"num_speculative_tokens_per_batch_size": self.schedule} if self.schedule else {})
+def as_scored(job: Job, drafter: str | None, tokens: int = 0) -> Arm:
+    """Returns the arm that drafts as the run's validation does."""
+    return Arm("dflash", tokens, drafter, "probabilistic" if job.serving.draft_temperature else "greedy")
 
 
 def serve_line(
-    job: Job, arm: Arm, spec: DrafterSpec | None, *, model: str | None = None, template: str | None = None
-) -> list[str]:
-    """Returns the arguments of `vllm serve` that hold on any machine. `spec` describes the arm's drafter.
+    job: Job,
+    arm: Arm,
+    spec: DrafterSpec,
+    deployment: Deployment,
+    *,
+    own: Sequence[str] = (),
+    template: str | None = None,
+) -> Line:
+    """`spec` describes the drafter. `own` are the flags of a server that draftline starts itself.
 
-    `model` and `template` name the target and its chat template's file for a reader who does not have our folders.
+    `template` names the chat template's file for a reader who does not have our folders.
     """
-    flags, serving = [model or job.target.name], job.serving
-    if job.run.device == "cpu":  # That build can only speculate greedily.
-        arm = replace(arm, sample_method="greedy")
-        serving = serving.model_copy(update={"temperature": serving.temperature or 0})
-    if arm.method != "none":
-        method = {"method": spec.architecture.vllm_method, "model": arm.drafter} if spec else {"method": arm.method}
-        flags += ["--speculative-config", json.dumps(method | {"num_speculative_tokens": arm.tokens} | arm.options)]
-    flags += [*_as_trained(serving, template), *parser_flags(job)]
-    if job.target.hybrid:  # Each sequence needs a cache block, and vLLM won't start if its default 1,024 don't fit.
-        flags.append("--max-num-seqs=64")
-    return flags + ["--trust-remote-code"] * job.target.trust_remote_code
+    on_cpu, serving = is_for_cpu(job), job.serving
+    job = job.with_values(
+        {"run.device": "cpu" if on_cpu else "cuda", "server.tensor_parallel": deployment.tensor_parallel}
+    )
+    if on_cpu:
+        arm, serving = replace(arm, sample_method="greedy"), serving.model_copy(update={"temperature": 0})
+    has_replayssm = replays(job, arm) and not on_cpu
+    flags = [
+        job.target.name,
+        *_speculation(arm, spec),
+        *["--use-replayssm"] * has_replayssm,
+        *_as_trained(serving, template),
+        *parser_flags(job),
+        *["--trust-remote-code"] * job.target.trust_remote_code,
+        *_resources(job, arm, SpeedModel(job, spec, deployment)),
+        *own,
+        *job.bench.extra_args,  # These come last, so they override the others.
+    ]
+    oldest = _OLDEST_WITH_REPLAYSSM if has_replayssm else _OLDEST_VLLM
+    return Line(arguments=tuple(flags), environment=_variables(job), oldest_vllm=oldest)
 
 
-def cpu_flags(job: Job) -> list[str]:
-    """Returns the flags that vLLM's CPU build needs beside the serve line."""
-    # For a hybrid, that build has no fp32 kernels, and prefix caching needs Triton.
-    hybrid = ["--dtype=bfloat16", "--no-enable-prefix-caching"] * job.target.hybrid
-    return [*device_flags(job), *hybrid, f"--max-model-len={job.data.max_tokens}"]
+def _speculation(arm: Arm, spec: DrafterSpec) -> list[str]:
+    if arm.method == "none":
+        return []
+    method = (
+        {"method": "mtp"} if arm.method == "mtp" else {"method": spec.architecture.vllm_method, "model": arm.drafter}
+    )
+    flags = ["--speculative-config", json.dumps(method | {"num_speculative_tokens": arm.tokens} | arm.options)]
+    if arm.method == "dflash" and isinstance(spec.architecture, DFlash2):
+        # Its compiled graph depends on the length, which vLLM leaves out of the cache's key (vllm#53366).
+        flags += ["--additional-config", json.dumps({"num_speculative_tokens": arm.tokens})]
+    return flags
+
+
+def _resources(job: Job, arm: Arm, model: SpeedModel) -> list[str]:
+    """Returns the flags with which the line starts on its device."""
+    target, on_cpu = job.target, job.run.device == "cpu"
+    flags = ["--max-model-len=auto"]  # the longest context for which the cache has room
+    if on_cpu:  # For a hybrid, that build has no fp32 kernels.
+        flags.append(f"--dtype={'bfloat16' if target.hybrid else job.server.dtype}")
+    if not job.bench.prefix_caching or (on_cpu and target.hybrid):  # A hybrid's prefix cache needs Triton.
+        flags.append("--no-enable-prefix-caching")
+    if job.server.tensor_parallel > 1:
+        flags.append(f"--tensor-parallel-size={job.server.tensor_parallel}")
+    if target.multimodal and not any(files.find(target.locator, name) for name in files.PROCESSOR_FILES):
+        flags.append("--language-model-only")  # vLLM can't start the vision tower without its processor.
+    if model.state_bytes:
+        # vLLM won't start unless the cache has a block for each sequence. A request takes several blocks, so this
+        # limit is above the number of requests that fit, and it still leaves room for an error of the model.
+        block_bytes = model.state_bytes * target.attention_layers / (target.layers - target.attention_layers)
+        if (sequences := int(model.cache_bytes(arm) / block_bytes / 2)) < _DEFAULT_SEQUENCES:
+            flags.append(f"--max-num-seqs={max(8, sequences)}")
+    return flags + vllm_engine.device_flags(job)
+
+
+def _variables(job: Job) -> dict[str, str]:
+    """The user's other variables stay out of the line, because they may hold secrets."""
+    given = {name: value for name, value in (os.environ | job.server.env).items() if name == "NCCL_P2P_DISABLE"}
+    return vllm_engine.device_variables(job) | (given if job.server.tensor_parallel > 1 else {})
 
 
 def _as_trained(serving: ServingSettings, template: str | None) -> list[str]:

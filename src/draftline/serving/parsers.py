@@ -2,6 +2,7 @@
 
 from draftline.data.render import Renderer
 from draftline.jobs.job import Job
+from draftline.target import files
 
 # The first entry whose markers are all in the template is taken.
 TOOL_PARSERS = {
@@ -28,8 +29,10 @@ NEEDED_TOKENS = {
 
 def parser_flags(job: Job) -> list[str]:
     """Without a tool parser, vLLM refuses a request whose tool choice is automatic."""
-    tokenizer, server = Renderer.of(job.target, job.serving).tokenizer, job.server
-    template, vocabulary = str(tokenizer.chat_template), tokenizer.get_vocab().keys()
+    server, template, vocabulary = job.server, "", set[str]()
+    if files.find(job.target.locator, "tokenizer_config.json"):  # `plan` needs only the target's config.json.
+        tokenizer = Renderer.of(job.target, job.serving).tokenizer
+        template, vocabulary = str(tokenizer.chat_template), {*tokenizer.get_vocab()}
 
     def choose(given: str | None, parsers: dict[str, tuple[str, ...]]) -> str:
         found = (name for name, markers in parsers.items() if all(marker in template for marker in markers))

@@ -1,7 +1,8 @@
 """Holds a benchmark's results, and writes them as JSON and as a Markdown table."""
 
 import json
-import shlex
+from collections.abc import Collection
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Self
@@ -10,8 +11,10 @@ from pydantic import BaseModel, Field
 
 from draftline import migrations
 from draftline.serving.advice import Advice
+from draftline.serving.options import Arm, Option, Schedule
 from draftline.system.storage import write_atomically
 from draftline.system.tables import table
+from draftline.target.serving import SampleMethod
 
 FORMAT = 1
 _NOTABLE_QUEUE = 0.15  # Waiting for the prefill of other requests takes less than this.
@@ -48,6 +51,30 @@ class Row(BaseModel, frozen=True):
         return self.preemptions > 0 or self.queued_share > _NOTABLE_QUEUE
 
 
+class BestLine(BaseModel, frozen=True):
+    """The first drafter's best line."""
+
+    drafter: str
+    sample_method: SampleMethod
+    schedule: Schedule  # It has one range if the length is fixed.
+    command: tuple[str, ...] = ()  # the whole `vllm serve` line. It is empty unless the drafter should be served.
+    speed_ups: dict[int, float] = {}  # over no speculation, by concurrency
+    text: str = ""  # the advice in words
+
+    @classmethod
+    def of(cls, advice: Advice) -> Self:
+        choice, arm = advice.choice, advice.choice.drafter.arm
+        own, alone = choice.drafter.tokens_per_second, choice.none.tokens_per_second
+        return cls(
+            drafter=str(arm.drafter),
+            sample_method=arm.sample_method,
+            schedule=arm.schedule or ((1, max(choice.loads), arm.tokens),),
+            command=("vllm", "serve", *advice.line.arguments) * advice.serves_drafter,
+            speed_ups={load: own[load] / alone[load] for load in choice.loads},
+            text=str(advice),
+        )
+
+
 class Report(BaseModel):
     format: int = Field(default=FORMAT, le=FORMAT)
     target: str
@@ -55,7 +82,7 @@ class Report(BaseModel):
     prompt_files: list[str] = []
     rows: list[Row] = []
     failures: dict[str, str] = {}
-    advice: Advice | None = None
+    advice: BestLine | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -72,6 +99,29 @@ class Report(BaseModel):
             best[key] = max(best.get(key, row), row, key=lambda candidate: candidate.tokens_per_second)
         return list(best.values())
 
+    def options(self, drafter: str, loads: Collection[int] | None = None, served_as: str = "") -> list[Option]:
+        """Returns the baselines and this drafter's arms, at these loads or else at all that were measured.
+
+        The list is empty unless both no speculation and the drafter have every load. `served_as` renames the drafter.
+        """
+        arms = [Arm("none"), Arm("mtp"), Arm("dflash", 0, drafter), Arm("dflash", 0, drafter, "probabilistic")]
+        if (line := self.advice) and line.drafter == drafter and len(line.schedule) > 1:
+            arms.append(Arm("dflash", 0, drafter, line.sample_method, line.schedule))
+        loads = sorted({*(loads or (row.concurrency for row in self.rows if row.arm == arms[0].name))})
+        options = []
+        for arm in arms:
+            rows = [row for row in self.rows if row.arm == arm.name and row.concurrency in loads]
+            for tokens in sorted({row.speculative_tokens for row in rows}):
+                measured = {row.concurrency: row for row in rows if row.speculative_tokens == tokens}
+                # A range beyond the largest load was not measured, so it is dropped.
+                schedule = tuple(part for part in arm.schedule if part[0] <= loads[-1])
+                served = replace(arm, tokens=tokens, drafter=arm.drafter and (served_as or drafter), schedule=schedule)
+                if len(measured) == len(loads):
+                    rates = {load: measured[load].tokens_per_second for load in loads}
+                    lengths = {load: measured[load].acceptance_length for load in loads}
+                    options.append(Option(arm=served, tokens_per_second=rates, acceptance_length=lengths))
+        return options if {"none", "dflash"} <= {option.arm.method for option in options} else []
+
     def table(self) -> str:
         best, lines = self.best(), [f"# {_cell(self.target)}, served by vLLM", "", self.setting]
         lines += [f"The prompts are from {_cell(', '.join(self.prompt_files))}."] * bool(self.prompt_files)
@@ -83,11 +133,9 @@ class Report(BaseModel):
             tokens = f", with num_speculative_tokens {winner.speculative_tokens}" if winner.speculative_tokens else ""
             lines += ["", f"Fastest: {_cell(winner.arm)}{tokens}."]
             lines += [f"\n{_queue_warning(row)}" for row in rows if row.lacked_memory]
-        if self.advice:
-            lines += ["", f"## Serving {_cell(self.advice.drafter)}", "", self.advice.verdict()]
-            lines += ["", *(f"    {line}" for line in shlex.join(self.advice.command).splitlines())] * bool(
-                self.advice.pays_up_to
-            )
+        if self.advice and self.advice.text:
+            lines += ["", f"## Serving {_cell(self.advice.drafter)}", ""]
+            lines += [f"    {line}".rstrip() for line in self.advice.text.splitlines()]
         for arm, cause in self.failures.items():
             lines += ["", f"## Failed: {_cell(arm)}", "", *(f"    {line}" for line in cause.splitlines())]
         return "\n".join(lines) + "\n"

@@ -67,6 +67,11 @@ def gpu_memory(gpus: Iterable[str]) -> int | None:
     return min((reading.used + reading.free for reading in readings), default=None)
 
 
+def gpu_name(gpu: str) -> str:
+    with nvml():
+        return pynvml.nvmlDeviceGetName(gpu_handle(gpu))
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

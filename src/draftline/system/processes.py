@@ -63,8 +63,10 @@ class Child:
     @property
     def ending(self) -> str:
         status = self.process.returncode
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        return f"{self.name} {how}."
+        if status < 0:
+            return f"{self.name} was killed by {signal.Signals(-status).name}."
+        # vLLM exits with 0 after its engine has crashed, and that status would read as a success.
+        return f"{self.name} ended with status {status}." if status else f"{self.name} ended unexpectedly."
 
     def failure(self) -> DraftlineError:
         """Returns an error that says how the process ended, with what it has reported and an excerpt of its log."""

@@ -8,6 +8,8 @@ from typing import Any
 
 from draftline.errors import BadInput
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # A vision tower needs one of these.
+
 
 def locate(model: str) -> str:
     """Returns the absolute path if the model is a folder, and otherwise the Hub name as it was given."""

@@ -58,5 +58,6 @@ class ComparisonArgs(ChildArgs, frozen=True):
     """Holds the arguments of the process that compares a checkpoint with the starting drafter."""
 
     step: int  # the step of the checkpoint
+    speculative_tokens: int  # as they will be served
     documents: list[int]  # the documents that are still to be scored
     total: int

@@ -46,7 +46,11 @@ def compare(args: ComparisonArgs) -> None:
             example = Example(ids, mask, states, all_anchors(mask))
             start, best = (measure(step, packer, [example], job.serving) for step in steps)
             job.folder.comparison.append(
-                step=args.step, document=index, tokens=start.tokens, start_rounds=start.rounds, best_rounds=best.rounds
+                step=args.step,
+                document=index,
+                tokens=start.tokens,
+                start_rounds=start.rounds_with(args.speculative_tokens),
+                best_rounds=best.rounds_with(args.speculative_tokens),
             )
             meter.done += 1
             job.folder.status.update(phase=Phase.VALIDATING, stage_progress=meter.read())

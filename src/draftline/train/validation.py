@@ -9,7 +9,7 @@ from draftline.data.corpus import MAIN
 from draftline.drafter.acceptance import AcceptanceStats, agreement, measure
 from draftline.drafter.pack import Example
 from draftline.errors import Diverged
-from draftline.runs.metrics import OTHER_SET_PREFIX, position_keys
+from draftline.runs.metrics import OTHER_SET_PREFIX, length_keys, position_keys
 from draftline.runs.status import Phase
 from draftline.train.distributed import RankZeroLogger
 from draftline.train.loader import BatchLoader
@@ -47,6 +47,7 @@ class Validation:
                 validated_conversations=len({group for group, _, _ in stats.documents}),
                 validation_loss=loss,
                 **position_keys(stats.by_position),
+                **length_keys(stats.by_length),
                 **{OTHER_SET_PREFIX + name: length for name, length in lengths.items()},
             )
         self.logger.status(

@@ -1,4 +1,4 @@
-"""The GPUs that `draftline plan --gpu` knows, with the figures on NVIDIA's data sheets."""
+"""The GPUs whose speed draftline can model, with the figures on NVIDIA's data sheets."""
 
 import re
 from dataclasses import dataclass
