@@ -5,6 +5,7 @@ drafter:
   architecture: dflash2
   layers: 5
   block_size: 16
+  windows: [null, null, null, null, null]  # as the peer is run
 data:
   files: [gsm8k_train.jsonl]
   temperature: 0

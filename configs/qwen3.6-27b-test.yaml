@@ -11,7 +11,6 @@ drafter:
   architecture: dflash2  # This upgrades the published drafter, which is a DFlash.
   layers: 5
   block_size: 16
-  windows: [2048, 2048, 2048, 2048, null]
   mask_token_id: 248070  # the published drafter's
 data:
   files: [sample:instructions, sample:code, sample:tools]

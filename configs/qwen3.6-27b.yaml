@@ -10,7 +10,6 @@ drafter:
   architecture: dflash2  # This upgrades the published drafter, which is a DFlash.
   layers: 5
   block_size: 16
-  windows: [2048, 2048, 2048, 2048, null]
   mask_token_id: 248070  # the published drafter's
 data:
   files:  # about 910,000 public conversations. For your own: [data/train.jsonl]; docs/data.md has the forms.

@@ -9,7 +9,15 @@ import torch
 from safetensors.torch import load_file
 
 from commands import draftline, read_metrics, small_job, write_config
-from drafters import FULL, random_drafter, random_examples, save_random_drafter, save_trained_drafter, small_spec
+from drafters import (
+    FULL,
+    SLIDING,
+    random_drafter,
+    random_examples,
+    save_random_drafter,
+    save_trained_drafter,
+    small_spec,
+)
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter.acceptance import measure
@@ -96,7 +104,7 @@ def test_validation_and_evaluate_count_the_same_rounds(tmp_path, dense, target, 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_upgraded_drafter_proposes_exactly_what_its_start_does(tmp_path, dense, target, shared, name):
-    init = save_random_drafter(tmp_path / "init", target)
+    init = save_random_drafter(tmp_path / "init", target, layers=(SLIDING, SLIDING))
     job = small_job(tmp_path, dense, drafter={"init": init, "architecture": name}, train={"lr": None})
     before, after = read_spec(init, target), job.spec
     assert (after.architecture.name, replace(after, architecture=before.architecture)) == (name, before)

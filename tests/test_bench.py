@@ -104,7 +104,7 @@ def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, 
 @pytest.mark.long
 def test_a_hybrid_is_benched_with_its_mtp_head_and_then_served_with_its_drafter(tmp_path, hybrid):
     model, port = targets.add_mtp_head(shutil.copytree(hybrid, tmp_path / "target")), free_port()
-    drafter = train(tmp_path, model, (FULL, FULL))
+    drafter = train(tmp_path, model, (SLIDING, SLIDING))
     config = write_config(
         tmp_path, model, server={"port": port}, bench=LOAD | {"mtp_tokens": [2], "max_new_tokens": 32}
     )

@@ -261,7 +261,7 @@ def test_old_data_that_can_not_be_had_stops_a_warm_start(tmp_path, dense):
 
     exported = shutil.copytree(folder.drafter, tmp_path / "exported")
     assert "no old data is replayed" in admitted(start(exported)).job.notice
-    assert admitted(start(exported, replay_share=0)).job.notice is None
+    assert "replayed" not in (admitted(start(exported, replay_share=0)).job.notice or "")
     with pytest.raises(BadInput, match=r"data\.replay_files"):
         admitted(start(exported, replay_share=0.5))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from commands import serve_args, small_config, small_job
-from drafters import FULL, random_examples, small_spec
+from drafters import random_examples, small_spec
 from draftline.config import parse_config
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
@@ -66,7 +66,7 @@ def step(job):
 @pytest.mark.parametrize("form", ["speculators", "z-lab"])
 def test_a_new_architecture_is_stored_read_back_evaluated_and_warm_started(tmp_path, dense, job, step, form):
     spec, folder = step.drafter.spec, tmp_path / "drafter"
-    assert (spec.speculative_tokens, spec.layers) == (4, (FULL, FULL))
+    assert (spec.speculative_tokens, len(spec.layers)) == (4, 2)
     assert spec.parameters == sum(weight.numel() for weight in step.parameters())
     write_drafter(folder, Contents(spec, step.drafter.state_dict()), job.target, form)
     assert json.loads((folder / "config.json").read_text())["architectures"] == ["ToyDraftModel"]

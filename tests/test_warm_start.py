@@ -23,7 +23,7 @@ from commands import (
     write_config,
     write_rows,
 )
-from drafters import FULL, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
+from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter, small_spec
 from draftline.config import load_config
 from draftline.data.conversation import Document
 from draftline.data.corpus import REPLAY, Corpus, write_corpus
@@ -31,12 +31,13 @@ from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.signature import Signature
 from draftline.drafter.estimate import Estimate
-from draftline.drafter.formats import format_for
+from draftline.drafter.formats import StoredDrafter, format_for, to_config
+from draftline.drafter.shape import LayerAttention
 from draftline.drafter.store import load_drafter
 from draftline.errors import BadInput
 from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.jobs.choices import Choices
-from draftline.jobs.defaults import choose_defaults
+from draftline.jobs.defaults import DEFAULT_WINDOW, choose_defaults
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
@@ -49,13 +50,13 @@ from draftline.target.shared import load_shared
 from draftline.train.plan import DataPlan
 from saboteur import serving
 
-SHAPE = {"layers": (SLIDING_CAUSAL, FULL), "norm_eps": 1e-3, "mask_token_id": 77}
+SHAPE = {"layers": (SLIDING_CAUSAL, SLIDING_CAUSAL), "norm_eps": 1e-3, "mask_token_id": 77}
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
 def init(tmp_path, dense):
-    return save_random_drafter(tmp_path / "init", read_target(str(dense)), **SHAPE)
+    return save_random_drafter(tmp_path / "init", read_target(str(dense)), "z-lab", **SHAPE)
 
 
 def test_the_shape_is_the_starting_drafter_s_and_a_resumed_run_no_longer_needs_it(tmp_path, dense, init):
@@ -70,7 +71,6 @@ def test_the_shape_is_the_starting_drafter_s_and_a_resumed_run_no_longer_needs_i
     ("sections", "message"),
     [
         ({"drafter": {"block_size": 16}}, "drafter.block_size is 16, and {init} has 4"),
-        ({"drafter": {"causal": [False, False]}}, "drafter.causal is [false, false], and {init} has [true, false]"),
         ({"target": {"layers": [2, 1]}}, "target.layers is [1, 2], and {init} has [1, 3]"),
     ],
 )
@@ -78,6 +78,33 @@ def test_a_conflict_names_both_values_even_in_test_mode(tmp_path, dense, init, s
     sections = sections | {"drafter": sections.get("drafter", {}) | {"init": init, "init_optional": True}}
     with pytest.raises(BadInput, match=re.escape(message.format(init=init))):
         small_job(tmp_path, dense, **sections)
+
+
+@pytest.mark.parametrize(
+    ("start", "asked", "trained"),
+    [
+        ((SLIDING_CAUSAL, FULL), {}, (SLIDING_CAUSAL, SLIDING_CAUSAL)),
+        ((FULL, SLIDING), {}, (SLIDING, SLIDING)),
+        ((FULL, FULL), {}, (LayerAttention(DEFAULT_WINDOW, causal=False),) * 2),
+        ((FULL, FULL), {"windows": [12, 12]}, (SLIDING, SLIDING)),
+        ((SLIDING_CAUSAL, FULL), {"causal": [False, False]}, (SLIDING, SLIDING)),
+        ((SLIDING_CAUSAL, FULL), {"windows": [12, None]}, (SLIDING_CAUSAL, FULL)),
+        ((SLIDING_CAUSAL, FULL), {"causal": [True, False]}, (SLIDING_CAUSAL, FULL)),
+    ],
+)
+def test_a_full_layer_gets_a_window_that_vllm_can_serve_unless_it_is_asked_for(tmp_path, dense, start, asked, trained):
+    init = save_random_drafter(tmp_path / "init", read_target(str(dense)), layers=start)
+    job = small_job(tmp_path, dense, drafter={"init": init} | asked)
+    assert job.spec.layers == StoredDrafter.parse(to_config(job.spec, job.target, "float32")).spec.layers == trained
+    assert ("get a window" in job.notice) == (trained != start)
+
+
+def test_every_layer_has_a_window_by_default_and_a_run_that_began_with_full_layers_keeps_them(tmp_path, dense, init):
+    for name, drafter in (("scratch", {}), ("warm", {"init": init})):
+        job = small_job(tmp_path / name, dense, drafter=drafter)
+        assert all(job.drafter.windows)
+        save_manifest(job.with_values({"drafter.windows": (None, None)}))
+        assert small_job(tmp_path / name, dense, drafter=drafter).drafter.windows == (None, None)
 
 
 def test_another_target_s_drafter_is_refused(tmp_path, dense, hybrid, init):
@@ -109,7 +136,7 @@ def test_a_run_from_scratch_refuses_a_new_init_unless_that_is_optional(tmp_path,
         check_settings(small_job(tmp_path, dense, drafter={"init": init}), manifest)
 
 
-def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_format(tmp_path):
+def test_the_reference_job_takes_a_drafter_like_the_published_one_and_gives_every_layer_its_window(tmp_path):
     published = {
         **{"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "block_size": 16, "num_target_layers": 64},
         **{"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": 5},
@@ -123,8 +150,8 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_keeps_its_
     (init / "model.safetensors").touch()
     overrides = [f"target.model={targets.save_reference_config(tmp_path / 'target')}", f"drafter.init={init}"]
     job = resolve(load_config(ROOT / "configs/qwen3.6-27b.yaml", overrides), Placement(("0", "1"), ("2",)))
-    assert job.drafter.causal == (True, True, True, True, False)
-    assert format_for(job.spec, job.target) == "z-lab"
+    assert (job.drafter.windows, job.drafter.causal) == ((2048,) * 5, (True,) * 5)
+    assert format_for(job.spec, job.target) == "speculators"
     train = job.train
     assert (job.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.6e-5, 2.3e-4)
 
@@ -176,7 +203,7 @@ def test_a_run_s_folder_is_a_start_and_its_data_is_replayed(tmp_path, dense):
     sections = {"drafter": {"init": str(earlier.folder.path)}, "data": {"files": files[2:]}}
     with pytest.raises(BadInput, match="neither a drafter nor a checkpoint"):
         small_job(tmp_path, dense, **sections)
-    drafter = save_random_drafter(earlier.folder.drafter, earlier.target)
+    drafter = save_random_drafter(earlier.folder.drafter, earlier.target, **SHAPE)
     job = small_job(tmp_path, dense, **sections)
     assert (job.drafter.init, job.settings.flat()["data.replay_files"]) == (drafter, files[:2])
     assert job.data.replay_share > 0
@@ -266,4 +293,20 @@ def test_export_and_then_a_warm_start_keep_every_weight_and_the_score(tmp_path, 
     (before, after), (again, _) = (read_metrics(run, "validation_loss") for run in (first, second))
     assert again == after | {"step": 0} != before
     assert read_spec(str(second / "drafter"), target) == small_spec(target, **SHAPE)
-    assert "dflash_config" in json.loads((second / "drafter/config.json").read_text())
+
+
+@pytest.mark.slow
+def test_the_verdict_scores_the_start_with_its_own_attention(tmp_path, dense):
+    target, port = read_target(str(dense)), free_port()
+    prompts = [prompt for _, prompt in read_prompts(["sample:code"], Renderer(target.name), 999, 4)]
+    init = save_trained_drafter(tmp_path / "init", target, prompts, 32, layers=(LayerAttention(2, True), FULL))
+    data = {"max_samples": 4, "regenerate": True, "max_new_tokens": 32}
+    # The rate is too small to move any weight, so only the attention differs.
+    sections = {"drafter": {"init": init}, "data": data, "train": {"lr": 1e-30}, "server": {"port": port}}
+    config = write_config(tmp_path, dense, **sections)
+    with serving(config, port, tmp_path / "server.log"):
+        draftline("train", config)
+        draftline("train", config, f"run.dir={tmp_path}/kept", "drafter.windows=[2,null]")
+    windowed, kept = (Verdict.read(tmp_path / run / "verdict.json").held_out for run in ("run", "kept"))
+    assert windowed.best.value < windowed.start.value == kept.start.value == kept.best.value
+    assert "dflash_config" in json.loads((tmp_path / "kept/drafter/config.json").read_text())

@@ -34,6 +34,10 @@ DEFAULT_PORT = 8000
 LARGEST_DEFAULT_QUOTA = 64 * 2**30
 VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
 
+# A layer that attends further back than its training documents reach decays on long contexts, so every layer has a
+# window that even short documents fill. This one held its acceptance after 6,000 tokens. It has not yet been swept.
+DEFAULT_WINDOW = 256
+
 _ADAMW_LR, _MUON_LR, _WARM_START_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3
 _SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
@@ -61,7 +65,7 @@ def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
     values.choose("drafter.head_dim", min(128, target.head_dim))
     for key in ("ffn_size", "rope_theta", "norm_eps", "vocab_size"):
         values.choose(f"drafter.{key}", getattr(target, key))
-    values.choose("drafter.windows", (None,) * values["drafter.layers"])
+    values.choose("drafter.windows", (DEFAULT_WINDOW,) * values["drafter.layers"])
     values.choose("drafter.causal", (False,) * values["drafter.layers"])
     if "drafter.mask_token_id" not in values:  # Finding one reads the whole tokenizer.
         values.choose("drafter.mask_token_id", default_mask_token(target))

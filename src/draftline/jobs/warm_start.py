@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from draftline.config import Config
+from draftline.config.load import as_argument
 from draftline.config.schema import Source
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import StoredDrafter
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
-from draftline.jobs.defaults import best_architecture
+from draftline.jobs.defaults import DEFAULT_WINDOW, best_architecture
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.drafters import drafter_in, manifest_of, read_drafter
 from draftline.runs.folder import RunFolder
@@ -57,12 +58,14 @@ def warm_start(values: Choices, target: Target, checkpoint: Manifest | None) -> 
         values.choose("drafter.architecture", best_architecture(values, target, stored.vocab_size))
     if is_upgrade := stored.architecture == DFlash.name != values["drafter.architecture"]:
         stored = _upgraded(stored, values["drafter.architecture"], values["drafter.options"] or {})
-    _adopt_shape(values, stored, stored.taps, name)
+    windowed = _with_windows(stored, values)
+    _adopt_shape(values, windowed, stored.taps, name)
+    attention = _attention_notice(stored, windowed)
     if not (earlier := RunFolder.containing(name)):
-        return Start((_follow_data(values, None),), is_upgrade)
+        return Start((attention, _follow_data(values, None)), is_upgrade)
     warning = f"WARNING: The run in {earlier.path} scored worse than its own start, which may be a better drafter.init."
     is_worse = earlier.status.read().verdict == "worse"
-    return Start((warning if is_worse else None, _follow_data(values, earlier)), is_upgrade)
+    return Start((warning if is_worse else None, attention, _follow_data(values, earlier)), is_upgrade)
 
 
 def is_local_start(config: Config) -> bool:
@@ -85,6 +88,29 @@ def _upgraded(stored: StoredDrafter, name: str, options: dict[str, Any]) -> Stor
         if options.get(key, value) != value:
             raise BadInput(f"A DFlash drafter upgrades to {architecture.title} only with {key}: {json.dumps(value)}.")
     return stored.model_copy(update={"architecture": name, "options": architecture.upgrade_options | options})
+
+
+def _with_windows(stored: StoredDrafter, values: Choices) -> StoredDrafter:
+    """No weight depends on a layer's attention, so a config may change it. By default, a full layer gets a window.
+
+    vLLM serves one size of window, and the sliding layers all have one causality. So a full layer takes both from them.
+    """
+    sliding = [(window, causal) for window, causal in zip(stored.windows, stored.causal, strict=True) if window]
+    window, is_causal = sliding[0] if sliding else (DEFAULT_WINDOW, stored.causal[0])
+    needs_full_layers = len(set(values["drafter.causal"] or ())) > 1
+    windows = values["drafter.windows"] or (stored.windows if needs_full_layers else (window,) * stored.layers)
+    causal = values["drafter.causal"] or (stored.causal if windows == stored.windows else (is_causal,) * stored.layers)
+    return stored.model_copy(update={"windows": windows, "causal": causal})
+
+
+def _attention_notice(stored: StoredDrafter, windowed: StoredDrafter) -> str | None:
+    if None not in stored.windows or None in windowed.windows:
+        return None
+    return (
+        f"The starting drafter's full layers get a window of {windowed.windows[0]:,} tokens, so that it holds on long "
+        f"contexts. The verdict compares with it as it was. To keep those layers, set "
+        f"{as_argument('drafter.windows', stored.windows)}."
+    )
 
 
 def _adopt_shape(values: Choices, drafter: StoredDrafter | DrafterSettings, taps: tuple[int, ...], source: str) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from draftline.hidden_states.files import take_states
 from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import choose_source
+from draftline.runs.drafters import read_spec
 from draftline.runs.status import Phase, ProgressMeter
 from draftline.system.command import run_command
 from draftline.target.shared import load_shared
@@ -33,9 +35,12 @@ def compare(args: ComparisonArgs) -> None:
     device, spec, corpus = torch.device(job.run.device), job.spec, plan.corpus
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a new plan for each document's length.
     shared = load_shared(job.target, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-    drafters = first_drafter(plan, spec, shared, 0), load_drafter(str(job.folder.checkpoint(args.step)), spec, shared)
+    # The run may have given the starting drafter other windows. It is scored with those that it is served with.
+    start_spec = replace(spec, layers=read_spec(job.drafter.init, job.target).layers) if job.drafter.init else spec
+    checkpoint = str(job.folder.checkpoint(args.step))
+    drafters = first_drafter(plan, start_spec, shared, 0), load_drafter(checkpoint, spec, shared)
     steps = [Step(drafter.to(shared.head), shared, Objective(), draft_tokens) for drafter, draft_tokens in drafters]
-    packer = Packer(spec, max_tokens=0, max_anchors=min(_ANCHORS_AT_ONCE, job.train.pack_anchors))
+    packers = [Packer(each, 0, min(_ANCHORS_AT_ONCE, job.train.pack_anchors)) for each in (start_spec, spec)]
     # Computing the reference states again would take too long, so the probe checks only its file.
     probe = ParityCheck(job, choose_probe(corpus, np.array(args.documents)), reference=None).probe
     meter = ProgressMeter(args.total - len(args.documents), args.total, "documents")
@@ -44,7 +49,7 @@ def compare(args: ComparisonArgs) -> None:
             ids, mask = corpus[index].input_ids, corpus[index].loss_mask
             states = fetch(pool, ids.tolist(), take_states).to(device)
             example = Example(ids, mask, states, all_anchors(mask))
-            start, best = (measure(step, packer, [example], job.serving) for step in steps)
+            start, best = (measure(*pair, [example], job.serving) for pair in zip(steps, packers, strict=True))
             job.folder.comparison.append(
                 step=args.step,
                 document=index,
