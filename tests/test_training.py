@@ -21,6 +21,7 @@ from draftline.data.prepare import prepare_corpus
 from draftline.drafter.model import Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
+from draftline.evaluation.verdict import Verdict
 from draftline.hidden_states.client import Client
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
@@ -117,6 +118,8 @@ def test_the_folder_tells_the_story(job, plan, one_worker):
     validations = read_metrics(one_worker, "acceptance_length")
     assert [line["step"] for line in validations] == [*range(0, plan.steps, 8), plan.steps]
     assert not any("loss" in line for line in validations)
+    verdict = Verdict.read(one_worker / "verdict.json")
+    assert (verdict.is_paired, verdict.by_context) == (False, {512: verdict.held_out})
     assert plan.corpus.lengths.sum() * job.bytes_per_token > job.handoff.quota
     assert not list(job.handoff.dir.iterdir())
     assert len({path.stat().st_mode for path in (one_worker / "drafter").iterdir()}) == 1

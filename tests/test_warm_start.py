@@ -309,4 +309,5 @@ def test_the_verdict_scores_the_start_with_its_own_attention(tmp_path, dense):
         draftline("train", config, f"run.dir={tmp_path}/kept", "drafter.windows=[2,null]")
     windowed, kept = (Verdict.read(tmp_path / run / "verdict.json").held_out for run in ("run", "kept"))
     assert windowed.best.value < windowed.start.value == kept.start.value == kept.best.value
+    assert Verdict.read(tmp_path / "run/verdict.json").by_context == {512: windowed}
     assert "dflash_config" in json.loads((tmp_path / "kept/drafter/config.json").read_text())

@@ -4,15 +4,15 @@ Speculative decoding gives the target's own text, whatever is drafted. So this m
 text, and then follows the chain of anchors that a server would visit. That gives the same count as the server.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 import numpy as np
 import torch
 
 from draftline.drafter.anchors import label_mask
-from draftline.drafter.estimate import Estimate, sum_by_conversation
+from draftline.drafter.estimate import Estimate, context_band, sum_by_conversation
 from draftline.drafter.head import best_tokens
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.rejection import thresholds
@@ -34,8 +34,10 @@ class AcceptanceStats:
     reached: tuple[int, ...] = ()  # for each slot of a block, the rounds in which it was accepted
     documents: tuple[tuple[int, int, int], ...] = ()  # each one's conversation, tokens and rounds
     rounds_by_length: tuple[int, ...] = ()  # the rounds with 1, 2, ... speculative tokens
+    by_context: Mapping[int, "AcceptanceStats"] = field(default_factory=dict)  # for the anchors in each `context_band`
 
     def __add__(self, other: "AcceptanceStats") -> "AcceptanceStats":
+        ours, theirs = self.by_context, other.by_context
         return AcceptanceStats(
             self.tokens + other.tokens,
             self.rounds + other.rounds,
@@ -44,6 +46,7 @@ class AcceptanceStats:
             _added(self.reached, other.reached),
             self.documents + other.documents,
             _added(self.rounds_by_length, other.rounds_by_length),
+            {**ours, **theirs, **{band: ours[band] + theirs[band] for band in ours.keys() & theirs.keys()}},
         )
 
     @property
@@ -57,6 +60,10 @@ class AcceptanceStats:
     @property
     def estimate(self) -> Estimate:
         return Estimate.ratio(*sum_by_conversation(*zip(*self.documents, strict=True)))
+
+    @property
+    def conversations(self) -> int:
+        return len({group for group, _, _ in self.documents})
 
     @property
     def by_position(self) -> list[float]:
@@ -107,19 +114,27 @@ def measure(
         loss += scores.loss.item()
         accepted += scores.accepted.cpu()[pack.labelled[:, 0]].tolist()  # Padding has no labels.
     step.train()
-    rounds, documents, first, most = [], [], 0, packer.spec.speculative_tokens
-    by_length: tuple[int, ...] = ()
-    for anchors, _, group in recorded:
-        # With fewer tokens, a server visits other anchors. So each length has a chain of its own.
-        own, positions = np.array(accepted[first : first + len(anchors)], int), anchors.tolist()
-        chains = [visit_chain(positions, own.clip(max=tokens).tolist().__getitem__) for tokens in range(1, most + 1)]
-        documents.append((group, len(anchors), len(chains[-1])))
-        by_length = _added(by_length, tuple(map(len, chains)))
-        rounds += chains[-1]
+    total, first, most = AcceptanceStats(loss=loss), 0, packer.spec.speculative_tokens
+    for anchors, slots, group in recorded:
+        own = np.array(accepted[first : first + len(anchors)], int)
+        bands = np.array([context_band(position) for position in anchors.tolist()])
+        parts = {band: _visit(anchors[bands == band], own[bands == band], group, most) for band in {*bands.tolist()}}
+        total += replace(_visit(anchors, own, group, most), slots=slots, by_context=parts)
         first += len(anchors)
-    reached = tuple(sum(count > slot for count in rounds) for slot in range(most))
-    slots = sum(slots for _, slots, _ in recorded)
-    return AcceptanceStats(len(accepted), len(rounds), loss, slots, reached, tuple(documents), by_length)
+    return total
+
+
+def _visit(anchors: np.ndarray, accepted: np.ndarray, group: int, most: int) -> AcceptanceStats:
+    """With fewer tokens, a server visits other anchors. So each length up to `most` has a chain of its own."""
+    positions = anchors.tolist()
+    chains = [visit_chain(positions, accepted.clip(max=tokens).tolist().__getitem__) for tokens in range(1, most + 1)]
+    return AcceptanceStats(
+        tokens=len(anchors),
+        rounds=len(chains[-1]),
+        reached=tuple(sum(count > slot for count in chains[-1]) for slot in range(most)),
+        documents=((group, len(anchors), len(chains[-1])),),
+        rounds_by_length=tuple(map(len, chains)),
+    )
 
 
 @torch.no_grad()

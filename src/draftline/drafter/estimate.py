@@ -6,6 +6,7 @@ from typing import Self
 
 FEWEST_CONVERSATIONS = 10  # With fewer, resampling gives intervals that are far too narrow.
 _RESAMPLES = 2000
+_SHORTEST_BAND = 512  # Contexts are grouped below this many tokens, and then by powers of two.
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,12 @@ def sum_by_conversation(groups: Sequence[int], *counts: Sequence[int]) -> list[l
 
     _, conversation = np.unique(np.array(groups, np.uint64), return_inverse=True)
     return [np.bincount(conversation, values).astype(int).tolist() for values in counts]
+
+
+def context_band(tokens: int) -> int:
+    """Returns the band in which a context of so many tokens is scored. A band is named by its upper end."""
+    return max(_SHORTEST_BAND, 1 << tokens.bit_length())
+
+
+def band_label(band: int) -> str:
+    return f"under {band:,}" if band == _SHORTEST_BAND else f"{band // 2:,} to {band:,}"

@@ -6,10 +6,8 @@ from typing import Literal, Self
 
 import numpy as np
 
-from draftline.drafter.estimate import Estimate
+from draftline.drafter.estimate import Estimate, band_label, context_band
 from draftline.target.serving import SampleMethod, ServingSettings
-
-_SHORTEST_BAND = 512  # Contexts are grouped below this many tokens, and then by powers of two.
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Trial:
         bands: dict[int, tuple[int, int]] = {}
         generated = 0
         for accepted in self.attempts[index].chain:
-            band = max(_SHORTEST_BAND, 1 << (self.prompt_tokens + generated).bit_length())
+            band = context_band(self.prompt_tokens + generated)
             tokens, rounds = bands.get(band, (0, 0))
             bands[band] = (tokens + min(accepted + 1, self.tokens - generated), rounds + 1)
             generated += accepted + 1
@@ -146,7 +144,7 @@ def _by_context(trials: Sequence[Trial], index: int) -> tuple[dict[str, Estimate
     first, own = ([trial.by_context(i) for trial in trials] for i in (0, index))
     lengths, ratios = {}, {}
     for band in sorted({band for bands in own for band in bands}):
-        label = f"under {band:,}" if band == _SHORTEST_BAND else f"{band // 2:,} to {band:,}"
+        label = band_label(band)
         lengths[label] = Estimate.ratio(*zip(*(bands[band] for bands in own if band in bands), strict=True))
         # In one response both drafters make the same tokens within a band, up to a round at either end.
         rounds = [(a[band][1], b[band][1]) for a, b in zip(first, own, strict=True) if band in a and band in b]

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from draftline.drafter.estimate import FEWEST_CONVERSATIONS, Estimate
+from draftline.drafter.estimate import FEWEST_CONVERSATIONS, Estimate, band_label, context_band
 from draftline.errors import BadInput
 from draftline.system.storage import write_atomically
 
@@ -58,6 +58,7 @@ class Verdict(BaseModel, frozen=True):
     held_out: SetComparison
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
     speculative_tokens: int | None = None  # with which both drafters are scored. None is the whole block.
+    by_context: dict[int, SetComparison] = {}  # `held_out` again, for each `context_band` that it reaches
     is_own_text: bool | None = None  # If the target did not write the held-out text, serving may score otherwise.
 
     @classmethod
@@ -86,10 +87,26 @@ class Verdict(BaseModel, frozen=True):
         text = " ".join([str(self), *(f"On {name}: {outcome}." for name, outcome in others.items())])
         return {
             "verdict": self.outcome,
-            "verdict_text": text,
+            "verdict_text": " ".join([text, *self.context_notes()[-1:]]),
             "other_verdicts": others,
             "is_own_text": self.is_own_text,
         }
+
+    def context_notes(self) -> list[str]:
+        """Gives the scores at each length of context, and says for which lengths there is no evidence."""
+        if not self.by_context:  # An earlier release has scored this run.
+            return []
+        notes, missing, longest = [], [], max(self.by_context)
+        for band in sorted({context_band(longest >> halvings) for halvings in range(1, longest.bit_length())}):
+            if (scores := self.by_context.get(band)) and len(self.by_context) > 1:
+                notes.append(
+                    f"With a context of {band_label(band)} tokens: {scores.outcome}. It has {scores.best.value:.2f} "
+                    f"against {scores.start.value:.2f}, on {scores.conversations:,} of the conversations."
+                )
+            if not scores or scores.is_too_small:
+                missing.append(band_label(band))
+        few = f", and too little for {' or '.join(missing)}" if missing else ""
+        return [*notes, f"There is no evidence for contexts of {longest:,} tokens or more{few}."]
 
     @property
     def title(self) -> str:

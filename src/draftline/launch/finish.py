@@ -13,7 +13,7 @@ from draftline.launch.context import StageContext
 from draftline.runs.checkpoints import best_of
 from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
-from draftline.runs.metrics import by_length, estimate_in
+from draftline.runs.metrics import by_context, by_length, estimate_in
 from draftline.runs.status import Stage, State
 from draftline.serving.adviser import deployment_on, modelled_choice
 from draftline.serving.deployment import Deployment
@@ -82,18 +82,25 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...], step:
         command = arguments.command("draftline.train.comparison", folder.path / ".comparison-args.json")
         context.run_child("compare", command, gpus)
     lines = _compared(folder, step)
-    sets = {}
-    for name, indices in documents.items():
-        columns = ([lines[index][key] for index in indices] for key in _COUNTS)
-        tokens, start, trained = sum_by_conversation(plan.corpus.groups[indices].tolist(), *columns)
-        sets[name] = SetComparison(
-            conversations=len(tokens),
-            start=Estimate.ratio(tokens, start),
-            best=Estimate.ratio(tokens, trained),
-            ratio=Estimate.ratio(start, trained),
-        )
-    held_out = sets.pop(MAIN)
-    return Verdict.of(step, is_paired=True, held_out=held_out, others=sets)
+    sets = {name: _paired(plan, {index: lines[index] for index in indices}) for name, indices in documents.items()}
+    bands: dict[int, dict[int, dict[str, Any]]] = {}
+    for index in documents[MAIN]:
+        for band, counts in by_context(lines[index]).items():
+            bands.setdefault(band, {})[index] = counts
+    verdict = Verdict.of(step, is_paired=True, held_out=sets.pop(MAIN), others=sets)
+    return verdict.model_copy(update={"by_context": {band: _paired(plan, bands[band]) for band in sorted(bands)}})
+
+
+def _paired(plan: DataPlan, lines: dict[int, dict[str, Any]]) -> SetComparison:
+    """Takes the counts of each document."""
+    columns = ([line[key] for line in lines.values()] for key in _COUNTS)
+    tokens, start, trained = sum_by_conversation(plan.corpus.groups[list(lines)].tolist(), *columns)
+    return SetComparison(
+        conversations=len(tokens),
+        start=Estimate.ratio(tokens, start),
+        best=Estimate.ratio(tokens, trained),
+        ratio=Estimate.ratio(start, trained),
+    )
 
 
 def _compared(folder: RunFolder, step: int) -> dict[int, dict[str, Any]]:
@@ -118,6 +125,12 @@ def _from_validations(context: StageContext, step: int, served: int) -> Verdict 
             f"WARNING: There is no verdict, because {context.job.folder.metrics.path} has lost its scores."
         )
         return None
+    before, after = by_context(first), by_context(line)
+    bands = {band: _unpaired(before[band], after[band], served) for band in sorted(after.keys() & before.keys())}
+    verdict = Verdict.of(step, is_paired=False, held_out=_unpaired(first, line, served), others={})
+    return verdict.model_copy(update={"by_context": bands})
+
+
+def _unpaired(first: dict[str, Any], line: dict[str, Any], served: int) -> SetComparison:
     start, best = estimate_in(first, served), estimate_in(line, served)
-    held_out = SetComparison.unpaired(start, best, line.get("validated_conversations", 0))
-    return Verdict.of(step, is_paired=False, held_out=held_out, others={})
+    return SetComparison.unpaired(start, best, line.get("validated_conversations", 0))

@@ -30,6 +30,7 @@ def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     lengths = f"{scores.best.value:.2f} ({start}: {scores.start.value:.2f})"
     yield f"Acceptance length on held-out documents: {lengths}{served}."
     yield f"{verdict.title}: {verdict}"
+    yield from verdict.context_notes()
     for name, other in verdict.others.items():
         too_few = f" An outcome needs {FEWEST_CONVERSATIONS}." if other.is_too_small else ""
         yield (

@@ -106,9 +106,9 @@ def _sample(job: Job, batch_tokens: int, snapshot: Snapshot | None = None) -> _D
 def _assume(job: Job, row_tokens: int | None) -> _Documents:
     data = job.data
     response = _THINKING_RESPONSE_TOKENS if data.thinking else _RESPONSE_TOKENS
-    response = min(response, data.max_new_tokens) if data.regenerate else response
-    length = min(row_tokens or _PROMPT_TOKENS + response, data.max_tokens)
-    share = response / (_PROMPT_TOKENS + response)
+    limit = data.max_new_tokens if data.regenerate else data.max_tokens
+    length = min(row_tokens or _PROMPT_TOKENS + min(response, limit), data.max_tokens)
+    share = min(response / (_PROMPT_TOKENS + response), limit / length)
     return _Documents(length, length, share, share, tokens_per_step=max(length, job.train.batch_tokens - length / 2))
 
 

@@ -1,6 +1,7 @@
 """Reads and writes metrics.jsonl, which has one line for each optimizer step and one for each validation."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -23,6 +24,20 @@ def position_keys(shares: Sequence[float]) -> dict[str, float]:
 
 def length_keys(lengths: Sequence[float]) -> dict[str, float]:
     return {f"acceptance_with_{tokens}": length for tokens, length in enumerate(lengths, 1)}
+
+
+def context_keys(bands: Mapping[int, Mapping[str, float | None]]) -> dict[str, float | None]:
+    """Returns the values of each band of context lengths under keys of their own, such as `context/512/tokens`."""
+    return {f"context/{band}/{key}": value for band in sorted(bands) for key, value in bands[band].items()}
+
+
+def by_context(line: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """Reverses `context_keys`."""
+    bands: dict[int, dict[str, Any]] = {}
+    for key, value in line.items():
+        if named := re.fullmatch(r"context/(\d+)/(.+)", key):
+            bands.setdefault(int(named[1]), {})[named[2]] = value
+    return bands
 
 
 def estimate_in(line: Mapping[str, Any], speculative_tokens: int | None = None) -> Estimate:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from draftline.data.corpus import Corpus, choose_probe
-from draftline.drafter.acceptance import measure
+from draftline.drafter.acceptance import AcceptanceStats, measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
@@ -20,6 +20,7 @@ from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import choose_source
 from draftline.runs.drafters import read_spec
+from draftline.runs.metrics import context_keys
 from draftline.runs.status import Phase, ProgressMeter
 from draftline.system.command import run_command
 from draftline.target.shared import load_shared
@@ -50,15 +51,15 @@ def compare(args: ComparisonArgs) -> None:
             states = fetch(pool, ids.tolist(), take_states).to(device)
             example = Example(ids, mask, states, all_anchors(mask))
             start, best = (measure(*pair, [example], job.serving) for pair in zip(steps, packers, strict=True))
-            job.folder.comparison.append(
-                step=args.step,
-                document=index,
-                tokens=start.tokens,
-                start_rounds=start.rounds_with(args.speculative_tokens),
-                best_rounds=best.rounds_with(args.speculative_tokens),
-            )
+            counts = _counts(start, best, served := args.speculative_tokens)
+            bands = {band: _counts(start.by_context[band], part, served) for band, part in best.by_context.items()}
+            job.folder.comparison.append(step=args.step, document=index, **counts, **context_keys(bands))
             meter.done += 1
             job.folder.status.update(phase=Phase.VALIDATING, stage_progress=meter.read())
+
+
+def _counts(start: AcceptanceStats, best: AcceptanceStats, served: int) -> dict[str, int]:
+    return {"tokens": start.tokens, "start_rounds": start.rounds_with(served), "best_rounds": best.rounds_with(served)}
 
 
 if __name__ == "__main__":

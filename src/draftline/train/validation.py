@@ -9,7 +9,7 @@ from draftline.data.corpus import MAIN
 from draftline.drafter.acceptance import AcceptanceStats, agreement, measure
 from draftline.drafter.pack import Example
 from draftline.errors import Diverged
-from draftline.runs.metrics import OTHER_SET_PREFIX, length_keys, position_keys
+from draftline.runs.metrics import OTHER_SET_PREFIX, context_keys, length_keys, position_keys
 from draftline.runs.status import Phase
 from draftline.train.distributed import RankZeroLogger
 from draftline.train.loader import BatchLoader
@@ -38,16 +38,12 @@ class Validation:
         others = {name: self._measure(name) for name in self.loader.plan.split.other_validation}
         lengths = {name: other.acceptance_length for name, other in others.items() if other.rounds}
         if record:
-            low, high = estimate.interval or (None, None)
             self.logger.metrics(
                 step=step,
-                acceptance_length=estimate.value,
-                acceptance_low=low,
-                acceptance_high=high,
-                validated_conversations=len({group for group, _, _ in stats.documents}),
+                **_acceptance_keys(stats),
                 validation_loss=loss,
                 **position_keys(stats.by_position),
-                **length_keys(stats.by_length),
+                **context_keys({band: _acceptance_keys(part) for band, part in stats.by_context.items()}),
                 **{OTHER_SET_PREFIX + name: length for name, length in lengths.items()},
             )
         self.logger.status(
@@ -69,3 +65,14 @@ class Validation:
         for count, example in enumerate(self.loader.validation(name), 1):
             self.logger.advance(Phase.VALIDATING, f"validating: document {count}")
             yield example
+
+
+def _acceptance_keys(stats: AcceptanceStats) -> dict[str, float | None]:
+    low, high = stats.estimate.interval or (None, None)
+    return {
+        "acceptance_length": stats.acceptance_length,
+        "acceptance_low": low,
+        "acceptance_high": high,
+        "validated_conversations": stats.conversations,
+        **length_keys(stats.by_length),
+    }
