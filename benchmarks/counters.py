@@ -2,7 +2,7 @@
 
     python benchmarks/counters.py runs/tuned/config.yaml --held-out --repeats 8
     python benchmarks/counters.py job.yaml 'bench.drafters=[runs/base,runs/tuned]' 'bench.prompts=[a.jsonl,b.jsonl]'
-    python benchmarks/counters.py job.yaml --temperatures 0 0.7 --drafts greedy --evaluate
+    python benchmarks/counters.py job.yaml 'bench.prompts=[a.jsonl]' --temperatures 0 0.7 --drafts greedy --evaluate
 
 The requests state no sampling, unless `--temperatures` is given. `--held-out` sends the prompts of the run's own
 validation, with its serve line's length, and compares with the run's score. With `--evaluate`, `draftline evaluate`
@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
+
+import numpy as np
 
 from draftline import api
 from draftline.config import Config, load_config
@@ -31,6 +33,7 @@ from draftline.runs.metrics import estimate_in
 from draftline.serving.arms import Setup
 from draftline.serving.bench import serving
 from draftline.serving.line import as_scored, serve_line
+from draftline.serving.trace import Request, Trace
 from draftline.train.plan import DataPlan
 
 STREAMS = 40  # Each stream sends the same number of prompts, so a file's last few may be left out.
@@ -59,19 +62,21 @@ def scored_tokens(drafter: str) -> int | None:
 def counted(setup: Setup, files: dict[str, list[list[int]]], given: argparse.Namespace) -> dict[Case, float]:
     """Starts a vLLM for each drafter side by side, and returns the acceptance lengths."""
     job, lengths, servers = setup.job, {}, {}
+    limit = job.bench.max_new_tokens
+    sessions = {file: [[Request(np.array(prompt), limit)] for prompt in prompts] for file, prompts in files.items()}
     with ExitStack() as stack:
-        logs, prompts = Path(stack.enter_context(tempfile.TemporaryDirectory())), [*chain(*files.values())]
+        logs, trace = Path(stack.enter_context(tempfile.TemporaryDirectory())), Trace([*chain(*sessions.values())])
         for number, (name, spec) in enumerate(setup.drafters.items()):
             arm = as_scored(job, name, (given.held_out and scored_tokens(name)) or spec.speculative_tokens)
             arm = replace(arm, sample_method=given.drafts or arm.sample_method)
             print(serve_line(job, arm, spec, setup.deployment), flush=True)
-            servers[name] = stack.enter_context(serving(setup, arm, prompts, logs / str(number)))
+            servers[name] = stack.enter_context(serving(setup, arm, trace, logs / str(number)))
         for case in product(servers, files, given.temperatures):
             name, file, temperature = case
             streams = min(STREAMS, count := given.repeats * len(files[file]))
-            bench = job.bench.model_copy(update={"requests_per_stream": count // streams})
             sampling = None if temperature is None else job.serving.sampling_at(temperature)
-            lengths[case] = servers[name](streams, files[file], bench, sampling).acceptance_length
+            exactly = {"sessions": sessions[file], "requests_per_stream": count // streams, "holds_load": False}
+            lengths[case] = servers[name](streams, sampling=sampling, **exactly).acceptance_length
             print(f"{label(*case)}: {lengths[case]:.3f}", flush=True)
     return lengths
 
@@ -94,6 +99,8 @@ def main() -> None:
         room = min(job.data.max_new_tokens, job.data.max_tokens - max(map(len, prompts)))
         print(f"{len(prompts):,} prompts are held out, and each gets up to {room:,} new tokens.")
         setup, files = replace(setup, job=job.with_values({"bench.max_new_tokens": room})), {HELD_OUT: prompts}
+    elif not job.bench.prompts:
+        parser.error("give --held-out, or bench.prompts")
     else:
         renderer, room = Renderer.of(job.target, job.serving), job.target.max_positions - job.bench.max_new_tokens
         files = {name: [prompt for _, prompt in read_prompts([name], renderer, room)] for name in job.bench.prompts}

@@ -38,7 +38,7 @@ from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import read_spec
 from draftline.serving.arms import Setup
-from draftline.serving.bench import choose_prompts, serving
+from draftline.serving.bench import choose_trace, serving
 from draftline.serving.options import Arm
 from draftline.target.shared import load_shared
 from draftline.target.taps import to_state_ids
@@ -118,9 +118,9 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
     """Starts a vLLM for each arm side by side, and prints each one's speed in every round."""
     arms = {"no speculation": Arm("none")}
     arms |= {name: Arm("dflash", setup.drafters[path].speculative_tokens, path) for name, path in drafters.items()}
-    prompts = choose_prompts(setup)
+    trace = choose_trace(setup.job)
     with ExitStack() as stack:
-        servers = {n: stack.enter_context(serving(setup, arm, prompts, folder / f"{n}.log")) for n, arm in arms.items()}
+        servers = {n: stack.enter_context(serving(setup, arm, trace, folder / f"{n}.log")) for n, arm in arms.items()}
         for measure_at in servers.values():  # No server may still be compiling while another is timed.
             measure_at(1)
         for concurrency in setup.job.bench.concurrency * SERVED_ROUNDS:

@@ -54,4 +54,4 @@ train:
   validate_every: 250
   checkpoint_every: 250
 bench:
-  max_new_tokens: 1024  # This reaches beyond the start of the reasoning.
+  max_new_tokens: 1024  # Whole responses would make the benchmark take hours.

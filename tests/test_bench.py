@@ -1,25 +1,31 @@
 """`bench` and `serve-drafter`, on real vLLM."""
 
 import json
+import os
 import shutil
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
 import targets
-from commands import draftline, small_config, started, wait_until, write_config
+from commands import draftline, small_config, small_job, started, wait_until, write_config
 from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_trained_drafter
 from draftline.config import parse_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
+from draftline.data.snapshot import take
+from draftline.data.sources import source_at
 from draftline.errors import BadInput, RunFailed
 from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Options
+from draftline.extraction import vllm_engine
 from draftline.hidden_states.client import Client
 from draftline.serving.arms import Setup
-from draftline.serving.bench import bench
+from draftline.serving.bench import bench, bench_server
 from draftline.serving.options import Arm
+from draftline.system import node
 from draftline.system.machine import free_port
 from draftline.system.processes import Child
 from draftline.target.config import read_target
@@ -28,6 +34,14 @@ from preloaded import SMALL_VLLM
 pytestmark = pytest.mark.vllm
 
 LOAD = {"prompts": ["sample:code"], "concurrency": [1, 4], "requests_per_stream": 3, "max_new_tokens": 96}
+
+
+def prompts_alone(folder):
+    """Writes some prompts that `train` uses, with no responses, so that each gets all of bench.max_new_tokens."""
+    snapshot = take([source_at(node.data_path("sample:code"))], 12, 0)
+    rows = [{"messages": record.parse().messages[:-1]} for record in snapshot.records()][:6]
+    (file := folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(file)
 
 
 def train(folder, model, layers):
@@ -90,15 +104,47 @@ def test_while_vllm_compiles_bench_shows_the_end_of_its_log(tmp_path, dense, mon
 )
 def test_under_a_narrow_window_vllm_accepts_what_evaluate_says(tmp_path, dense, layer):
     drafter = train(tmp_path, dense, (layer, layer))
-    said = draftline("bench", write_config(tmp_path, dense, server={"env": SMALL_VLLM}, bench=LOAD)).stdout
-    *alone, _, served = rows = [row for row in rows_of(tmp_path) if row["arm"] != "the serve line"]
-    (evaluated,) = evaluate([drafter], str(dense), ["sample:code"], Options(96, 12))
+    prompts = prompts_alone(tmp_path)
+    load = LOAD | {"prompts": [prompts], "concurrency": [1], "requests_per_stream": 6}
+    config = write_config(tmp_path, dense, data={"files": [prompts]}, server={"env": SMALL_VLLM}, bench=load)
+    said = draftline("bench", config).stdout
+    alone, served = rows = [row for row in rows_of(tmp_path) if row["arm"] != "the serve line"]
+    (evaluated,) = evaluate([drafter], str(dense), [prompts], Options(96))
     print(said, evaluated)
-    assert [(row["speed_up"], row["acceptance_length"]) for row in alone] == [(1, None)] * 2
-    assert [row["same_text"] for row in rows] == [1] * 4
-    assert served["speed_up"] == pytest.approx(served["tokens_per_second"] / alone[1]["tokens_per_second"])
+    assert (alone["speed_up"], alone["acceptance_length"]) == (1, None)
+    assert [(row["same_text"], row["failed_requests"]) for row in rows] == [(1, 0)] * 2
+    assert all(0 < row["ttft_ms"] <= row["ttft_p99_ms"] and 0 < row["tpot_ms"] <= row["tpot_p99_ms"] for row in rows)
+    assert served["speed_up"] == pytest.approx(served["tokens_per_second"] / alone["tokens_per_second"])
     assert 1.2 < served["acceptance_length"] == pytest.approx(evaluated.acceptance_length, rel=0.03)
     assert all(words in said for words in ("Fastest: ", "was trained on these prompts"))
+
+
+@pytest.mark.slow
+def test_a_running_server_is_timed_with_its_key_and_only_fair_hits_in_its_cache(tmp_path, dense, monkeypatch):
+    """Each turn adds 256 tokens to its conversation, and all conversations open with the same 256."""
+    rng, port, log = np.random.default_rng(0), free_port(), tmp_path / "log"
+    system, mask = rng.integers(10, 200, 256).tolist(), [0] * 256 + ([0] * 252 + [1] * 4) * 2
+    rows = [{"input_ids": system + rng.integers(10, 200, 512).tolist(), "loss_mask": mask} for _ in range(2)]
+    (run := tmp_path / "run").mkdir()
+    (run / "held_out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = parse_config(small_config(tmp_path, dense, bench={"concurrency": [1, 3], "requests_per_stream": 4}))
+    monkeypatch.setenv("VLLM_API_KEY", "a-secret-key")
+    job, url = small_job(tmp_path, dense, server={"port": port}), f"http://127.0.0.1:{port}/v1"
+    flags = [*vllm_engine.machine_flags(job), *vllm_engine.device_flags(job), "--dtype=float32"]
+    flags += ["--max-model-len=1024", "--block-size=128", "--served-model-name=alias"]
+    server = vllm_engine.start_vllm([str(dense), *flags], vllm_engine.environment(job, os.environ | SMALL_VLLM), log)
+    try:
+        wait_until(Client(url.removesuffix("/v1"), 5).is_ready, server.process, log)
+        (first, loaded), (again, _) = (bench_server(config, url).rows for _ in range(2))
+        monkeypatch.setenv("VLLM_API_KEY", "another-key")
+        with pytest.raises(BadInput, match="Export its key as VLLM_API_KEY"):
+            bench_server(config, url)
+    finally:
+        server.stop(grace_seconds=20)
+    # The first turn finds the system prompt, and the second finds the whole blocks of the first turn's prompt.
+    assert first.cached_share == again.cached_share == pytest.approx((256 + 384) / (508 + 764))
+    assert (first.arm, first.speed_up, loaded.failed_requests) == ("the running server", None, 0)
+    assert not [path for path in (log, *run.rglob("*.*")) if "a-secret-key" in path.read_text()]
 
 
 @pytest.mark.long

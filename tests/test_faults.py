@@ -20,6 +20,7 @@ from commands import (
     wait_until,
     write_config,
 )
+from draftline.data.corpus import MAIN
 from draftline.data.prepare import prepare_corpus
 from draftline.runs.checkpoints import Manifest, damage
 from draftline.runs.folder import RunFolder
@@ -257,13 +258,21 @@ def test_an_aborted_response_is_asked_for_again_and_is_never_stored(tmp_path, ri
     assert (tmp_path / ".out.rejects").read_text().count("did not finish its response") == 1
 
 
-def test_the_comparison_sits_out_a_bad_file(tmp_path, rig, undisturbed):
-    due = [saboteur.nan]
+def test_the_comparison_sits_out_a_bad_file_and_counts_a_bad_document(tmp_path, rig, undisturbed):
+    asked = []
 
-    def choose(*_):
-        return due.pop() if due and read_status(tmp_path)["stage"] == "compare" else None
+    def choose(_, prompt):
+        """The first document fails in every try, and the second only in its first."""
+        if prompt == rig.plan.probe or read_status(tmp_path)["stage"] != "compare":
+            return None
+        is_new = prompt not in asked
+        asked.extend([prompt] * is_new)
+        return saboteur.nan if prompt == asked[0] or (is_new and len(asked) == 2) else None
 
     overrides = (f"drafter.init={undisturbed}", "data.replay_share=0", "train.max_steps=2", "train.workers=1")
-    said = rig.train(tmp_path, choose, *overrides).stdout
-    assert all(words in said for words in ("NaN or infinite", "has passed the probe", "Score: "))
-    assert RunFolder(tmp_path).comparison.read()
+    said, run = rig.train(tmp_path, choose, *overrides).stdout, RunFolder(tmp_path)
+    assert all(words in said for words in ("NaN or infinite", "has passed the probe", "Score: ", "were skipped: 1."))
+    assert json.loads(run.verdict.read_text())["skipped"] == 1
+    held_out = [json.loads(line)["input_ids"] for line in run.held_out.open()]
+    assert held_out == [rig.plan.corpus[index].input_ids.tolist() for index in rig.plan.split.comparison[MAIN]]
+    assert len(run.comparison.read()) == len(held_out) - 1

@@ -115,7 +115,7 @@ def finished(dense, holds_marker):
 def test_a_run_keeps_text_and_tokens_private_and_its_drafter_open(finished, holds_marker):
     modes = modes_with_marker(finished, holds_marker)
     assert {"documents.arrow", "rejects.jsonl"} < modes.keys() and len(modes) >= 4  # with the prompts and the responses
-    private = [finished / "run/trained_prompts.npy", *finished.glob("run/logs/*.log")]
+    private = [finished / "run/trained_prompts.npy", finished / "run/held_out.jsonl", *finished.glob("run/logs/*.log")]
     assert {*modes.values(), *(path.stat().st_mode & 0o777 for path in private)} == {0o600}
     api.export(finished / "run", finished / "exports/out")
     drafters = {*finished.glob("run/drafter/*"), *finished.glob("exports/out/*")}

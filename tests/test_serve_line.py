@@ -41,7 +41,8 @@ NONE = option(Arm("none"), 1, 1, 1)
 
 
 def row(**changes):
-    return Row(**dict.fromkeys(Row.model_fields, 1) | {"arm": "d", "queued_share": 0, "preemptions": 0} | changes)
+    healthy = {"queued_share": 0, "preemptions": 0, "failed_requests": 0}
+    return Row(**dict.fromkeys(Row.model_fields, 1) | {"arm": "d"} | healthy | changes)
 
 
 @pytest.mark.vllm
@@ -231,5 +232,5 @@ def test_a_parser_is_chosen_only_if_vllm_can_build_it_for_the_vocabulary(tmp_pat
 def test_the_report_s_table_is_markdown_in_which_a_name_stays_one_cell():
     text = Report(target="t", setting="", rows=[row(arm="a|<b>\n[c]" + "d" * 300)]).table()
     parser = MarkdownIt().enable("table")
-    assert parser.render(text).count("</td>") == 9
+    assert parser.render(text).count("</td>") == 11
     assert f"<td>a|&lt;b&gt; [c]{'d' * 300}</td>" in parser.render(text)

@@ -113,6 +113,6 @@ def test_evaluate_gives_each_band_of_context_lengths_its_own_score_and_ratio():
     trial = Trial(
         "file", 24, (Attempt([0] * 12 + [3] * 3, None, None), Attempt([1] * 12, None, None)), prompt_tokens=500
     )
-    first, second = (Evaluation.of([trial], index, "", 3, Options(), ServingSettings(), 0) for index in (0, 1))
+    first, second = (Evaluation.of([trial], index, "", 3, Options(), ServingSettings(), 0, 0) for index in (0, 1))
     assert {band: score.value for band, score in first.by_context.items()} == {"under 512": 1, "512 to 1,024": 4}
     assert [ratio.value for ratio in second.over_first_by_context.values()] == [2, 0.5]

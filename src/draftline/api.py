@@ -131,10 +131,12 @@ def regenerate(
     return node.place(out or RunFolder(config.run_dir).regenerated)
 
 
-def bench(config: AnyConfig, overrides: Overrides = (), *, prompts: Prompts | None = None) -> BenchReport:
+def bench(
+    config: AnyConfig, overrides: Overrides = (), *, prompts: Prompts | None = None, url: str | None = None
+) -> BenchReport:
     """Does what `draftline bench` does. `prompts` take the place of bench.prompts."""
     config = _configured(config, overrides, prompts, key="bench.prompts")
-    _command("bench", config)
+    _command("bench", config, *_options(url=url))
     newest = max(RunFolder(config.run_dir).bench.glob("*/bench.json"), key=lambda path: path.stat().st_mtime_ns)
     return BenchReport.model_validate_json(newest.read_bytes())
 

@@ -373,12 +373,19 @@ def compare(
 
 
 @app.command()
-def bench(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Time real vLLM with no speculation, with the target's MTP head, and with each drafter."""
-    from draftline.serving.bench import bench
+def bench(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    url: Annotated[str | None, typer.Option(help="Time this running server instead, such as http://host:8000.")] = None,
+) -> None:
+    """Replay conversations to vLLM, and time it with no speculation, the target's MTP head, and each drafter."""
+    from draftline.serving.bench import bench, bench_server
 
     with _stoppable("The finished measurements are in the run's bench/."):
-        bench(_load(config, overrides))
+        if url is None:
+            bench(_load(config, overrides))
+        else:
+            bench_server(_load(config, overrides), url)
 
 
 @app.command()

@@ -78,6 +78,8 @@ _FIXED_DEFAULTS: Values = {
     "train.dpace_alpha": 0.5,
     "train.warmup_share": 0.04,
     "train.clip_norm": 1.0,
+    "bench.prompts": ["sample:instructions", "sample:code"],
+    "bench.max_new_tokens": 256,
 }
 # Those releases chose these values for the machine, unless the user gave them.
 _FOR_THE_MACHINE = (

@@ -296,10 +296,10 @@ class TrainConfig(Section):
 
 class BenchConfig(Section):
     drafters: Names = ()
-    prompts: Annotated[Names, Field(min_length=1)] = ("sample:instructions", "sample:code")
+    prompts: Names = ()
     concurrency: Annotated[Counts, Field(min_length=1)] = (1, 8, 32, 64)
     requests_per_stream: PositiveInt = 8
-    max_new_tokens: Annotated[int, Field(ge=2)] = 256
+    max_new_tokens: Annotated[int, Field(ge=2)] | None = None
     temperature: NonNegativeFloat | None = None
     speculative_tokens: Counts = ()
     prefix_caching: bool = True

@@ -41,4 +41,5 @@ def _has_rows(located: Located) -> bool:
 
 
 def check_files(paths: Sequence[Path]) -> None:
-    check_sources(list(map(source_at, paths)))
+    for path in paths:
+        check_sources([source_at(path)])

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from hashlib import sha256
 
+import numpy as np
+
 from draftline.data.conversation import BadRow, Conversation, Document, Message, Row
 from draftline.data.generated import recorded_documents
 from draftline.data.render import Answer, Renderer, Turn, is_supervised, join_turns
@@ -84,6 +86,11 @@ def tokenise(row: Row, settings: Settings) -> Tokens | BadRow:
         return refusal.with_traceback(None)
 
 
+def check_vocabulary(ids: np.ndarray, vocab_size: int, origin: str) -> None:
+    if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise BadRow("a token id is outside the target's vocabulary", f": {outside[0]}, of {vocab_size:,}.", origin)
+
+
 @cache
 def renderer_for(settings: Settings) -> Renderer:
     return Renderer(settings.model, settings.thinking, settings.trust_remote_code, settings.serving)
@@ -117,9 +124,7 @@ def _tokens(row: Conversation, settings: Settings) -> Tokens:
         tokens.notes.update(rendered.notes, (_CONTEXT_ONLY for m in rendered.messages if m.get("weight") == 0))
     arrays = [document.input_ids for document in tokens.documents]
     for ids in arrays:
-        if len(outside := ids[(ids < 0) | (ids >= settings.vocab_size)]):
-            detail = f": {outside[0]}, of {settings.vocab_size:,}."
-            raise BadRow("a token id is outside the target's vocabulary", detail, row.origin)
+        check_vocabulary(ids, settings.vocab_size, row.origin)
     content = b"".join(a.tobytes() for a in (*arrays, *(d.loss_mask for d in tokens.documents)))
     tokens.identity = hash_of(content or row.origin.encode())  # A row with no tokens is no duplicate of another one.
     return tokens

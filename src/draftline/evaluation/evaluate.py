@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from draftline.data.grouping import is_known
-from draftline.data.prompts import read_grouped_prompts
+from draftline.data.prompts import read_signed_prompts
 from draftline.data.render import Renderer
 from draftline.data.rows import check_files
 from draftline.data.trained_prompts import trained_prompts
@@ -34,8 +34,8 @@ def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: O
     _check(options, serving, target)
     specs = {name: read_spec(name, target) for name in names}
     max_length = target.max_positions - options.max_new_tokens
-    chosen = read_grouped_prompts(
-        prompt_files, Renderer.of(target, serving), max_length, options.max_samples, options.seed
+    chosen, bad_rows = read_signed_prompts(
+        prompt_files, Renderer.of(target, serving), max_length, options.max_samples, options.seed, target.vocab_size
     )
     prompts, signatures = [(source, ids) for source, ids, _ in chosen], [signature for *_, signature in chosen]
     seen = {name: int(is_known(signatures, trained_prompts(name)).sum()) for name in specs}
@@ -54,7 +54,7 @@ def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: O
     if not any(trial.tokens for trial in trials):
         raise BadInput("The target ended every response at its first token, so nothing was drafted. Use other prompts.")
     return [
-        Evaluation.of(trials, i, name, spec.speculative_tokens, options, serving, seen[name])
+        Evaluation.of(trials, i, name, spec.speculative_tokens, options, serving, seen[name], bad_rows)
         for i, (name, spec) in enumerate(specs.items())
     ]
 

@@ -78,6 +78,7 @@ class Evaluation:
     by_context: dict[str, Estimate]  # by the length of the context, in tokens
     over_first_by_context: dict[str, Estimate]
     trained_prompts: int  # how many of the prompts the drafter's run is known to have trained on
+    bad_rows: int  # how many rows were left out
     top_p: float
     top_k: int
     extra_sampling: dict[str, float]  # min_p and the penalties
@@ -93,6 +94,7 @@ class Evaluation:
         options: Options,
         serving: ServingSettings,
         trained_prompts: int,
+        bad_rows: int,
     ) -> Self:
         def chain_rounds(trials: Sequence[Trial], drafter_index: int) -> list[int]:
             return [len(trial.attempts[drafter_index].chain) for trial in trials]
@@ -136,6 +138,7 @@ class Evaluation:
             over_first=over_first(trials) if index else None,
             tree=tree,
             trained_prompts=trained_prompts,
+            bad_rows=bad_rows,
         )
 
 

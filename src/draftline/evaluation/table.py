@@ -29,6 +29,7 @@ def as_text(evaluations: Sequence[Evaluation]) -> str:
     rows = [["", *map(str, range(1, len(names) + 1))]] if names else []
     rows += [[label, *(column.get(label, "") for column in columns)] for label in labels]
     heading = f"{first.tokens:,} tokens over {first.prompts:,} prompts, {sampling}. The intervals are of 95%."
+    heading += f" Bad rows that were left out: {first.bad_rows:,}." * bool(first.bad_rows)
     return "\n".join([heading, *names, "", table(rows)])
 
 

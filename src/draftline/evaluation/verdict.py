@@ -59,6 +59,7 @@ class Verdict(BaseModel, frozen=True):
     others: dict[str, SetComparison] = {}  # each of data.validation_files, and the replayed data
     speculative_tokens: int | None = None  # with which both drafters are scored. None is the whole block.
     by_context: dict[int, SetComparison] = {}  # `held_out` again, for each `context_band` that it reaches
+    skipped: int = 0  # the documents that are not scored, because the server failed them in every try
     is_own_text: bool | None = None  # If the target did not write the held-out text, serving may score otherwise.
 
     @classmethod
@@ -118,5 +119,6 @@ class Verdict(BaseModel, frozen=True):
             f"{self.outcome}. Step {self.step:,} has {scores.ratio} times the start's acceptance length, on "
             f"{scores.conversations:,} held-out conversation{'s' * (scores.conversations != 1)}"
             + (f", and a verdict needs {FEWEST_CONVERSATIONS}." if scores.is_too_small else ".")
+            + f" Documents that failed and were skipped: {self.skipped:,}." * bool(self.skipped)
             + " This is a score on another model's text, and not a verdict on serving." * (self.is_own_text is False)
         )

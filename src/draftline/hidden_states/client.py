@@ -69,6 +69,7 @@ class Client:
     def __init__(self, url: str, timeout_seconds: float, on_timeout: Callable[[], None] = lambda: None) -> None:
         self.url, self.timeout_seconds, self._on_timeout = url, timeout_seconds, on_timeout
         self._key = node.api_key()
+        self.headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._thread_local = threading.local()
         self._while_busy = tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda response: response.status_code == 429),
@@ -83,7 +84,7 @@ class Client:
         if not hasattr(self._thread_local, "http"):
             self._thread_local.http = httpx.Client(
                 base_url=self.url,
-                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                headers=self.headers,
                 limits=httpx.Limits(max_keepalive_connections=0),  # A server may close one just as it is reused.
                 verify=_ssl_context(),
                 trust_env=False,  # No proxy is used.
@@ -96,19 +97,23 @@ class Client:
         except httpx.TransportError:
             return False
 
-    def check_model(self, name: str, tokens: int = 0) -> None:
-        """Checks that the server has this model, and takes documents of so many tokens.
+    def check_model(self, name: str, tokens: int = 0) -> int | None:
+        """Checks that the server has this model and takes documents of so many tokens, and returns its context length.
 
         Only the last part of the names is compared, because the server may reach the same folder by another path.
         """
-        served = {model["id"]: model.get("max_model_len") for model in self._call("GET", "/v1/models")["data"]}
+        models = self._call("GET", "/v1/models")["data"]
+        # With --served-model-name, only `root` has the model's own name.
+        served = dict.fromkeys(filter(None, (model.get(key) for model in models for key in ("id", "root"))))
         if PurePath(name).name not in (PurePath(model).name for model in served):
             raise BadInput(f"The server at {self.url} serves {', '.join(served)}, and target.model is {name}.")
-        if (most := min(filter(None, served.values()), default=None)) and most <= tokens:
+        most = min(filter(None, (model.get("max_model_len") for model in models)), default=None)
+        if most and most <= tokens:
             raise BadInput(
                 f"The server at {self.url} takes documents of up to {most - 1:,} tokens, and this job needs "
                 f"{tokens:,}. Start the server again with data.max_tokens={tokens}."
             )
+        return most
 
     def request_states(self, input_ids: Sequence[int]) -> str:
         """Returns the path to which the server is writing this document's hidden states."""
@@ -117,15 +122,9 @@ class Client:
             raise ServerFault(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
         return path
 
-    def generate(
-        self, prompt: Sequence[int], limit: int, sampling: Sampling | None, **more: Any
-    ) -> tuple[list[int], str | None]:
-        """Returns the generated tokens, and the path of the hidden states if the server has written those too.
-
-        With no `sampling`, the server uses its own defaults.
-        """
-        parameters = sampling._asdict() if sampling else {}
-        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | parameters | more
+    def generate(self, prompt: Sequence[int], limit: int, sampling: Sampling) -> tuple[list[int], str | None]:
+        """Returns the generated tokens, and the path of the hidden states if the server has written those too."""
+        body = {"prompt": prompt, "max_tokens": limit, "return_token_ids": True} | sampling._asdict()
         reply = self._call("POST", "/v1/completions", body, timeout_factor=6)
         choice = reply["choices"][0]
         if (reason := choice.get("finish_reason")) not in ("stop", "length") or not choice["token_ids"]:
@@ -135,16 +134,27 @@ class Client:
     def counters(self) -> Counter[str]:
         """Returns vLLM's Prometheus counters by name, each summed over its labels.
 
-        A histogram of seconds gives its sum, in milliseconds, under its own name.
+        A histogram of seconds gives its sum, in milliseconds, under its own name. A gateway may offer no counters.
         """
         totals: Counter[str] = Counter()
-        for family in text_string_to_metric_families(self._send("GET", "/metrics", None, 1).text):
+        response = self._send("GET", "/metrics", None, 1)
+        for family in text_string_to_metric_families(response.text if response.is_success else ""):
             if family.type == "counter":
                 for sample in family.samples:
                     totals[sample.name] += int(sample.value)
             elif family.type == "histogram" and family.name.endswith("_seconds"):
                 totals[family.name] += round(1000 * sum(s.value for s in family.samples if s.name.endswith("_sum")))
         return totals
+
+    def without_key(self, text: str) -> str:
+        """A server's error may quote the request's headers."""
+        return text.replace(self._key, "...") if self._key else text
+
+    def timed_out(self, seconds: float) -> RetryableError:
+        return RetryableError(
+            f"The server at {self.url} gave no answer in {seconds:g} s. "
+            "If it is only slow, raise handoff.timeout_seconds."
+        )
 
     def _call(self, method: str, path: str, body: Any = None, timeout_factor: int = 1) -> Any:
         response = self._while_busy(self._send, method, path, body, timeout_factor)
@@ -153,7 +163,7 @@ class Client:
         try:
             return response.raise_for_status().json()
         except (httpx.HTTPStatusError, ValueError):
-            reply_text = response.text.replace(self._key, "...") if self._key else response.text
+            reply_text = self.without_key(response.text)
             is_refusal = response.is_client_error and response.status_code not in (408, 429)
             error_class = ServerFault if is_refusal else RetryableError
             raise error_class(f"The server at {self.url} answered {response.status_code}: {reply_text[:500]}") from None
@@ -164,10 +174,7 @@ class Client:
             return self._http.request(method, path, json=body, timeout=seconds)
         except httpx.TimeoutException as error:
             self._on_timeout()
-            raise RetryableError(
-                f"The server at {self.url} gave no answer in {seconds:g} s. "
-                "If it is only slow, raise handoff.timeout_seconds."
-            ) from error
+            raise self.timed_out(seconds) from error
         except httpx.TransportError as error:
             raise RetryableError(f"Lost the server at {self.url}: {str(error).rstrip('.')}.") from error
 

@@ -51,6 +51,7 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
     spec = _choose_drafter(values, target)
     _choose_data(values, config.asked(), target)
     _choose_sampling(values, target, cuda)
+    values.choose("bench.max_new_tokens", values.get("data.max_new_tokens", config.data.max_new_tokens))
     _choose_server(values, config, target, cuda)
     _choose_handoff(values, config, target, cuda)
     _choose_step(values, spec, placement, cuda)

@@ -82,13 +82,18 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...], step:
         command = arguments.command("draftline.train.comparison", folder.path / ".comparison-args.json")
         context.run_child("compare", command, gpus)
     lines = _compared(folder, step)
-    sets = {name: _paired(plan, {index: lines[index] for index in indices}) for name, indices in documents.items()}
+    scored = {name: {i: lines[i] for i in indices if i in lines} for name, indices in documents.items()}
+    if failed := [name for name in scored if not scored[name]]:
+        context.display.say(f"WARNING: There is no verdict, because every document of `{failed[0]}` has failed.")
+        return None
+    sets = {name: _paired(plan, of_set) for name, of_set in scored.items()}
     bands: dict[int, dict[int, dict[str, Any]]] = {}
-    for index in documents[MAIN]:
-        for band, counts in by_context(lines[index]).items():
+    for index, line in scored[MAIN].items():
+        for band, counts in by_context(line).items():
             bands.setdefault(band, {})[index] = counts
     verdict = Verdict.of(step, is_paired=True, held_out=sets.pop(MAIN), others=sets)
-    return verdict.model_copy(update={"by_context": {band: _paired(plan, bands[band]) for band in sorted(bands)}})
+    by_band = {band: _paired(plan, bands[band]) for band in sorted(bands)}
+    return verdict.model_copy(update={"by_context": by_band, "skipped": len({*wanted} - lines.keys())})
 
 
 def _paired(plan: DataPlan, lines: dict[int, dict[str, Any]]) -> SetComparison:

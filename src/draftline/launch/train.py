@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from draftline.data.corpus import MAIN, REPLAY, Corpus
+from draftline.data.held_out import write_held_out
 from draftline.data.trained_prompts import record_trained_prompts, trained_prompts
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.errors import RunFailed
@@ -40,6 +41,7 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     _forget_results(folder)
     trained_on = data.corpus.grouping.record(plan.schedule.document[plan.schedule.last_step > 0])
     record_trained_prompts(folder, np.union1d(trained_on, plan.known_to_start))
+    write_held_out(folder.held_out, (plan.corpus[index] for index in plan.split.comparison[MAIN]))
     context.await_server(or_some=True, tokens=int(data.corpus.lengths.max()))
     folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(

@@ -209,6 +209,10 @@ class RunFolder:
         return self.path / "trained_prompts.npy"
 
     @property
+    def held_out(self) -> Path:
+        return self.path / "held_out.jsonl"
+
+    @property
     def comparison(self) -> MetricsFile:
         return MetricsFile(self.path / "comparison.jsonl")
 

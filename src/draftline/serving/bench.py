@@ -1,24 +1,25 @@
-"""Implements `draftline bench`. It starts vLLM for each arm in turn, and gives each the same prompts."""
+"""Implements `draftline bench`. It starts vLLM for each arm in turn, and gives each the same conversations."""
 
 import math
-import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from draftline.config import Config
-from draftline.data.prompts import read_prompts
-from draftline.data.render import Renderer
+from draftline.config.schema import plain_url
 from draftline.data.rows import check_files
-from draftline.errors import BadInput, NotReady, RunFailed
+from draftline.errors import BadInput, NotReady, RunFailed, ServerFault
 from draftline.extraction.vllm_engine import start_vllm
 from draftline.hidden_states.client import Client
 from draftline.jobs import preflight
 from draftline.jobs.job import Job
-from draftline.runs.settings import BenchSettings
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
+from draftline.runs.folder import RunFolder
 from draftline.serving.adviser import advise
 from draftline.serving.arms import Setup
 from draftline.serving.line import GREEDY_ONLY
@@ -26,6 +27,7 @@ from draftline.serving.load import Measurement, measure
 from draftline.serving.options import Arm, Option, follow_the_load
 from draftline.serving.report import BestLine, Report, Row
 from draftline.serving.speed import replays
+from draftline.serving.trace import Trace, read_trace
 from draftline.system import machine, node
 from draftline.system.known_failures import explain
 from draftline.system.locks import locked_folder
@@ -33,6 +35,7 @@ from draftline.system.logs import error_excerpt, tail
 from draftline.system.printable import printable
 from draftline.target.serving import Sampling
 
+_SAMPLES = ("sample:instructions", "sample:code")
 _NOTICE_SECONDS = 120  # A first start can compile kernels for much longer than this.
 _SEEN_WARNING = (
     " WARNING: The run's drafter was trained on these prompts, so its results are too good. Set bench.prompts."
@@ -50,9 +53,10 @@ def bench(config: Config) -> Report:
     preflight.require("train", "matplotlib")
     from draftline.serving.plot import plot
 
-    prompts, arms, folder = choose_prompts(setup), setup.arms(), setup.job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
-    files = [Path(name).name for name in job.bench.prompts]
-    report = Report(target=job.target.name, setting=_setting(setup, len(prompts)), prompt_files=files)
+    trace, arms, folder = choose_trace(job, setup.drafters), setup.arms(), _new_folder(job)
+    hardware = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
+    server = f"vLLM {machine.installed('vllm')} on {hardware}, in {job.server.dtype}"
+    report = _new_report(job, server, trace, job.serving.sampling_at(job.bench.temperature))
     baseline: dict[int, Measurement] = {}
     numbers = count(1)
 
@@ -62,7 +66,7 @@ def bench(config: Config) -> Report:
         log = folder / f"vllm-{(number := next(numbers))}.log"
         print(f"{number} of {len(arms) + 1}: {label}", flush=True)
         try:
-            with serving(setup, arm, prompts, log) as measure_at:
+            with serving(setup, arm, trace, log) as measure_at:
                 for concurrency in sorted({*job.bench.concurrency}):
                     alone = baseline.setdefault(concurrency, measured := measure_at(concurrency))
                     report.rows.append(_row(arm, concurrency, measured, alone, job.bench.temperature))
@@ -86,6 +90,29 @@ def bench(config: Config) -> Report:
     print(f"\n{report.table()}\nThis table, its data and a plot are in {folder}")
     if report.failures:
         raise RunFailed(f"{len(report.failures)} of {next(numbers) - 1} arms failed, for the reasons above.")
+    return report
+
+
+def bench_server(config: Config, url: str) -> Report:
+    """Measures a running server as it is. This needs no GPU and no vLLM on this machine, and no drafter."""
+    try:
+        client = Client(plain_url(url), config.handoff.timeout_seconds)
+    except ValueError as error:
+        raise BadInput(f"--url {error}. Put the key in VLLM_API_KEY.") from None
+    check_files(list(map(node.data_path, config.bench.prompts)))
+    job = resolve(config.with_values({"drafter.init": None, "handoff.offline": None}), Placement((), ()))
+    trace = choose_trace(job, config.bench.drafters, client.check_model(job.target.name))
+    sampling = job.serving.sampling_at(job.bench.temperature) if "bench.temperature" in config.asked() else None
+    report, folder = _new_report(job, "The server was already running", trace, sampling), _new_folder(job)
+    with locked_folder(job.folder.bench, "run.dir"):
+        for concurrency in sorted({*job.bench.concurrency}):
+            measured = measure(client, trace.sessions, concurrency, job.bench.requests_per_stream, sampling)
+            unknown: dict[str, Any] = {"speculative_tokens": 0, "speed_up": None, "same_text": None}
+            report.rows.append(Row(arm="the running server", concurrency=concurrency, **unknown, **measured._asdict()))
+            print(f"{concurrency} at a time: {measured.tokens_per_second:,.1f} tokens/s", flush=True)
+            folder.mkdir(exist_ok=True)
+            report.write(folder)
+    print(f"\n{report.table()}\nThis table and its data are in {folder}")
     return report
 
 
@@ -119,24 +146,24 @@ def line_to_try(job: Job, options: list[Option]) -> Arm:
     return follow_the_load(max(groups.values(), key=speed), None if job.target.hybrid else options[0])
 
 
-def choose_prompts(setup: Setup) -> list[list[int]]:
-    job, target, bench = setup.job, setup.job.target, setup.job.bench
-    renderer = Renderer.of(target, setup.job.serving)
-    room, most = target.max_positions - bench.max_new_tokens, max(bench.concurrency) * bench.requests_per_stream
-    prompts = [prompt for _, prompt in read_prompts(bench.prompts, renderer, room, most, job.run.seed)]
-    random.Random(job.run.seed).shuffle(prompts)  # A low concurrency uses only the first few prompts.
-    return prompts
+def choose_trace(job: Job, drafters: Iterable[str] = (), context: int | None = None) -> Trace:
+    """Takes bench.prompts, or else what this run or a drafter's run has held out, or else the shipped samples."""
+    runs = filter(None, [job.folder, *map(RunFolder.containing, drafters)])
+    held_out = [str(run.held_out) for run in runs if run.held_out.is_file()]
+    if not (names := job.bench.prompts or held_out[:1]):
+        print(f"{job.folder.path} has no held-out conversations, so the shipped samples are used. Set bench.prompts.")
+    return read_trace(names or _SAMPLES, job, context or job.target.max_positions)
 
 
 @contextmanager
-def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iterator[Callable[..., Measurement]]:
+def serving(setup: Setup, arm: Arm, trace: Trace, log: Path) -> Iterator[Callable[..., Measurement]]:
     """Starts vLLM, and yields a function that waits until it is ready and then measures it at a concurrency.
 
-    That function can also be given a part of the prompts, other settings, and another sampling or None.
+    That function also takes other values for the arguments of `measure`, by name.
     """
     setup = replace(setup, job=setup.job.with_values({"server.port": machine.free_port()}))
     job, client = setup.job, Client(setup.job.server_urls[0], setup.job.handoff.timeout_seconds)
-    length = min(setup.job.target.max_positions, (max(map(len, prompts)) + job.bench.max_new_tokens) // 256 * 256 + 512)
+    length = min(job.target.max_positions, trace.longest // 256 * 256 + 512)
     flags = (f"--max-model-len={length}", f"--max-num-seqs={max(job.bench.concurrency)}")
     server = start_vllm(setup.arguments(arm, *flags), setup.environment(), log)
     deadline = time.monotonic() + job.server.startup_seconds
@@ -156,19 +183,19 @@ def serving(setup: Setup, arm: Arm, prompts: list[list[int]], log: Path) -> Iter
                 last_notice = now
             time.sleep(0.2)
 
-    own_sampling = job.serving.sampling_at(job.bench.temperature)
-
-    def measure_at(
-        concurrency: int,
-        part: list[list[int]] = prompts,
-        bench: BenchSettings = job.bench,
-        sampling: Sampling | None = own_sampling,
-    ) -> Measurement:
+    def measure_at(concurrency: int, **changes: Any) -> Measurement:
         await_ready()
-        return measure(client, part, concurrency, bench, check_alive, sampling)
+        own: dict[str, Any] = {
+            "sessions": trace.sessions,
+            "requests_per_stream": job.bench.requests_per_stream,
+            "sampling": job.serving.sampling_at(job.bench.temperature),
+        }
+        return measure(client, concurrency=concurrency, tick=check_alive, **own | changes)
 
     try:
         yield measure_at
+    except ServerFault as error:
+        raise error.with_parts(details=error.details or error_excerpt(log)) from None
     finally:
         server.stop(grace_seconds=20)
 
@@ -185,14 +212,16 @@ def _row(arm: Arm, concurrency: int, measured: Measurement, baseline: Measuremen
     )
 
 
-def _setting(setup: Setup, prompts: int) -> str:
-    job, bench = setup.job, setup.job.bench
-    hardware = f"{len(setup.gpus)} GPUs" if setup.gpus else f"{machine.cores()} CPU cores"
-    sampling = job.serving.sampling_at(bench.temperature)
+def _new_folder(job: Job) -> Path:
+    return job.folder.bench / time.strftime("%Y%m%d-%H%M%S")
+
+
+def _new_report(job: Job, server: str, trace: Trace, sampling: Sampling | None) -> Report:
     trained_on = {node.data_path(source.path) for source in job.data.files if source.path}
-    is_seen = any(node.data_path(name) in trained_on for name in bench.prompts)
-    return (
-        f"vLLM {machine.installed('vllm')} on {hardware}, in {job.server.dtype}. Each stream sends "
-        f"{bench.requests_per_stream} of {prompts:,} prompts, for up to {bench.max_new_tokens} "
-        f"new tokens, {sampling}.{_SEEN_WARNING * is_seen}"
+    is_seen = any(node.data_path(name) in trained_on for name in trace.files)
+    setting = (
+        f"{server}. The load has {trace}. Each stream sends at least {job.bench.requests_per_stream} requests, "
+        f"{sampling or 'with no sampling of their own'}.{_SEEN_WARNING * is_seen}"
     )
+    files = [Path(name).name for name in trace.files]
+    return Report(target=job.target.name, setting=setting, prompt_files=files, bad_rows=trace.bad_rows)

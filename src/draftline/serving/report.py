@@ -18,15 +18,21 @@ from draftline.target.serving import SampleMethod
 
 FORMAT = 1
 _NOTABLE_QUEUE = 0.15  # Waiting for the prefill of other requests takes less than this.
+_LEGEND = (
+    "TTFT is the time to the first token, and TPOT the time for each later one, at the median and the 99th percentile. "
+    "`cached` is the share of the prompts' tokens that came from the prefix cache."
+)
 _COLUMNS = (
     "arm",
     "num_speculative_tokens",
     "tokens/s",
     "speed-up",
-    "median s",
-    "p95 s",
-    "ms a token",
+    "TTFT ms",
+    "TTFT p99",
+    "TPOT ms",
+    "TPOT p99",
     "acceptance",
+    "cached",
     "same text",
 )
 
@@ -36,14 +42,20 @@ class Row(BaseModel, frozen=True):
     speculative_tokens: int
     concurrency: int
     tokens_per_second: float
-    speed_up: float  # relative to no speculation, at this concurrency
+    speed_up: float | None  # over no speculation, at this concurrency; None for a server that was already running
+    ttft_ms: float | None = None  # This and the figures below are those of a `Measurement`.
+    ttft_p99_ms: float | None = None
+    tpot_ms: float | None = None
+    tpot_p99_ms: float | None = None
     median_seconds: float
     p95_seconds: float
     ms_per_token: float
     acceptance_length: float | None
-    same_text: float | None  # the share of the responses that equal those with no speculation; None at a temperature
+    cached_share: float | None = None
     queued_share: float = 0
     preemptions: int = 0
+    failed_requests: int = 0
+    same_text: float | None  # the share of the responses that equal those with no speculation; None at a temperature
 
     @property
     def lacked_memory(self) -> bool:
@@ -80,6 +92,7 @@ class Report(BaseModel):
     target: str
     setting: str  # in words: the machine, the prompts and the decoding. A model card quotes it, so it names no file.
     prompt_files: list[str] = []
+    bad_rows: int = 0  # how many rows of those files were left out
     rows: list[Row] = []
     failures: dict[str, str] = {}
     advice: BestLine | None = None
@@ -125,14 +138,18 @@ class Report(BaseModel):
     def table(self) -> str:
         best, lines = self.best(), [f"# {_cell(self.target)}, served by vLLM", "", self.setting]
         lines += [f"The prompts are from {_cell(', '.join(self.prompt_files))}."] * bool(self.prompt_files)
+        lines += [f"Bad rows that were left out: {self.bad_rows:,}."] * bool(self.bad_rows)
+        lines += ["", _LEGEND]
         for concurrency, group in groupby(sorted(self.rows, key=_concurrency), _concurrency):
             rows = list(group)
             cells = [_COLUMNS, *(_cells(row, row in best) for row in rows)]
             lines += ["", f"## {concurrency} at a time", "", table(cells, right=range(2, len(_COLUMNS)), markdown=True)]
             winner = max(rows, key=lambda row: row.tokens_per_second)
             tokens = f", with num_speculative_tokens {winner.speculative_tokens}" if winner.speculative_tokens else ""
-            lines += ["", f"Fastest: {_cell(winner.arm)}{tokens}."]
+            lines += ["", f"Fastest: {_cell(winner.arm)}{tokens}."] * (len(rows) > 1)
             lines += [f"\n{_queue_warning(row)}" for row in rows if row.lacked_memory]
+            failing = [row for row in rows if row.failed_requests]
+            lines += [f"\nWARNING: For {_label(row)}, {row.failed_requests:,} requests failed." for row in failing]
         if self.advice and self.advice.text:
             lines += ["", f"## Serving {_cell(self.advice.drafter)}", ""]
             lines += [f"    {line}".rstrip() for line in self.advice.text.splitlines()]
@@ -155,17 +172,24 @@ def _cells(row: Row, is_best: bool) -> list[str]:
         _cell(row.arm),
         f"{row.speculative_tokens}{' (best)' * is_best}" if row.speculative_tokens else "",
         f"{row.tokens_per_second:,.1f}",
-        *(f"{value:.2f}" for value in (row.speed_up, row.median_seconds, row.p95_seconds)),
-        f"{row.ms_per_token:.1f}",
-        f"{row.acceptance_length:.3f}" if row.acceptance_length else "",
-        f"{row.same_text:.0%}" if row.same_text is not None else "",
+        _figure(row.speed_up, ".2f"),
+        *(_figure(value, ",.1f") for value in (row.ttft_ms, row.ttft_p99_ms, row.tpot_ms, row.tpot_p99_ms)),
+        _figure(row.acceptance_length, ".3f"),
+        *(_figure(share, ".0%") for share in (row.cached_share, row.same_text)),
     ]
 
 
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _label(row: Row) -> str:
+    return _cell(row.arm) + f", with {row.speculative_tokens} speculative tokens" * bool(row.speculative_tokens)
+
+
 def _queue_warning(row: Row) -> str:
-    tokens = f", with {row.speculative_tokens} speculative tokens" * bool(row.speculative_tokens)
     return (
-        f"WARNING: For {_cell(row.arm)}{tokens}, requests spent {row.queued_share:.0%} of their time in vLLM's queue, "
+        f"WARNING: For {_label(row)}, requests spent {row.queued_share:.0%} of their time in vLLM's queue, "
         f"and {row.preemptions:,} were preempted. The KV cache is too small for this load. Fewer speculative tokens, "
         "or more GPUs, make room."
     )

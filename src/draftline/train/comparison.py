@@ -4,15 +4,15 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
 import torch
 
-from draftline.data.corpus import Corpus, choose_probe
+from draftline.data.corpus import Corpus
 from draftline.drafter.acceptance import AcceptanceStats, measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import load_drafter
+from draftline.errors import RetryableError, ServerFault
 from draftline.hidden_states.client import ready_clients
 from draftline.hidden_states.fetch import fetch
 from draftline.hidden_states.files import take_states
@@ -43,18 +43,25 @@ def compare(args: ComparisonArgs) -> None:
     steps = [Step(drafter.to(shared.head), shared, Objective(), draft_tokens) for drafter, draft_tokens in drafters]
     packers = [Packer(each, 0, min(_ANCHORS_AT_ONCE, job.train.pack_anchors)) for each in (start_spec, spec)]
     # Computing the reference states again would take too long, so the probe checks only its file.
-    probe = ParityCheck(job, choose_probe(corpus, np.array(args.documents)), reference=None).probe
+    probe = ParityCheck(job, plan.probe, reference=None).probe
     meter = ProgressMeter(args.total - len(args.documents), args.total, "documents")
+    skipped = 0
     with closing(Pool(job, ready_clients(choose_source(job)(job).clients), probe)) as pool:
         for index in args.documents:
             ids, mask = corpus[index].input_ids, corpus[index].loss_mask
-            states = fetch(pool, ids.tolist(), take_states).to(device)
+            meter.done += 1
+            try:
+                states = fetch(pool, ids.tolist(), take_states).to(device)
+            except RetryableError as cause:
+                if (skipped := skipped + 1) > (limit := job.handoff.max_skipped):
+                    raise ServerFault(f"More than handoff.max_skipped ({limit}) documents failed. {cause}") from None
+                job.folder.report_fault(f"Skipping a document of {len(ids):,} tokens, as every try failed. {cause}")
+                continue
             example = Example(ids, mask, states, all_anchors(mask))
             start, best = (measure(*pair, [example], job.serving) for pair in zip(steps, packers, strict=True))
             counts = _counts(start, best, served := args.speculative_tokens)
             bands = {band: _counts(start.by_context[band], part, served) for band, part in best.by_context.items()}
             job.folder.comparison.append(step=args.step, document=index, **counts, **context_keys(bands))
-            meter.done += 1
             job.folder.status.update(phase=Phase.VALIDATING, stage_progress=meter.read())
 
 
