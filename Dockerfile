@@ -15,8 +15,7 @@ RUN apt-get update \
 FROM system AS packages
 ARG DEVICE=cuda
 ARG PIP_EXTRA_INDEX_URL
-COPY constraints.txt /build/
-COPY docker/install.sh docker/requirements-${DEVICE}.txt /build/docker/
+COPY docker/install.sh docker/kernels.sh docker/requirements-${DEVICE}.txt /build/docker/
 RUN PIP_NO_CACHE_DIR=1 /build/docker/install.sh /opt/venv "$DEVICE"
 
 # A change of source repeats only this stage, and the last copy.

@@ -12,5 +12,7 @@ venv=$1 device=$2 here=$(dirname "$0") python=${PYTHON:-python3}
 DS_BUILD_OPS=0 "$venv/bin/pip" install --progress-bar off --require-hashes --no-deps \
     --requirement "$here/requirements-$device.txt"
 if [ "$device" = cpu ]; then  # by version and not by hash, so that a small CPU build can be chosen
-    "$venv/bin/pip" install --progress-bar off --constraint "$here/../constraints.txt" torch
+    "$venv/bin/pip" install --progress-bar off torch==2.13.0
+else
+    "$here/kernels.sh" "$venv"
 fi

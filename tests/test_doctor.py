@@ -39,7 +39,7 @@ CONFIG = Path(__file__).parents[1] / "configs/qwen3.6-27b-test.yaml"
 @pytest.fixture
 def node(monkeypatch):
     """The reference node, whose facts a test may change."""
-    facts = SimpleNamespace(gpus=8, gpu=96 * GIB, used={}, cuda=13000, vllm="0.32.0", ram=512 * GIB, free={})
+    facts = SimpleNamespace(gpus=8, gpu=96 * GIB, used={}, cuda=13000, vllm="0.36.0", ram=512 * GIB, free={})
 
     def memory_info(index, version):
         return SimpleNamespace(used=(used := facts.used.get(index, 0)), free=facts.gpu - used)
@@ -87,7 +87,7 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
     doctor(*admitted(), verbose=True)
     report = capsys.readouterr().out
     assert "0,1 for the server and 2,3,4,5,6,7 for the trainer, all free" in report
-    assert len(re.findall(r"^ok ", report, re.M)) == 11
+    assert len(re.findall(r"^ok ", report, re.M)) == 10
     assert "warn all_reduce     Not checked." in report
 
 
@@ -100,8 +100,8 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
         ({}, ["server.gpus=[0,1,2]", "server.tensor_parallel=2"], "lists more than server.tensor_parallel", "null"),
         ({"used": {3: 40 * GIB}}, [], r"GPU 3 has 40.0 GiB in use, by process \d+ \(.+\)", "End that"),
         ({"cuda": 12080}, [], "runs CUDA 12, and torch is built for CUDA 13", "driver 580"),
-        ({"vllm": "0.20.1"}, [], "refuses a hybrid", "make build"),
-        ({"vllm": "0.30.0+cu130"}, ["server.replicas=1"], "leaks cache blocks", "make build"),
+        ({"vllm": "0.35.1+cu130"}, [], "needs vLLM 0.36 or later", "make build"),
+        ({"vllm": "0.31.0+cpu"}, [], "needs vLLM 0.32 or later", "make build"),
         ({}, ["server.gpus=[0,1,2]", "server.tensor_parallel=3"], "do not split over 3", "GPUs: 1, 2, 4, 8."),
         ({"gpu": 32 * GIB}, [], "server needs about .* 26.0 GiB of weights", "more GPUs"),
         ({"gpu": 48 * GIB}, ["data.max_tokens=32000"], "GiB of KV cache for data.max_tokens", "lower data.max_tokens"),
@@ -120,8 +120,8 @@ def test_each_fault_is_found_with_its_fix(node, admitted, facts, overrides, find
 
 
 def test_a_small_holder_only_warns_and_a_check_can_be_passed_over(node, admitted, capsys):
-    node.used, node.cuda = {0: GIB // 4}, 12080
-    doctor(*admitted("run.skip_checks=[driver,all_reduce]"), verbose=False)
+    node.used, node.cuda, node.vllm = {0: GIB // 4}, 12080, "0.32.0"
+    doctor(*admitted("run.skip_checks=[driver,vllm,all_reduce]"), verbose=False)
     assert "warn gpus           GPU 0 has 0.2 GiB in use" in capsys.readouterr().out
 
 
@@ -178,7 +178,7 @@ def test_the_reference_job_suits_one_two_and_four_gpus(node, admitted, capsys, c
     assert (job.train.workers, job.server.take_turns) == (workers, take_turns)
     assert ("raise handoff.quota" in capsys.readouterr().out) == take_turns
     flags = [flag for flag in vllm_engine.arguments(job) if flag.startswith("--gpu-memory")]
-    assert flags == {(1, 96): ["--gpu-memory-utilization=0.92"], (1, 140): [ANY]}.get((count, gpu), [])
+    assert flags == [ANY if gpu == 140 else "--gpu-memory-utilization=0.92"]
     assert "--gpu-memory" not in str(vllm_engine.arguments(job.with_values(text_layout(job))))
 
 

@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 
 from commands import background, read_status, small_config, wait_until
 from draftline.errors import BadInput
+from draftline.jobs.preflight import OLDEST_VLLM
 from draftline.runs.folder import RunFolder
 from draftline.stack.targets import MakeTarget
 from draftline.system.machine import free_port, installed, visible_gpus
@@ -366,7 +367,9 @@ def test_a_docker_client_that_can_t_build_without_buildx_is_refused(project, tmp
 def test_the_locks_hold_the_tested_versions_by_hash_and_name_no_index():
     root = Path(__file__).parents[1]
     pins = re.findall(r"^\S+==\S+", (root / "constraints.txt").read_text(), re.M)
-    for device, wanted in (("cuda", [*pins, "vllm==0.32.0"]), ("cpu", [p for p in pins if not p.startswith("torch")])):
+    on_a_gpu, on_a_cpu = re.findall(r"torch==[\d.]+", (root / "Makefile").read_text())
+    assert on_a_cpu in (root / "docker/install.sh").read_text()
+    for device, wanted in (("cuda", [*pins, on_a_gpu, f"vllm=={OLDEST_VLLM}.0"]), ("cpu", pins)):
         text = (root / f"docker/requirements-{device}.txt").read_text()
         entries = re.findall(r"^(\S+==\S+)(.*)", text.replace("\\\n", ""), re.M)
         assert {*wanted} <= {pin for pin, _ in entries}

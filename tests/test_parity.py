@@ -91,7 +91,7 @@ def test_wrong_states_get_their_diagnosis_and_the_ways_out(real, monkeypatch, fa
     (change, diagnosis), every = WRONG[fault], reference_states(real[2].target, IDS, CPU)
     with pytest.raises(ServerFault, match=re.escape(diagnosis)) as failure:
         check_servers(real, lambda *_: spoil_states(lambda states: change(states, every)))
-    assert all(way in str(failure.value) for way in ("VLLM_USE_V2_MODEL_RUNNER", "server.engine=transformers"))
+    assert all(way in str(failure.value) for way in ("--gdn-prefill-backend", "server.engine=transformers"))
     assert not list(real[2].handoff.dir.iterdir())
 
 

@@ -18,7 +18,7 @@ build() {
         program >/dev/null || refuse "DRAFTLINE is \`$DRAFTLINE\`, and there is no such program."
         return
     fi
-    venv=$(venv) wanted=$(cat "docker/requirements-$device.txt" pyproject.toml constraints.txt | cksum)
+    venv=$(venv) wanted=$(cat "docker/requirements-$device.txt" docker/install.sh pyproject.toml | cksum)
     [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || return 0
     ! any_is_live || refuse "The lock has changed, and a live run may be using the old one. Run \`make down\` first."
     quietly "Installing the lock in $venv, which takes minutes." install_lock

@@ -7,13 +7,11 @@ from pathlib import Path
 
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import max_model_len
-from draftline.jobs.memory import chosen_share
+from draftline.jobs.memory import chosen_share, server_share
 from draftline.system.processes import Child
 from draftline.target.taps import to_state_ids
 
 DEFAULT_TEXT_SEQUENCES = 128
-# These are for timing. A cached prefix would take no time, and a checkpoint's penalties would change the text.
-DETERMINISTIC_FLAGS = ("--no-enable-prefix-caching", "--generation-config=vllm")
 # vLLM has all-reduces of its own. They use peer-to-peer paths that NCCL may avoid, so the doctor never tries them, and
 # they ignore NCCL_P2P_DISABLE. On some PCIe nodes they hang. These settings leave every all-reduce to NCCL.
 _NCCL_ONLY_FLAGS = ("--disable-custom-all-reduce", '--compilation-config={"pass_config":{"fuse_allreduce_rms":false}}')
@@ -67,7 +65,8 @@ def arguments(job: Job) -> list[str]:
         flags.append("--trust-remote-code")
     if job.target.revision:
         flags.append(f"--revision={job.target.revision}")
-    if share := chosen_share(job):
+    # Left to itself, vLLM fills the GPU with its cache, and leaves the connector no room to copy the states.
+    if share := chosen_share(job) if server.text_only or job.run.device == "cpu" else server_share(job):
         flags.append(f"--gpu-memory-utilization={share}")
     if job.run.device == "cpu":
         transfer |= {

@@ -49,8 +49,8 @@ class StateSource:
     is_local: ClassVar[bool] = True  # whether the target runs on this machine, and so takes its memory and its GPUs
     is_child: ClassVar[bool] = False  # whether the launcher itself starts the server's process
     parity_advice: ClassVar[str] = (
-        "Check that the server runs this target with these target.layers. If it is vLLM, try its other model runner, "
-        "with 'server.env={VLLM_USE_V2_MODEL_RUNNER: 0}', or use server.engine=transformers."
+        "Check that the server runs this target with these target.layers. For a hybrid in vLLM, try "
+        "server.extra_args=[--gdn-prefill-backend=triton]. Or use server.engine=transformers."
     )
 
     def __init__(self, job: Job, gpus: tuple[str, ...] = ()) -> None:

@@ -9,7 +9,7 @@ from draftline.jobs.kv_cache import kv_bytes, recurrent_state_bytes
 from draftline.target.files import read_weights
 
 _CUDA_BYTES = 1.25 * 2**30  # the CUDA context, with the buffers of NCCL and cuBLAS
-VLLM_SHARE = 0.92  # vLLM's default --gpu-memory-utilization
+VLLM_SHARE = 0.92  # our default for --gpu-memory-utilization, and the least that vLLM takes by itself
 _MAX_SEQUENCES = 1024
 _COMPARED_ANCHORS = 256  # the most that the compare stage drafts at once
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as vLLM reads them

@@ -3,6 +3,7 @@
 import math
 import socket
 
+from packaging.version import Version
 from pydantic import ByteSize
 
 from draftline.config import Config
@@ -14,6 +15,9 @@ from draftline.jobs.placement import Placement
 from draftline.system import machine
 from draftline.target.config import Target
 from draftline.target.files import tensor_names
+
+OLDEST_VLLM = "0.36"  # draftline's own servers are started and planned as this version needs.
+_OLDEST_CPU_VLLM = "0.32"  # The build for CPUs has no later version.
 
 
 def require(extra: str, *packages: str) -> None:
@@ -34,6 +38,18 @@ def check_server_machine(config: Config, placement: Placement) -> None:
         )
     if config.server.engine == "vllm":
         require("vllm", "vllm")
+        if "vllm" not in config.run.skip_checks:
+            _check_vllm_version()
+
+
+def _check_vllm_version() -> None:
+    installed = Version(str(machine.installed("vllm")))
+    oldest = _OLDEST_CPU_VLLM if installed.local == "cpu" else OLDEST_VLLM
+    if installed.release < Version(oldest).release:
+        raise BadInput(
+            f"draftline needs vLLM {oldest} or later, and this is {installed}. Run `make build` or `make setup-vllm`. "
+            "To try this version anyway, set run.skip_checks=[vllm]."
+        )
 
 
 def check_server_size(replicas: int, tensor_parallel: int, gpus: tuple[str, ...]) -> None:

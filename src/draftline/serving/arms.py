@@ -95,12 +95,8 @@ class Setup:
         return [*serve_line(self.job, arm, spec, self.deployment, own=flags).arguments]
 
     def environment(self) -> dict[str, str]:
-        # server.env may choose the other model runner as a workaround for extracting hidden states.
-        # That runner can't serve a drafter with mixed layers, so the variable is left out here.
-        env = {name: value for name, value in self.job.server.env.items() if name != "VLLM_USE_V2_MODEL_RUNNER"}
-        return vllm_engine.environment(
-            self.job, {"NO_COLOR": "1", **os.environ, **placement.environment(self.gpus), **env}
-        )
+        inherited = {"NO_COLOR": "1", **os.environ, **placement.environment(self.gpus), **self.job.server.env}
+        return vllm_engine.environment(self.job, inherited)
 
 
 def _trained_drafters(folder: RunFolder) -> list[str]:

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from draftline.errors import BadInput
 
-# These are the values of `quant_method` in a checkpoint that vLLM 0.32 loads with no plugin.
+# These are the values of `quant_method` in a checkpoint that vLLM 0.36 loads with no plugin.
 VLLM_METHODS = (
-    "awq", "auto-round", "compressed-tensors", "fbgemm_fp8", "fp8", "fp_quant", "gptq", "humming", "inc", "modelopt",
-    "mxfp4", "mxfp8", "quark", "torchao",
+    "awq", "auto-round", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "humming", "inc", "modelopt",
+    "mxfp4", "mxfp8", "quark", "torchao", "w4afp8",
 )  # fmt: skip
 
 

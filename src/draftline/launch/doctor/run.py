@@ -15,7 +15,6 @@ from draftline.launch.doctor import all_reduce, gpus, host, model
 _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
     "gpus": gpus.check_gpus,
     "driver": gpus.check_driver,
-    "vllm": model.check_vllm,
     "heads": model.check_heads,
     "access": model.check_access,
     "gpu_memory": gpus.check_memory,
@@ -26,7 +25,7 @@ _CHECKS: dict[Check, Callable[[Job, Placement], Iterable[Finding]]] = {
     "all_reduce": all_reduce.check_all_reduce,
 }
 _GPU_CHECKS = ("gpus", "driver", "gpu_memory", "all_reduce")
-_LOCAL_SERVER_CHECKS = ("vllm", "heads", "port")
+_LOCAL_SERVER_CHECKS = ("heads", "port")
 
 
 def doctor(job: Job, placement: Placement, verbose: bool) -> None:
