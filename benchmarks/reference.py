@@ -97,6 +97,7 @@ def save_reference_shape(folder: Path, tokenizer: str) -> Path:
         **{"vocab_size": TARGET.vocab_size, "hidden_size": TARGET.hidden_size, "intermediate_size": TARGET.ffn_size},
         **{"num_hidden_layers": TARGET.layers, "num_attention_heads": TARGET.heads, "head_dim": TARGET.head_dim},
         **{"num_key_value_heads": TARGET.kv_heads, "linear_num_key_heads": 16, "linear_num_value_heads": 48},
+        **{"mtp_num_hidden_layers": TARGET.mtp_layers, "mamba_ssm_dtype": "float32"},
         "rope_parameters": {
             **{"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
             **{"mrope_section": [11, 11, 10], "mrope_interleaved": True},

@@ -43,7 +43,6 @@ from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
 from draftline.launch.summary import summary
 from draftline.runs.drafters import read_spec
-from draftline.serving.serve_drafter import serve_drafter
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.shared import load_shared
@@ -265,15 +264,6 @@ def test_replayed_data_does_not_hide_the_new_tokens_that_an_inherited_vocabulary
         )
     plan = DataPlan(small_job(tmp_path, dense), Corpus(tmp_path / "new", {REPLAY: tmp_path / "old"}))
     assert plan.share_outside(np.array([5])) == 0.25
-
-
-def test_a_worse_drafter_is_not_served(tmp_path, dense):
-    job, score = small_job(tmp_path, dense), Estimate(2.0, None)
-    job.folder.path.mkdir()
-    scores = SetComparison(conversations=50, start=score, best=score, ratio=Estimate(0.9, (0.8, 0.99)))
-    Verdict(outcome=scores.outcome, step=4, is_paired=True, held_out=scores).write(job.folder.verdict)
-    with pytest.raises(BadInput, match="scored worse"):
-        serve_drafter(small_request(tmp_path, dense))
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def next_steps(folder: RunFolder, status: Status, advice: Advice | None) -> list
         return [NextStep("Do not serve it. Train again", with_config("train", "run", again))]
     moved, export = _overrides_if_moved(folder), shlex.join([run, f"{run}-drafter"])
     steps = []
-    if advice and advice.serves_drafter:
+    if not advice or advice.serves_drafter:
         serve = "Serve it only on the new traffic" if status.verdict == "mixed" else "Serve it"
         steps.append(NextStep(serve, with_config("serve", "serve-drafter", moved)))
     if not advice or advice.basis != "measured":

@@ -1,13 +1,11 @@
 """Collects the state of a run at one moment. For a live run, it reads only the ends of a few files."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from draftline.errors import BadInput
 from draftline.monitor.next_steps import NextStep, next_steps
 from draftline.runs.checkpoints import Manifest, best_of
 from draftline.runs.folder import RunFolder
@@ -35,13 +33,11 @@ class Snapshot:
     next_steps: list[NextStep]
 
     @classmethod
-    def of(cls, folder: RunFolder) -> Self:
+    def of(cls, folder: RunFolder, find_advice: Callable[[RunFolder], Advice | None] = Advice.current) -> Self:
         status = folder.observe()
         services = {} if status.state.is_final else read_gauges(folder.gauges("trainer").parent)
         launcher, lines = services.get("trainer"), tail(folder.log("server"), 2**12)
-        advice = (
-            Advice.current(folder) or _derived_advice(folder, status.updated) if status.state == State.DONE else None
-        )
+        advice = find_advice(folder) if status.state == State.DONE else None
         return cls(
             status=status,
             rates=_rates(folder, status),
@@ -86,16 +82,6 @@ class Snapshot:
             **(self.advice.as_json() if self.advice else {"serve_args": None}),
             "next_steps": [step._asdict() for step in self.next_steps],
         }
-
-
-@lru_cache(maxsize=64)
-def _derived_advice(folder: RunFolder, _updated: float) -> Advice | None:
-    """Only a run that has stored no advice, or has moved, comes here. This reads its target, and takes seconds."""
-    from draftline.serving.adviser import advice_on_run
-
-    with suppress(BadInput):
-        return advice_on_run(folder)
-    return None
 
 
 def _rates(folder: RunFolder, status: Status) -> Rates | None:

@@ -14,6 +14,7 @@ from draftline.errors import BadInput, RunFailed
 from draftline.monitor.snapshot import Snapshot
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Phase, State
+from draftline.serving.advice import Advice
 from draftline.system.logs import LogFollower
 
 _STATE_ORDER = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
@@ -22,7 +23,7 @@ _WARNING = "WARNING: "
 
 
 def show_status(folder: RunFolder, as_json: bool) -> None:
-    snapshot = Snapshot.of(folder)
+    snapshot = Snapshot.of(folder, _advice)
     if as_json:
         print(json.dumps(snapshot.as_json(), separators=(",", ":")))
         return
@@ -34,6 +35,19 @@ def show_status(folder: RunFolder, as_json: bool) -> None:
     lines += [f"\n{snapshot.advice}\n"] * bool(snapshot.advice)
     lines += [f"{step.purpose}: {step.command}" for step in snapshot.next_steps]
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in "\n".join(lines)))
+
+
+def _advice(folder: RunFolder) -> Advice | None:
+    """A run that has moved, or has stored no advice, gets it anew. That reads its target, and takes seconds."""
+    if stored := Advice.current(folder):
+        return stored
+    from draftline.serving.adviser import advice_on_run
+
+    try:
+        return advice_on_run(folder)
+    except BadInput as error:
+        print(f"There is no advice on serving this run's drafter. {error}", file=sys.stderr)
+        return None
 
 
 def wait_for(run_dir: Path | None, wanted: State, timeout_seconds: float | None = None) -> RunFolder:
