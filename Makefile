@@ -34,7 +34,7 @@ evaluate:  ## Run `draftline evaluate ARGS` where the job runs
 compare:  ## Run `draftline compare ARGS` where the job runs
 export:  ## Run `draftline export ARGS` where the job runs
 bench:  ## Time vLLM with no speculation, the target's MTP head, and each drafter
-serve:  ## Serve the target with the trained drafter, on loopback
+serve:  ## Serve the target with the trained drafter, on loopback; ARGS='--record FOLDER' records
 status:  ## Say where the run stands, or why it failed
 monitor:  ## Serve a live page about the run, on loopback
 logs:  ## Follow the run's output

@@ -18,6 +18,7 @@ from draftline.errors import BadInput
 from draftline.jobs.resume import check_settings
 from draftline.launch import regenerate as launching
 from draftline.planning.workload import estimate_workload
+from draftline.recorded import weights
 from draftline.regeneration.generators import TokenGenerator
 from draftline.target import identity
 from draftline.target.identity import weights_identity
@@ -37,8 +38,8 @@ def test_a_merged_lora_changes_the_identity_and_a_copy_or_a_touch_does_not(model
 
 
 def test_large_tensors_are_sampled_throughout_and_shards_do_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 2**12)
-    monkeypatch.setattr(identity, "_MOST_READS", 16)
+    monkeypatch.setattr(weights, "_SAMPLE_BYTES", 2**12)
+    monkeypatch.setattr(weights, "_MOST_READS", 16)
     tensors = {name: np.arange(300_000, dtype=np.float32).reshape(3, -1) for name in ("mlp", "qkv")}
     save_file(tensors, tmp_path / "model.safetensors")
     seen = [weights_identity(str(tmp_path))]

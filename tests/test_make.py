@@ -158,6 +158,13 @@ def test_each_target_has_its_command(resolve, target, arguments):
     assert resolve(target).arguments == arguments.split()
 
 
+@pytest.mark.parametrize("arguments", ["--record /traffic", "--record=/traffic"])
+def test_make_serve_records_in_a_folder_that_its_container_may_write(resolve, arguments):
+    target = resolve("serve", ARGS=arguments)
+    assert " ".join(target.arguments).endswith(arguments)
+    assert Path("/traffic") in target.needs.writes
+
+
 def test_the_gpu_lists_bind_a_job_on_gpus_and_not_one_on_the_cpu(resolve):
     with pytest.raises(BadInput, match="Set TRAINER_GPUS instead"):
         resolve("train", SET="train.gpus=[3]")

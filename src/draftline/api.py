@@ -37,7 +37,9 @@ from draftline.publishing.export import export
 from draftline.runs.folder import RunFolder
 from draftline.runs.settings import DataSettings
 from draftline.runs.status import State, Status
+from draftline.serving.plugin.protocol import ServerStatus
 from draftline.serving.report import Report as BenchReport
+from draftline.serving.swap import swap
 from draftline.system import node
 from draftline.system.command import ErrorFile
 from draftline.system.known_failures import explain
@@ -53,6 +55,7 @@ __all__ = [
     "Options",
     "PreparedDocuments",
     "RunFailed",
+    "ServerStatus",
     "State",
     "Status",
     "bench",
@@ -67,6 +70,7 @@ __all__ = [
     "regenerate",
     "run",
     "status",
+    "swap",
 ]
 
 AnyConfig = Config | Mapping[str, Any] | Path | str  # a config, its sections, its file, or the name of a shipped one

@@ -389,12 +389,31 @@ def bench(
 
 
 @app.command()
-def serve_drafter(config: ConfigFile, overrides: Overrides = None) -> None:
+def serve_drafter(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", envvar="DRAFTLINE_RECORD", help="Record the traffic, to train on.")
+    ] = None,
+) -> None:
     """Serve the target with the trained drafter in vLLM, until stopped."""
     from draftline.serving.serve_drafter import serve_drafter
 
     with until_stopped():
-        serve_drafter(_load(config, overrides))
+        serve_drafter(_load(config, overrides), record and node.place(record).resolve())
+
+
+@app.command()
+def swap(
+    drafter: Annotated[str, typer.Argument(help="A drafter, a run's folder, or a name in the server's own folder.")],
+    url: Annotated[str, typer.Option(help="A vLLM server that has draftline's plugin.")],
+) -> None:
+    """Replace the drafter of a running server, without losing a request."""
+    from draftline.serving.swap import swap
+
+    if served := swap(drafter, url).drafter:
+        pause = f" The swap paused it for {served.pause_seconds:.2f} s." if served.pause_seconds else ""
+        print(printable(f"The server has {served.source}, under the name {served.name}.{pause}"))
 
 
 def _load(path: Path, overrides: list[str] | None) -> "Config":

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from draftline.data.report import Report
+from draftline.data.traffic import RECORDED
 from draftline.jobs.job import Job
 from draftline.jobs.writer import generation_settings, writer_of
 from draftline.target import files
@@ -17,5 +18,5 @@ def is_known_as_own(job: Job, prepared: Path) -> bool:
     with suppress(OSError, ValueError):  # A run can go on without its data's report.
         report = Report.model_validate_json((prepared / "report.json").read_bytes())
         if writers := {writer for source in report.sources for writer in source.writers}:
-            return writers == {ours}
+            return writers <= {ours, RECORDED}
     return job.data.regenerate

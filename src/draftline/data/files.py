@@ -18,8 +18,10 @@ from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, too_deep, to
 from draftline.data.encoding import find_encoding, open_bytes, open_text
 from draftline.data.json_document import find_rows, read_rows
 from draftline.data.layout import COLUMNS
+from draftline.data.traffic import recorded_rows
 from draftline.data.values import plain_name
 from draftline.errors import BadInput
+from draftline.recorded.rows import MAGIC
 from draftline.system.printable import printable
 
 Placed = tuple[str, Any]  # a row's place in its file, and the row
@@ -83,6 +85,9 @@ def _rows(path: Path, known: frozenset[str], contents: bool, code_page: str | No
     for start, what in _NOT_DATA.items():
         if magic.lower().startswith(start.lower()):
             raise BadInput(f"{path} is {what}.")
+    if magic.startswith(MAGIC):
+        yield from recorded_rows(path, contents)
+        return
     if magic.startswith(_ARROW):
         yield from _numbered(_arrow_rows(path, magic, contents))
         return

@@ -14,6 +14,7 @@ from draftline.data.rows import check_sources
 from draftline.data.snapshot import Snapshot, SourceRows, draw, read_index, take, write_index
 from draftline.data.sources import local_files
 from draftline.data.split import MOST_HELD_OUT
+from draftline.data.traffic import check_target, is_from
 from draftline.errors import BadInput
 from draftline.jobs.job import Job
 from draftline.jobs.resolve import placed
@@ -142,7 +143,10 @@ class Reader:
                 and (snapshot := named.opened(folder))
             )
             self._found[request] = next(kept, None) or (self._take(job, sources, limit), None)
-        snapshot = self._found[request][0].with_sources(regenerate=job.data.regenerate)
+        snapshot = self._found[request][0]
+        for rows in snapshot.sources:
+            check_target(rows.recorded, job.target)
+        snapshot = snapshot.with_sources(regenerate=job.data.regenerate and not snapshot.is_recorded)
         return replace(snapshot, sources=[replace(rows, link=self._link(rows.source)) for rows in snapshot.sources])
 
     def _take(self, job: Job, sources: Sequence[Source], limit: int | None) -> Snapshot:
@@ -184,7 +188,7 @@ class Reader:
             return replace(snapshot.with_sources(regenerate=regenerate), drawn_from={})
         if (request := repr((main.digest, limit))) not in self._found:
             pool = list(_trained_rows(earlier))
-            offered = [s.with_sources(regenerate=True) if job.data.regenerate else s for s, _ in pool]
+            offered = [s.with_sources(regenerate=True) if _is_rewritten(s, job) else s for s, _ in pool]
             sample = draw(offered, main, limit, job.run.seed, job.data.cache_dir)
             self._found[request] = replace(sample, drawn_from={s.digest: str(folder) for s, folder in pool}), None
         return self._found[request][0]
@@ -211,6 +215,12 @@ def _earlier_run(init: str | None) -> RunFolder | None:
 
 def _inherits_replay(job: Job) -> bool:
     return bool(job.drafter.init and job.data.replay_share) and "data.replay_files" in job.chosen
+
+
+def _is_rewritten(old: Snapshot, job: Job) -> bool:
+    """Recorded traffic stays as it is, unless the target has changed since."""
+    targets = {tuple(target) for rows in old.sources for target in rows.recorded.values()}
+    return job.data.regenerate and not (old.is_recorded and all(is_from(job.target, target) for target in targets))
 
 
 def _replayed_rows(data: DataSettings, new_rows: int) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from draftline.data.conversation import BadRow
+from draftline.data.recorded_turns import with_turns
 from draftline.data.render import Renderer
 from draftline.data.signature import Signature, signature
 from draftline.data.snapshot import take
@@ -54,7 +55,7 @@ def read_signed_prompts(
                 raise BadRow(NO_ROOM, origin=row.origin)
             if row.tokenised:
                 check_vocabulary(row.tokenised.input_ids, vocab_size or len(renderer.tokenizer), row.origin)
-            prompts.append(Prompt(sources[index], ids, signature(row, renderer.tokenizer.decode)))
+            prompts.append(Prompt(sources[index], ids, signature(with_turns(row, renderer), renderer.tokenizer.decode)))
         except BadRow as refusal:
             refusals.append(refusal.with_traceback(None))
     check_usable(len(prompts), refusals)

@@ -24,6 +24,7 @@ from draftline.data.conversation import BadRow
 from draftline.data.files import HalfWritten
 from draftline.data.mixing import choose_rows
 from draftline.data.sources import Located, Record, locate
+from draftline.data.traffic import recorded_target
 from draftline.errors import BadInput
 from draftline.system.printable import printable
 from draftline.system.private import open_private
@@ -80,6 +81,7 @@ class SourceRows:
     half_written: int = 0  # the last lines that were chosen and left out
     regenerate: bool = False  # whether the target writes their responses
     link: str | None = None  # the symbolic link by which the config names the source. Rotation may point it elsewhere.
+    recorded: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the target of each file of recorded traffic
 
 
 class _Copy:
@@ -131,6 +133,11 @@ class Snapshot:
     @property
     def regenerates(self) -> bool:
         return any(rows.regenerate for rows in self.sources)
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether all of it is recorded traffic, which has nothing to regenerate."""
+        return all(len(rows.recorded) == len(rows.files) for rows in self.sources)
 
     def with_sources(self, **values: Any) -> Self:
         return replace(self, sources=[replace(rows, **values) for rows in self.sources])
@@ -217,7 +224,8 @@ def _copy_chosen(
                 copy.file.write(f"{_ENCODER.encode([file, place])}\t{_ENCODER.encode(content)}\n".encode())
                 taken += 1
         count = len(flags) - half_written
-        sources.append(SourceRows(one.source, files, one.code_pages(), count, taken, half_written))
+        recorded = {str(path): target for path in one.files if (target := recorded_target(path)) is not None}
+        sources.append(SourceRows(one.source, files, one.code_pages(), count, taken, half_written, recorded=recorded))
     return Snapshot(sources, limit, seed, copy.digest(), copy.file.tell(), gaps, None, copy=copy)
 
 

@@ -13,6 +13,7 @@ from draftline.config.schema import Source
 from draftline.data.conversation import BadRow, Row
 from draftline.data.files import HalfWritten, Placed, guess_code_page, read_file
 from draftline.data.forms import read_row
+from draftline.data.traffic import RECORDED, as_conversation
 from draftline.errors import BadInput
 from draftline.jobs import preflight
 from draftline.runs.settings import DataSettings
@@ -38,6 +39,8 @@ class Record(NamedTuple):
 
     def parse(self) -> Row:
         try:
+            if isinstance(self.content, dict) and RECORDED in self.content:
+                return as_conversation(self.content, self.origin)
             return read_row(self.content, self.origin, self.columns)
         except BadRow as refusal:
             return refusal.with_traceback(None)

@@ -17,6 +17,7 @@ import numpy as np
 
 from draftline.data.conversation import BadRow, Conversation, Document, Message, Row
 from draftline.data.generated import recorded_documents
+from draftline.data.recorded_turns import with_turns
 from draftline.data.render import Answer, Renderer, Turn, is_supervised, join_turns
 from draftline.data.signature import Signature, hash_of, signature
 from draftline.data.sources import Record
@@ -102,7 +103,7 @@ def _tokenise_batch(records: list[Record], settings: Settings) -> list[Tokens | 
 
 def _tokens(row: Conversation, settings: Settings) -> Tokens:
     renderer = renderer_for(settings)
-    signed = signature(row, renderer.tokenizer.decode)
+    signed = signature(with_turns(row, renderer), renderer.tokenizer.decode)
     tokens = Tokens(row.origin, signed, set(row.notes), row.used_columns, row.unused_columns)
     tokens.writer = str((row.record or {}).get("writer", ""))
     if row.documents:

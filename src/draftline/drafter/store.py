@@ -57,6 +57,7 @@ def write_drafter(folder: Path, contents: Contents, target: Target, form: Form |
         tensors["t2d"] = torch.isin(torch.arange(target.vocab_size), tokens.cpu())
     config = to_config(contents.spec, target, str(dtype).removeprefix("torch."), form)
     config["draftline_thinking"] = contents.serving.thinking
+    config["draftline_target"] = target.identities()  # A server refuses to swap in a drafter for other weights.
     if settings := contents.serving.model_dump(exclude_defaults=True, exclude={"thinking"}):
         config["draftline_serving"] = settings
     if contents.trained_steps is not None:

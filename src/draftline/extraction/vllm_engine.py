@@ -112,4 +112,5 @@ def environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | device_variables(job)
     # vLLM refuses expandable segments when any connector is in use.
     kept = {k: v for k, v in inherited.items() if not (k.endswith("_ALLOC_CONF") and "expandable_segments:True" in v)}
-    return defaults | kept
+    # The user's own server may have these. One of ours must neither record, nor load that server's last drafter.
+    return defaults | {k: v for k, v in kept.items() if k not in ("DRAFTLINE_RECORD", "DRAFTLINE_DRAFTERS")}

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from draftline import migrations
 from draftline.data.conversation import BadRow, Conversation, Row
 from draftline.data.generated import recorded_documents, response_spans
 from draftline.data.render import Renderer
+from draftline.data.traffic import is_from, is_recorded
 from draftline.jobs.job import Job
 from draftline.jobs.writer import NOT_OF_THE_WRITER, generation_settings, writer_of
 from draftline.regeneration.settings_file import differences, read_settings
@@ -23,6 +24,7 @@ class OwnRows:
         self._job, self._settings = job, generation_settings(job)
         self._writer = writer_of(self._settings)
         self._file_fits, self._folder_fits = cache(self._read_file_s_settings), cache(self._read_folder_s_writer)
+        self._is_from_target = cache(partial(is_from, job.target))
 
     def mark(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Yields every row. Those that are to stay as they are have `is_kept`."""
@@ -30,6 +32,8 @@ class OwnRows:
 
     def _marked(self, row: Conversation) -> Conversation:
         file, record, notes = Path(row.origin.rpartition(", ")[0]), row.record, row.notes
+        if record and is_recorded(row):  # A replay may have rows from before the target was fine-tuned.
+            return replace(row, is_kept=self._is_from_target(tuple(record["target"])))
         if record is None:
             is_own = bool(row.tokenised) and self._folder_fits(file.parent)
         elif "writer" in record:

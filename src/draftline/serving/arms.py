@@ -37,7 +37,7 @@ class Setup:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, needs_drafter: bool = True) -> Self:
         init = config.drafter.init
         config = config.with_values(
             {"server.engine": "vllm", "server.urls": (), "handoff.offline": None, "drafter.init": None}
@@ -61,7 +61,7 @@ class Setup:
                 specs[init] = spec
             except BadInput as error:
                 notes.append(f"Leaving out drafter.init: {error}")
-        if not specs:
+        if needs_drafter and not specs:
             raise BadInput(f"{job.folder.path} has no drafter yet. Train or export one, and name it in bench.drafters.")
         if not names:
             notes.append(f"{job.folder.path} has no drafter yet.")
@@ -71,7 +71,7 @@ class Setup:
             if job.run.device == "cpu" and len({layer.window for layer in spec.layers}) > 1:
                 raise BadInput(f"{name} mixes sliding and full layers, which vLLM's CPU build can't serve.")
         known = stored.deployment if (stored := Advice.read(job.folder)) else None
-        deployment = deployment_on(job, next(iter(specs.values())), where.server, known)
+        deployment = deployment_on(job, next(iter(specs.values()), job.spec), where.server, known)
         if (size := deployment.tensor_parallel) > max(1, len(where.server)):
             raise BadInput(f"Serving {job.target.name} takes {size} of these GPUs. List as many in server.gpus.")
         job = job.with_values({"server.tensor_parallel": size, "server.replicas": 1})
@@ -90,7 +90,7 @@ class Setup:
 
     def arguments(self, arm: Arm, *own: str) -> list[str]:
         """Returns the serve line, with the flags of a server that draftline starts on this machine."""
-        spec = self.drafters[arm.drafter] if arm.drafter else next(iter(self.drafters.values()))
+        spec = self.drafters[arm.drafter] if arm.drafter else next(iter(self.drafters.values()), self.job.spec)
         flags = [*vllm_engine.machine_flags(self.job), *own]
         return [*serve_line(self.job, arm, spec, self.deployment, own=flags).arguments]
 

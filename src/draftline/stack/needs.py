@@ -26,9 +26,10 @@ class HostNeeds:
     writes: list[Path]
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, *outputs: str) -> Self:
+        """`outputs` are the folders that the command line names."""
         _check_reserved_gpus(config)
-        folders = (config.run_dir, config.data.cache_dir, config.handoff.dir, config.handoff.offline)
+        folders = (config.run_dir, config.data.cache_dir, config.handoff.dir, config.handoff.offline, *outputs)
         reads, writes = _on_the_host(_inputs(config)), _on_the_host(map(node.place, filter(None, folders)))
         for path in map(str, (*reads, *writes)):
             if not path.isprintable():

@@ -3,6 +3,7 @@
 import os
 import shlex
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -34,7 +35,8 @@ class MakeTarget:
         if device == "cuda":
             config = load_for_node(path, overrides)
         overrides.append(f"run.device={device}")
-        return cls(device, overrides, _arguments(name, path, overrides), HostNeeds.of(config))
+        arguments = _arguments(name, path, overrides)
+        return cls(device, overrides, arguments, HostNeeds.of(config, *_values_of("--record", arguments)))
 
     def shell_variables(self) -> dict[str, object]:
         """Returns what scripts/stack.sh needs to know, under the names that it uses."""
@@ -61,10 +63,15 @@ def _arguments(name: str, config: Path, overrides: list[str]) -> list[str]:
         case "evaluate" | "export" | "compare":
             return [name, *(_split("ARGS") or ["--help"])]
         case "serve":
-            return ["serve-drafter", *job, *(["server.host=0.0.0.0"] if in_docker else [])]
+            return ["serve-drafter", *job, *(["server.host=0.0.0.0"] if in_docker else []), *_split("ARGS")]
         case "test-run" | "train":  # in Docker, Compose starts the two services once the doctor has passed
             return ["doctor", *job] if in_docker else ["run", "--detach", *job]
     return [name, *job]
+
+
+def _values_of(option: str, arguments: list[str]) -> list[str]:
+    joined = [word.removeprefix(f"{option}=") for word in arguments if word.startswith(f"{option}=")]
+    return joined + [value for word, value in pairwise(arguments) if word == option]
 
 
 def _split(variable: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Locks files and folders with the kernel's `flock`, which ends with its process and so is never stale.
 
-filelock takes only exclusive locks, and only on files that it may write. A folder's lock and an observer's shared one
-therefore call `flock` themselves.
+filelock takes only exclusive locks, and only on files that it may write. Some of its releases also delete the
+file, which another process may be observing. So these locks call `flock` themselves.
 """
 
 import fcntl
@@ -33,13 +33,9 @@ def locked_folder(folder: Path, key: str, private: bool = False) -> Iterator[Non
 @contextmanager
 def locked_file(file: Path, seconds: float, refusal: BadInput) -> Iterator[None]:
     """Waits up to `seconds` for the lock, and then raises `refusal`."""
-    from filelock import FileLock, Timeout  # The import is slow, and `draftline status` only observes.
-
-    try:
-        held = FileLock(file, preserve_lock_file=True).acquire(seconds)
-    except Timeout:
-        raise refusal from None
-    with held:
+    with file.open("ab") as held:
+        if not try_lock(held.fileno(), fcntl.LOCK_EX, seconds):
+            raise refusal
         yield
 
 

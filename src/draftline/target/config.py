@@ -2,12 +2,13 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from draftline.errors import BadInput
 from draftline.target import files
 from draftline.target.adapter import merged_if_adapter
-from draftline.target.identity import weights_identity
+from draftline.target.identity import sampled_identity, weights_identity
 from draftline.target.quantization import Quantization
 from draftline.target.size import count_experts, feed_forward_weights, mixer_weights
 
@@ -66,6 +67,11 @@ class Target:
     def locator(self) -> str:
         """The name with any revision, in the form that the functions of `target.files` take."""
         return files.at_revision(self.name, self.revision)
+
+    def identities(self) -> list[str]:
+        """Returns `weights`, and for a Hub name also the identity that a copy of the model in a folder has."""
+        in_a_folder = None if Path(self.name).is_absolute() else sampled_identity(self.locator)
+        return list(dict.fromkeys(filter(None, (self.weights, in_a_folder))))
 
 
 def read_target(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Target:
