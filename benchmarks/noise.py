@@ -59,8 +59,8 @@ def compare(folder: Path, name: str | None) -> None:
         verdicts = [comparison.diagnosis(LIMITS["bfloat16"]) or "Passes." for comparison in (right, wrong)]
         print(f"layer {layer:2}: {right.error:.3f}. {verdicts[0]} One layer off: {wrong.error:.3f}. {verdicts[1]}")
     shared = load_shared(target, DEVICE, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
-    finals = (shared.final_norm(served[:, -1].to(DEVICE)), reference[:, -1].to(shared.head))
-    actual, expected = ((final @ shared.head.T).float().log_softmax(-1) for final in finals)
+    last_layers = served[:, -1], reference[:, -2]
+    actual, expected = (shared.logits(states.to(DEVICE)).float().log_softmax(-1) for states in last_layers)
     print(f"The predictions diverge by {(expected.exp() * (expected - actual)).sum(-1).mean():.4f} nats a token.")
 
 

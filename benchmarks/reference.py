@@ -36,7 +36,6 @@ TARGET = Target(
     max_positions=262_144,
     rope_theta=1e7,
     norm_eps=1e-6,
-    zero_centred_norm=True,
     tied_head=False,
     hybrid=True,
     multimodal=True,

@@ -23,6 +23,7 @@ from transformers import (
 
 from draftline.system.machine import installed
 from draftline.system.node import data_path
+from draftline.target.meta import decoder_of, final_norm_name
 
 VOCAB = 512
 END = 2
@@ -126,7 +127,8 @@ def save_hybrid(folder, nested=True, device="cpu", **changes):
 
 def _save(model, folder, template, **saving):
     # A random final norm, or mixing up w and 1 + w would not show.
-    model.get_decoder().norm.weight.data.uniform_(0.3, 1.3)
+    decoder = decoder_of(model)
+    decoder.get_submodule(final_norm_name(decoder)).weight.data.uniform_(0.3, 1.3)
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder, template)
     return folder
@@ -175,6 +177,16 @@ def save_experts(folder, family="qwen3_moe", **saving):
     return _save(
         AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape)), folder, PLAIN_TEMPLATE, **saving
     )
+
+
+def save_family(folder, family, **changes):
+    """Saves a model of any family that transformers has. Its weights are large, so that a cap on its logits shows."""
+    shape = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 2048}
+    shape |= {"bos_token_id": 1, "eos_token_id": END, "pad_token_id": 0, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    return _save(model, folder, PLAIN_TEMPLATE)
 
 
 def quantize_to_fp8(folder, copy, form="block"):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import targets
 from commands import draftline, read_status, small_job, write_config
-from draftline.errors import ServerFault
+from draftline.errors import RunFailed, ServerFault
 from draftline.hidden_states import parity
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.parity import Comparison, ParityCheck
@@ -30,8 +30,8 @@ def test_a_layer_at_a_time_equals_the_whole_model_and_holds_one_layer(request, m
     from draftline.target import layerwise
 
     folder, decoders, most = request.getfixturevalue(model), [], []
-    meta_decoder = layerwise._meta_decoder
-    monkeypatch.setattr(layerwise, "_meta_decoder", lambda target: decoders.append(meta_decoder(target)) or decoders[0])
+    decoder_of = layerwise.decoder_of
+    monkeypatch.setattr(layerwise, "decoder_of", lambda model: decoders.append(decoder_of(model)) or decoders[0])
 
     def count_weights(_):
         most.append(sum(not weight.is_meta for weight in decoders[0].parameters()))
@@ -126,16 +126,17 @@ def test_a_server_that_batches_is_checked_past_the_window_and_under_load(real, m
 
 
 @pytest.mark.slow
-def test_other_weights_fail_and_so_does_a_final_norm_that_we_read_wrongly(real, tmp_path):
+def test_other_weights_fail_and_so_do_logits_that_we_compute_wrongly(real, tmp_path):
     job, model = real[2], AutoModelForCausalLM.from_pretrained(real[2].target.name)
     model.model.layers[2].mlp.down_proj.weight.data.normal_(std=0.05)
     targets._save(model, tmp_path, targets.PLAIN_TEMPLATE)
     with pytest.raises(ServerFault, match=r"Layer 3 is off by .* other weights"):
         check_servers(real, job=job.model_copy(update={"target": read_target(str(tmp_path))}))
     shared = load_shared(job.target, CPU, torch.float32)
-    sharp = replace(shared, head=shared.head * 10)  # as a trained head is
-    with pytest.raises(ServerFault, match="predicts other text"):
-        check_servers(real, shared=replace(sharp, norm_gain=sharp.norm_gain + 1))
+    for wrong in ({"norm_gain": shared.norm_gain + 1}, {"norm_gain": shared.norm_gain * 1.1}, {"logit_cap": 0.5}):
+        with pytest.raises(RunFailed, match=r"predicts other text.* The server is not at fault") as failure:
+            check_servers(real, shared=replace(shared, **wrong))
+        assert "skip_checks" not in str(failure.value)
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ _BEFORE_IT_WAS_STORED: Values = {
     "target.template_kwargs": {},
     "drafter.architecture": "dflash",
     "drafter.options": {},
+    "drafter.rope_scaling": {},
     "data.validation_files": [],
     "data.replay_files": [],
     "data.replay_share": 0.0,

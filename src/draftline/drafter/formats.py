@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.architectures.dflash import DFlash
+from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
@@ -24,7 +25,6 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 # A server would apply these settings, but our forward pass supports only the one value that is given here for each.
 _FIXED = {
     "hidden_act": "silu",
-    "rope_type": "default",
     "is_neox_style": True,
     "output_multiplier": 1,
     "final_logit_softcapping": 0,
@@ -33,6 +33,20 @@ _FIXED = {
     **dict.fromkeys(("partial_rotary_factor", "logit_scale", "input_embedding_scale", "attention_value_scale"), 1),
     **dict.fromkeys(("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), False),
 }
+# For each kind of scaled RoPE, these are the settings that it needs beside its `factor`, and those that it may have.
+_ROPE_SCALINGS = {
+    "linear": ((), ()),
+    "llama3": (("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (
+        ("original_max_position_embeddings",),
+        ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate"),
+    ),
+}
+_FROM_SCRATCH = "Choose another drafter, or train one from scratch with drafter.init=null."
+
+
+class _Uncomputable(Exception):
+    """A server would compute this drafter in a way that our forward pass does not."""
 
 
 class StoredDrafter(BaseModel, frozen=True):
@@ -47,6 +61,7 @@ class StoredDrafter(BaseModel, frozen=True):
     head_dim: PositiveInt
     ffn_size: PositiveInt
     rope_theta: PositiveFloat
+    rope_scaling: dict[str, Any]
     norm_eps: PositiveFloat
     windows: tuple[PositiveInt | None, ...]
     causal: tuple[bool, ...]
@@ -60,8 +75,6 @@ class StoredDrafter(BaseModel, frozen=True):
     @classmethod
     def parse(cls, config: dict[str, Any]) -> Self:
         """Parses a config.json in either format. Raises KeyError if it is in neither."""
-        if config.get("draftline_format", FORMAT) > FORMAT:
-            raise BadInput("This drafter is from a later version of draftline. Upgrade to read it.")
         if "speculators_model_type" in config:
             settings = {"sample_from_anchor": False} | config["transformer_layer_config"] | config
             taps = from_state_ids(config["aux_hidden_state_layer_ids"])
@@ -73,15 +86,14 @@ class StoredDrafter(BaseModel, frozen=True):
             taps = tuple(settings["target_layer_ids"])
             all_causal = nested.get("causal") if config.get("is_causal") is None else config["is_causal"]
         settings |= (settings.get("rope_parameters") or {}) | (settings.get("rope_scaling") or {})
-        # `type` is the older name of `rope_type`.
-        settings["rope_type"] = (settings.get("rope_scaling") or {}).get("type") or settings.get("rope_type")
-        architecture = _stored_architecture(settings.get("architectures"), config.get("speculators_model_type"))
-        options = architecture(**{key: settings[key] for key in architecture.model_fields if key in settings})
+        architecture = _stored_architecture(settings)
+        given = architecture.absent_options | settings
+        options = architecture(**{key: given[key] for key in architecture.model_fields if key in given})
         for key, supported in (_FIXED | {"sample_from_anchor": options.drafts_from_anchor}).items():
             if settings.get(key) not in (None, supported):
-                raise BadInput(f"This drafter's {key} is {settings[key]}, and draftline computes only {supported}.")
+                raise _Uncomputable(f"its {key} is {settings[key]}, and draftline computes only {supported}")
         if list(taps) != sorted({*taps}):
-            raise BadInput(f"This drafter's taps are {list(taps)}, and vLLM gives each once, in ascending order.")
+            raise _Uncomputable(f"its taps are {list(taps)}, and vLLM gives each once, in ascending order")
         layer_types = settings.get("layer_types") or [FULL] * settings["num_hidden_layers"]
         marked_sliding = [kind == SLIDING for kind in layer_types]
         sliding = marked_sliding if any(marked_sliding) else [bool(settings.get("use_swa"))] * len(marked_sliding)
@@ -97,6 +109,7 @@ class StoredDrafter(BaseModel, frozen=True):
             head_dim=settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"],
             ffn_size=settings["intermediate_size"],
             rope_theta=settings["rope_theta"],
+            rope_scaling=_rope_scaling(settings),
             norm_eps=settings["rms_norm_eps"],
             windows=tuple(window if slides else None for slides in sliding),
             causal=tuple(slides if all_causal is None else all_causal for slides in marked_sliding),
@@ -111,8 +124,12 @@ class StoredDrafter(BaseModel, frozen=True):
     @classmethod
     def read(cls, name: str, config: dict[str, Any], target: Target) -> Self:
         """Parses the named drafter's config.json, and checks that the drafter suits this target."""
+        if config.get("draftline_format", FORMAT) not in range(FORMAT + 1):
+            raise BadInput(f"{name} is from a later version of draftline. Upgrade to read it.")
         try:
             drafter = cls.parse(config)
+        except _Uncomputable as cause:
+            raise BadInput(f"The drafter {name} can't be used: {cause}. {_FROM_SCRATCH}") from None
         except KeyError as error:
             raise BadInput(
                 f"{name} is not a DFlash drafter: it has no config.json with {error}. "
@@ -143,14 +160,38 @@ class StoredDrafter(BaseModel, frozen=True):
         return DrafterSpec(layers=layers, architecture=architecture, **self.model_dump(include=common_names))
 
 
-def _stored_architecture(model_classes: list[str] | None, speculators_type: str | None) -> type[DFlash]:
-    if speculators_type in ARCHITECTURES.keys() - {DFlash.name}:  # vLLM goes by this too, whatever the class's name.
-        return ARCHITECTURES[str(speculators_type)]
-    for architecture in ARCHITECTURES.values():
-        if model_classes in (None, [architecture.model_class]):
-            return architecture
-    known = [architecture.model_class for architecture in ARCHITECTURES.values()]
-    raise BadInput(f"This drafter's architectures is {model_classes}, and draftline computes only {known}.")
+def _stored_architecture(settings: dict[str, Any]) -> type[DFlash]:
+    # speculators names the architecture in the first key, and SpecForge in the second, whatever the class's name.
+    for key in ("speculators_model_type", "projector_type"):
+        if (name := settings.get(key)) not in (None, *ARCHITECTURES):
+            raise _Uncomputable(f"its {key} is {name}, and draftline computes only {list(ARCHITECTURES)}")
+        if name not in (None, DFlash.name):
+            return ARCHITECTURES[name]
+    classes = settings.get("architectures") or [DFlash.model_class]
+    if classes == ["DSparkDraftModel"] and settings.get("model_type") == "qwen3":  # Otherwise it is DeepSeek's own.
+        return DSpark
+    known = {architecture.model_class: architecture for architecture in ARCHITECTURES.values()}
+    if classes[0] not in known:
+        raise _Uncomputable(f"its architectures is {classes}, and draftline computes only {list(known)}")
+    return known[classes[0]]
+
+
+def _rope_scaling(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings by which vLLM would scale RoPE, or none if it is plain."""
+    kind = settings.get("type") or settings.get("rope_type") or "default"  # `type` is the older name.
+    # By itself, `dynamic` changes only the positions beyond max_position_embeddings, which vLLM never reaches.
+    if kind == "default" or (kind == "dynamic" and not settings.keys() & {"alpha", "max_trained_positions"}):
+        return {}
+    if kind not in _ROPE_SCALINGS:
+        raise _Uncomputable(f"its rope_type is {kind}, and draftline computes only {['default', *_ROPE_SCALINGS]}")
+    needed, optional = _ROPE_SCALINGS[kind]
+    given = {"original_max_position_embeddings": settings.get("max_position_embeddings")} | settings
+    scaling = {key: given.get(key) for key in ("factor", *needed)}
+    scaling |= {key: given[key] for key in optional if given.get(key) is not None}
+    for key, value in scaling.items():
+        if not isinstance(value, int | float) or (value <= 0 and key not in optional):
+            raise _Uncomputable(f"its RoPE of the type {kind} needs a positive {key}, and has {value!r}")
+    return {"rope_type": kind} | scaling
 
 
 Form = Literal["speculators", "z-lab"]
@@ -211,8 +252,8 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
         "head_dim": spec.head_dim,
         "attention_bias": False,
         "rms_norm_eps": spec.norm_eps,
-        "max_position_embeddings": target.max_positions,
-        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta},
+        "max_position_embeddings": _max_positions(spec, target),
+        "rope_parameters": spec.rope_parameters,
         "layer_types": [SLIDING if layer.window else FULL for layer in spec.layers],
         "use_sliding_window": window is not None,
         "sliding_window": window,
@@ -252,6 +293,13 @@ def to_config(spec: DrafterSpec, target: Target, dtype: str, form: Form | None =
         "sliding_window_non_causal": not any(causal),
         "transformer_layer_config": layers,
     }
+
+
+def _max_positions(spec: DrafterSpec, target: Target) -> int:
+    """Under YaRN, vLLM has rotations for only so many positions, whatever the target's context is."""
+    if (scaling := spec.rope_scaling).get("rope_type") != "yarn":
+        return target.max_positions
+    return int(scaling["factor"] * scaling["original_max_position_embeddings"])
 
 
 def stored_serving_settings(name: str) -> ServingSettings:

@@ -1,7 +1,8 @@
 """Applies the target's frozen head and computes each slot's loss, either plainly or without holding whole logits.
 
 The `teacher` is one label for each slot. If the loss needs the target's distribution, the `teacher` is instead the
-target's own input to the head.
+target's own input to the head. Only the teacher's logits get the target's soft cap, because vLLM serves the drafter
+without it.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 from draftline.drafter import fp8
 from draftline.drafter.losses import Loss, overlap
 from draftline.drafter.spec import CHUNK_LOGITS
+from draftline.target.output import capped
 
 _SCORED_LOGITS = 2**26  # `log_probabilities` holds this many at once, in 0.6 GiB.
 
@@ -72,13 +74,14 @@ class PlainHead:
 
     weight: Tensor
     loss: Loss
+    teacher_cap: float | None = None
 
     def __call__(self, hidden: Tensor, teacher: Tensor, bias: LowRankBias | None, top_k: int) -> HeadScores:
         logits = hidden @ self.weight.T
         logits = (logits if bias is None else logits + bias.inputs @ bias.weight.T).float()
         log_q = logits.log_softmax(-1)
         if self.loss.needs_distribution:
-            teacher = (teacher @ self.weight.T).float().log_softmax(-1)
+            teacher = capped(teacher @ self.weight.T, self.teacher_cap).float().log_softmax(-1)
         candidates = logits.max(-1, keepdim=True).indices if top_k == 1 else logits.topk(top_k).indices
         return HeadScores(self.loss.value(log_q, teacher), candidates, _acceptance(log_q.detach(), teacher))
 
@@ -97,14 +100,14 @@ class FusedHead:
         return HeadScores(*_FusedLosses.apply(hidden, *factors, teacher, self, top_k, torch.is_grad_enabled()))
 
 
-def loss_kernel(loss: Loss, in_fp8: bool = False) -> Kernel:
+def loss_kernel(loss: Loss, in_fp8: bool = False, teacher_cap: float | None = None) -> Kernel:
     """Returns a function from rows of logits to each row's loss, greedy choice, gradient and acceptance."""
 
     def kernel(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         log_q = logits.float().log_softmax(-1)
         tokens = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
         if loss.needs_distribution:
-            teacher = teacher.float().log_softmax(-1)
+            teacher = capped(teacher, teacher_cap).float().log_softmax(-1)
             p = teacher.exp()
         else:
             p = (tokens == teacher.int()[:, None]).float()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from draftline.drafter import fp8
+from draftline.drafter import fp8, rope
 from draftline.drafter.attention import AttentionMask, attend
 from draftline.drafter.head import LowRankBias, log_probabilities
 from draftline.drafter.pack import Pack
@@ -56,7 +56,7 @@ class Drafter(nn.Module):
         slots = F.embedding(pack.tokens, embedding)  # [anchors * block_size, hidden_size]
         # The inputs of the later layers require a gradient. If this one does too, all layers share one compilation.
         slots.requires_grad_(torch.is_grad_enabled())
-        rotation = _rotation(pack.positions, spec)
+        rotation = rope.rotation(pack.positions, spec)
         for layer, mask in zip(self.layers, pack.masks, strict=True):
             slots = layer(slots, context, rotation, mask)
         return self.norm(slots.view(-1, spec.block_size, spec.hidden_size)[:, -spec.speculative_tokens :].flatten(0, 1))
@@ -137,8 +137,8 @@ class Attention(nn.Module):
         query = self.q_proj(slots).unflatten(1, by_head)
         key = torch.cat([self.k_proj(context), self.k_proj(slots)]).unflatten(1, by_head)
         value = torch.cat([self.v_proj(context), self.v_proj(slots)]).unflatten(1, by_head)
-        query = _rotate(self.q_norm(query), rotation[context.shape[0] :])
-        key = _rotate(self.k_norm(key), rotation)
+        query = rope.rotate(self.q_norm(query), rotation[context.shape[0] :])
+        key = rope.rotate(self.k_norm(key), rotation)
         return self.o_proj(attend(query, key, value, mask).flatten(1))
 
 
@@ -163,18 +163,3 @@ class _Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
-
-
-def _rotation(positions: Tensor, spec: DrafterSpec) -> Tensor:
-    """Returns the cosines of plain RoPE, followed by its sines: [positions, 1, head_dim].
-
-    They are not kept in a buffer, because DeepSpeed would round a buffer to bf16 along with the weights.
-    """
-    exponents = torch.arange(0, spec.head_dim, 2, device=positions.device) / spec.head_dim
-    angles = positions[:, None, None] / spec.rope_theta**exponents
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
-
-
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)

@@ -44,7 +44,7 @@ def _likelihoods(example: Example, positions: np.ndarray, shared: SharedWeights,
     """Returns log p of the text's tokens at these positions, and the mean and variance of log p: [3, positions]."""
     device = shared.head.device
     ids, at = torch.tensor(example.input_ids, device=device).long(), torch.tensor(positions, device=device)[:, None]
-    logits = shared.final_norm(example.states[positions - 1, -1].to(device)) @ shared.head.T
+    logits = shared.logits(example.states[positions - 1, -1].to(device))
     if sampling.has_penalties:
         columns = torch.arange(len(ids), device=device)
         prompt_ends = (columns * ~torch.tensor(example.loss_mask, device=device)).cummax(0).values

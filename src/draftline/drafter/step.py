@@ -59,9 +59,12 @@ class Step(nn.Module):
         self.draft_tokens = None if draft_tokens is None else draft_tokens.to(shared.head.device)
         self.head = shared.head if draft_tokens is None else shared.head[self.draft_tokens]
         self._loss = LOSSES[objective.loss]
-        self._exact_head: PlainHead | FusedHead = PlainHead(self.head, self._loss)
+        self._temperature = objective.temperature if self._loss.at_serving_temperature else None
+        self._cap = shared.logit_cap and shared.logit_cap / (self._temperature or 1)  # of the tempered logits
+        self._exact_head: PlainHead | FusedHead = PlainHead(self.head, self._loss, self._cap)
         if tuned:
-            self._exact_head = FusedHead(self.head, self._loss, _compiled(loss_kernel(self._loss)))
+            kernel = _compiled(loss_kernel(self._loss, teacher_cap=self._cap))
+            self._exact_head = FusedHead(self.head, self._loss, kernel)
             drafter.compile_with(_compiled)
         self.train_in_fp8(in_fp8)
 
@@ -69,7 +72,7 @@ class Step(nn.Module):
         self.in_fp8, self._training_head = on, self._exact_head
         self.drafter.train_in_fp8(on)
         if on:
-            kernel = _compiled(loss_kernel(self._loss, in_fp8=True))
+            kernel = _compiled(loss_kernel(self._loss, in_fp8=True, teacher_cap=self._cap))
             self._training_head = FusedHead(self.head, self._loss, kernel, fp8.Head(self.head))
 
     def labels(self, last_layer: Tensor) -> Tensor:
@@ -107,7 +110,7 @@ class Step(nn.Module):
     def _score(self, pack: Pack, hidden: Tensor, labels: Tensor) -> HeadScores:
         teacher = self._target_head_input(pack)[pack.teacher_of] if self._loss.needs_distribution else labels
         bias = self.drafter.logit_bias(pack)
-        if self._loss.at_serving_temperature and (temperature := self.objective.temperature):
+        if temperature := self._temperature:
             # The logits are linear in these, so dividing them saves a pass over the logits.
             hidden, teacher = hidden / temperature, teacher / temperature
             bias = bias and bias._replace(inputs=bias.inputs / temperature)

@@ -64,9 +64,9 @@ def run_trials(
     torch.backends.cuda.enable_cudnn_sdp(False)
     if not cuda:
         machine.reuse_freed_memory()
+    model = TargetModel(target, device, dtype)  # It comes first, because it chooses a hybrid's kernels.
     shared = load_shared(target, device, dtype)
     proposers = [Proposer(name, spec, shared) for name, spec in drafters.items()]
-    model = TargetModel(target, device, dtype)
     layers = served_layers((tap for spec in drafters.values() for tap in spec.taps), target.layers)
     torch.manual_seed(options.seed)
 

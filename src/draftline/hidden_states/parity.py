@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from draftline.config.load import as_argument
-from draftline.errors import RetryableError, ServerFault
+from draftline.errors import RetryableError, RunFailed, ServerFault
 from draftline.hidden_states.client import StateClient
 from draftline.hidden_states.fetch import fetch_once
 from draftline.hidden_states.files import take_states
@@ -25,7 +25,8 @@ from draftline.hidden_states.sources import choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import PROBE_TOKENS, Job
 from draftline.jobs.memory import computes_in_fp8
-from draftline.target.layerwise import Unsupported, reference_states
+from draftline.target.layerwise import reference_logits, reference_states
+from draftline.target.meta import Unsupported
 from draftline.target.shared import SharedWeights
 from draftline.target.taps import to_state_ids
 
@@ -94,6 +95,8 @@ def _typical_error(given: Tensor, expected: Tensor) -> float:
 # These limits come from the measured noise, which docs/performance.md lists.
 LIMITS = {"float32": 0.02, "bfloat16": 0.35, "float8": 0.6}
 MOST_DIVERGENCE = 0.25  # in nats per token
+_MOST_LOGIT_ERROR = 0.02  # relative, from the same states. Rounding to bf16 gives about 0.005.
+_COMPARED_LOGITS = 256  # rows
 # Each server must pass the check itself, so a failed request goes to the same server again, and not to a pool.
 _RETRYING = tenacity.Retrying(
     retry=tenacity.retry_if_exception_type(RetryableError),
@@ -133,6 +136,7 @@ class ParityCheck:
 
         If the check fails, the error has a diagnosis and says what to do.
         """
+        self._check_teacher(shared)
         checked, errors, batched = _checked_ids(self.job, self.input_ids), [], []
         try:
             for client in clients:
@@ -204,10 +208,28 @@ class ParityCheck:
         with ThreadPoolExecutor(max(1, min(job.handoff.requests, fit_the_quota))) as threads:
             return list(threads.map(check, lengths))
 
+    def _check_teacher(self, shared: SharedWeights) -> None:
+        """Compares the trainer's logits with transformers'. Both start from the reference, so no server is involved."""
+        if self.reference is None:
+            return
+        rows = self.reference[:: max(1, len(self.reference) // _COMPARED_LOGITS)]
+        try:
+            theirs = reference_logits(self.job.target, rows[:, -1].to(shared.head), shared.head)
+        except Unsupported:  # A model's own code may not run without its layers. Its final norm is still checked.
+            theirs = (rows[:, -1].to(shared.head) @ shared.head.T).float()
+        ours = shared.logits(rows[:, -2].to(shared.head.device))
+        if not (error := _typical_error(ours, theirs)) < _MOST_LOGIT_ERROR:
+            raise RunFailed(
+                f"draftline can't compute the logits of {self.job.target.name}. From the same states, it predicts "
+                f"other text than transformers does: the logits are off by {error:.2g}, where the limit is "
+                f"{_MOST_LOGIT_ERROR}. The server is not at fault.",
+                "Report this target's config.json. Skipping the check would train the drafter on wrong labels.",
+            )
+
     def _check_predictions(self, last_layer: Tensor, shared: SharedWeights) -> None:
         """Checks the last layer through the trainer's own final norm and head, which also compute the labels."""
-        head, rows = shared.head, slice(None, -1, max(1, len(last_layer) // 256))
-        log_probs = (shared.final_norm(last_layer[rows].to(head.device)) @ head.T).float().log_softmax(-1)
+        head, rows = shared.head, slice(None, -1, max(1, len(last_layer) // _COMPARED_LOGITS))
+        log_probs = shared.logits(last_layer[rows].to(head.device)).float().log_softmax(-1)
         if self.reference is None:
             text = torch.tensor(self.input_ids[1 : len(last_layer)][:: rows.step], device=head.device)
             loss, random_loss = F.nll_loss(log_probs, text).item(), math.log(len(head))
@@ -217,7 +239,7 @@ class ParityCheck:
                     f"and a random guess has {random_loss:.1f}. No exact check was made, because {self.skip_reason}."
                 )
             return
-        expected = (self.reference[: len(last_layer)][rows, -1].to(head) @ head.T).float().log_softmax(-1)
+        expected = shared.logits(self.reference[: len(last_layer)][rows, -2].to(head.device)).float().log_softmax(-1)
         if not (divergence := F.kl_div(log_probs, expected, reduction="batchmean", log_target=True)) < MOST_DIVERGENCE:
             raise ServerFault(
                 "Through the final norm and the head, the last layer predicts other text than transformers does: "

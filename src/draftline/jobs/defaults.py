@@ -18,6 +18,7 @@ from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.architectures.dflash2 import DFlash2
 from draftline.drafter.architectures.dspark import DSpark
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
+from draftline.drafter.shape import default_sizes
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
@@ -59,12 +60,10 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
 
 
 def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
-    # FlexAttention has failed on Blackwell for heads wider than 128, so such heads are split.
-    splits = max(1, target.head_dim // 128)
-    values.choose("drafter.heads", target.heads if splits == 1 else 4 * splits * target.kv_heads)
-    values.choose("drafter.kv_heads", splits * target.kv_heads)
-    values.choose("drafter.head_dim", min(128, target.head_dim))
-    for key in ("ffn_size", "rope_theta", "norm_eps", "vocab_size"):
+    for key, size in default_sizes(target).items():
+        values.choose(f"drafter.{key}", size)
+    values.choose("drafter.rope_scaling", {})  # Only a starting drafter brings one.
+    for key in ("rope_theta", "norm_eps", "vocab_size"):
         values.choose(f"drafter.{key}", getattr(target, key))
     values.choose("drafter.windows", (DEFAULT_WINDOW,) * values["drafter.layers"])
     values.choose("drafter.causal", (False,) * values["drafter.layers"])

@@ -134,7 +134,10 @@ def check_trainer(job: Job) -> None:
 
 
 def _check_shared_weights(target: Target) -> None:
-    """Checks that the trainer will be able to read the embedding and the head, which the drafter uses too."""
+    """Checks that the trainer will be able to read the embedding and the head, and to compute the target's logits."""
+    from draftline.target.output import measure_output
+
+    measure_output(target)
     if not (names := tensor_names(target.locator)):
         return
     for module in ("embed_tokens", *["lm_head"] * (not target.tied_head)):

@@ -60,6 +60,7 @@ class DrafterSettings(Section, frozen=True):
     head_dim: int
     ffn_size: int
     rope_theta: float
+    rope_scaling: dict[str, Any]  # the starting drafter's; empty for plain RoPE
     norm_eps: float
     windows: tuple[int | None, ...]
     causal: tuple[bool, ...]
@@ -75,6 +76,7 @@ class DrafterSettings(Section, frozen=True):
             head_dim=self.head_dim,
             layers=tuple(map(LayerAttention, self.windows, self.causal)),
             rope_theta=self.rope_theta,
+            rope_scaling=self.rope_scaling,
             norm_eps=self.norm_eps,
             block_size=self.block_size,
             taps=taps,

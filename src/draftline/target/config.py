@@ -1,22 +1,22 @@
-"""Reads a target's description from its small files, without importing torch or loading weights."""
+"""Reads a target's description from its small files, without loading weights. It needs no torch."""
 
-from copy import deepcopy
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from draftline.errors import BadInput
+from draftline.system.machine import installed
 from draftline.target import files
 from draftline.target.adapter import merged_if_adapter
 from draftline.target.identity import sampled_identity, weights_identity
 from draftline.target.quantization import Quantization
-from draftline.target.size import count_experts, feed_forward_weights, mixer_weights
+from draftline.target.size import count_experts, dense_size, feed_forward_weights, mixer_weights
 
-# In these families, RMSNorm multiplies by 1 + w rather than by w.
-_ZERO_CENTRED_NORM = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma", "gemma2", "gemma3"}
 # A config.json may leave these to the defaults of its model's class, as Gemma's do.
 _NEEDED_KEYS = {"num_attention_heads", "vocab_size", "max_position_embeddings", "rms_norm_eps"}
-_OTHER_DEFAULTED_KEYS = {"num_key_value_heads", "head_dim", "layer_types"}
+_NORM_EPS = re.compile(r"(rms_|layer_?)?norm_eps(ilon)?")
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,14 @@ class Target:
     architectures: tuple[str, ...]
     layers: int
     hidden_size: int
-    ffn_size: int
+    ffn_size: int  # 0 in a mixture of experts that does not set it
     heads: int
     kv_heads: int
     head_dim: int
     vocab_size: int
     max_positions: int
-    rope_theta: float
+    rope_theta: float  # of the layers that attend furthest
     norm_eps: float
-    zero_centred_norm: bool
     tied_head: bool
     hybrid: bool
     multimodal: bool
@@ -50,6 +49,7 @@ class Target:
     layer_parameters: int  # all but the embedding and the head
     active_parameters: int  # those of `layer_parameters` through which one token passes
     quantization: Quantization | None
+    latent_attention: bool = False  # whether the heads share one compressed key and value, as in DeepSeek
     weights: str | None = None  # their identity, if they can be read
 
     @property
@@ -81,7 +81,8 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
         raise BadInput(f"{name} has no config.json, so it is not a transformers checkpoint.")
     if "speculators_config" in outer or "dflash_config" in outer:
         raise BadInput(f"{name} is a drafter. The target is the large model that it drafts for.")
-    text = _text_settings(outer)
+    given = outer.get("text_config") or outer
+    text = _class_defaults(files.at_revision(name, revision), outer, given) | given
     kinds = text.get("layer_types") or ()
     try:
         hidden_size, heads = text["hidden_size"], text["num_attention_heads"]
@@ -89,20 +90,19 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
         attention_layers = sum(kind != "linear_attention" for kind in kinds)
         attention_layers = attention_layers or text["num_hidden_layers"] // text.get("full_attention_interval", 1)
         mixers = mixer_weights(text, attention_layers, head_dim, kv_heads)
-        return Target(
+        target = Target(
             name=name,
             architectures=tuple(outer.get("architectures") or ()),
             layers=text["num_hidden_layers"],
             hidden_size=hidden_size,
-            ffn_size=text.get("intermediate_size") or 3 * hidden_size,  # A mixture of experts may not set it.
+            ffn_size=dense_size(text),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
             vocab_size=text["vocab_size"],
             max_positions=text["max_position_embeddings"],
-            rope_theta=float((text.get("rope_parameters") or text).get("rope_theta", 10_000)),
-            norm_eps=text["rms_norm_eps"],
-            zero_centred_norm=text["model_type"].removesuffix("_text") in _ZERO_CENTRED_NORM,
+            rope_theta=_rope_theta(text),
+            norm_eps=_norm_eps(text),
             tied_head=bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
             hybrid="linear_attention" in kinds or "linear_key_head_dim" in text,
             multimodal="vision_config" in outer,
@@ -110,7 +110,7 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
             linear_heads=tuple(text[key] for key in ("linear_num_key_heads", "linear_num_value_heads") if key in text),
             trust_remote_code=trust_remote_code,
             revision=revision,
-            mtp_layers=text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers") or 0,
+            mtp_layers=given.get("mtp_num_hidden_layers") or given.get("num_nextn_predict_layers") or 0,
             sliding_layers=kinds.count("sliding_attention"),
             linear_head_dims=(text.get("linear_key_head_dim", 128), text.get("linear_value_head_dim", 128)),
             linear_conv_size=text.get("linear_conv_kernel_dim", 4),
@@ -119,30 +119,56 @@ def read_target(model: str, trust_remote_code: bool = False, revision: str | Non
             layer_parameters=mixers + feed_forward_weights(text, active_only=False),
             active_parameters=mixers + feed_forward_weights(text, active_only=True),
             quantization=_quantization(files.at_revision(name, revision), outer, text),
+            latent_attention=bool(text.get("kv_lora_rank")),
             weights=weights_identity(files.at_revision(name, revision)),
         )
     except KeyError as error:
         raise BadInput(
             f"{name} is not a supported target: its config.json has no {error}. "
-            "Targets are decoders with RMSNorm, such as Llama, Qwen3 and the Qwen3.5 and 3.6 hybrids."
+            "Targets are decoders such as Llama, Qwen3, Gemma and the Qwen3.5 and 3.6 hybrids."
         ) from None
+    # A DeltaNet's code chooses its kernels for good as it is imported, and that is for the process that runs it to do.
+    is_countable = target.experts and "linear_conv_kernel_dim" not in text and installed("torch")
+    return _with_exact_size(target) if is_countable else target
 
 
-def _text_settings(outer: dict[str, Any]) -> dict[str, Any]:
-    """Returns the language model's part of a config, with its class's defaults for the keys that it leaves out."""
-    text = outer.get("text_config") or outer
-    if text.keys() >= _NEEDED_KEYS and "tie_word_embeddings" in text | outer:
-        return text
-    from transformers import CONFIG_MAPPING  # The import takes seconds, so a complete config avoids it.
+def _class_defaults(model: str, outer: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the language model's settings as the class of its config completes them."""
+    is_complete = given.keys() >= _NEEDED_KEYS and "tie_word_embeddings" in given | outer
+    if is_complete and not count_experts(given):
+        return {}
+    from transformers import CONFIG_MAPPING  # The import takes seconds, so a complete, dense config avoids it.
 
     if outer.get("model_type") not in CONFIG_MAPPING:
-        return text
+        return {}
     try:
-        defaults = CONFIG_MAPPING[outer["model_type"]].from_dict(deepcopy(outer)).get_text_config().to_dict()
+        config = CONFIG_MAPPING[outer["model_type"]].from_json_file(files.find(model, "config.json"))
+        return config.get_text_config().to_dict()
     except Exception as error:  # Each class validates its settings in its own way.
+        if is_complete:  # vLLM has classes of its own for some families.
+            return {}
         raise BadInput(f"transformers refuses the target's config.json: {error}") from error
-    keys = {"model_type", "tie_word_embeddings", *_NEEDED_KEYS, *_OTHER_DEFAULTED_KEYS}
-    return {key: defaults[key] for key in keys & defaults.keys()} | text
+
+
+def _with_exact_size(target: Target) -> Target:
+    """Families lay out their experts in many ways, so transformers' own model is counted if it can be built."""
+    from draftline.target.meta import Unsupported, count_weights, meta_model
+
+    with suppress(Unsupported):
+        if counts := count_weights(meta_model(target.name, target.revision, target.trust_remote_code), target.experts):
+            return replace(target, layer_parameters=counts[0], active_parameters=counts[1])
+    return target
+
+
+def _rope_theta(text: dict[str, Any]) -> float:
+    rope = text.get("rope_parameters") or {}
+    by_kind = [settings for settings in rope.values() if isinstance(settings, dict)] or [rope]
+    return float(max(settings.get("rope_theta") or text.get("rope_theta") or 10_000 for settings in by_kind))
+
+
+def _norm_eps(text: dict[str, Any]) -> float:
+    others = (value for key, value in text.items() if value and _NORM_EPS.fullmatch(key))
+    return text.get("rms_norm_eps") or next(others, None) or text["rms_norm_eps"]
 
 
 def _quantization(model: str, outer: dict[str, Any], text: dict[str, Any]) -> Quantization | None:

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from draftline.target.meta import decoder_of
 from draftline.target.sampler import choose, penalized
 from draftline.target.serving import Sampling
 
@@ -75,7 +76,7 @@ def _prefill(model: Any, cache: DynamicCache, tokens: Tensor, mask: Tensor, posi
     width = tokens.shape[1]
     for start, end in pairwise(sorted({width * n // _PREFILL_CHUNKS for n in range(_PREFILL_CHUNKS + 1)})):
         rows = int(mask[:, end - 1].sum())
-        model.get_decoder()(
+        decoder_of(model)(
             input_ids=tokens[:rows, start:end],
             attention_mask=mask[:rows, :end],
             position_ids=positions[:rows, start:end],

@@ -1,6 +1,5 @@
 """Runs the target in plain transformers and fp32, with only one layer's weights in memory at a time."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,11 +9,15 @@ from torch import Tensor, nn
 
 from draftline.target.config import Target
 from draftline.target.loading import empty_model, fill, missing_weights
+from draftline.target.meta import (
+    Unsupported,
+    attempt_to,
+    decoder_of,
+    forgo_fast_kernels,
+    run_from_the_head,
+)
+from draftline.target.output import measure_output
 from draftline.target.shared import Tensors
-
-
-class Unsupported(Exception):
-    """The target can't be run one layer at a time. The message gives the reason."""
 
 
 @torch.no_grad()
@@ -25,14 +28,17 @@ def reference_states(
 
     The result is on the CPU, with the shape [tokens, layers + 2, hidden_size].
     """
-    decoder, tensors = _meta_decoder(target), Tensors(target)
-    parts = {f"layers.{n}": layer for n, layer in enumerate(decoder.layers)}
-    parts = {"embed_tokens": decoder.embed_tokens, **parts, "norm": decoder.norm}
+    decoder, tensors = decoder_of(_empty_model(target)), Tensors(target)
     if absent := missing_weights(decoder, tensors):
         raise Unsupported(f"its checkpoint stores {absent[0]} in another form")
+    recorded = ["embed_tokens", *(f"layers.{n}" for n in range(target.layers)), measure_output(target).norm_name]
+    parts = {name: decoder.get_submodule(name) for name in recorded}
+    for name, child in decoder.named_children():  # Some families have more, such as an embedding for each layer.
+        if name not in parts and child is not decoder.layers and child.state_dict():
+            fill(child, f"{name}.", tensors, device)
     states: list[Tensor] = []
 
-    def load_weights(name: str, part: nn.Module, _inputs: Any) -> None:
+    def load_weights(name: str, part: nn.Module, *_inputs: Any) -> None:
         on_layer(len(states))
         fill(part, f"{name}.", tensors, device)
 
@@ -41,7 +47,10 @@ def reference_states(
         part.to("meta")
 
     for name, part in parts.items():
-        part.register_forward_pre_hook(partial(load_weights, name))
+        if part is decoder.embed_tokens:  # A decoder may first move its input to this weight's device.
+            load_weights(name, part)
+        else:
+            part.register_forward_pre_hook(partial(load_weights, name))
         part.register_forward_hook(record_and_unload)
     for buffer in decoder.buffers():
         buffer.data = buffer.to(device)
@@ -49,13 +58,15 @@ def reference_states(
     return torch.stack(states, dim=1)
 
 
-def _meta_decoder(target: Target) -> Any:
+@torch.no_grad()
+def reference_logits(target: Target, normed: Tensor, head: Tensor) -> Tensor:
+    """Returns the logits that transformers' model makes of the final norm's output, with this weight in its head."""
+    return run_from_the_head(_empty_model(target), normed, head)
+
+
+def _empty_model(target: Target) -> Any:
     if target.quantization and not target.quantization.is_fp8:
         raise Unsupported(f"it is quantised with {target.quantization}, and only FP8 can be read here")
-    # A reference must not share a fast kernel with the code that it checks.
-    sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
-    try:
-        return empty_model(target, torch.float32, experts_implementation="eager").get_decoder()
-    except (OSError, ValueError, ImportError) as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise Unsupported(f"transformers can't build it ({type(error).__name__}: {first_line})") from error
+    forgo_fast_kernels()  # A reference must not share a fast kernel with the code that it checks.
+    with attempt_to("build it"):
+        return empty_model(target, torch.float32, experts_implementation="eager")

@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from draftline.target.config import Target
+from draftline.target.meta import build
 from draftline.target.shared import Tensors
 
 # transformers keeps a layer's experts in two tensors. Most checkpoints have two or three tensors for each expert.
@@ -22,13 +23,8 @@ _EXPERT_LAYOUTS = (
 
 def empty_model(target: Target, dtype: torch.dtype, **options: Any) -> Any:
     """Returns the unquantised text model, with its parameters on the meta device."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    trust = {"trust_remote_code": target.trust_remote_code}
-    config = AutoConfig.from_pretrained(target.name, revision=target.revision, **trust).get_text_config()
-    vars(config).pop("quantization_config", None)
     with init_empty_weights(include_buffers=False):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, **trust, **options).eval()
+        return build(target.name, target.revision, target.trust_remote_code, dtype=dtype, **options)
 
 
 def missing_weights(decoder: nn.Module, tensors: Tensors) -> list[str]:

@@ -1,6 +1,5 @@
 """Runs the whole target in transformers, to compute hidden states and to generate text."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +15,7 @@ from draftline.target import files
 from draftline.target.config import Target
 from draftline.target.decoding import ATTENTION, decode
 from draftline.target.loading import empty_model, fill, missing_weights
+from draftline.target.meta import decoder_of, final_norm_name, forgo_fast_kernels
 from draftline.target.serving import Sampling
 from draftline.target.shared import Tensors
 
@@ -25,7 +25,7 @@ class TargetModel:
         """Loads the target. If `model` is given, it is used instead of the checkpoint's weights."""
         self.target, self.device = target, device
         if device.type == "cpu":  # transformers calls flash-linear-attention if it is installed, even on a CPU.
-            sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
+            forgo_fast_kernels()
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(
                 target.name, revision=target.revision, trust_remote_code=target.trust_remote_code
@@ -33,7 +33,7 @@ class TargetModel:
             self.model = _load(target, device, dtype) if model is None else model
         except (OSError, ValueError) as error:
             raise BadInput(f"transformers can't load {target.name}: {error}") from error
-        self.decoder = self.model.get_decoder()
+        self.decoder = decoder_of(self.model)
         configured = self.model.generation_config.eos_token_id
         self.stop_tokens = {*(configured if isinstance(configured, list) else [configured])}
         self.stop_tokens = (self.stop_tokens | {self.tokenizer.eos_token_id}) - {None}
@@ -64,7 +64,8 @@ class TargetModel:
     @torch.inference_mode()
     def next_tokens(self, last_states: Tensor) -> Tensor:
         """Returns the greedy next token at each position, given the last layer's output at that position."""
-        return self.model.get_output_embeddings()(self.decoder.norm.forward(last_states)).argmax(-1)
+        norm = self.decoder.get_submodule(final_norm_name(self.decoder))
+        return self.model.get_output_embeddings()(norm.forward(last_states)).argmax(-1)
 
     def generate(
         self,
@@ -99,9 +100,9 @@ def _load(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
 def _load_dequantized(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
     """Loads an FP8 checkpoint in `dtype`. It then takes as much memory as the 16-bit model does."""
     model, tensors = empty_model(target, dtype, attn_implementation=ATTENTION), Tensors(target)
-    if missing := missing_weights(model.get_decoder(), tensors):
+    if missing := missing_weights(decoder_of(model), tensors):
         raise BadInput(f"The weights of {target.name} lack {len(missing)} tensors, such as {missing[0]}.")
-    fill(model.get_decoder(), "", tensors, device)
+    fill(decoder_of(model), "", tensors, device)
     if target.tied_head:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     else:

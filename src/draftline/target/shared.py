@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.nn import functional as F
 
 from draftline.errors import BadInput
 from draftline.target import files
 from draftline.target.config import Target
+from draftline.target.output import capped, measure_output, normalized
 
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Despite its name, the first is a factor too.
@@ -21,12 +21,18 @@ class SharedWeights:
 
     embedding: Tensor  # [vocabulary, hidden_size]
     head: Tensor  # [vocabulary, hidden_size]
-    norm_gain: Tensor  # [hidden_size], fp32, with any 1 + w already added
+    norm_gain: Tensor  # [hidden_size], fp32, with any 1 + w already added, and times any scale of the logits
     norm_eps: float
+    norm_centres: bool = False
+    logit_cap: float | None = None
 
     def final_norm(self, states: Tensor) -> Tensor:
         """Turns the last layer's output into the head's input."""
-        return F.rms_norm(states.float(), self.norm_gain.shape, self.norm_gain, self.norm_eps).to(self.head.dtype)
+        return normalized(states, self.norm_gain, self.norm_eps, self.norm_centres).to(self.head.dtype)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Turns the last layer's output into the target's logits."""
+        return capped(self.final_norm(states) @ self.head.T, self.logit_cap)
 
 
 class Tensors:
@@ -67,11 +73,11 @@ def _dequantize(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) ->
 
 
 def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> SharedWeights:
-    tensors = Tensors(target)
+    tensors, output = Tensors(target), measure_output(target)
     embedding = tensors.read_weight("embed_tokens.weight", device, dtype)
     head = embedding if target.tied_head else tensors.read_weight("lm_head.weight", device, dtype)
-    gain = tensors.read_weight("norm.weight", device, torch.float32) + (1 if target.zero_centred_norm else 0)
-    return SharedWeights(embedding, head, gain, target.norm_eps)
+    gain = tensors.read_weight(f"{output.norm_name}.weight", device, torch.float32) + output.gain_offset
+    return SharedWeights(embedding, head, gain * output.scale, target.norm_eps, output.centres, output.cap)
 
 
 def _shard_of_each_tensor(model: str) -> dict[str, str]:

@@ -22,6 +22,7 @@ class DFlash(BaseModel, frozen=True, extra="forbid"):
     model_class: ClassVar[str] = "DFlashDraftModel"  # the entry of `architectures` in config.json
     vllm_method: ClassVar[str] = "dflash"  # the `method` in vLLM's --speculative-config
     upgrade_options: ClassVar[dict[str, Any]] = {}  # the options with which it can propose exactly what DFlash does
+    absent_options: ClassVar[dict[str, Any]] = {}  # what vLLM assumes if config.json lacks them, if not the default
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: object) -> None:

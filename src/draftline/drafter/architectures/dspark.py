@@ -17,6 +17,7 @@ class DSpark(DFlash, frozen=True):
     model_class = "Qwen3DSparkModel"
     vllm_method = "dspark"
     upgrade_options: ClassVar[dict[str, Any]] = {"sample_from_anchor": False}
+    absent_options: ClassVar[dict[str, Any]] = {"enable_confidence_head": False, "confidence_head_with_markov": False}
 
     sample_from_anchor: bool = True
     markov_rank: PositiveInt = 256
