@@ -99,14 +99,14 @@ def test_a_wrong_link_command_flag_or_target_is_noticed(tmp_path):
 
 
 def test_the_manual_s_table_of_the_api_names_all_of_it_and_each_function_has_a_row():
-    section = (ROOT / "docs/formats.md").read_text().partition("## The Python API")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/api.md").read_text()
     assert set(api.__all__) <= set(re.findall(r"`(\w+)[`(]", section))
     first_column = " ".join(re.findall(r"^\|(.*?)\|", section, re.M))
     assert set(re.findall(r"`(\w+)\(", first_column)) == {name for name in api.__all__ if name.islower()}
 
 
-def test_the_readme_s_tree_has_exactly_the_package_s_folders():
-    tree = (ROOT / "README.md").read_text().partition("\nsrc/draftline/ ")[2].partition("```")[0]
+def test_the_manual_s_tree_has_exactly_the_package_s_folders():
+    tree = (ROOT / "docs/architecture.md").read_text().partition("\nsrc/draftline/\n")[2].partition("```")[0]
     folders = {path.parent.name for path in ROOT.glob("src/draftline/*/__init__.py")}
     assert set(re.findall(r"^  (\w+)/ ", tree, re.M)) == folders != set()
 
