@@ -17,16 +17,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that neither of `make test`'s two processes is left alone with one at the end."""
-    longest = [
-        "test_stack",
-        "test_server",
-        "test_serving",
-        "test_plugin",
-        "test_make",
-        "test_faults",
-        "test_stages",
-        "test_bench",
-    ]
+    longest = ["test_stack", "test_plugin"]
+    longest += ["test_server", "test_serving", "test_make", "test_faults", "test_stages", "test_bench"]
     longest += ["test_cluster", "test_lifetime", "test_training", "test_package", "test_offline", "test_resume"]
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
 

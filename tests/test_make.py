@@ -158,9 +158,9 @@ def test_each_target_has_its_command(resolve, target, arguments):
     assert resolve(target).arguments == arguments.split()
 
 
-@pytest.mark.parametrize("arguments", ["--record /traffic", "--record=/traffic"])
+@pytest.mark.parametrize("arguments", ["--record /traffic", "--record=/traffic", ""])
 def test_make_serve_records_in_a_folder_that_its_container_may_write(resolve, arguments):
-    target = resolve("serve", ARGS=arguments)
+    target = resolve("serve", ARGS=arguments, DRAFTLINE_RECORD="" if arguments else "/traffic")
     assert " ".join(target.arguments).endswith(arguments)
     assert Path("/traffic") in target.needs.writes
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,23 +12,29 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from commands import draftline, started, wait_until, write_config
-from drafters import FULL, save_random_drafter, save_trained_drafter
+from commands import draftline, small_job, started, wait_until, write_config
+from drafters import FULL, random_drafter, save_random_drafter, save_trained_drafter, small_spec
 from draftline import api
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.traffic import copy_new
+from draftline.drafter.architectures import ARCHITECTURES
+from draftline.drafter.store import Contents, write_drafter
 from draftline.errors import BadInput
+from draftline.extraction import vllm_engine
 from draftline.hidden_states.client import Client
 from draftline.recorded.rows import FILES, Decoder
+from draftline.serving.plugin.protocol import SALT_PREFIX
 from draftline.serving.swap import server_status
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
 from draftline.target.serving import Sampling
+from engine import must
 from preloaded import SMALL_VLLM
-from targets import save_dense
+from targets import VOCAB, save_dense
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -53,8 +60,9 @@ class Server:
 
     def measure(self):
         """Returns the texts, and their acceptance length. Each prompt has a new salt, so no prefix is cached."""
-        client, before = Client(self.url, 60), server_status(self.url)
-        texts = [client.generate(p, NEW_TOKENS, Sampling(), cache_salt=os.urandom(8).hex())[0] for p in self.prompts]
+        before, body = server_status(self.url), {"max_tokens": NEW_TOKENS, "return_token_ids": True}
+        replies = [self.post("/v1/completions", prompt=p, cache_salt=os.urandom(8).hex(), **body) for p in self.prompts]
+        texts = [reply.json()["choices"][0]["token_ids"] for reply in replies]
         after = server_status(self.url)
         return texts, 1 + (after.accepted_tokens - before.accepted_tokens) / (after.rounds - before.rounds)
 
@@ -115,12 +123,13 @@ class TestARunningServer:
             server.post("/v1/messages", **model, messages=HELLO, max_tokens=12, stream=stream).raise_for_status()
             server.post("/v1/chat/completions", **chat, stream=stream, n=2, temperature=0.5).raise_for_status()
         server.post("/v1/completions", prompt=expected[0], max_tokens=1).raise_for_status()
+        server.post("/v1/completions", prompt=expected[0], cache_salt=f"{SALT_PREFIX}1").raise_for_status()
         endless = {"prompt": expected[0], "max_tokens": 200, "ignore_eos": True, "stream": True}
         headers = {"Authorization": f"Bearer {KEY}"}
         with httpx.stream("POST", f"{server.url}/v1/completions", json=endless, headers=headers) as response:
             next(response.iter_lines())
 
-        outcomes, log = {"recorded": 13, "too_short": 1, "aborted": 1}, server.folder / "log"
+        outcomes, log = {"recorded": 13, "too_short": 1, "benchmark": 1, "aborted": 1}, server.folder / "log"
         wait_until(lambda: server_status(server.url).recording.requests == outcomes, server.process, log, 20)
         rows = server.recorded()
         assert [(p, r) for p, r, row in rows if not row.about.sampling["temperature"]] == [expected] * 9
@@ -209,3 +218,24 @@ def test_a_swap_reaches_every_process(tmp_path, dense, flags):
         assert same_texts == texts and trained > untrained + 0.5
         api.swap(tmp_path / "trained", server.url)
         assert server.measure() == (texts, trained)
+
+
+@pytest.mark.long
+def test_each_architecture_is_overwritten_in_place_with_what_a_fresh_load_gives(tmp_path, dense):
+    """CUDA graphs hold the tensors' addresses. The embedding and the head are the target's, and must not change."""
+    target, cases = read_target(str(dense)), []
+    for name, architecture in ARCHITECTURES.items():
+        spec = small_spec(target, architecture=architecture(), **SHAPE)
+        old = random_drafter(spec).state_dict()
+        new = {key: weight + 1 for key, weight in old.items()} | {"embed_tokens.weight": torch.ones(VOCAB, 128)}
+        folders = [tmp_path / f"{name}-old", tmp_path / f"{name}-new"]
+        for folder, weights in zip(folders, (old, new), strict=True):
+            write_drafter(folder, Contents(spec, weights), target)
+        cases.append([str(dense), architecture.vllm_method, *map(str, folders)])
+    command = [sys.executable, Path(__file__).with_name("vllm_swapper.py"), json.dumps(cases)]
+    printed = must(*command, env=vllm_engine.environment(small_job(tmp_path, dense), os.environ))
+    for found in json.loads(printed.splitlines()[-1]):
+        assert {"model.fc.weight", "model._fused_kv_weight", "model._k_norm_weights"} <= {*found["changed"]}
+        assert not found["moved"]
+        assert not (the_target_s := {"model.embed_tokens.weight", "lm_head.weight"}) & {*found["changed"]}
+        assert {*found["wrong"]} <= the_target_s

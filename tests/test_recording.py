@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -33,6 +34,7 @@ from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.launch.prepare import prepare_without_server
 from draftline.recorded.rows import FILES, About, Decoder, Encoder, Response
+from draftline.recorded.weights import identities_in
 from draftline.regeneration.own_rows import OwnRows
 from draftline.serving.plugin import writer as writing
 from draftline.serving.plugin.metrics import History, Reading
@@ -40,6 +42,7 @@ from draftline.serving.plugin.recorder import Recorder
 from draftline.serving.plugin.writer import Writer
 from draftline.serving.swap import plugin_environment
 from draftline.target.config import read_target
+from draftline.target.identity import weights_identity
 from draftline.target.serving import Sampling
 from draftline.train.plan import DataPlan
 
@@ -282,6 +285,20 @@ def test_only_the_target_s_own_rows_are_kept_as_they_are(tmp_path, dense):
     assert [row.is_kept for row in rows] == [True] * 3 + [False] * 3
     with pytest.raises(BadInput, match=r"theirs/traffic-.* was recorded from another target"):
         admitted(small_request(tmp_path, dense, data={"files": [str(tmp_path / "ours"), str(tmp_path / "theirs")]}))
+
+
+def test_a_server_knows_weights_in_the_hub_s_cache_by_their_name_and_as_a_folder(tmp_path, dense, monkeypatch):
+    repository, commit = tmp_path / "models--owner--name", "a" * 40
+    for folder in ("blobs", "refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    blob = shutil.copy(dense / "model.safetensors", repository / "blobs/0123")
+    (repository / "snapshots" / commit / "model.safetensors").symlink_to(blob)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("draftline.target.files.shard_names", lambda _: ["model.safetensors"])
+    expected = [weights_identity(str(dense)), weights_identity("owner/name")]
+    assert identities_in(repository / "snapshots" / commit) == expected != expected[::-1]
+    assert identities_in(dense) == expected[:1]
 
 
 def test_draftline_s_other_servers_neither_record_nor_swap(tmp_path, dense):

@@ -77,7 +77,7 @@ ask() {
     [[ $1 == resolve ]] || input=$run_dir
     [[ -e $input ]] || input= # Docker would make it, and root would own it.
     reader --volume "$PWD/src:$PWD/src:ro" --volume "$PWD/$STATE:$PWD/$STATE" ${input:+--volume "$input:$input:ro"} \
-        --env={CONFIG,SET,ARGS,COMPOSE_PROJECT_NAME,DRAFTLINE_{DATA_DIR,SERVER_GPUS,TRAINER_GPUS}} \
+        --env={CONFIG,SET,ARGS,COMPOSE_PROJECT_NAME,DRAFTLINE_{DATA_DIR,RECORD,SERVER_GPUS,TRAINER_GPUS}} \
         --env "DRAFTLINE_HOST_HOME=$HOME" --env DRAFTLINE_VOLUME=/states \
         --entrypoint python3 "$project:$device" -c "$PYTHON_STEPS" "$@"
 }

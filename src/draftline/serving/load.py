@@ -20,12 +20,11 @@ import numpy as np
 
 from draftline.errors import ServerFault
 from draftline.hidden_states.client import Client
+from draftline.serving.plugin.protocol import SALT_PREFIX
 from draftline.serving.trace import Request, Session
 from draftline.system.printable import printable
 from draftline.system.threads import as_completed
 from draftline.target.serving import Sampling
-
-SALT_PREFIX = "draftline-bench-"  # By this, a server can tell these requests from real traffic.
 
 _WARM_UP_TOKENS = 16
 _PAUSE_AFTER_FAILURE = 0.1  # seconds

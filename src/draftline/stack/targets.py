@@ -36,7 +36,7 @@ class MakeTarget:
             config = load_for_node(path, overrides)
         overrides.append(f"run.device={device}")
         arguments = _arguments(name, path, overrides)
-        return cls(device, overrides, arguments, HostNeeds.of(config, *_values_of("--record", arguments)))
+        return cls(device, overrides, arguments, HostNeeds.of(config, *_recorded_in(arguments) * (name == "serve")))
 
     def shell_variables(self) -> dict[str, object]:
         """Returns what scripts/stack.sh needs to know, under the names that it uses."""
@@ -69,9 +69,11 @@ def _arguments(name: str, config: Path, overrides: list[str]) -> list[str]:
     return [name, *job]
 
 
-def _values_of(option: str, arguments: list[str]) -> list[str]:
-    joined = [word.removeprefix(f"{option}=") for word in arguments if word.startswith(f"{option}=")]
-    return joined + [value for word, value in pairwise(arguments) if word == option]
+def _recorded_in(arguments: list[str]) -> list[str]:
+    """Returns the folders that `serve-drafter` is told to record in. Without a mount, they would end with Docker."""
+    joined = [word.removeprefix("--record=") for word in arguments if word.startswith("--record=")]
+    apart = [value for word, value in pairwise(arguments) if word == "--record"]
+    return list(filter(None, (*joined, *apart, os.environ.get("DRAFTLINE_RECORD"))))
 
 
 def _split(variable: str) -> list[str]:

@@ -70,7 +70,7 @@ class Target:
 
     def identities(self) -> list[str]:
         """Returns `weights`, and for a Hub name also the identity that a copy of the model in a folder has."""
-        in_a_folder = None if Path(self.name).is_absolute() else sampled_identity(self.locator)
+        in_a_folder = sampled_identity(self.locator) if self.weights and not Path(self.name).is_absolute() else None
         return list(dict.fromkeys(filter(None, (self.weights, in_a_folder))))
 
 

@@ -5,6 +5,7 @@ import atexit
 import math
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -140,5 +141,7 @@ def _folder_of(config: Any) -> Path | None:
     """Returns the folder from which vLLM has loaded a model, which may be in the Hub's cache."""
     if Path(config.model).is_dir():
         return Path(config.model).resolve()
-    cached = try_to_load_from_cache(config.model, "config.json", revision=config.revision)
-    return Path(cached).parent if isinstance(cached, str) else None
+    with suppress(ValueError):  # It may be a single file, or a URL.
+        if isinstance(cached := try_to_load_from_cache(config.model, "config.json", revision=config.revision), str):
+            return Path(cached).parent
+    return None

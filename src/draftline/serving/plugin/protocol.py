@@ -10,6 +10,7 @@ from draftline.recorded.weights import shards_in
 
 STATUS_ROUTE = "/v1/draftline"  # vLLM's API key guards the routes under /v1.
 SWAP_ROUTE = "/v1/draftline/swap"
+SALT_PREFIX = "draftline-bench-"  # `bench` starts its cache salts so, and its requests are not recorded.
 COPY_NAME = re.compile(r"drafter-[0-9a-f]{16}")
 
 

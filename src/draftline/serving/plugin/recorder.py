@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from draftline.recorded.rows import About, Response
+from draftline.serving.plugin.protocol import SALT_PREFIX
 
 logger = logging.getLogger("vllm.draftline")
 
@@ -50,6 +51,8 @@ class Recorder:
             return "adapter"
         if not _is_only_tokens(request["prompt"]):
             return "multimodal"
+        if (_field(request["prompt"], "cache_salt") or "").startswith(SALT_PREFIX):
+            return "benchmark"
         return "not_sampled" if self._random.random() >= self._share else None
 
     async def _watched(self, outputs: AsyncGenerator[Any, None], parameters: Any) -> AsyncGenerator[Any, None]:
@@ -102,5 +105,8 @@ def _is_only_tokens(prompt: Any) -> bool:
     if isinstance(prompt, AsyncGenerator):  # Its parts are still arriving.
         return False
     fields = ("mm_placeholders", "mm_features", "multi_modal_data", "prompt_embeds", "encoder_prompt")
-    values = [prompt.get(name) if isinstance(prompt, dict) else getattr(prompt, name, None) for name in fields]
-    return all(value is None or len(value) == 0 for value in values)
+    return all((value := _field(prompt, name)) is None or len(value) == 0 for name in fields)
+
+
+def _field(prompt: Any, name: str) -> Any:
+    return prompt.get(name) if isinstance(prompt, dict) else getattr(prompt, name, None)
