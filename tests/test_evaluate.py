@@ -138,3 +138,11 @@ def test_a_hybrid_is_scored_greedily_at_a_temperature_and_with_trees(tmp_path, h
     assert all(words in table.as_text([greedy, hot]) for words in ("With a tree of 16 nodes", "Accepted at position 3"))
     with pytest.raises(BadInput, match="recurrent layers"):
         score(tree_nodes=4, decode=True)
+
+
+def test_a_bad_row_is_left_out_and_counted(tmp_path, dense):
+    (file := tmp_path / "rows.jsonl").write_text('{"prompt": "Hello"}\n{broken\n{"prompt": "Name a colour."}\n')
+    drafter = save_random_drafter(tmp_path / "drafter", read_target(str(dense)))
+    (result,) = evaluate([drafter], str(dense), [file], Options(max_new_tokens=4))
+    assert (result.prompts, result.bad_rows) == (2, 1)
+    assert "Bad rows that were left out: 1." in table.as_text([result])

@@ -14,9 +14,11 @@ from draftline.data.prompts import read_signed_prompts
 from draftline.data.render import Renderer
 from draftline.errors import BadInput, ServerFault
 from draftline.hidden_states.client import Client
+from draftline.recorded.rows import About, Encoder, Response
 from draftline.serving.bench import choose_trace
 from draftline.serving.load import measure
 from draftline.serving.trace import Request
+from draftline.target.config import read_target
 
 REFUSED, ABORTED, SILENT = 100, 101, 102  # A prompt that ends in one of these tokens meets that fault.
 
@@ -145,6 +147,28 @@ def test_a_large_log_is_read_in_stretches_from_all_over_it(tmp_path, dense):
     assert numbers == [start + offset for start in range(0, 4000, 1000) for offset in range(256)]
 
 
+def test_the_newest_recorded_traffic_is_replayed_unless_it_is_another_target_s(tmp_path, dense, monkeypatch):
+    def record(name, target, tokens):
+        about, encoder = About(time=0, target=(target,), sampling={}, finish_reason="stop"), Encoder()
+        turns = [Response(np.array(tokens[:end], np.int32), start, about) for start, end in ((10, 14), (20, 30))]
+        (folder / f"traffic-{name}.jsonl").write_bytes(b"".join(map(encoder.line, turns)))
+
+    (folder := tmp_path / "traffic").mkdir()
+    job = small_job(tmp_path, dense, bench={"prompts": [str(folder)]})
+    record("1", "another/model", range(10, 40))
+    record("2", job.target.name, range(50, 80))
+    with pytest.raises(BadInput, match="recorded from another target"):
+        choose_trace(job)
+    with pytest.raises(BadInput, match="recorded from another target"):
+        read_signed_prompts([str(folder)], Renderer(str(dense)), 999, target=job.target)
+    monkeypatch.setattr("draftline.serving.trace._NEWEST_BYTES", 1)
+    (turns,) = choose_trace(job).sessions
+    assert [(turn.prompt.tolist(), turn.max_tokens) for turn in turns] == [
+        ([*range(50, 60)], 4),
+        ([*range(50, 70)], 10),
+    ]
+
+
 def test_the_default_is_what_the_run_or_the_drafter_s_run_held_out_and_else_the_samples(tmp_path, dense, capsys):
     job = small_job(tmp_path, dense)
     assert choose_trace(job).files == ("sample:instructions", "sample:code")
@@ -162,7 +186,7 @@ BAD_ROWS = ["{broken", {"input_ids": [5, 10**8, 6], "loss_mask": [0, 0, 1]}, cha
 def test_bad_rows_are_left_out_and_counted_unless_there_are_no_others(tmp_path, dense, capsys):
     file, renderer = write_rows(tmp_path / "rows.jsonl", [chat("Hello"), *BAD_ROWS, chat("Bye")]), Renderer(str(dense))
     trace = choose_trace(small_job(tmp_path, dense, bench={"prompts": [file]}))
-    prompts, bad_rows = read_signed_prompts([file], renderer, 999)
+    prompts, bad_rows = read_signed_prompts([file], renderer, 999, target=read_target(str(dense)))
     assert (len(trace.sessions), trace.bad_rows) == (len(prompts), bad_rows) == (2, 4)
     assert capsys.readouterr().err.count(f"Leaving out 4 of the 6 rows. The first is {file}, line 2: ") == 2
     with pytest.raises(BadInput, match="exceed the target's context"):

@@ -12,8 +12,10 @@ from draftline.data.signature import Signature, signature
 from draftline.data.snapshot import take
 from draftline.data.sources import locate, source_at
 from draftline.data.tokenising import check_vocabulary
+from draftline.data.traffic import check_target
 from draftline.system import node
 from draftline.system.printable import printable
+from draftline.target.config import Target
 
 NO_ROOM = "the prompt and the new tokens exceed the target's context"
 
@@ -38,14 +40,17 @@ def read_signed_prompts(
     max_tokens: int,
     limit: int | None = None,
     seed: int = 0,
-    vocab_size: int | None = None,
+    target: Target | None = None,
 ) -> tuple[list[Prompt], int]:
-    """Returns the prompts, and the number of bad rows that were left out."""
+    """Returns the prompts, and the number of bad rows that were left out. Tokens must be those of `target`."""
     paths: dict[str, Path] = {}
     for name in names:
         files = locate(source_at(node.data_path(name))).files
         paths |= {printable(name): files[0]} if len(files) == 1 else {printable(str(file)): file for file in files}
     snapshot = take(list(map(source_at, paths.values())), limit, seed)
+    for rows in snapshot.sources:
+        if target:
+            check_target(rows.recorded, target)
     sources, prompts, refusals = list(paths), [], []
     for index, record in zip(snapshot.source_indexes(), snapshot.records(), strict=True):
         try:
@@ -53,8 +58,8 @@ def read_signed_prompts(
                 raise row
             if len(ids := renderer.prompts(row)[-1]) > max_tokens:
                 raise BadRow(NO_ROOM, origin=row.origin)
-            if row.tokenised:
-                check_vocabulary(row.tokenised.input_ids, vocab_size or len(renderer.tokenizer), row.origin)
+            if row.tokenised and target:
+                check_vocabulary(row.tokenised.input_ids, target.vocab_size, row.origin)
             prompts.append(Prompt(sources[index], ids, signature(with_turns(row, renderer), renderer.tokenizer.decode)))
         except BadRow as refusal:
             refusals.append(refusal.with_traceback(None))

@@ -35,7 +35,7 @@ def evaluate(drafters: Names, model: str | Path, prompt_files: Names, options: O
     specs = {name: read_spec(name, target) for name in names}
     max_length = target.max_positions - options.max_new_tokens
     chosen, bad_rows = read_signed_prompts(
-        prompt_files, Renderer.of(target, serving), max_length, options.max_samples, options.seed, target.vocab_size
+        prompt_files, Renderer.of(target, serving), max_length, options.max_samples, options.seed, target
     )
     prompts, signatures = [(source, ids) for source, ids, _ in chosen], [signature for *_, signature in chosen]
     seen = {name: int(is_known(signatures, trained_prompts(name)).sum()) for name in specs}

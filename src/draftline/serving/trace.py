@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,16 @@ from draftline.data.generated import response_spans
 from draftline.data.prompts import NO_ROOM, check_usable
 from draftline.data.render import NO_RESPONSE
 from draftline.data.signature import hash_of
-from draftline.data.sources import locate, source_at
+from draftline.data.sources import Located, locate, source_at
 from draftline.data.tokenising import Settings, renderer_for, tokenise
+from draftline.data.traffic import check_target, recorded_target
 from draftline.jobs.job import Job
+from draftline.recorded.rows import FILES
 from draftline.system import node
+from draftline.target.config import Target
 
 _STRETCHES, _SHORTEST_STRETCH = 4, 256
+_NEWEST_BYTES = 256 * 2**20
 _OPENING_OF_A_THOUGHT = 4  # A prompt may end in so many tokens that its conversation's next prompt does not repeat.
 
 
@@ -57,9 +61,9 @@ def read_trace(names: Sequence[str], job: Job, context: int) -> Trace:
     settings = Settings(
         target.name, job.data.thinking, context, target.vocab_size, target.trust_remote_code, job.serving
     )
-    rows, refusals = [], []
+    rows, refusals, length = [], [], max(_SHORTEST_STRETCH, max(bench.concurrency) * bench.requests_per_stream)
     for name in names:
-        for row in _stretches(name, max(_SHORTEST_STRETCH, max(bench.concurrency) * bench.requests_per_stream)):
+        for row in _stretches(_files(name, target), length):
             try:
                 rows.append(_turns(row, settings, bench.max_new_tokens))
             except BadRow as refusal:
@@ -70,9 +74,20 @@ def read_trace(names: Sequence[str], job: Job, context: int) -> Trace:
     return Trace(sessions, names, len(refusals))
 
 
-def _stretches(name: str, length: int) -> Iterator[Row]:
-    """Yields a few evenly spaced stretches of rows. A random sample of a log would tear its conversations apart."""
+def _files(name: str, target: Target) -> Located:
+    """A folder of recorded traffic may hold many gigabytes, so only its newest files are read."""
     located = locate(source_at(node.data_path(name)))
+    files, size = [], 0
+    for path in reversed(located.files):
+        if size < _NEWEST_BYTES or not path.match(FILES):
+            check_target({str(path): recorded_target(path) or ()}, target)
+            files.append(path)
+            size += path.stat().st_size if path.match(FILES) else 0
+    return replace(located, files=tuple(reversed(files)))
+
+
+def _stretches(located: Located, length: int) -> Iterator[Row]:
+    """Yields a few evenly spaced stretches of rows. A random sample of a log would tear its conversations apart."""
     period = max(length, -(-located.count() // _STRETCHES))
     return (record.parse() for number, record in enumerate(located.records()) if number % period < length)
 
