@@ -9,6 +9,7 @@ set -euo pipefail
 cd -P "$(dirname "$0")/.."
 
 readonly STATE=.draftline
+readonly STOPPED=75 # the exit status of a run that was asked to stop
 # The steps come from this checkout's source, so they also work in an image or an environment that is older than it.
 readonly PYTHON_STEPS='import sys; sys.path[0] = "src"; from draftline.stack.steps import main; main()'
 
@@ -147,7 +148,7 @@ regenerate | extract | evaluate | bench | serve)
 test-run)
     begin
     trap end EXIT
-    trap 'exit 1' INT TERM HUP PIPE
+    trap 'exit $STOPPED' INT TERM HUP PIPE
     follow
     echo
     (plan_after_test_run) || say "The test run has passed all the same."

@@ -140,6 +140,12 @@ def started(*arguments, log, env=None, host=None, module="draftline"):
         return _ended_afterwards(Forked(command, env or os.environ, output, output, host))
 
 
+def in_each_process(folder, monkeypatch, code):
+    """Every Python process that is started from now on runs this code first."""
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 def on_host(pid):
     return ["nsenter", "--net", "--uts", "--mount", f"--target={pid}"]
 

@@ -1,4 +1,5 @@
 import importlib
+import shutil
 import sys
 
 import pytest
@@ -38,3 +39,13 @@ def dense(tmp_path_factory):
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return targets.save_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # A GPU host's environment may not have it.
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])

@@ -47,6 +47,7 @@ def _import_settings(environment):
 
 
 _FIRST_SETTINGS = _import_settings(os.environ)
+_FIRST_PATH = os.environ.get("PYTHONPATH", "")  # One test's sitecustomize.py must not stay in the fork server.
 
 
 def can_fork(environment):
@@ -58,7 +59,7 @@ def can_fork(environment):
 def _fork_server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_LIBRARIES)
-    with patch.dict(os.environ, DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1"):
+    with patch.dict(os.environ, DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", PYTHONPATH=_FIRST_PATH):
         multiprocessing.forkserver.ensure_running()
     return context
 

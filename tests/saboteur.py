@@ -1,7 +1,6 @@
 """A server in front of a real one, which spoils its answers and its files as a test asks."""
 
 import json
-import os
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ import httpx
 import torch
 from safetensors.torch import load_file, save_file
 
-from commands import started, wait_until
+from commands import in_each_process, started, wait_until
 from draftline.hidden_states.client import Client
 
 
@@ -124,5 +123,4 @@ if os.environ.get("RANK") == "{rank}":
 
 def spoil_steps(folder, monkeypatch, rank, passes):
     """These forward passes give NaN on this one worker. Those of its start count too."""
-    (folder / "sitecustomize.py").write_text(_SPOILER.format(rank=rank, passes=passes))
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    in_each_process(folder, monkeypatch, _SPOILER.format(rank=rank, passes=passes))

@@ -6,7 +6,7 @@ from commands import small_job
 from draftline.errors import Killed, NotReady, RunFailed, ServerFault
 from draftline.hidden_states.sources import ChildServer
 from draftline.system.known_failures import KNOWN, explain
-from draftline.system.logs import LogFollower, error_excerpt
+from draftline.system.logs import LogFollower, error_excerpt, telling_line
 from draftline.system.processes import Child
 
 SIGNS = [
@@ -14,6 +14,9 @@ SIGNS = [
     ("OSError: You are trying to access a gated repo.", "HF_TOKEN"),
     ("ValueError: The repository contains custom code which must be executed", "trust_remote_code"),
     ("SafetensorError: I/O error: No space left on device (os error 28)", "Free space"),
+    ("OSError: [Errno 24] Too many open files", "ulimit -Hn"),
+    ("RuntimeError: Error 803: system has unsupported display driver / cuda driver combination", "Reboot"),
+    ("RuntimeError: No CUDA GPUs are available", "daemon-reload"),
     ("ValueError: Free memory on device cuda:0 (9.1/95.0 GiB) on startup is less than desired GPU memory", "names it"),
     ("ValueError: (14.20 GiB KV cache is needed, which is larger than the available", "Lower data.max_tokens"),
     ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "train.pack_anchors"),
@@ -104,3 +107,19 @@ def test_vllm_s_cause_is_shown_in_place_of_its_outer_traceback(tmp_path, errors)
     ]
     log.write_text(log.read_text() + "\n".join(lines))
     assert error_excerpt(log).split("\n  ")[1:] == [*(c for c in causes if "above" not in c), "...", lines[-1]]
+    assert telling_line(error_excerpt(log)) == errors[0]
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank0]: ", "(EngineCore pid=6) ERROR 01-02 03:04:05 [core.py:1510] "])
+@pytest.mark.parametrize("lines_after", [0, 3, 30])
+def test_a_crash_is_told_by_its_exception_and_not_by_the_code_that_raised_it(tmp_path, prefix, lines_after):
+    traceback = [
+        "Traceback (most recent call last):",
+        '  File "kernels.py", line 9, in load',
+        "    except ImportError: raise RuntimeError(",
+        "RuntimeError: There is no kernel for sm_120.",
+    ]
+    (log := tmp_path / "log").write_text("\n".join([prefix + line for line in traceback] + ["Closing"] * lines_after))
+    assert telling_line(error_excerpt(log)) == "RuntimeError: There is no kernel for sm_120."
+    log.write_text("Loading the ErrorHandler\nSegmentation fault\n")
+    assert telling_line(error_excerpt(log)) == "Segmentation fault"

@@ -50,6 +50,7 @@ def alive(processes):
     ("victim", "number", "state", "cause"),
     [
         ("run", signal.SIGINT, "STOPPED", "Stopped before the end"),
+        ("everyone", signal.SIGTERM, "STOPPED", "Stopped before the end"),  # as Slurm and systemd do
         ("run", signal.SIGKILL, "STOPPED", "Stopped before the end"),
         ("launcher", signal.SIGKILL, "FAILED", "The trainer was killed outright"),
         ("worker-0", signal.SIGKILL, "FAILED", "Worker 0 was killed by SIGKILL"),
@@ -65,13 +66,15 @@ def test_after_a_signal_nothing_is_left(tmp_path, dense, victim, number, state, 
     ):
         wait_until(lambda: read_status(run).get("step", 0) > 1, command, log)
         family = command.children(recursive=True)
-        by_role = {"run": command, "launcher": command.children()[0]}
-        (by_role.get(victim) or child_of(command, victim)).send_signal(number)
-        assert command.wait(60) == (-number if (victim, number) == ("run", signal.SIGKILL) else 1)
+        by_role = {"run": [command], "launcher": command.children()[:1], "everyone": [*family[::-1], command]}
+        for process in by_role.get(victim) or [child_of(command, victim)]:
+            process.send_signal(number)
+        exit_status = 75 if state == "STOPPED" else 1
+        assert command.wait(60) == (-number if (victim, number) == ("run", signal.SIGKILL) else exit_status)
         wait_until(lambda: not alive(family), bystander, log, seconds=30)
         assert bystander.poll() is None
     status = read_status(run)
-    assert status["state"] == state
+    assert (status["state"], status["exit_status"]) == (state, exit_status)
     assert cause in log.read_text()
     if state == "STOPPED":
         assert (run / f"checkpoints/step-{status['step']:08d}/manifest.json").exists()
@@ -111,7 +114,8 @@ def test_a_detached_run_is_refused_in_the_open_and_stops_when_asked(tmp_path, de
             wait_until(lambda: read_status(run)["step"], follower, tmp_path / "log")
             assert json.loads(draftline("status", run, "--json").stdout)["state"] == "TRAINING"
             assert "STOPPED at step" in draftline("stop", run).stdout
-            assert follower.wait(10) == 1
+            assert follower.wait(10) == 75
+            draftline("status", run, "--wait=DONE", status=75)
     finally:
         assert "No run is live" in draftline("stop", run).stdout
     assert "Stopping after this step" in (tmp_path / "log").read_text()
@@ -126,7 +130,7 @@ def test_a_stop_whose_checkpoint_fails_says_so(tmp_path, dense):
         (run / "checkpoints").write_text("in the way")
         assert "failed as it stopped. Can't write a checkpoint" in draftline("stop", run, status=1).stderr
         assert command.wait(30) == 1
-    assert "resumes from the last checkpoint" not in log.read_text()
+    assert "The same command resumes" not in log.read_text()
 
 
 def test_a_run_that_died_with_its_supervisor_is_not_shown_as_live_and_stop_frees_its_volume(tmp_path, dense):

@@ -2,24 +2,24 @@
 
 import json
 import re
-import shutil
 import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
+import pynvml
 import pytest
-from playwright.sync_api import expect, sync_playwright
+import torch
+from pages import labels_of, monitoring, opened, pixels_of
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from commands import (
-    DRAFTLINE,
-    background,
     child_of,
     draftline,
     read_metrics,
@@ -32,13 +32,17 @@ from commands import (
 )
 from draftline.errors import BadInput, RunFailed
 from draftline.launch.trackers import trackers
+from draftline.monitor.compare import compare
 from draftline.monitor.history import POINTS, History
+from draftline.monitor.snapshot import Snapshot
 from draftline.monitor.status import show_status, wait_for
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.folder import RunFolder
 from draftline.runs.gauges import Gauges, GpuReading
-from draftline.runs.heartbeat import gpu_labels
+from draftline.runs.heartbeat import gpu_labels, heartbeat
+from draftline.runs.rates import Rates
 from draftline.runs.status import Phase, Stage, State
+from draftline.system import machine
 from draftline.system.known_failures import explain
 from draftline.system.logs import error_excerpt
 
@@ -134,7 +138,7 @@ def test_a_run_that_has_ended_is_judged_by_all_its_steps_and_says_what_to_do_nex
         return capsys.readouterr().out
 
     stopped = said()
-    assert "waiting 38%: the server is the bottleneck over the whole run" in stopped
+    assert "waiting 37%: the server is the bottleneck over the whole run" in stopped
     assert "acceptance length 2.92, in the checkpoint of step 275" in stopped
     assert "fault    The server was killed" in stopped
     assert f"Resume it: draftline run '{folder.config}'" in stopped
@@ -143,6 +147,40 @@ def test_a_run_that_has_ended_is_judged_by_all_its_steps_and_says_what_to_do_nex
     assert "50 tokens/s, in its own turns\n" in said(takes_turns=True)
     monkeypatch.setenv("DRAFTLINE_VOLUME", "/states")
     assert f"Resume it: make train CONFIG='{folder.config}'" in said(state=State.STOPPED)
+
+
+@pytest.mark.parametrize("counts_its_steps", [True, False], ids=["today", "38ead91"])
+def test_the_wait_for_the_window_at_each_start_does_not_make_the_server_the_bottleneck(tmp_path, counts_its_steps):
+    folder = RunFolder(tmp_path)
+    for step in range(60):
+        since_start = 1 + step % 20
+        waited = 50 if since_start == 1 else 0
+        line = STEP | {"seconds": 2 + waited, "waited": waited, "serving_seconds": 50 + since_start}
+        folder.metrics.append(step=step + 1, **line | ({"steps_since_start": since_start} if counts_its_steps else {}))
+        folder.status.update(resumed_after=step // 20 * 20)
+        assert (Rates.of(folder) is None) == (since_start == 1)
+    for rates in (Rates.of(folder), Rates.of_whole_run(folder)):
+        assert (rates.bottleneck, rates.waiting, rates.trainer) == ("trainer", 0, 50)
+
+
+@pytest.mark.parametrize(
+    ("stage", "saved", "words"),
+    [
+        (Stage.REGENERATE, None, "goes on with the next row"),
+        (Stage.TRAIN, None, "regenerated rows are kept, and training begins at its first step"),
+        (Stage.TRAIN, 25, "goes on after step 25"),
+        (Stage.COMPARE, 50, "Training has finished, so the run goes on with the compare stage"),
+        (Stage.EXPORT, 50, "Training has finished, so the run goes on with the export stage"),
+    ],
+)
+def test_a_killed_run_says_where_it_resumes_and_with_which_command(tmp_path, stage, saved, words):
+    folder = made_up_run(tmp_path, stages=tuple(Stage), stage=stage)
+    if saved:
+        save_best(folder, saved)
+    for mode, start in (("own", "draftline run "), ("foreign", "draftline train "), ("paired", "make train CONFIG=")):
+        folder.status.update(launch_mode=mode)
+        (step,) = Snapshot.of(folder).next_steps
+        assert (words in step.purpose, step.command) == (True, f"{start}{folder.config}")
 
 
 @pytest.mark.parametrize(
@@ -198,17 +236,6 @@ def test_a_long_run_is_read_once_and_thinned_and_a_resumed_one_is_read_anew(tmp_
     assert history.curves(started=1)["loss"][-1] == [30, 1.3]
 
 
-@contextmanager
-def monitoring(folder, *others, host="127.0.0.1", ending=signal.SIGTERM):
-    """Yields the URL of a real monitor, which must say only where it is, and end cleanly."""
-    command = [*DRAFTLINE, "monitor", *(run.path for run in (folder, *others)), "--port=0", f"--host={host}"]
-    with background(command, log := folder.path.with_suffix(".log")) as monitor:
-        wait_until(lambda: "Showing" in log.read_text(), monitor, log)
-        yield re.search(r"http://\S+\d", log.read_text())[0]
-        monitor.send_signal(ending)
-        assert (monitor.wait(30), log.read_text().splitlines()[1:]) == (0, [])
-
-
 @pytest.mark.slow
 def test_the_monitor_only_reads_and_only_for_loopback_and_serves_prometheus(tmp_path):
     beat(folder := made_up_run(tmp_path / "run"))
@@ -260,62 +287,6 @@ def test_a_board_that_fails_is_reported_and_ends_nothing(tmp_path, dense):
     assert "TensorBoard gets no more metrics" in job.folder.log("faults").read_text()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-# A canvas keeps no text, so each label is noted as it is drawn, with its box on the page.
-NOTE_LABELS = """{
-    const { clearRect, fillText } = CanvasRenderingContext2D.prototype;
-    CanvasRenderingContext2D.prototype.clearRect = function (...area) {
-        this.canvas.labels = [];
-        clearRect.apply(this, area);
-    };
-    CanvasRenderingContext2D.prototype.fillText = function (text, x, y) {
-        const [size, place] = [this.measureText(text), this.canvas.getBoundingClientRect()];
-        const [left, right] = [-size.actualBoundingBoxLeft, size.actualBoundingBoxRight].map(d => place.x + x + d);
-        const [top, bottom] = [-size.actualBoundingBoxAscent, size.actualBoundingBoxDescent].map(d => place.y + y + d);
-        this.canvas.labels.push([text, { left, right, top, bottom, beside: this.textAlign === "right" }]);
-        fillText.call(this, text, x, y);
-    };
-}"""
-
-
-def labels_of(page, chart):
-    return page.locator(f"{chart} canvas").evaluate_all("all => all.flatMap(canvas => canvas.labels)")
-
-
-def pixels_of(page, chart, ink):
-    """Counts a chart's pixels that have one of the page's colours."""
-    return page.locator(f"{chart} canvas").evaluate(
-        """(canvas, ink) => {
-            const wanted = getComputedStyle(document.body).getPropertyValue(`--${ink}`).match(/\\w\\w/g);
-            const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-            const has = at => wanted.every((hex, channel) => Math.abs(data[at + channel] - parseInt(hex, 16)) < 4);
-            return data.filter((_, at) => at % 4 === 0 && data[at + 3] > 128 && has(at)).length;
-        }""",
-        ink,
-    )
-
-
-@contextmanager
-def opened(browser, url, **device):
-    """A page that may raise no error, break no rule of its security policy, and ask nothing of any other address."""
-    page, errors, asked = browser.new_page(**device), [], []
-    page.on("pageerror", errors.append)
-    page.on("request", lambda request: asked.append(request.url))
-    page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
-    page.add_init_script(NOTE_LABELS)
-    page.goto(url)
-    yield page
-    page.close()
-    assert (errors, [other for other in asked if not other.startswith(url)]) == ([], [])
-
-
 @pytest.mark.slow
 def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_path, browser):
     folder = made_up_run(tmp_path / "<b>run")
@@ -336,6 +307,10 @@ def test_on_a_phone_in_the_dark_a_failure_has_its_remedy_and_logs_stay_text(tmp_
         assert pixels_of(page, "#loss", "first") > 100
         page.route("**/state.json", lambda route: route.abort())
         expect(page.locator("#state")).to_have_text("UNKNOWN")
+        expect(page.locator("#offline")).to_contain_text("The monitor does not answer")
+        page.unroute("**/state.json")
+        folder.status.path.write_text('{"state": "FAILED", "failure": {"kind": "Other"}}')
+        expect(page.locator("#offline")).to_have_text(re.compile("^The monitor can't read the run.*json is damaged"))
 
 
 @pytest.mark.slow
@@ -444,7 +419,8 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
 
             child_of(trainer, "worker-0").send_signal(signal.SIGKILL)
             assert trainer.wait(90) == 1
-            expect(page.locator("#remedy")).to_contain_text(re.compile(r"dmesg.*resumes after step \d+"))
+            expect(page.locator("#remedy")).to_contain_text("dmesg")
+            expect(page.locator("#resume")).to_contain_text(re.compile(r"after step \d+.*draftline run"))
             expect(page.locator("[aria-current]")).to_have_text("Train")
 
     (events := EventAccumulator(str(run / "tensorboard"), tensor_size_guidance={"scalars": 0})).Reload()
@@ -452,3 +428,79 @@ def test_the_page_and_the_boards_follow_a_real_run_until_it_fails(tmp_path, dens
     (sent,) = Path(tmp_path, "cache/wandb").glob("offline-run-*/*.wandb")
     assert sent.read_bytes().count(b"validation_loss") >= len(read_metrics(run, "validation_loss")) - 1
     assert "WARNING" not in log.read_text()
+
+
+@pytest.mark.slow
+def test_an_overlay_shows_each_run_s_interval_and_claims_no_more_than_compare_does(tmp_path, browser):
+    runs = [made_up_run(tmp_path / name, steps=24, state=State.DONE) for name in ("ahead", "behind")]
+    for folder, score in zip(runs, (2.6, 2.5), strict=True):
+        interval = {"acceptance_low": score - 0.3, "acceptance_high": score + 0.3, "validated_conversations": 30}
+        folder.metrics.rewind(0)  # With a single score there is no line, so only the interval takes much ink.
+        folder.metrics.append(step=25, acceptance_length=score, **interval)
+        save_best(folder, 25)
+    with monitoring(*runs) as url, opened(browser, url) as page:
+        expect(page.locator("#ranking")).to_contain_text("do not show that the lead is real")
+        assert page.locator("#ranking").inner_text() in str(compare([folder.path for folder in runs]))
+        scores = "ahead2.600 (2.300 to 2.900) at step 25behind2.500 (2.200 to 2.800) at step 25"
+        expect(page.locator("#scores")).to_have_text(scores)
+        expect(page.get_by_role("img", name="Between 2.2 and 2.9")).to_be_visible()
+        assert pixels_of(page, "#acceptance", "other-0") > 100
+        page.locator("#acceptance").get_by_text("behind").click()
+        assert (pixels_of(page, "#acceptance", "other-0"), pixels_of(page, "#acceptance", "first") > 100) == (0, True)
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Eight cards, each with as many tens of GiB in use as its number. Card 6 reports no load, and card 7 is lost."""
+
+    def checked(reading, failing, code):
+        def read(card, **_):
+            if card == failing:
+                raise pynvml.NVMLError(code)
+            return reading(card)
+
+        return read
+
+    def memory(card):
+        return SimpleNamespace(used=card * 10 * 2**30, free=(96 - card * 10) * 2**30)
+
+    cards = SimpleNamespace(load=50)
+    functions = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetHandleByIndex": int,
+        "nvmlDeviceGetName": lambda _: "<b>Card",
+        "nvmlDeviceGetMemoryInfo": checked(memory, 7, pynvml.NVML_ERROR_GPU_IS_LOST),
+        "nvmlDeviceGetUtilizationRates": checked(
+            lambda card: SimpleNamespace(gpu=cards.load + card), 6, pynvml.NVML_ERROR_NOT_SUPPORTED
+        ),
+    }
+    for name, function in functions.items():
+        monkeypatch.setattr(pynvml, name, function)
+    return cards
+
+
+@pytest.mark.slow
+def test_the_gpu_panel_follows_both_services_heartbeats(tmp_path, browser, nvml):
+    folder = made_up_run(tmp_path / "run")
+    server = heartbeat(folder.gauges("server"), gpu_labels("server", ("0", "1")))
+    trainer = heartbeat(folder.gauges("trainer"), gpu_labels("trainer", tuple("234567")))
+    with folder.owned(), server, trainer, monitoring(folder) as url, opened(browser, url) as page:
+        cards = page.locator("#gpus > div")
+        expect(cards).to_have_count(7)
+        expect(cards.nth(1)).to_have_text("1 (server) <b>CardLoad51%Memory10.0 of 96 GiB")
+        expect(cards.nth(6)).to_have_text("6 (trainer) <b>CardLoadnot reportedMemory60.0 of 96 GiB")
+        nvml.load = 90
+        expect(cards.nth(2)).to_have_text("2 (trainer) <b>CardLoad92%Memory20.0 of 96 GiB", timeout=20_000)
+        assert 'gpu_load_ratio{gpu="2 (trainer)"} 0.92' in page.request.get(f"{url}/metrics").text()
+        folder.status.update(state=State.DONE)
+        expect(page.locator("#hardware")).to_be_hidden()
+
+
+@pytest.mark.gpu
+def test_the_gpu_panel_shows_this_machine_s_card(tmp_path, browser):
+    folder, held = made_up_run(tmp_path / "run"), torch.ones(2**31, dtype=torch.uint8, device="cuda")
+    trainer = heartbeat(folder.gauges("trainer"), gpu_labels("trainer", machine.visible_gpus()[:1]))
+    with folder.owned(), trainer, monitoring(folder) as url, opened(browser, url) as page:
+        expect(page.locator("#gpus")).to_contain_text(torch.cuda.get_device_name())
+        assert float(re.search(r"([\d.]+) of", page.locator("#gpus").inner_text())[1]) * 2**30 >= held.nbytes

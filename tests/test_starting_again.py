@@ -262,7 +262,9 @@ def test_after_a_divergence_the_advice_resumes_from_the_last_sound_checkpoint(co
         check_settings(job.with_values({"train.lr": 1}), run.latest_checkpoint())
 
     run.metrics.path.unlink()  # The verdict of a warm start does not need it either.
-    advice = re.search(r"What to do: Add (\S+)", str(failure.value))[1]
-    assert f"Resuming after step {step_of(sound)}." in draftline("run", config, advice).stdout
+    run.status.fail(failure.value)
+    _, *advice = shlex.split(Snapshot.of(run).next_steps[0].command)
+    assert f"What to do: Add {re.search(r'train.lr=[^ ]+', ' '.join(advice))[0]} to" in str(failure.value)
+    assert f"Resuming after step {step_of(sound)}." in draftline(*advice).stdout
     assert (read_status(run.path)["state"], run.latest_checkpoint().settings.train.lr) == ("DONE", 0.00033)
     assert (len(list(run.path.glob("checkpoints/diverged-*"))), run.diverged.exists()) == (1, False)

@@ -70,9 +70,10 @@ def test_batching_changes_neither_states_nor_text(request, model):
         reference.generate(torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)[0, len(prompt) :].tolist()
         for prompt, limit in zip(prompts, limits, strict=True)
     ]
-    lengths = []
-    assert ours.generate(prompts, limits, Sampling(), on_token=lengths.append) == alone
-    assert lengths == list(range(1, max(map(len, alone)) + 1))
+    told = []
+    assert ours.generate(prompts, limits, Sampling(), on_token=lambda *news: told.append(news)) == alone
+    assert len(told) == sum(map(len, alone))
+    assert [news for news in told if news[1]] == sorted(enumerate(alone), key=lambda pair: len(pair[1]))
     ours.stop_tokens = {alone[2][0]}
     assert ours.generate(prompts, limits, Sampling())[2] == alone[2][:1]
     singly = [ours.states([prompt], [0, 4])[0] for prompt in prompts]

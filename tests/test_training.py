@@ -142,7 +142,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, config, plan, one_work
     with started("train", config, f"run.dir={run}", log=log) as trainer:
         wait_until(lambda: read_status(run).get("step"), trainer, log)
         trainer.send_signal(signal.SIGTERM)
-        assert trainer.wait(60) == 1
+        assert trainer.wait(60) == 75
     status = read_status(run)
     assert status["state"] == "STOPPED"
     assert 0 < status["step"] < plan.steps

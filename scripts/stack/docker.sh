@@ -139,9 +139,12 @@ follow() {
     exec 8< <(docker wait "$trainer" 2>/dev/null) # It asks now, as `make down` may remove the container later.
     follow_logs
     read -r status <&8 || status=1
-    ((status != 0)) || return 0
-    say "The run ended with status $status. Its cause:"
-    ask cause "$run_dir" "$start_time" || show_early_failure "$status"
+    if ((status == STOPPED)); then
+        say "The run was stopped before the end."
+    elif ((status != 0)); then
+        say "The run ended with status $status. Its cause:"
+        ask cause "$run_dir" "$start_time" || show_early_failure "$status"
+    fi
     return "$status"
 }
 

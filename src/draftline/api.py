@@ -27,7 +27,7 @@ from draftline.config import Config, parse_config
 from draftline.config.load import as_overrides, check_not_moved
 from draftline.data.corpus import Corpus, Documents, PreparedDocuments
 from draftline.data.split import split_corpus
-from draftline.errors import BadInput, DraftlineError, RunFailed
+from draftline.errors import BadInput, DraftlineError, RunFailed, Stopped
 from draftline.evaluation import evaluate as evaluating
 from draftline.evaluation.evaluate import Names
 from draftline.evaluation.results import Evaluation, Options
@@ -58,6 +58,7 @@ __all__ = [
     "ServerStatus",
     "State",
     "Status",
+    "Stopped",
     "bench",
     "compare",
     "continue_run",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from draftline import __version__
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, Stopped
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import State
 from draftline.system import node
@@ -427,7 +427,7 @@ def _stoppable(advice: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        raise RunFailed(f"Stopped before the end. {advice}") from None
+        raise Stopped(f"Stopped before the end. {advice}") from None
 
 
 def main() -> None:

@@ -55,6 +55,13 @@ class Diverged(RunFailed):
     """Training has made the loss or its gradient infinite or NaN."""
 
     step: int = 0  # the step at which the run gave up
+    lower_lr: float | None = None  # the learning rate with which to resume
+
+
+class Stopped(RunFailed):
+    """The command was asked to stop before its end. The same command goes on from there."""
+
+    exit_status = 75  # This is EX_TEMPFAIL in sysexits.h, which tells a scheduler to try again later.
 
 
 class Killed(RunFailed):
@@ -73,4 +80,4 @@ class RetryableError(ServerFault):
     """A failure that may not happen again, so the request is retried."""
 
 
-_SENT_KINDS = (DraftlineError, BadInput, RunFailed, Diverged, Killed, ServerFault, NotReady)
+_SENT_KINDS = (DraftlineError, BadInput, RunFailed, Diverged, Stopped, Killed, ServerFault, NotReady)

@@ -142,6 +142,16 @@ def status(stored: Any) -> Any:
     return stored | {"failure": {"kind": kind, "cause": cause, "remedy": remedy, "details": details}}
 
 
+def step_lines(lines: Sequence[Values]) -> Iterator[Values]:
+    """Migrates the steps' metrics. Up to 38ead91, a new start showed only in that the server's totals began again."""
+    resumed_after, served = 0, 0.0
+    for line in lines:
+        if line["serving_seconds"] < served:
+            resumed_after = line["step"] - 1
+        served = line["serving_seconds"]
+        yield line if line.get("steps_since_start") else line | {"steps_since_start": line["step"] - resumed_after}
+
+
 def bench_report(stored: Any) -> Any:
     """Migrates a bench.json. Release 38ead91 named the files of prompts inside the sentence about its setting."""
     setting = stored.get("setting") if isinstance(stored, dict) else None

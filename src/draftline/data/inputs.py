@@ -22,7 +22,7 @@ from draftline.runs.folder import RunFolder
 from draftline.runs.settings import DataSettings
 from draftline.system import node
 from draftline.system.printable import printable
-from draftline.system.storage import make_folder
+from draftline.system.storage import make_folder, writing_to
 
 EXTRACTED_ROWS = ".rows"  # where `draftline extract` keeps its snapshots, in handoff.offline
 _OTHER_REPLAY = "Name the old data in data.replay_files, or go without replay with data.replay_share=0."
@@ -189,7 +189,8 @@ class Reader:
         if (request := repr((main.digest, limit))) not in self._found:
             pool = list(_trained_rows(earlier))
             offered = [s.with_sources(regenerate=True) if _is_rewritten(s, job) else s for s, _ in pool]
-            sample = draw(offered, main, limit, job.run.seed, job.data.cache_dir)
+            with writing_to(job.data.cache_dir):
+                sample = draw(offered, main, limit, job.run.seed, job.data.cache_dir)
             self._found[request] = replace(sample, drawn_from={s.digest: str(folder) for s, folder in pool}), None
         return self._found[request][0]
 

@@ -13,6 +13,7 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import compress, islice
@@ -28,7 +29,7 @@ from draftline.data.traffic import recorded_target
 from draftline.errors import BadInput
 from draftline.system.printable import printable
 from draftline.system.private import open_private
-from draftline.system.storage import atomic, make_folder, write_atomically
+from draftline.system.storage import atomic, make_folder, write_atomically, writing_to
 
 Item = TypeVar("Item")
 
@@ -89,7 +90,7 @@ class _Copy:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        weakref.finalize(self, file.close)
+        weakref.finalize(self, _discard, file)
 
     def reader(self) -> io.BufferedReader:
         self.file.flush()
@@ -97,6 +98,11 @@ class _Copy:
 
     def digest(self) -> str:
         return hashlib.file_digest(self.reader(), "sha256").hexdigest()
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # On a full disk, closing the file tries the failed write again.
+        file.close()
 
 
 class _FromTheStart(io.RawIOBase):
@@ -192,7 +198,8 @@ def take(
         located = [locate(source, cache_dir, code_page) for source in sources]
         stamps = [list(map(Stamp.of, one.files)) for one in located]
         try:
-            outcome: Snapshot | BadInput = _copy_chosen(located, stamps, limit, seed, cache_dir)
+            with writing_to(cache_dir or Path(tempfile.gettempdir())):
+                outcome: Snapshot | BadInput = _copy_chosen(located, stamps, limit, seed, cache_dir)
         except BadInput as error:
             outcome = error
         changed = [s.path for files in stamps for s in files if not s.is_in(Path(s.path), may_have_grown=True)]

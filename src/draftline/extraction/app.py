@@ -12,10 +12,11 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field, PositiveInt
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftline.extraction.transformers_engine import Engine
+from draftline.hidden_states.client import GENERATED_TOKENS
 from draftline.jobs.job import Job
 from draftline.system import node
 from draftline.target.serving import Sampling
@@ -53,6 +54,10 @@ def create_app(engine: Engine) -> FastAPI:
     @app.get("/health")
     async def health() -> None:
         return None
+
+    @app.get("/metrics")
+    async def metrics() -> PlainTextResponse:
+        return PlainTextResponse(f"# TYPE {GENERATED_TOKENS} counter\n{GENERATED_TOKENS} {engine.generated_tokens}\n")
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

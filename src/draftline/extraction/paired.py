@@ -24,19 +24,21 @@ from draftline.system.logs import LogFollower
 def serve_paired(volume: Path) -> RunFolder | None:
     """Serves until the trainer has ended. Returns the run's folder, if the trainer has named one."""
     server_lock, trainer_lock = LivenessLock(volume, "server"), LivenessLock(volume, "trainer")
-    folder = None
+    folder, gpus = None, machine.visible_gpus()  # If the container loses them later, its server reports that.
     with server_lock.held():
         if not trainer_lock.wait_until_held():
             raise RunFailed(f"No trainer was seen in {PATIENCE_SECONDS} s, so the server ends. See the trainer's log.")
         while trainer_lock.is_held:
             if request := trainer_lock.read_message():
-                folder = _serve_while_requested(request, server_lock, trainer_lock)
+                folder = _serve_while_requested(request, gpus, server_lock, trainer_lock)
             time.sleep(0.1)
     print("The trainer has ended, and so does the server.")
     return folder
 
 
-def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock: LivenessLock) -> RunFolder:
+def _serve_while_requested(
+    request: str, gpus: tuple[str, ...], server_lock: LivenessLock, trainer_lock: LivenessLock
+) -> RunFolder:
     job = Job.read(Path(request))
     folder = job.folder
     follower = LogFollower(folder.log("server"))
@@ -55,7 +57,7 @@ def _serve_while_requested(request: str, server_lock: LivenessLock, trainer_lock
             time.sleep(0.2)
 
     try:
-        with heartbeat(folder.gauges("server"), gpu_labels("server", machine.visible_gpus(), job.server.gpus)):
+        with heartbeat(folder.gauges("server"), gpu_labels("server", gpus, job.server.gpus)):
             watch(math.inf)
         if server.child.exit_status is not None:
             error = server.child.failure()

@@ -22,7 +22,6 @@ _GENERATION_ROWS = 128
 # A batch decodes for a long time, and no request can join it later. So the engine waits while requests keep arriving
 # within this time.
 _GATHER_SECONDS = 0.2
-_REPORT_TOKENS = 16
 _WRITERS = 4
 _GREEDY = Sampling()
 
@@ -83,6 +82,7 @@ class Engine:
                 self.model.states(
                     [[0] * min(job.data.max_tokens, job.server.batch_tokens // 2 + 1)] * rows, job.served_layers
                 )
+        self.generated_tokens = 0
         self._writers = ThreadPoolExecutor(_WRITERS, "writer")
         self._waiting: deque[Request] = deque()
         self._arrival = threading.Condition()
@@ -107,7 +107,8 @@ class Engine:
                 (self._generate if batch[0].generates else self._extract)(batch)
             except Exception as error:
                 for request in batch:
-                    request.reply.set_exception(error)
+                    if not request.reply.done():
+                        request.reply.set_exception(error)
 
     def _next_batch(self) -> list[Request]:
         with self._arrival:
@@ -122,15 +123,14 @@ class Engine:
     def _generate(self, batch: list[Request]) -> None:
         prompts, limits = [r.prompt for r in batch], [r.max_tokens for r in batch]
 
-        def report(tokens: int) -> None:  # No response is finished before the whole batch is.
-            if tokens % _REPORT_TOKENS == 0:
-                print(f"Writing {len(batch)} responses: token {tokens:,} of at most {max(limits):,}.", flush=True)
+        def note_token(index: int, finished: list[int] | None) -> None:
+            self.generated_tokens += 1
+            if finished:
+                batch[index].reply.set_result(Completion(finished, None))
 
         # Generation runs one token at a time, so it is not compiled.
         with torch.compiler.set_stance("force_eager") if self._cuda else nullcontext():
-            texts = self.model.generate(prompts, limits, batch[0].sampling, on_token=report)
-        for request, token_ids in zip(batch, texts, strict=True):
-            request.reply.set_result(Completion(token_ids, None))
+            self.model.generate(prompts, limits, batch[0].sampling, note_token)
 
     def _extract(self, batch: list[Request]) -> None:
         """Computes the states.

@@ -1,5 +1,6 @@
 """This is the client for vLLM's HTTP protocol, which both engines use."""
 
+import socket
 import ssl
 import threading
 import time
@@ -19,6 +20,7 @@ from draftline.errors import BadInput, RetryableError, ServerFault
 from draftline.system import node
 from draftline.target.serving import Sampling
 
+GENERATED_TOKENS = "vllm:generation_tokens_total"  # the name of a Prometheus counter
 _BUSY_SECONDS = 60  # A request that is answered with 429 is sent again for this long.
 _LONGEST_RETRY_AFTER = 120  # seconds
 
@@ -82,11 +84,16 @@ class Client:
     def _http(self) -> httpx.Client:
         """Each thread has its own client, because httpx searches all of a client's connections for every request."""
         if not hasattr(self._thread_local, "http"):
+            transport = httpx.HTTPTransport(
+                limits=httpx.Limits(max_keepalive_connections=0),  # A server may close one just as it is reused.
+                verify=_ssl_context(),
+                # A poll of a port that nobody listens on can connect to itself. The server must still get that port.
+                socket_options=[(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)],
+            )
             self._thread_local.http = httpx.Client(
                 base_url=self.url,
                 headers=self.headers,
-                limits=httpx.Limits(max_keepalive_connections=0),  # A server may close one just as it is reused.
-                verify=_ssl_context(),
+                transport=transport,
                 trust_env=False,  # No proxy is used.
             )
         return self._thread_local.http
@@ -145,6 +152,14 @@ class Client:
             elif family.type == "histogram" and family.name.endswith("_seconds"):
                 totals[family.name] += round(1000 * sum(s.value for s in family.samples if s.name.endswith("_sum")))
         return totals
+
+    def generated_tokens(self) -> int | None:
+        """Returns how many tokens the server has generated so far, or None if it does not say."""
+        with suppress(RetryableError, ValueError):
+            lines = self._send("GET", "/metrics", None, 1).text.splitlines()  # Parsing all of them would be slow.
+            counts = [float(line.split()[-1]) for line in lines if line.startswith(GENERATED_TOKENS)]
+            return int(sum(counts)) if counts else None
+        return None
 
     def without_key(self, text: str) -> str:
         """A server's error may quote the request's headers."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import Config
-from draftline.errors import DraftlineError, RunFailed
+from draftline.errors import DraftlineError, RunFailed, Stopped
 from draftline.hidden_states.sources import StateSource, choose_source
 from draftline.hidden_states.volume import Volume
 from draftline.jobs import preflight
@@ -59,7 +59,9 @@ class StageContext:
 
     def enter_stage(self, stage: Stage) -> None:
         if self.job.folder.status.read().stage != stage:
-            self.job.folder.status.update(stage=stage, stage_started=time.time(), stage_progress=None)
+            self.job.folder.status.update(
+                stage=stage, stage_started=time.time(), stage_progress=None, activity=f"starting the {stage} stage"
+            )
 
     def run_child(self, name: str, module: Sequence[str], gpus: tuple[str, ...] = ()) -> None:
         """Runs a module to its end, with its output in the log of that name."""
@@ -105,20 +107,19 @@ def open_context(job: Job, source: StateSource, **progress: Any) -> Iterator[Sta
         if source.is_child:
             preflight.check_port(job)
         folder.start(**progress)
-        folder.status.reserve_space()
-        job.write(folder.job)
-        if not folder.checkpoints():  # Otherwise the file is kept until the data shows that the run can be resumed.
-            folder.write_config(job.settings, job.chosen)
-        volume.sweep()
         context = StageContext(job, source, display)
         try:
+            job.write(folder.job)
+            if not folder.checkpoints():  # Otherwise the file is kept until the data shows that the run can be resumed.
+                folder.write_config(job.settings, job.chosen)
+            volume.sweep()
             try:
                 with _watching_stop_requests(folder):
                     yield context
             except RunFailed as error:
                 raise context.root_cause(error) from None
         except KeyboardInterrupt:
-            folder.status.update(state=State.STOPPED, activity="stopped")
+            folder.status.update(state=State.STOPPED, activity="stopped", exit_status=Stopped.exit_status)
             raise
         except Exception as error:
             display.show_faults()
@@ -131,7 +132,7 @@ def open_context(job: Job, source: StateSource, **progress: Any) -> Iterator[Sta
             context.stop_text_servers()
             source.stop()
             volume.sweep(and_remove=source.is_child)
-            folder.status.release_space()
+            folder.remove_leftovers()
 
 
 @contextmanager

@@ -8,13 +8,14 @@ from types import TracebackType
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from draftline import __version__
 from draftline.drafter.estimate import Estimate
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.launch.summary import summary
+from draftline.monitor.status import format_duration
 from draftline.runs.rates import Rates
 from draftline.runs.status import Status
 from draftline.system.logs import LogFollower
@@ -39,7 +40,7 @@ class Display:
         self.job = job
         self._console = _Console(markup=False, highlight=False, emoji=False)
         text = TextColumn("{task.description}", markup=False)
-        columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        columns = (text, BarColumn(), TimeRemainingColumn())
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("starting", total=None)
         self._began = time.monotonic()
@@ -92,14 +93,7 @@ class Display:
         if status.proof and status.proof != self._parity_result:
             self._parity_result = status.proof
             self.say(status.proof)
-        progress, line = status.stage_progress, status.activity
-        if progress:
-            self._bar.update(self._task, description=line, completed=progress.done, total=progress.total)
-            line += f": {progress.done:,} of {progress.total:,} {progress.unit}"
-        else:
-            line += "" if status.loss is None else f", loss {status.loss:.3f}"
-            self._bar.update(self._task, description=line, completed=status.step, total=status.steps)
-            line = f"step {status.step}/{status.steps}: {line}" if status.step else line
+        line = self._update_bar(status)
         if status.precision and status.precision != self._precision:
             self._precision = status.precision
             self.say(f"Training in {status.precision}.")
@@ -118,6 +112,17 @@ class Display:
 
     def result(self, verdict: Verdict | None) -> None:
         self._print_and_record("\n".join(["", *summary(self.job, verdict), ""]))
+
+    def _update_bar(self, status: Status) -> str:
+        """Returns the same progress as a plain line."""
+        if progress := status.stage_progress:
+            line, done = f"{status.activity}: {progress}", progress.done + progress.in_flight
+            self._bar.update(self._task, description=line, completed=done, total=progress.total)
+            return line + (f", about {format_duration(progress.seconds_left)} left" if progress.seconds_left else "")
+        line = f"step {status.step}/{status.steps}: " * bool(status.step) + status.activity
+        line += "" if status.loss is None else f", loss {status.loss:.3f}"
+        self._bar.update(self._task, description=line, completed=status.step, total=status.steps)
+        return line
 
     def _say_rates(self) -> None:
         if rates := Rates.of(self.job.folder):

@@ -27,9 +27,10 @@ def recovering_from_divergence(job: Job) -> Iterator[None]:
         cause, train = error.cause, job.train
         if steps := _set_aside_diverged(job.folder, error.step):
             cause += f" The checkpoints from step {steps[0]:,} on had already diverged, and are now named diverged-*."
-        remedy = f"Add train.lr={min(train.lr / 3, _HIGHEST_ADVISED_LR):.2g} to the command, or another lower rate."
+        lower_lr = min(train.lr / 3, _HIGHEST_ADVISED_LR)
+        remedy = f"Add train.lr={lower_lr:.2g} to the command, or another lower rate."
         remedy += " If it fails again, add train.fp8=false too." * train.fp8
-        raise Diverged(cause, remedy, step=error.step) from None
+        raise Diverged(cause, remedy, step=error.step, lower_lr=lower_lr) from None
 
 
 def _set_aside_diverged(folder: RunFolder, failed_at: int) -> list[int]:

@@ -43,7 +43,11 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
     with open_context(job, source, **restart.progress) as context, gauges:
         shared_device = placement.shared or (job.run.device == "cpu" and source.is_local)
         folder.status.update(
-            stages=tuple(stages), stage=stages[0], shared_device=shared_device, takes_turns=job.server.take_turns
+            stages=tuple(stages),
+            stage=stages[0],
+            shared_device=shared_device,
+            takes_turns=job.server.take_turns,
+            launch_mode=serving,
         )
         context.display.banner()
         _report_damage(context)

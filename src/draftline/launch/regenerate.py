@@ -20,11 +20,12 @@ from draftline.data.render import Renderer
 from draftline.data.sources import Record
 from draftline.errors import BadInput
 from draftline.extraction.vllm_engine import DEFAULT_TEXT_SEQUENCES
-from draftline.hidden_states.client import StateClient, UnfinishedReply
+from draftline.hidden_states.client import Client, StateClient, UnfinishedReply
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.sources import StateSource
 from draftline.jobs.writer import generation_settings, settings_digest
 from draftline.launch.context import TEXT_ONLY, StageContext, on_every_gpu, temporary_context
+from draftline.regeneration.counting import TokenCounter
 from draftline.regeneration.generators import UNFINISHED, ChatGenerator, TokenGenerator, TurnGenerator
 from draftline.regeneration.output import Output
 from draftline.regeneration.own_rows import OwnRows
@@ -32,8 +33,8 @@ from draftline.regeneration.settings_file import has_settings
 from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration, check_bad_share
 from draftline.runs.folder import RunFolder
-from draftline.runs.status import StageProgress
-from draftline.system import node
+from draftline.runs.status import StageProgress, State
+from draftline.system import node, open_files
 from draftline.system.storage import make_folder
 from draftline.target.serving import Sampling, model_sampling
 
@@ -81,13 +82,17 @@ class Regenerator:
             return
 
         def report(progress: StageProgress) -> None:
-            context.report("regenerating", stage_progress=progress)
+            context.report("regenerating", state=State.REGENERATING, stage_progress=progress)
 
         context.job.folder.status.update(
             stage_progress=StageProgress(done=total - len(work.missing), total=total, unit="rows")
         )
-        with nullcontext(generator) if generator else self._start() as writer:
-            work.run(writer, concurrency or self._capacity(), context.job.data.max_bad_share, report)
+        at_once = self._within_open_files(min(concurrency or self._capacity(), len(work.missing)))
+        # An API's counter would include the tokens of all its other users.
+        urls = [] if generator else [client.url for client in self._clients if isinstance(client, Client)]
+        with nullcontext(generator) if generator else self._start() as writer, TokenCounter(urls) as counter:
+            work.run(writer, counter, at_once, context.job.data.max_bad_share, report)
+        context.job.folder.status.update(state=State.LOADING, activity="preparing the data")
         if work.tokens_per_second:
             context.job.folder.status.update(generation_rate=work.tokens_per_second)
             context.display.say(f"Regenerated at {work.tokens_per_second:,.0f} tokens/s.")
@@ -121,9 +126,20 @@ class Regenerator:
             except UnfinishedReply as error:  # The server passes its probe, and has failed this prompt every time.
                 raise BadRow(UNFINISHED, f": {error}") from None
 
-        clients = [client for server in self._servers for client in server.clients]
-        with closing(Pool(job, clients, probe=partial(request, [0], 2))) as pool:
+        with closing(Pool(job, self._clients, probe=partial(request, [0], 2))) as pool:
             yield TokenGenerator(renderer, generate, data.max_tokens, data.max_new_tokens)
+
+    @property
+    def _clients(self) -> list[StateClient]:
+        return [client for server in self._servers for client in server.clients]
+
+    def _within_open_files(self, requests: int) -> int:
+        if requests > (most := open_files.most_sockets()):
+            self._context.display.say(
+                f"WARNING: The limit of open files allows {most:,} requests at once, and the servers could take "
+                f"{requests:,}. For full speed, raise the hard limit that `ulimit -Hn` shows."
+            )
+        return min(requests, most)
 
     def _capacity(self) -> int:
         """Returns how many requests to keep in flight.

@@ -56,7 +56,7 @@ def _clean_up(folder: RunFolder) -> None:
         if folder.status.read_strictly().state.is_final:
             return
         folder.status.fail(RunFailed(KILLED))
-    folder.status.release_space()
+    folder.remove_leftovers()
     handoff = (Job.read(folder.job) if folder.job.exists() else folder.read_settings()).handoff
     if handoff.dir.is_dir():
         with locked_folder(handoff.dir, "handoff.dir"):

@@ -19,6 +19,11 @@ class History:
         self._steps = array("d")  # the number and the loss of each step, in turn
         self._validations: list[dict[str, Any]] = []
 
+    @property
+    def validations(self) -> dict[int, dict[str, Any]]:
+        """The validation lines by step, as far as `curves` has read them."""
+        return {line["step"]: line for line in self._validations}
+
     def curves(self, started: float) -> dict[str, Any]:
         """Returns the curves. `started` identifies the run's latest start, because each start rewrites the metrics."""
         path = self._metrics.path

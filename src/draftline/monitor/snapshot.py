@@ -44,7 +44,7 @@ class Snapshot:
             gpus=[gpu for gauges in services.values() if gauges.is_fresh for gpu in gauges.gpus],
             volume_bytes=launcher.volume_bytes if launcher else None,
             quota_bytes=launcher.quota_bytes if launcher else None,
-            loading=lines[-1][-200:] if lines and status.state == State.LOADING and not status.stage_progress else None,
+            loading=lines[-1][-200:] if lines and status.state == State.LOADING else None,
             best=best_of(folder.checkpoints()),
             faults=[line[:300] for line in tail(folder.log("faults"), 2**13)[-_FAULTS_SHOWN:]],
             advice=advice,

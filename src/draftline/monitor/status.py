@@ -10,14 +10,14 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from draftline.errors import BadInput, RunFailed
+from draftline.errors import BadInput, RunFailed, Stopped
 from draftline.monitor.snapshot import Snapshot
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import Phase, State
 from draftline.serving.advice import Advice
 from draftline.system.logs import LogFollower
 
-_STATE_ORDER = [State.LOADING, State.SERVER_READY, State.TRAINING, State.DONE]
+_STATE_ORDER = [State.LOADING, State.REGENERATING, State.SERVER_READY, State.TRAINING, State.DONE]
 _START_TIMEOUT_SECONDS = 60
 _WARNING = "WARNING: "
 
@@ -58,7 +58,8 @@ def wait_for(run_dir: Path | None, wanted: State, timeout_seconds: float | None 
     folder = _await_start(run_dir, min(limit, _START_TIMEOUT_SECONDS))
     while (status := folder.observe()).state not in accepted:
         if status.state.is_final:
-            raise RunFailed(f"The run is {status.state}, and will not be {wanted}. {status.error or ''}".strip())
+            kind = Stopped if status.state == State.STOPPED else RunFailed
+            raise kind(f"The run is {status.state}, and will not be {wanted}. {status.error or ''}".strip())
         if time.monotonic() - began > limit:
             raise RunFailed(f"After {limit:g} s the run is {status.state}, and not yet {wanted}.")
         time.sleep(0.2)
@@ -85,7 +86,7 @@ def _headline(folder: RunFolder, snapshot: Snapshot) -> str:
     elif not status.state.is_final and status.phase != Phase.STEPPING:
         facts.append(status.activity)
     if (progress := status.stage_progress) and status.state != State.DONE:
-        facts.append(f"{progress.done:,} of {progress.total:,} {progress.unit}")
+        facts.append(str(progress))
     elif status.steps:
         facts.append(f"step {status.step:,} of {status.steps:,}")
     if snapshot.seconds_left is not None:
@@ -152,4 +153,4 @@ def show_logs(folder: RunFolder, follow: bool) -> None:
     if follow and status.state != State.DONE:
         if status.error_is_logged:
             sys.exit(status.exit_status)
-        raise status.exception or RunFailed("Stopped before the end.")
+        raise status.exception or Stopped("Stopped before the end.")

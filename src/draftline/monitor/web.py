@@ -4,11 +4,11 @@ It serves only a fixed list of its own files, and never looks up a file by the p
 """
 
 import json
-import re
 import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,11 +25,12 @@ from starlette.routing import Route
 from draftline.errors import BadInput, DraftlineError
 from draftline.monitor.history import History
 from draftline.monitor.prometheus import exposition
+from draftline.monitor.ranking import RankedRun, Ranking, Score
 from draftline.monitor.snapshot import Snapshot
 from draftline.runs.checkpoints import scored_alike, step_of
 from draftline.runs.folder import RunFolder, short_names
 from draftline.system import machine
-from draftline.system.logs import tail
+from draftline.system.logs import tail, telling_line
 
 _PAGE = Path(__file__).with_name("page")
 _FILES = {
@@ -71,48 +72,48 @@ def monitor(folder: RunFolder, host: str, port: int, others: Sequence[RunFolder]
 class Monitor:
     def __init__(self, folder: RunFolder, others: Sequence[RunFolder] = ()) -> None:
         self.folder = folder
-        self._history, self._history_lock = History(folder.metrics), threading.Lock()
-        self._others = {other: History(other.metrics) for other in others if other != folder}
+        self._histories = {run: History(run.metrics) for run in (folder, *others)}
+        self._names = dict(zip(self._histories, short_names([*self._histories]), strict=True))
+        self._history_lock = threading.Lock()
 
     def state(self) -> dict[str, Any]:
         """Returns all the data that the page shows."""
         folder, snapshot = self.folder, Snapshot.of(self.folder)
         with self._history_lock:
-            curves = self._history.curves(snapshot.status.started)
-            others = [
-                {"curves": history.curves(other.status.read().started), "same_held_out": _same_held_out(folder, other)}
-                for other, history in self._others.items()
+            curves = [history.curves(run.status.read().started) for run, history in self._histories.items()]
+            runs = [
+                RankedRun(self._names[run], Score.best_in(run, history.validations), run.latest_checkpoint())
+                for run, history in self._histories.items()
             ]
-        name, *other_names = short_names([folder, *self._others])
-        about: dict[str, Any] = {"name": name, "target": None, "init": None, "device": None}
+        own, *others = (_drawn(run, lines, beside=runs[0]) for run, lines in zip(runs, curves, strict=True))
+        about: dict[str, Any] = {"target": None, "init": None, "device": None}
         with suppress(BadInput):
             settings = folder.read_settings()
             about |= {"target": settings.target.model, "init": settings.drafter.init, "device": settings.run.device}
         error, saved = snapshot.status.exception, folder.checkpoints()
-        return (
-            snapshot.as_json()
-            | about
-            | {
-                "curves": curves,
-                "others": [{"name": name} | other for name, other in zip(other_names, others, strict=True)],
-                "failure": error and _failure(error),
-                "last_checkpoint": step_of(saved[-1]) if saved else None,
-                "logs": {name: "\n".join(tail(folder.log(name), 2**14)[-100:]) for name in ("run", "server")},
-            }
-        )
+        return {
+            **snapshot.as_json(),
+            **about,
+            **own,
+            "others": others,
+            "ranking": Ranking(runs).conclusion if others else None,
+            "failure": error and _failure(error),
+            "last_checkpoint": step_of(saved[-1]) if saved else None,
+            "logs": {name: "\n".join(tail(folder.log(name), 2**14)[-100:]) for name in ("run", "server")},
+        }
 
 
-def _same_held_out(*folders: RunFolder) -> bool:
-    """A run that has no checkpoint yet is not known to differ."""
-    return scored_alike([checkpoint for folder in folders if (checkpoint := folder.latest_checkpoint())])
+def _drawn(run: RankedRun, curves: dict[str, Any], beside: RankedRun) -> dict[str, Any]:
+    """A run that has no checkpoint yet is not known to have other held-out data."""
+    same_held_out = scored_alike([one.checkpoint for one in (run, beside) if one.checkpoint])
+    return {"name": run.name, "curves": curves, "best": run.best and asdict(run.best), "same_held_out": same_held_out}
 
 
 def _failure(error: DraftlineError) -> dict[str, Any]:
     """An error that has details and no remedy quotes a log. The page then adds its most telling line to the cause."""
-    if error.remedy or not (lines := error.details.strip().splitlines()):
+    if error.remedy or not error.details.strip():
         return error.as_json()
-    telling = next((line for line in lines if re.search(r"\w(Error|Exception)\b", line)), lines[-1])
-    return error.as_json() | {"cause": f"{error.cause} Its log says: {telling.strip()[:500]}"}
+    return error.as_json() | {"cause": f"{error.cause} Its log says: {telling_line(error.details)[:500]}"}
 
 
 def _app(run: Monitor, is_private: bool) -> Starlette:
@@ -136,7 +137,7 @@ def _app(run: Monitor, is_private: bool) -> Starlette:
                 return PlainTextResponse("Open this page as localhost or 127.0.0.1.", 403)
             return await respond(request)
         except (BadInput, OSError, ValueError) as error:
-            return PlainTextResponse(f"Can't read the run: {error}", 503)
+            return PlainTextResponse(f"The monitor can't read the run. {error}", 503)
 
     routes = [Route("/state.json", state), Route("/metrics", metrics), *(Route(path, file) for path in _FILES)]
     return Starlette(

@@ -16,7 +16,7 @@ from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
 from draftline.runs.settings import Settings
 from draftline.system import node
-from draftline.system.storage import make_folder
+from draftline.system.storage import make_folder, write_atomically
 from draftline.target.config import read_target
 
 
@@ -111,7 +111,7 @@ def export(
     named = replace(target, name=base_model or (target_name(target.name) if push else target.name))
     write_drafter(out.resolve(), contents, named, form)
     if serving.chat_template_file and serving.chat_template:
-        (out / TEMPLATE_FILE).write_text(serving.chat_template, encoding="utf-8")
+        write_atomically(out / TEMPLATE_FILE, serving.chat_template)
     said = [*folder.metrics.warnings(), f"Exported step {source.step:,} to {out}, in the {form} format."]
     said.append(f"{out / 'README.md'} has its scores, and says how to serve it.")
     if push:

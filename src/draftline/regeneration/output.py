@@ -17,7 +17,7 @@ from draftline.regeneration.store import RowStore
 from draftline.regeneration.work import Regeneration
 from draftline.system.locks import try_lock
 from draftline.system.private import open_private
-from draftline.system.storage import atomic, make_folder, remove_drafts
+from draftline.system.storage import atomic, make_folder, remove_drafts, writing_to
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Output:
         make_folder(path.parent, "--out")
         has_rows = path.exists() and path.stat().st_size > 0
         changed = has_rows and check_can_continue(path, settings, target, free)
-        with ExitStack() as stack:
+        with writing_to(path), ExitStack() as stack:
             rejects = stack.enter_context(
                 open_private(sidecar(path, "rejects"), "a+", buffering=1, encoding="utf-8", errors="replace")
             )

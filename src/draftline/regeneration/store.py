@@ -19,6 +19,7 @@ from draftline.data.conversation import BadRow, Conversation
 from draftline.data.generated import RECORD, has_damaged_tokens
 from draftline.jobs.writer import writer_of
 from draftline.system.private import open_private
+from draftline.system.storage import writing_to
 
 
 class RowStore:
@@ -36,7 +37,7 @@ class RowStore:
     @classmethod
     @contextmanager
     def open(cls, path: Path, settings: dict[str, Any], needs_tokens: bool = False) -> Iterator["RowStore"]:
-        with open_private(path, "a+b") as file:
+        with writing_to(path), open_private(path, "a+b") as file:
             yield cls(file, settings, needs_tokens)
 
     def find(self, key: str, conversation: Conversation) -> bool:

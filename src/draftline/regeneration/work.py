@@ -13,11 +13,14 @@ import numpy as np
 from draftline.data.conversation import BadRow, Conversation, Document, Row
 from draftline.data.generated import RECORD, count_generated, recorded_documents, signed
 from draftline.errors import BadInput
+from draftline.regeneration.counting import TokenCounter
 from draftline.regeneration.generators import NO_ROOM, TurnGenerator
 from draftline.regeneration.rewriting import rewrite
 from draftline.regeneration.store import RowStore, turn_keys
 from draftline.runs.status import ProgressMeter, StageProgress
 from draftline.system.threads import as_completed
+
+_MOST_IN_FLIGHT = 0.99  # Retries and other clients add to the servers' count of tokens, so it never shows the end.
 
 
 class Regeneration:
@@ -40,6 +43,7 @@ class Regeneration:
         self.missing: dict[str, int] = {}  # the index of each missing row, by its key
         self.tokens_per_second: float | None = None
         self._offsets: dict[str, int] = {}  # where each row of several turns waits, by its key
+        self._earlier_turns: Counter[str] = Counter()  # how many responses come before a row's last one, by its key
         repeats: Counter[str] = Counter()
         # For each key, this holds the number of earlier turns and the key of the longest row that continues it.
         longest: dict[str, tuple[int, str]] = {}
@@ -54,7 +58,7 @@ class Regeneration:
             *earlier, content = turn_keys(conversation)
             self.outcomes.append(key := f"{content}-{repeats[content]}")
             if earlier:
-                self._offsets[key] = offset
+                self._offsets[key], self._earlier_turns[key] = offset, len(earlier)
             repeats[content] += keep_duplicates
             for prefix in () if keep_duplicates else earlier:
                 longest[f"{prefix}-0"] = max(longest.get(f"{prefix}-0", (0, "")), (len(earlier), key))
@@ -74,12 +78,23 @@ class Regeneration:
         self.outcomes = [longest[key][1] if isinstance(key, str) and key in longest else key for key in self.outcomes]
 
     def run(
-        self, generator: TurnGenerator, concurrency: int, max_bad_share: float, report: Callable[[StageProgress], None]
+        self,
+        generator: TurnGenerator,
+        counter: TokenCounter,
+        concurrency: int,
+        max_bad_share: float,
+        report: Callable[[StageProgress], None],
     ) -> None:
         """Keeps `concurrency` conversations in flight until none is missing."""
         total, keys = len(self.outcomes), {index: key for key, index in self.missing.items()}
         meter, refused = ProgressMeter(total - len(keys), total, "rows"), dict[str, BadRow]()
-        bad = len(self.bad_rows)
+        bad, began, tokens = len(self.bad_rows), time.monotonic(), 0
+        most_tokens = self.store.max_new_tokens * sum(1 + self._earlier_turns[key] for key in self.missing)
+
+        def report_progress() -> None:
+            """Until rows are finished, the time left assumes that every response reaches its limit."""
+            written = max(tokens, counter.tokens)
+            report(meter.read(min(written / most_tokens, _MOST_IN_FLIGHT), written))
 
         def regenerate(numbered: tuple[int, Conversation]) -> tuple[str, dict[str, Any] | BadRow]:
             index, conversation = numbered
@@ -89,8 +104,7 @@ class Regeneration:
                 return keys[index], refusal.with_traceback(None)
 
         wanted = ((index, row) for index, row in enumerate(self._rows()) if index in keys)
-        began, tokens = time.monotonic(), 0
-        for key, result in as_completed(regenerate, wanted, concurrency, lambda: report(meter.read())):
+        for key, result in as_completed(regenerate, wanted, concurrency, report_progress):
             meter.done += 1
             if isinstance(result, BadRow):
                 refused[key] = result
@@ -105,7 +119,7 @@ class Regeneration:
             refused.get(outcome, outcome) if isinstance(outcome, str) else outcome for outcome in self.outcomes
         ]
         self.missing = {}
-        report(meter.read())
+        report_progress()
 
     def regenerated_rows(self) -> Iterator[Row]:
         """Yields each row with the documents that the target wrote for it."""

@@ -19,7 +19,7 @@ from draftline.runs.status import State, Status, StatusFile, failed
 from draftline.system import node
 from draftline.system.locks import PROBE_SECONDS, in_use, is_locked, locked_file, locked_folder
 from draftline.system.private import open_private
-from draftline.system.storage import write_atomically
+from draftline.system.storage import remove_drafts, remove_drafts_in, write_atomically
 from draftline.target.files import read_json
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _WEIGHTS = "model.safetensors"
 _ORPHAN_SECONDS = 30
 KILLED = (
     "The trainer was killed outright. If nobody killed it, the kernel did, because RAM ran out: see `dmesg`. "
-    "Starting again resumes from the last checkpoint."
+    "Starting it again keeps the work that it has saved."
 )
 
 
@@ -308,9 +308,18 @@ class RunFolder:
             *self.path.glob("gauges/*.json"),
         ):
             stale.unlink(missing_ok=True)
-        for unfinished in (*self.path.glob("checkpoints/.*draft"), *self.path.glob("checkpoints/.step-*")):
-            shutil.rmtree(unfinished, ignore_errors=True)
+        self.remove_leftovers()
+        self.status.reserve_space()  # A start that could not record its own failure ends here.
         self.status.reset(**progress)
+
+    def remove_leftovers(self) -> None:
+        """Removes the status' spare files, and what killed processes have left unfinished. Lock the folder first."""
+        self.status.release_space()
+        for path in (self.drafter, self.best, self.metrics.path, self.trained_prompts):
+            remove_drafts(path)
+        remove_drafts_in(self.rows)
+        for unfinished in self.path.glob("checkpoints/.*step-*"):  # These were being written or deleted.
+            shutil.rmtree(unfinished, ignore_errors=True)
 
     def read_settings(self) -> "Settings":
         # This method and the next import the config only when they run, so that `draftline status` starts quickly.

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from draftline.drafter.estimate import Estimate
-from draftline.system.storage import write_atomically
+from draftline.system.storage import write_atomically, writing_to
 
 OTHER_SET_PREFIX = "acceptance_length/"  # This is followed by the name of a separately scored validation set.
 _TAIL_BYTES = 2**17
@@ -75,7 +75,7 @@ class MetricsFile:
         self.path = path
 
     def append(self, **values: float | None) -> None:
-        with self.path.open("a") as file:
+        with writing_to(self.path), self.path.open("a") as file:
             file.write(json.dumps(values) + "\n")
 
     def read(self) -> list[dict[str, Any]]:

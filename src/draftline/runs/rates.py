@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from draftline import migrations
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import MetricsFile
 
@@ -17,11 +18,17 @@ def measured_steps(folder: RunFolder, recent: bool = False) -> list[dict[str, An
     """Returns the metrics of the steps since the latest start. An earlier start may have used other GPUs."""
     resumed_after = folder.status.read().resumed_after
     lines = folder.metrics.tail() if recent else folder.metrics.read()
-    return [line for line in lines if _is_measured(line) and line["step"] > resumed_after]
+    return [line for line in _measured(lines) if line["step"] > resumed_after]
 
 
-def _is_measured(line: dict[str, Any]) -> bool:
-    return None not in map(line.get, _MEASUREMENTS)
+def _measured(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return list(migrations.step_lines([line for line in lines if None not in map(line.get, _MEASUREMENTS)]))
+
+
+def _steady(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leaves out the warm-up of each start. A first step never counts, as it waits for a whole window of states."""
+    steps = [line for line in steps if line["steps_since_start"] > 1]
+    return [line for line in steps if line["steps_since_start"] > WARM_UP_STEPS] or steps
 
 
 @dataclass(frozen=True)
@@ -36,13 +43,12 @@ class Rates:
     @classmethod
     def of(cls, folder: RunFolder) -> Self | None:
         """Returns the rates over the last hundred steps, or None if no step has been measured."""
-        measured = measured_steps(folder, recent=True)
-        steps = measured[WARM_UP_STEPS:][-100:] or measured
+        steps = _steady(measured_steps(folder, recent=True))[-100:]
         return cls._over(steps, window=len(steps))
 
     @classmethod
     def of_whole_run(cls, folder: RunFolder) -> "Rates | None":
-        """Returns the rates over all steps. A run's last steps only replay states, so they never wait for any."""
+        """Returns the rates over all starts. A run's last steps only replay states, so they never wait for any."""
         path = folder.metrics.path
         return _whole_run(path, path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
@@ -76,4 +82,4 @@ class Rates:
 @lru_cache(maxsize=8)
 def _whole_run(path: Path, _size: int, _modified: int) -> Rates | None:
     """The monitor asks every two seconds, so the file is read again only when it has changed."""
-    return Rates._over(list(filter(_is_measured, MetricsFile(path).read())), window=None)
+    return Rates._over(_steady(_measured(MetricsFile(path).read())), window=None)

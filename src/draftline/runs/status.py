@@ -10,7 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from draftline import migrations
 from draftline.errors import BadInput, DraftlineError, RunFailed
@@ -24,6 +24,7 @@ _CAUSE_IS_PRIVATE = "The run has failed. Only its owner can read the cause, whic
 
 class State(StrEnum):
     LOADING = "LOADING"
+    REGENERATING = "REGENERATING"
     SERVER_READY = "SERVER_READY"
     TRAINING = "TRAINING"
     DONE = "DONE"
@@ -50,6 +51,11 @@ class StageProgress(BaseModel, frozen=True):
     total: int
     unit: str
     seconds_left: float | None = None
+    in_flight: float = 0  # the estimated work that has gone into unfinished units, in units
+    tokens: int | None = None  # those that the target has generated since this start
+
+    def __str__(self) -> str:
+        return f"{self.done:,} of {self.total:,} {self.unit}" + (f", {self.tokens:,} tokens" if self.tokens else "")
 
 
 class Phase(StrEnum):
@@ -87,6 +93,7 @@ class Status(BaseModel, frozen=True, defer_build=True):
     generation_rate: float | None = None  # regenerated tokens per second, summed over all GPUs
     agreement: float | None = None  # the share of held-out response tokens that the target would itself choose
     resumed_after: int = 0  # the step of the checkpoint that this start began with
+    launch_mode: str = "own"  # "own" for `run`, "paired" in the stack, and "foreign" for `train`
     shared_device: bool = False  # whether the server and the trainer share a CPU, or one GPU
     takes_turns: bool = False  # whether only one of them runs at a time, so that the steps' times omit the server's
     startup_seconds: float | None = None  # the time from this start to its first step
@@ -102,10 +109,18 @@ class Status(BaseModel, frozen=True, defer_build=True):
     error: str | None = None  # the whole message
     failure: dict[str, Any] | None = None  # the same error as data: its class and its parts
     error_is_logged: bool = False  # whether the run's log ends with it
-    exit_status: int | None = None  # set only if the run failed
+    exit_status: int | None = None  # set only if the run has failed or was stopped
     pid: int | None = None  # the launcher's process id inside its own container
     started: float = 0  # seconds since 1970
     updated: float = 0
+
+    @field_validator("failure")
+    @classmethod
+    def _is_an_error(cls, failure: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            return failure and DraftlineError.from_json(failure).as_json()
+        except (KeyError, TypeError, StopIteration):
+            raise ValueError("These are not the parts of an error.") from None
 
     @property
     def exception(self) -> DraftlineError | None:
@@ -135,10 +150,19 @@ class ProgressMeter:
         self.done, self._total, self._unit = done, total, unit
         self._done_before, self._began = done, time.monotonic()
 
-    def read(self) -> StageProgress:
-        new, seconds = self.done - self._done_before, time.monotonic() - self._began
-        left = seconds * (self._total - self.done) / new if new else None
-        return StageProgress(done=self.done, total=self._total, unit=self._unit, seconds_left=left)
+    def read(self, least_share: float = 0, tokens: int | None = None) -> StageProgress:
+        """`least_share` of the meter's work is known to be done, even if that has finished no unit yet."""
+        work, finished = self._total - self._done_before, self.done - self._done_before
+        new, seconds = max(finished, least_share * work), time.monotonic() - self._began
+        left = seconds * (work - new) / new if 0 < new < work else None
+        return StageProgress(
+            done=self.done,
+            total=self._total,
+            unit=self._unit,
+            seconds_left=left,
+            in_flight=new - finished,
+            tokens=tokens,
+        )
 
 
 class StatusFile:
@@ -185,7 +209,7 @@ class StatusFile:
     def reserve_space(self) -> None:
         """Makes two spare files, so that a worker and then the launcher can record a failure even on a full disk."""
         for number in range(2):
-            self.path.with_name(f".status.spare-{number}").write_bytes(b" " * _SPARE_BYTES)
+            write_atomically(self.path.with_name(f".status.spare-{number}"), " " * _SPARE_BYTES, sync=False)
 
     def release_space(self) -> None:
         for spare in self._spares():

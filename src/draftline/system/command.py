@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from draftline.errors import BadInput, DraftlineError, RunFailed
-from draftline.system.known_failures import explain
+from draftline.system import open_files
+from draftline.system.known_failures import explain, recognise
 from draftline.system.printable import printable
 from draftline.system.stopping import stopping_on_request
-from draftline.system.storage import DISK_FULL
 
 _ERROR_FILE = "DRAFTLINE_ERROR_FILE"
 
@@ -36,6 +36,7 @@ class ErrorFile:
 
 def run_command(main: Callable[[], object]) -> None:
     error_file = os.environ.pop(_ERROR_FILE, None)
+    open_files.raise_limit()
     with stopping_on_request():
         try:
             main()
@@ -47,7 +48,7 @@ def run_command(main: Callable[[], object]) -> None:
             advice = "Run this as its owner, or choose another path. A run's logs and cached data are private."
             _exit_with(BadInput(f"User {os.getuid()} may not use {error.filename}. {advice}"), error_file)
         except OSError as error:
-            if error.errno not in DISK_FULL:
+            if not recognise(str(error)):
                 raise
             _exit_with(RunFailed(str(error)), error_file)
 

@@ -39,6 +39,23 @@ KNOWN = (
         "`draftline doctor` says how much each needs.",
     ),
     Failure(
+        r"Too many open files",
+        "A process has reached its limit of open files.",
+        "Raise the hard limit that `ulimit -Hn` shows. Docker calls it `ulimits.nofile`, and systemd `LimitNOFILE`.",
+    ),
+    Failure(
+        r"Driver/library version mismatch|NVML/RM version mismatch|unsupported display driver / cuda driver",
+        "NVIDIA's driver has been upgraded, and the kernel still runs the earlier version.",
+        "Reboot the machine.",
+    ),
+    Failure(
+        r"Failed to initialize NVML: Unknown Error|NVMLError_Unknown|No CUDA GPUs are available|"
+        r"no CUDA-capable device is detected",
+        "The GPUs are no longer within reach. In a container, that follows a `systemctl daemon-reload` on the host.",
+        "Start the container again, as `make train` does. To prevent it, give Docker the cgroup driver `cgroupfs`, "
+        "or let it reach the GPUs through CDI. Outside a container, see what `nvidia-smi` says.",
+    ),
+    Failure(
         r"Free memory on device .* is less than desired",
         "Another process holds memory on the server's GPUs.",
         "`draftline doctor` names it. Stop that process, or choose other GPUs.",

@@ -8,7 +8,7 @@ from draftline.system.known_failures import recognise
 
 RESTART_MARK = "--- A new start ---"  # It separates one process's output from that of an earlier one in the same log.
 # This is the last line of a traceback, after any logger's prefix.
-_EXCEPTION = re.compile(r"(^|[\])] )[\w.]*(Error|Exception)(: |$)")
+_EXCEPTION = re.compile(r"(^|[\])]:? )(?P<text>[\w.]*(Error|Exception)(: .*|$))")
 _HARMLESS = re.compile(r"^(\(.*?\) )?(WARNING|INFO|DEBUG) ")  # vLLM logs the tracebacks of optional imports too.
 _LOGGED_ERROR = re.compile(r"^(\(.*?\) )?ERROR ")
 _SECOND_HAND = re.compile(r"See (root cause|stack trace)")  # vLLM's outer processes only point to the real error.
@@ -54,6 +54,13 @@ def error_excerpt(log: Path, count: int = 8) -> str:
         causes.append(known[1])
     causes = [line for line in causes if line not in last]
     return "\n  ".join([f"From {log}:", *causes, *["..."] * bool(causes), *last]) if last else ""
+
+
+def telling_line(excerpt: str) -> str:
+    """Returns the exception that an excerpt shows as the cause, without a logger's prefix, or else its last line."""
+    lines = [line.removeprefix("  ") for line in excerpt.strip().splitlines()]
+    exceptions = filter(None, map(_EXCEPTION.search, _first_failure(lines) or lines))
+    return next((match["text"] for match in exceptions), lines[-1]).strip()
 
 
 def _first_failure(lines: list[str]) -> list[str]:

@@ -1,9 +1,11 @@
 """Finds this machine's GPUs, cores, memory, disks and network addresses, without importing torch."""
 
 import ctypes
+import errno
 import ipaddress
 import os
 import platform
+import secrets
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,12 @@ from typing import Any
 
 import psutil
 import pynvml
+
+from draftline.errors import BadInput
+from draftline.system.known_failures import explain
+
+_PORTS = range(20_000, 30_000)  # By default, Linux gives outgoing connections the ports from 32,768 on.
+_GPUS_OUT_OF_REACH = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 
 
 def local_url(host: str, port: int) -> str:
@@ -44,13 +52,18 @@ def gpu_handle(gpu: str) -> Any:
 
 
 def visible_gpus() -> tuple[str, ...]:
-    """Returns the GPUs that torch could use here, named as in CUDA_VISIBLE_DEVICES."""
+    """Returns the GPUs that torch could use here, named as in CUDA_VISIBLE_DEVICES.
+
+    If the machine has GPUs that are out of reach, this raises an error, so that no job moves to the CPU by itself.
+    """
     if (installed("torch") or "").endswith("+cpu"):
         return ()
     try:
         with nvml():
             count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        if error.value in _GPUS_OUT_OF_REACH:
+            raise explain(BadInput(f"Failed to initialize NVML: {error}")) from error
         return ()
     present = list(map(str, range(count)))
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).replace(" ", "").split(",")
@@ -128,10 +141,17 @@ def interface_towards(host: str) -> str | None:
 
 
 def free_port(in_a_row: int = 1) -> int:
-    """Returns the first of `in_a_row` consecutive free ports."""
+    """Returns the first of `in_a_row` consecutive free ports.
+
+    The kernel is not asked for one. Until the server listens there, it could give that port to any outgoing connection.
+    """
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe, suppress(OSError, OverflowError):
-            first: int = probe.getsockname()[1]
-            for port in range(first + 1, first + in_a_row):
+        first = secrets.choice(_PORTS[:-in_a_row])
+        try:
+            for port in range(first, first + in_a_row):
                 socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
             return first

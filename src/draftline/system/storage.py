@@ -24,10 +24,22 @@ def atomic(path: Path, sync: bool = True) -> Iterator[Path]:
     """
     draft = _new_draft(path)
     try:
-        yield draft
-        _publish(draft, path, sync)
+        with writing_to(path):
+            yield draft
+            _publish(draft, path, sync)
     finally:
         _remove(draft)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Adds the path to the error of a full disk, because a failed write does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL and not error.filename:
+            error.filename = str(path)
+        raise
 
 
 def write_atomically(path: Path, text: str, sync: bool = True, private: bool = False) -> None:
@@ -37,7 +49,11 @@ def write_atomically(path: Path, text: str, sync: bool = True, private: bool = F
 
 def remove_drafts(path: Path) -> None:
     """Removes the drafts of `path` that killed processes have left. Nobody else may be writing it."""
-    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 12}.draft"):
+    remove_drafts_in(path.parent, glob.escape(path.name))
+
+
+def remove_drafts_in(folder: Path, pattern: str = "*") -> None:
+    for draft in folder.glob(f".{pattern}.{'?' * 12}.draft"):
         _remove(draft)
 
 

@@ -22,6 +22,9 @@ from draftline.target.serving import Sampling
 ATTENTION = "draftline_sdpa"
 _PREFILL_CHUNKS = 8
 
+# For each new token, it gets the index of the prompt. With a response's last token, it also gets that response.
+OnToken = Callable[[int, list[int] | None], None]
+
 
 @torch.inference_mode()
 def decode(
@@ -30,7 +33,7 @@ def decode(
     limits: Sequence[int],
     stop_tokens: Collection[int],
     sampling: Sampling,
-    on_token: Callable[[int], None],  # It gets the length of the longest response so far.
+    on_token: OnToken,
 ) -> list[list[int]]:
     batch = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # the index of the prompt in each row
     rows = [torch.tensor(prompts[i], device=model.device) for i in batch]
@@ -67,7 +70,7 @@ def decode(
                 outputs[i].append(token)
                 if token in stop_tokens or len(outputs[i]) == limits[i]:
                     unfinished.remove(i)
-        on_token(max(map(len, outputs)))
+                on_token(i, None if i in unfinished else outputs[i])
     return outputs
 
 

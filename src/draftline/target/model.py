@@ -1,6 +1,6 @@
 """Runs the whole target in transformers, to compute hidden states and to generate text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from draftline.errors import BadInput
 from draftline.target import files
 from draftline.target.config import Target
-from draftline.target.decoding import ATTENTION, decode
+from draftline.target.decoding import ATTENTION, OnToken, decode
 from draftline.target.loading import empty_model, fill, missing_weights
 from draftline.target.meta import decoder_of, final_norm_name, forgo_fast_kernels
 from draftline.target.serving import Sampling
@@ -72,7 +72,7 @@ class TargetModel:
         prompts: Sequence[Sequence[int]],
         limits: Sequence[int],
         sampling: Sampling,
-        on_token: Callable[[int], None] = lambda _: None,
+        on_token: OnToken = lambda *_: None,
     ) -> list[list[int]]:
         """Returns a continuation of each prompt, which ends with a stop token or at its limit of new tokens."""
         return decode(self.model, prompts, limits, self.stop_tokens, sampling, on_token)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from draftline.hidden_states.pool import Served
 from draftline.jobs.job import Job
 from draftline.runs.folder import RunFolder
+from draftline.system.storage import write_atomically
 
 STACKS_SIGNAL = signal.SIGUSR1  # This signal makes a worker write its stack traces to a log.
 
@@ -33,7 +34,7 @@ class ChildArgs(BaseModel, frozen=True):
         return cls.model_validate_json(Path(path).read_bytes())
 
     def command(self, module: str, file: Path) -> list[str]:
-        file.write_text(self.model_dump_json(), encoding="utf-8")
+        write_atomically(file, self.model_dump_json(), sync=False)
         return [module, str(file)]
 
     @cached_property

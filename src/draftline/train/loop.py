@@ -60,9 +60,11 @@ class Loop:
         self._group, self._recording_seconds = self.engine.group, 0.0
         self._logger = RankZeroLogger(self.job.folder, self._group.is_rank_zero)
         self._prefetcher: Prefetcher | None = None
+        self._resumed_after = 0
 
     def run(self, done: int) -> None:
         """Takes the steps after `done`, until the run ends or any worker is asked to stop."""
+        self._resumed_after = done
         checkpoints = CheckpointManager(
             self.job, self.engine, self._logger, self.data_fingerprint, done, self.plan.validation_checksum
         )
@@ -169,6 +171,7 @@ class Loop:
             return
         self._logger.metrics(
             step=batch.step,
+            steps_since_start=batch.step - self._resumed_after,
             **measured,
             target_tokens=self.plan.schedule.target_tokens(batch.step),
             tokens=batch.tokens,

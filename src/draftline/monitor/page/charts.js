@@ -18,7 +18,7 @@ function axis({ finest, ...options }) {
 }
 
 /**
- * Shows the series in `box`. Each is { label, ink, data } with any of uPlot's options, and its data are [x, y] pairs.
+ * Shows the series in `box`. Each is { label, ink, data, best } with any of uPlot's options, and its data are [x, y] pairs.
  * A chart that has the same series as before is only given the new data, so that the pointer's place stays.
  */
 function draw(box, allSeries, { description, x, y, xAxis, yAxis }) {
@@ -31,6 +31,8 @@ function draw(box, allSeries, { description, x, y, xAxis, yAxis }) {
   }
   const { plot } = plots.get(box);
   plot?.batch(() => {
+    plot.hooks.draw = [() => drawIntervals(plot, series.filter(({ best }, at) => best?.interval && plot.series[at + 1].show))];
+    plot.scales.y.range = () => y; // A click on the legend makes uPlot ask for it again.
     plot.setSize({ width: box.clientWidth, height: HEIGHT });
     plot.setData(uPlot.join(series.map(({ data }) => [data.map(([at]) => at), data.map(([, value]) => value)])), false);
     plot.setScale("x", { min: x[0], max: x[1] });
@@ -49,11 +51,26 @@ function create(box, series, xAxis, yAxis) {
       axis({ size: 24, finest: 0, grid: { show: false }, values: (_, marks) => marks.map(short.format), ...xAxis }),
       axis({ size: 44, grid: { stroke: colour("line"), width: 1 }, ...yAxis }),
     ],
-    series: [{}, ...series.map(({ ink, data, ...rest }) => ({ class: `ink-${ink}`, stroke: colour(ink), width: 1.8, ...rest }))],
+    series: [{}, ...series.map(({ ink, data, best, ...rest }) => ({ class: `ink-${ink}`, stroke: colour(ink), width: 1.8, ...rest }))],
     legend: { markers: { width: 0, fill: (_, index) => `var(--${series[index - 1].ink})` } },
     cursor: { y: false, drag: { x: false }, hover: { skip: [undefined] } },
   };
   return new uPlot(options, [[], ...series.map(() => [])], box);
+}
+
+/** Draws each curve's interval as a bar with two ends. Bars at the same step stand side by side. */
+function drawIntervals(plot, curves) {
+  const [{ ctx }, half] = [plot, 3 * devicePixelRatio];
+  ctx.save();
+  ctx.setLineDash([]);
+  curves.forEach(({ ink, best: { step, interval } }, index) => {
+    const before = curves.slice(0, index).filter(({ best }) => best.step === step).length;
+    const x = Math.round(plot.valToPos(step, "x", true)) - 2.5 * half * before;
+    const [low, high] = interval.map((end) => Math.round(plot.valToPos(end, "y", true)));
+    Object.assign(ctx, { strokeStyle: colour(ink)(), lineWidth: 2 * devicePixelRatio });
+    ctx.stroke(new Path2D(`M${x},${low} V${high} M${x - half},${low} h${2 * half} M${x - half},${high} h${2 * half}`));
+  });
+  ctx.restore();
 }
 
 /** Returns the top of the scale. An untrained drafter's first losses are so high that the rest would look flat. */
@@ -69,12 +86,14 @@ function valueAtStep(plot, _, series, pointed) {
 }
 
 /**
- * Draws a line chart. Each curve is { label, ink, data, dots }, and its data are [step, value] pairs.
+ * Draws a line chart. Each curve is { label, ink, data, dots, best }, and its data are [step, value] pairs.
+ * A curve's `best` is the score of its best checkpoint, whose interval is drawn.
  * `level` is a horizontal line, given as { value, label }, and `best` is a point to put a ring around.
  * Returns whether the first values are above the scale.
  */
 export function drawCurves(box, curves, { level, best, skipsSteepStart }) {
-  const all = [...(best ? [best] : []), ...curves.flatMap(({ data }) => data)];
+  const ends = curves.flatMap((curve) => curve.best?.interval?.map((end) => [curve.best.step, end]) ?? []);
+  const all = [...(best ? [best] : []), ...ends, ...curves.flatMap(({ data }) => data)];
   const [values, end] = [all.map(([, value]) => value), Math.max(1, ...all.map(([step]) => step))];
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const top = Math.min(high, skipsSteepStart ? aboveLaterValues(curves) : high);

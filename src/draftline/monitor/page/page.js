@@ -45,7 +45,7 @@ function showStages(run) {
   const stages = run.stages.length ? run.stages : ["train"];
   const current = run.state === "DONE" ? stages.length : Math.max(0, stages.indexOf(run.stage));
   const progress = run.stage_progress;
-  const share = progress ? progress.done / progress.total : stages[current] === "train" ? run.step / run.steps : 0;
+  const share = progress ? (progress.done + progress.in_flight) / progress.total : stages[current] === "train" ? run.step / run.steps : 0;
   update(
     byId("phases"),
     ...stages.map((stage, index) => {
@@ -58,41 +58,63 @@ function showStages(run) {
   const title = run.is_own_text === false ? "Score" : "Verdict";
   setText("verdict", run.verdict_text ? `${title}: ${run.verdict_text}` : "");
   byId("verdict").hidden = !run.verdict_text;
-  const activity = run.activity[0].toUpperCase() + run.activity.slice(1);
+  const activity = run.activity.charAt(0).toUpperCase() + run.activity.slice(1);
   const stalled = `No sign of life for ${duration(run.silent_seconds)}. Its last activity was: ${run.activity}.`;
   setText("activity", run.state === "STALLED" ? stalled : [activity, run.loading].filter(Boolean).join(" · "));
   byId("activity").title = byId("activity").textContent;
   byId("activity").hidden = isOver(run);
 }
 
+const figure = (label, value, note) =>
+  make("div", "", make("dt", "", label), make("dd", "", value || "–", note ? " " : "", make("small", "", note || "")));
+
 function showFigures(run, start) {
   const { acceptance_length: acceptance, best_checkpoint: best } = run;
   const progress = run.state !== "DONE" && run.stage_progress;
-  const figures = [
-    progress
-      ? [`${STAGES[run.stage]}: ${progress.unit}`, count(progress.done), `of ${count(progress.total)}`]
-      : ["Step", count(run.step), run.steps && `of ${count(run.steps)}`],
-    ["Acceptance length", acceptance?.toFixed(2), start && `from ${start.toFixed(2)}`],
-    ...Object.entries(run.other_acceptance).map(([name, length]) => [`On ${name}`, length.toFixed(2)]),
-    ["Loss", run.loss?.toFixed(3)],
-    isOver(run)
-      ? ["This start took", duration(run.updated - run.started)]
-      : ["Time left in this stage", run.seconds_left && duration(run.seconds_left)],
-    ["Best checkpoint", best?.acceptance_length.toFixed(2), best && `at step ${count(best.step)}`],
-    ["Last checkpoint", run.last_checkpoint && count(run.last_checkpoint)],
-    ["Skipped", count(run.skipped_documents), `documents, ${count(run.skipped_steps)} steps`],
-  ];
+  const done = progress
+    ? figure(`${STAGES[run.stage]}: ${progress.unit}`, count(progress.done), `of ${count(progress.total)}`)
+    : figure("Step", count(run.step), run.steps && `of ${count(run.steps)}`);
+  const time = isOver(run)
+    ? figure("This start took", duration(run.updated - run.started))
+    : figure("Time left in this stage", run.seconds_left && duration(run.seconds_left));
+  if (run.stage === "regenerate" && progress) {
+    update(byId("figures"), done, figure("Tokens written in this start", count(progress.tokens ?? 0)), time);
+    return;
+  }
   update(
     byId("figures"),
-    ...figures.map(([label, value, note]) =>
-      make("div", "", make("dt", "", label), make("dd", "", value || "–", note ? " " : "", make("small", "", note || ""))),
-    ),
+    done,
+    figure("Acceptance length", acceptance?.toFixed(2), start && `from ${start.toFixed(2)}`),
+    ...Object.entries(run.other_acceptance).map(([name, length]) => figure(`On ${name}`, length.toFixed(2))),
+    figure("Loss", run.loss?.toFixed(3)),
+    time,
+    figure("Best checkpoint", best?.acceptance_length.toFixed(2), best && `at step ${count(best.step)}`),
+    figure("Last checkpoint", run.last_checkpoint && count(run.last_checkpoint)),
+    figure("Skipped", count(run.skipped_documents), `documents, ${count(run.skipped_steps)} steps`),
   );
 }
 
-function showNextSteps(steps) {
-  byId("next").hidden = !steps.length;
-  update(byId("next"), ...steps.flatMap(({ purpose, command }) => [make("dt", "", purpose), make("dd", "", make("code", "", command))]));
+/** A failed run's command stands beside its remedy. */
+function showNextSteps({ next_steps: steps, failure }) {
+  const entries = steps.flatMap(({ purpose, command }) => [make("dt", "", purpose), make("dd", "", make("code", "", command))]);
+  byId("next").hidden = Boolean(failure) || !steps.length;
+  update(byId("resume"), ...(failure ? entries : []));
+  update(byId("next"), ...(failure ? [] : entries));
+}
+
+const inkOfOther = (index) => `other-${index % 4}`;
+
+function showRanking(run) {
+  byId("overlay").hidden = !run.ranking;
+  if (!run.ranking) return;
+  update(byId("ranking"), run.ranking);
+  const scores = [run, ...run.others].map(({ name, best }, index) => {
+    const interval = best?.interval ? `(${best.interval.map((end) => end.toFixed(3)).join(" to ")}) ` : "";
+    const score = figure(name, best?.acceptance_length.toFixed(3), best && `${interval}at step ${count(best.step)}`);
+    score.style.setProperty("--ink", `var(--${index ? inkOfOther(index - 1) : "first"})`);
+    return score;
+  });
+  update(byId("scores"), ...scores);
 }
 
 function showFaults(faults) {
@@ -136,12 +158,11 @@ function showGpus(gpus) {
   );
 }
 
-function showFailure({ failure, last_checkpoint: saved }) {
+function showFailure({ failure }) {
   byId("failure").hidden = !failure;
   if (!failure) return;
-  const next = saved ? `resumes after step ${count(saved)}` : "starts it again";
   setText("cause", failure.cause);
-  setText("remedy", `${failure.remedy ?? "Fix the problem that is described above."} The same command then ${next}.`);
+  setText("remedy", failure.remedy ?? "Fix the problem that is described above.");
   setText("details", failure.details);
   byId("details").hidden = !failure.details;
 }
@@ -156,16 +177,17 @@ function showLog(id, text) {
 }
 
 function showCurves(run, start) {
-  const { curves, best_checkpoint: best, others } = run;
+  const { curves, best, others } = run;
   const overlay = (key, note = "") =>
     others.map(({ name, curves, same_held_out: isAlike }, index) => ({
       label: `${name}${isAlike ? "" : " (other data)"}${note}`,
-      ink: `other-${index % 4}`,
+      ink: inkOfOther(index),
       data: curves[key],
     }));
-  const own = { label: others.length ? run.name : "this run", ink: "first", data: curves.acceptance, dots: true };
+  const own = { label: others.length ? run.name : "this run", ink: "first", data: curves.acceptance, dots: true, best };
   const level = start && { value: start, label: `${run.init ? "starting drafter" : "untrained"}: ${start.toFixed(2)}` };
-  drawCurves(byId("acceptance"), [own, ...overlay("acceptance")], { level, best: best && [best.step, best.acceptance_length] });
+  const scored = overlay("acceptance").map((curve, index) => ({ ...curve, best: others[index].best }));
+  drawCurves(byId("acceptance"), [own, ...scored], { level, best: best && [best.step, best.acceptance_length] });
   const losses = [
     { label: "training", ink: "first", data: curves.loss },
     { label: "held out", ink: "second", data: curves.validation_loss, dots: true },
@@ -184,7 +206,8 @@ function show(run) {
   showFailure(run);
   showStages(run);
   showFigures(run, start);
-  showNextSteps(run.next_steps);
+  showNextSteps(run);
+  showRanking(run);
   showCurves(run, start);
   showFaults(run.faults);
   showBottleneck(run);
@@ -195,15 +218,22 @@ function show(run) {
 
 let latest;
 
+/** Returns the run's state. Otherwise it throws an error whose message says what is wrong. */
+async function fetchState() {
+  const reply = await fetch("state.json", { signal: AbortSignal.timeout(15_000) }).catch((error) => {
+    throw new Error(`The monitor does not answer (${error.message}).`);
+  });
+  if (!reply.ok) throw new Error(await reply.text());
+  return reply.json();
+}
+
 async function refresh() {
   try {
-    const reply = await fetch("state.json", { signal: AbortSignal.timeout(15_000) });
-    if (!reply.ok) throw new Error(await reply.text());
-    show((latest = await reply.json()));
+    show((latest = await fetchState()));
     byId("offline").hidden = true;
   } catch (error) {
     showState("UNKNOWN", latest?.name ?? "draftline");
-    setText("offline", `The monitor does not answer, so this page may be out of date. (${error.message})`);
+    setText("offline", `${error.message}${latest ? " This page may be out of date." : ""}`);
     byId("offline").hidden = false;
   }
   setTimeout(refresh, 2000);
