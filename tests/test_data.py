@@ -92,10 +92,11 @@ def test_what_is_cut_or_left_out_is_reported(tmp_path, dense):
     ]
     corpus, report = prepared(tmp_path, dense, rows, max_tokens=32)
     assert (report.conversations, report.documents, report.truncated) == (3, 2, 1)
-    assert report.left_out == [f"{tmp_path / 'rows.jsonl'}, line 3"]
+    assert [dropped.first for dropped in report.sources[0].dropped.values()] == [["line 3"]]
+    assert report.left_out == []  # A dropped row is counted only once.
     assert corpus.lengths[1] == 32
     assert corpus[0].input_ids[-1] == targets.END
-    with pytest.raises(BadInput, match="No row is usable"):
+    with pytest.raises(BadInput, match=r"No row is usable\. Raise data\.max_tokens"):
         prepared(tmp_path, dense, rows[2:], max_tokens=32)
     with pytest.raises(BadInput, match="line 1: there is no response"):
         prepared(tmp_path, dense, [{"prompt": "a"}])

@@ -251,6 +251,7 @@ def nested(depth):
         pytest.param(json.dumps({"messages": [Q, A] * 1001}), "over the limit of 2,000 turns", id="turns"),
         pytest.param(f'{{"prompt": "a", "tools": [{nested(40)}]}}', "nested deeper", id="deep"),
         pytest.param(f'{{"prompt": {nested(100_000)}}}', "nested deeper", id="deeper"),
+        (json.dumps({"messages": [Q, A | {"reasoning": json.loads(nested(33))}]}), "nested deeper"),
         pytest.param("[" * 100_000 + "]" * 100_000, "nested deeper", id="deep-list"),
         pytest.param(json.dumps([{"prompt": "a" * (MAX_ROW_CHARACTERS + 1)}]), "over the limit", id="long-in-a-list"),
     ],

@@ -174,7 +174,7 @@ def test_a_half_written_last_line_is_not_a_bad_row(tmp_path, dense, text):
 
 
 def test_a_half_written_line_gives_the_bytes_that_a_bad_row_in_its_place_does(tmp_path, dense, monkeypatch):
-    monkeypatch.setattr(preparing, "_BATCH", 4)
+    monkeypatch.setattr(preparing, "BATCH", 4)
     files = [write_rows(tmp_path / name, pairs(name, 10)) for name in "ab"]
     job = small_job(tmp_path, dense, data={"files": list(map(str, files)), "max_samples": None})
     fingerprints = []

@@ -15,6 +15,8 @@ CHAT = {"id": "c", "object": "chat.completion", "choices": [{"index": 0, "messag
 ANTHROPIC = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "A"}], "usage": {}}
 ITEM = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "A"}]}
 RESPONSES = {"object": "response", "status": "completed", "instructions": "S", "output": [ITEM]}
+OTEL = {"role": "assistant", "parts": [{"type": "text", "content": "A"}], "finish_reason": "stop"}
+GEMINI = {"candidates": [{"content": {"role": "model", "parts": [{"text": "A"}]}, "finishReason": "STOP"}]}
 REQUEST = {"model": "m", "messages": [S, Q]}
 
 
@@ -50,6 +52,25 @@ def read(row, **columns):
         {"prompt": repr([S, Q]), "completion": repr([A])},
         {"messages": repr([S, Q, A]).replace("}, {", "}\n {")},
         {"system": "S", "conversations": [{"from": "human", "value": "U"}], "response": "A"},
+        REQUEST | {"response": [CHAT]},
+        REQUEST | {"response": json.dumps(json.dumps(CHAT))},
+        REQUEST | {"response": json.dumps(ANTHROPIC["content"])},
+        REQUEST | {"response": {"object": "chat.completion.chunk", "choices": [{"delta": A, "message": A}]}},
+        {"request": {"system": "S", "prompt": "U"}, "response": {"response": "A", "done": True}},
+        {"attributes.input.value": json.dumps(REQUEST), "attributes.output.value": json.dumps(CHAT)},
+        {"attributes": {"input": {"value": json.dumps(REQUEST)}, "output": {"value": json.dumps(CHAT)}}},
+        {"type": "GENERATION", "input": json.dumps([S, Q], sort_keys=True), "output": json.dumps([OTEL])},
+        {"input": json.dumps([S, {"type": "human", "content": "U"}]), "output": '{"content": "A", "type": "ai"}'},
+        {"gen_ai.system_instructions": '[{"type": "text", "content": "S"}]', "gen_ai.input.messages": [Q], "output": A},
+        {"chat": {"params": {"system": "S"}, "messages": [Q, A], "history": {"messages": {"1": Q, "2": A}}}},
+        {"type": "AGENT", "messages": [S, Q, A]},
+        {
+            "request": {
+                "systemInstruction": {"parts": [{"text": "S"}]},
+                "contents": [{"role": "user", "parts": [{"text": "U"}]}],
+            },
+            "response": GEMINI,
+        },
     ],
 )
 def test_a_request_is_read_beside_its_response(row):
@@ -65,7 +86,7 @@ def test_columns_take_dotted_paths(path):
 
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
-TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "D", "parameters": SCHEMA}}]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "7"}}}
 TRACE = [
     Q,
@@ -79,7 +100,7 @@ TRACE = [
     "row",
     [
         {
-            "tools": [{"type": "function", "name": "tide", "parameters": SCHEMA}],
+            "tools": [{"type": "function", "name": "tide", "description": "D", "parameters": SCHEMA}, {"type": "mcp"}],
             "input": [
                 Q,
                 {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "R"}]},
@@ -89,7 +110,7 @@ TRACE = [
             "output": [{"type": "reasoning", "summary": [], "encrypted_content": "x"}, ITEM],
         },
         {
-            "tools": [{"name": "tide", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}}],
+            "tools": [{"input_schema": SCHEMA, "name": "tide", "description": "D", "cache_control": {}}],
             "messages": [
                 Q,
                 {
@@ -103,6 +124,38 @@ TRACE = [
                 {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1"}]},
             ],
             "response": ANTHROPIC,
+        },
+        {
+            "toolConfig": {
+                "tools": [{"toolSpec": {"name": "tide", "description": "D", "inputSchema": {"json": SCHEMA}}}]
+            },
+            "messages": [
+                Q | {"content": [{"text": "U"}, {"cachePoint": {"type": "default"}}]},
+                {
+                    "role": "assistant",
+                    "content": [
+                        {"reasoningContent": {"reasoningText": {"text": "R", "signature": "x"}}},
+                        {"toolUse": {"toolUseId": "c1", "name": "tide", "input": {"port": "7"}}},
+                    ],
+                },
+                Q | {"content": [{"toolResult": {"toolUseId": "c1", "content": [{"text": ""}]}}]},
+            ],
+            "response": {"output": {"message": A | {"content": [{"text": "A"}]}}, "stopReason": "end_turn"},
+        },
+        {
+            "gen_ai.tool.definitions": json.dumps([TOOLS[0]["function"]]),
+            "gen_ai.input.messages": [
+                {"role": "user", "parts": [{"type": "text", "content": "U"}]},
+                {
+                    "role": "assistant",
+                    "parts": [
+                        {"type": "reasoning", "content": "R"},
+                        {"type": "tool_call", "id": "c1", "name": "tide", "arguments": {"port": "7"}},
+                    ],
+                },
+                {"role": "tool", "parts": [{"type": "tool_call_response", "id": "c1", "response": ""}]},
+            ],
+            "gen_ai.output.messages": json.dumps([OTEL, OTEL]),
         },
     ],
 )
@@ -157,6 +210,14 @@ def test_an_answer_s_reasoning_and_weight(answer, expected):
         {"choices": [{"message": A, "finish_reason": "length"}]},
         ANTHROPIC | {"stop_reason": "max_tokens"},
         RESPONSES | {"status": "incomplete"},
+        {"choices": [{"message": A, "finish_reason": "stop", "stop_reason": "\nResult:"}]},
+        {"choices": [{"message": A, "finish_reason": "stop", "matched_stop": "###"}]},
+        {"choices": [{"message": A, "finish_reason": "repetition"}]},
+        ANTHROPIC | {"stop_reason": "stop_sequence"},
+        {"output": {"message": A}, "stopReason": "guardrail_intervened"},
+        {"message": A, "done": True, "done_reason": "length"},
+        {"candidates": [GEMINI["candidates"][0] | {"finishReason": "MAX_TOKENS"}]},
+        [OTEL | {"finish_reason": "length"}],
     ],
 )
 def test_a_log_says_when_an_answer_was_cut_off(response):
@@ -173,8 +234,19 @@ def test_a_log_says_when_an_answer_was_cut_off(response):
         ({"request": REQUEST, "response": CHAT}, ["S", "U", "A"], "request.messages response", "request.model"),
         ({"messages": [Q], "response": {"error": "busy"}}, ["U"], "messages", "response.error"),
         ({"prompt": "P", "response": '{"role": "cook"}'}, ["P", '{"role": "cook"}'], "prompt response", ""),
+        *(
+            ({"prompt": text, "response": text}, [text, text], "prompt response", "")
+            for text in (
+                '{"choices": [{"text": "Oban"}], "model": "Civic", "done": false}',
+                '[{"name": "Al", "role": "user"}]',
+                '{"error": "no such port"}',
+                f"{json.dumps(REQUEST)} Why does this fail?",
+                "data: the plural of datum",
+                'Message(content="Hi") raises a TypeError.',
+            )
+        ),
         ({"prompt": "P", "response": "A", "turns": 2}, ["P", "A"], "prompt response", ""),
-        ({"messages": [Q, A | {"content": "B"}], "response": ANTHROPIC}, ["U", "BA"], "messages response", ""),
+        ({"messages": [Q, A | {"content": "B"}], "response": ANTHROPIC}, ["U", "B", "A"], "messages response", ""),
         ({"messages": [A, Q, A]}, ["U", "A"], "messages", ""),
         ({"messages": [Q | {"content": [{"text": "a"}, {"text": "b"}]}]}, ["a\nb"], "messages", ""),
     ],
@@ -216,7 +288,12 @@ def test_later_prompts_wait_for_the_answers_before_them():
         ({"prompt": {"0": "a"}, "response": {"0": "b"}}, 'orient="records"'),
         ({"0": {"prompt": "a"}, "1": {"prompt": "b"}}, 'orient="records"'),
         ({"columns": ["prompt"], "index": [0], "data": [["a"]]}, 'orient="records"'),
-        (REQUEST | {"response": [{"choices": [{"delta": A}]}] * 2}, "a stream of chunks"),
+        ({"span": {"asked": "U"}, "response": CHAT}, "no prompt in a known place"),
+        ({"request": json.dumps(REQUEST)[:-9], "response": CHAT}, "the prompt is raw JSON that is cut short"),
+        ({"request": '{"ask": "U"}', "response": CHAT}, "must be text, turns or a logged request"),
+        ({"request": REQUEST | {"chat_template": "{{ 1 }}"}, "response": CHAT}, "its own `chat_template`"),
+        ({"request": REQUEST | {"tools": [{"type": "custom", "name": "patch"}]}}, "a tool of type `custom`"),
+        ({"messages": [Q | {"content": "default-message-value"}], "response": CHAT}, "a stand-in for its prompt"),
         (REQUEST | {"response": {"text": "A"}}, "Give the answer's path"),
         ({"input": "U", "previous_response_id": "r", "output": [ITEM]}, "earlier turns are not in the row"),
         ({"prompt": "[{'role': 'user', 'content': 'Ti...", "completion": "A"}, "Python's quoting"),
@@ -242,13 +319,46 @@ def test_only_a_file_named_as_text_is_read_as_lines_of_prompts(tmp_path):
         {"request": REQUEST, "response": {"status_code": 429, "body": "Too Many Requests"}},
         {"request": REQUEST, "response": json.dumps({"error": {"message": "busy"}})},
         {"input": json.dumps([S, Q]), "output": "Timed out", "level": "ERROR"},
+        *(
+            {"request": REQUEST, "response": error}
+            for error in (
+                {"message": "Too long.", "object": "error", "code": 400},
+                '{"object": "error", "message": "Too long."}',
+                '{"error": "model not found"}',
+                '{"detail": "Not Found"}',
+                "Error code: 429 - {'error': 'busy'}",
+                "<html>\r\n<head><title>502 Bad Gateway</title></head></html>",
+                'data: {"choices": [{"delta": {"content": "A"}}]}\n\ndata: {"error": {"code": 500}}\n\ndata: [DONE]',
+                RESPONSES | {"status": "failed", "error": {"code": "server_error"}},
+            )
+        ),
     ],
 )
 def test_an_error_is_not_an_answer(row):
     assert read(row) == [S, Q]
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"type": "SPAN"},
+        {"type": "EVENT", "input": None, "output": None},
+        {"attributes": {"openinference.span.kind": "RETRIEVER"}},
+        {"span_kind": "CHAIN"},
+        {"run_type": "tool"},
+        {"attributes": {"gen_ai.operation.name": "execute_tool"}},
+        {"call_type": "aembedding"},
+    ],
+)
+def test_a_step_that_no_model_wrote_is_refused_but_is_not_bad(step):
+    with pytest.raises(BadRow, match="another step than a call of a language model") as raised:
+        read({"input": "U", "output": "A"} | step)
+    assert not raised.value.is_bad
+
+
 NAN = float("nan")
+SHOWN = '<details type="reasoning" done="true">\n<summary>Thought for 1 second</summary>\n{}\n</details>\nA'
+CUT = "... (litellm_truncated skipped 4120 chars) ..."
 
 
 @pytest.mark.parametrize(
@@ -287,11 +397,26 @@ def test_a_gateway_s_tools_are_found(row):
 @pytest.mark.parametrize(
     ("response", "cause"),
     [
-        ('data: {"choices": [{"delta": {"content": "A"}}]}\n\ndata: [DONE]', "a stream of chunks"),
-        ('event: message_start\ndata: {"type": "message_start"}', "a stream of chunks"),
+        ({"choices": [{"delta": A}]}, "only one chunk of a stream"),
+        (json.dumps({"message": A, "done": False}), "only one chunk of a stream"),
+        ('event: message_start\ndata: {"type": "message_start"}', "a stream with no whole answer"),
+        ('data: {"token": "A"}\n\ndata: {"token": "B"}', "not text, turns or a known API's response"),
+        ([{"text": "A"}, {"text": "B"}], "not text, turns or a known API's response"),
+        ('{"lc": 1, "kwargs": {"content": "A"}}', "not text, turns or a known API's response"),
+        ({"object": "list", "data": [{"object": "embedding"}]}, "not text, turns or a known API's response"),
+        (json.dumps(CHAT)[:-30], "the response is raw JSON that is cut short"),
+        (json.dumps(ANTHROPIC)[:-20], "the response is raw JSON that is cut short"),
+        ('data: {"choices": [{"delta": {"content": "A"}}]}\n\ndata: {"cho', "stream is raw JSON that is cut short"),
         ("ChatCompletion(id='c', choices=[])", "a printed Python object"),
+        ("<openai.Stream object at 0x7f>", "a printed Python object"),
+        (str(json.dumps(CHAT).encode()), "a printed Python object"),
         ("redacted-by-litellm", "redacted its text"),
-        (A | {"content": [{"text": "A"}, {"toolUse": {"name": "tide"}}]}, "unknown type: 'tooluse'"),
+        ("__REDACTED__", "redacted its text"),
+        ("<truncated due to size exceeding limit>", "Langfuse left out its text"),
+        (A | {"reasoning": f"R{CUT}R"}, "MAX_STRING_LENGTH_PROMPT_IN_DB"),
+        (A | {"tool_calls": [{"name": "f", "arguments": f'{{"a": {CUT}'}]}, "MAX_STRING_LENGTH_PROMPT_IN_DB"),
+        (A | {"content": '<details type="tool_calls" name="f">\n</details>'}, "Open WebUI wrote a tool's call"),
+        (A | {"content": [{"text": "A"}, {"document": {"name": "tide"}}]}, "unknown type: 'document'"),
     ],
 )
 def test_what_only_stands_for_an_answer_is_refused(response, cause):
@@ -304,6 +429,8 @@ def test_what_only_stands_for_an_answer_is_refused(response, cause):
     [
         (A | {"content": "So it is. </think> A"}, {"reasoning_content": "So it is."}),
         (A | {"provider_specific_fields": {"reasoning_content": "R"}}, {"reasoning_content": "R"}),
+        (A | {"content": SHOWN.format("> R\n> \n> a &lt; b")}, {"reasoning_content": "R\n\na &lt; b"}),
+        (A | {"content": SHOWN.format("&gt; a &lt; b")}, {"reasoning_content": "a < b"}),
         (A | {"loss_mask": 0}, {"weight": 0}),
         (A | {"masked": True}, {"weight": 0}),
         ({"choices": [{"message": A, "finish_reason": "content_filter"}]}, {"cut_off": True}),

@@ -203,10 +203,29 @@ def test_a_growing_log_trains_on_each_answer_once(tmp_path, request, target, ord
     path = write_rows(tmp_path / "log", [log[n] for n in order])
     corpus, report = prepare_corpus(small_job(tmp_path, target, data={"files": [str(path)]}), None, lambda _: None)
     text = "".join(marked(Renderer(str(target)), corpus[index]) for index in range(len(corpus)))
-    assert sorted(re.findall(r"Answer (\d)\.<\|im_end\|>⟧", text)) == list("0123")
-    assert len(corpus) == (1 if "dense" in target.name else 4)
+    # The history has lost its reasoning, so a target that thinks is trained only on the logged responses.
+    expected = range(4) if "dense" in target.name else sorted(order)
+    assert sorted(map(int, re.findall(r"Answer (\d)\.<\|im_end\|>⟧", text))) == list(expected)
+    assert len(corpus) == (1 if "dense" in target.name else len(order))
+    assert "no reasoning" not in str(report)
     assert "dense" in target.name or text.count("⟦R\n</think>") == len(order)
     assert report.sources[0].kept + report.sources[0].duplicated == len(order)
+
+
+def test_a_row_that_is_too_long_is_counted_once(tmp_path, prepared):
+    rows = [{"prompt": word * 99, "response": "Yes, so."} for word in ("one ", "two ")]
+    rows.append({"history": [["a", "Yes, so."]], "prompt": "word " * 99, "response": "Yes, so."})
+    path = write_rows(tmp_path / "rows", rows)
+    report = prepared(path, max_tokens=64)[1]
+    assert (report.sources[0].kept, "2 dropped, as under two tokens" in str(report)) == (1, True)
+    assert report.left_out == [f"{path}, line 3"]
+
+
+def test_the_other_steps_of_a_trace_are_counted_and_do_not_stop_the_work(tmp_path, prepared):
+    rows = [{"type": kind, "input": "Tide?", "output": "High at six."} for kind in ["TOOL"] * 120 + ["GENERATION"]]
+    report = prepared(write_rows(tmp_path / "rows", rows))[1]
+    assert (report.documents, report.sources[0].bad) == (1, 0)
+    assert "120 dropped, as it logs another step" in str(report)
 
 
 def test_conversations_that_only_open_alike_are_kept_whole(tmp_path, prepared):
@@ -243,6 +262,7 @@ def test_inspect_supervises_a_log_s_answers_once_and_names_each_row_that_it_drop
     shown, remarks = capsys.readouterr()
     assert re.findall(r"Answer (\d)\.<\|im_end\|>⟧", shown) == list("012")
     assert re.findall(r"Dropped .*(line \d): (\w+)", remarks) == [("line 4", "under"), ("line 5", "unknown")]
+    assert "gave 1 documents" in remarks
     assert "2 repeat the answers of another row" in remarks
 
 

@@ -33,6 +33,7 @@ from draftline.launch.regenerate import Options, regenerate
 from draftline.regeneration import generators
 from draftline.regeneration.generators import GeneratedTurn, TokenGenerator
 from draftline.regeneration.rewriting import rewrite
+from draftline.regeneration.store import turn_keys
 from draftline.system import machine
 from draftline.system.node import data_path
 from draftline.target.config import read_target
@@ -104,6 +105,17 @@ def test_a_row_is_trained_on_exactly_the_tokens_that_the_target_wrote(hybrid, te
     row = rewrite(read_row({"prompt": "Q"}, "here"), TokenGenerator(renderer, lambda *_: tokens, 999, len(tokens)))
     assert supervised(row, hybrid) == tokens
     assert row["regenerated"]["cut_off"] == (not end)
+
+
+def test_a_logged_request_is_regenerated_with_its_own_template_arguments(tmp_path):
+    targets.save_tokenizer(tmp_path, "{{ tone }}" + targets.PLAIN_TEMPLATE)
+    renderer, request = Renderer(str(tmp_path)), {"messages": [{"role": "user", "content": "Q"}]}
+    rows = [read_row({"request": request | {"chat_template_kwargs": {"tone": tone}}}, "here") for tone in ("x", "y")]
+    written = [rewrite(row, TokenGenerator(renderer, lambda *_: [7, 8], 999, 2)) for row in rows]
+    firsts = [row["draftline"]["documents"][0]["input_ids"][0] for row in written]
+    assert renderer.tokenizer.decode(firsts) == "xy"
+    assert turn_keys(rows[0]) != turn_keys(rows[1])
+    assert read_row(written[1], "here").request == rows[1].request
 
 
 def test_a_row_s_text_is_used_if_it_was_edited_or_is_for_another_template(dense, hybrid):

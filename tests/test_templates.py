@@ -178,6 +178,41 @@ def test_the_response_follows_the_served_prompt_and_ends_at_the_stop_token(under
     assert document[-len(ending) :] == ending
 
 
+def logged(ending="stop", stop_reason=None, **request):
+    choice = {"message": {"content": "A"}, "finish_reason": ending, "stop_reason": stop_reason}
+    return {"request": {"messages": [{"role": "user", "content": "Q"}]} | request, "response": {"choices": [choice]}}
+
+
+BEGUN = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "So:"}]
+CUT_CALL = {"role": "assistant", "tool_calls": [{"name": "f"}], "finish_reason": "length"}
+
+
+@pytest.mark.parametrize(
+    ("thinking", "row", "ending"),
+    [
+        (True, logged(chat_template_kwargs={"enable_thinking": False}), "</think>\n\n⟦A<|im_end|>⟧"),
+        (True, logged(extra_body={"chat_template_kwargs": '{"enable_thinking": false}'}), "</think>\n\n⟦A<|im_end|>⟧"),
+        (True, logged(think=False), "</think>\n\n⟦A<|im_end|>⟧"),
+        (False, logged(reasoning_effort="high") | {"response": "R</think>A"}, "<think>\n⟦R\n</think>\n\nA<|im_end|>⟧"),
+        (False, logged(chat_template_kwargs={"tokenize": True, "chat_template": "x"}), "</think>\n\n⟦A<|im_end|>⟧"),
+        (False, logged(stop_reason=targets.END), "⟦A<|im_end|>⟧"),
+        (False, logged(stop_reason=77), "⟦A⟧"),
+        (False, logged() | {"response": CUT_CALL}, "</tool_call>⟧"),
+        (None, logged(messages=BEGUN, continue_final_message=True), "</think>\n\nSo:⟦A<|im_end|>⟧"),
+    ],
+)
+def test_a_logged_request_decides_its_own_prompt_and_ending(under, thinking, row, ending):
+    (document,) = documents(under("qwen3_6", thinking), row)
+    assert document[-len(ending) :] == ending
+
+
+@pytest.mark.parametrize(("ending", "stop"), [("stop", "<|im_end|>"), ("length", "")])
+def test_a_request_for_a_completion_gets_no_template(under, ending, stop):
+    choice = {"index": 0, "text": "  a</think> b", "finish_reason": ending}
+    row = {"request": {"prompt": "def f():\n"}, "response": {"choices": [choice]}}
+    assert documents(under("qwen3_6"), row) == [f"def f():\n⟦  a</think> b{stop}⟧"]
+
+
 def test_the_generation_config_names_stop_tokens(under):
     renderer = under(TEXT_AFTER_THE_STOP, stops=["<|stop|>"])
     assert renderer.stop_tokens == {targets.END, renderer.tokenizer.convert_tokens_to_ids("<|stop|>")}

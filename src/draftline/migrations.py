@@ -187,21 +187,24 @@ def _chosen_in(settings: Values) -> list[str]:
     return [*chosen, *_FOR_THE_MACHINE, *["handoff.dir"] * is_own_volume]
 
 
-def earlier_cache_keys(key: Mapping[str, list[Any]], target: str) -> list[tuple[list[Any], bool]]:
-    """Returns the keys that earlier releases gave the same data, each with whether a new run may use that folder.
+def earlier_cache_keys(key: Mapping[str, list[Any]], target: str, resumes: bool) -> list[tuple[list[Any], bool]]:
+    """Returns the keys that earlier releases gave the same data, each with whether this run may use that folder.
 
     Those releases misread some files, so their folders are for the runs that trained on them. The exception is a
-    folder of regenerated responses, which took the target hours.
+    folder that holds the only copy of regenerated responses, which took the target hours. The checkpoint of a run
+    with several parts of data does not name their folders, so `resumes` says that it has one and no newer folder.
     """
-    data, mix, reader, regenerates = key["data"], key["mix"], key["reader"], bool(key["writer"])
+    data, mix, regenerates = key["data"], key["mix"], bool(key["writer"])
+    reader = [3, *key["reader"][1:]]  # Release 38ead91 had this version, and kept each regenerated row apart too.
     if regenerates:  # Those releases knew the weights by their name and their files' times.
         times = sorted((path.name, path.stat().st_mtime_ns) for path in Path(target).glob("*.safetensors"))
         data = [*data, target, times, key["writer"][-1]]
     data = data + key["serving"]
     sources, _, thinking, *_ = mix
     is_plain = thinking is None and not any(count or weight or columns for _, count, weight, columns in sources)
+    is_its_own = resumes and not key["split"]  # No earlier release had today's split.
     has_only_copy = regenerates and not key["reading"] and not key["rows"]
-    return [*[(data, has_only_copy)] * is_plain, (data + mix, has_only_copy), (data + mix + reader, has_only_copy)]
+    return [*[(data, has_only_copy)] * is_plain, (data + mix, has_only_copy), (data + mix + reader, is_its_own)]
 
 
 def had_other_sources(run_dir: Path, sources: Sequence[Sequence[Any]]) -> bool:

@@ -6,14 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from draftline.data.conversation import BadRow
+from draftline.data.logs import is_structure
 from draftline.data.values import is_null, plain_name, unpacked
 
-_MAX_NESTING = 4
+_MAX_NESTING = 5
 _MOST_NAMED = 20
 # Logs often hold the bodies of a request and of its response as strings.
-_BODY = re.compile(r"""\s*\{.*?["'](messages|input|prompt|choices|output|role)["']\s*:""", re.DOTALL)
-_ENVELOPE = re.compile(r"request|body|payload|params|kwargs|json|^req$|^resp?$|^result$|^raw")
-_CHAT_REQUEST = re.compile(r"""["']messages["']\s*:\s*\[\s*\{""")
+_ENVELOPE = re.compile(r"request|body|payload|param|kwargs|json|^req$|^resp?$|^result$|^raw")
 
 
 class Columns:
@@ -62,7 +61,7 @@ class Columns:
 
     def _add(self, name: str, value: Any) -> Any:
         path = plain_name(name)
-        if isinstance(value, str) and self._may_be_a_body(path.rpartition(".")[2], value) and _BODY.match(value):
+        if isinstance(value, str) and self._may_be_a_body(path.removesuffix(".value").rpartition(".")[2], value):
             with suppress(BadRow):
                 value = unpacked(value, name)
         if not is_null(value):
@@ -71,9 +70,9 @@ class Columns:
 
     def _may_be_a_body(self, name: str, text: str) -> bool:
         """An `input` beside an instruction is its context, even if it looks like a request."""
-        if name in ("input", "inputs") and _CHAT_REQUEST.search(text):
+        if name in ("input", "inputs") and is_structure(text):
             return not {"instruction", "prompt", "question"} & set(map(plain_name, self.row))
-        return bool(_ENVELOPE.search(name))
+        return bool(_ENVELOPE.search(name)) and text.lstrip().startswith("{")
 
     def _resolve(self, name: str) -> str:
         """Follows a path such as `response.choices.0.text` or `response.choices[0].text`."""

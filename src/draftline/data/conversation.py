@@ -11,10 +11,13 @@ from draftline.system.printable import printable
 MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_TURNS = 2000
 MAX_DEPTH = 32  # of a tool's definition, or a call's arguments
+NO_MODEL_CALL = "it logs another step than a call of a language model"
 
 # A turn as chat templates take it. An assistant's turn may also have one of these keys:
 #   "weight": 0          The turn is context only, and is not supervised.
 #   "cut_off": True      The turn ends before the model finished it, so it has no stop token.
+#   "stop_token": id     The server stopped at this token. If it is not one of the target's own, the turn is cut off.
+#   "prefill": text      The request began the turn with this text, which is therefore a part of the prompt.
 #   "unanswered": True   The turn only holds the place of a response between two prompts.
 Message = dict[str, Any]
 
@@ -40,6 +43,16 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Request:
+    """What a logged request says about its rendering, apart from its turns and tools."""
+
+    template_kwargs: dict[str, Any]
+    is_completion: bool = False  # whether the server applied no chat template
+    has_developer: bool = False  # If so, vLLM joins all system turns, even where the template would take them apart.
+    system_separator: str = "\n\n"  # what it puts between them
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     tools: list[Any] | None
@@ -50,6 +63,7 @@ class Conversation:
     used_columns: tuple[str, ...] = ()
     unused_columns: tuple[str, ...] = ()  # only those that hold text
     notes: tuple[str, ...] = ()  # what the report says about the row
+    request: Request | None = None  # only for a row of a log
     record: dict[str, Any] | None = None  # what a regenerated row has recorded, unless it was edited or damaged
     is_cut_off: bool = False  # whether a regenerated row says that its last answer reached the limit
     documents: list[Document] | None = None  # If regeneration has just made these, nothing is rendered.
@@ -62,6 +76,11 @@ class BadRow(BadInput):
     def __init__(self, reason: str, detail: str = "", origin: str = "") -> None:
         self.reason, self.detail, self.origin = map(printable, (reason, detail, origin))
         super().__init__(f"{self.origin}: {self.reason}{self.detail or '.'}")
+
+    @property
+    def is_bad(self) -> bool:
+        """Whether it counts towards data.max_bad_share. Every trace has steps that are not for training."""
+        return self.reason != NO_MODEL_CALL
 
     def at(self, origin: str) -> "BadRow":
         return BadRow(self.reason, self.detail, origin)

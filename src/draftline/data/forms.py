@@ -9,20 +9,20 @@ import numpy as np
 
 from draftline.data.columns import Columns
 from draftline.data.conversation import MAX_ROW_CHARACTERS, BadRow, Conversation, Document, Message, not_utf8, too_large
+from draftline.data.gateways import is_failure, refuse_marks, refuse_other_steps
 from draftline.data.generated import RECORD, as_regenerated
 from draftline.data.layout import Layout, find_layout, laid_out_by_columns
-from draftline.data.logs import is_failure, logged_answer, refuse_raw_response, with_ending
+from draftline.data.logs import opened, with_ending
 from draftline.data.messages import is_turn, is_zero, read_messages, refuse_media, role_of
+from draftline.data.requests import read_request, with_system
 from draftline.data.tools import is_definition, parse_tags, read_tools
-from draftline.data.values import named, unpacked
+from draftline.data.values import a_list, is_strings, unpacked
 
 _CONTEXTS = ("input", "context", "contexts", "passage", "passages")
-_TURNS_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|type|id|name)["']\s*:""")
-_PYTHON_TURNS = re.compile(r"\[\{'(role|from|content)':")
+_PARTS = ("text", "output_text", "thinking", "redacted_thinking", "tool_use", "tool_call")
 _SWITCHES = ("on", "off", "true", "false")  # some sets have a column `reasoning` that only says whether there is any
 _BAD_LABELS = ("false", "bad", "rejected", "undesirable")
 _IGNORED_LABEL = -100
-_REDACTED = "redacted-by-litellm"
 _TEMPLATE_MARKER = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|<bos>|(<s>\s*)?\[INST\])")
 _TEMPLATED = "have a prompt that starts with a chat template's marker, so a template is applied to it twice"
 OPENING_LEFT_OUT = "open with the assistant, so the turns before the first user's turn are left out"
@@ -35,14 +35,15 @@ def _from_messages(row: Layout) -> list[Any]:
     if last["role"] != "assistant":
         response = _response(row)
         return turns + (response[-1:] if _repeats_prompt(response) else response)
-    if not (answer := row.take_logged_answer()):
+    if not (answer := row.take_answer()):
         return turns
     *earlier, logged = read_messages(answer)
-    if logged["content"].strip() != last["content"].strip() and logged["content"] in last["content"]:
-        return turns
-    if last["content"].strip() not in logged["content"]:
-        logged["content"] = last["content"] + logged["content"]  # the request began the answer for the model
-    return [*turns[:-1], *earlier, logged]
+    given, written = last["content"], logged["content"]
+    if row.columns.take(row.setting("continue_final_message")) is True:
+        return [*turns[:-1], logged | {"content": given + written.removeprefix(given), "prefill": given}]
+    if given.strip() == written.strip():  # The log has the answer in both places.
+        return [*turns[:-1], *earlier, logged]
+    return turns if written in given else [*turns[:-1], last | {"weight": 0}, *answer]
 
 
 def _from_pair(row: Layout) -> list[Any]:
@@ -55,10 +56,7 @@ def _from_pair(row: Layout) -> list[Any]:
     turns = _as_turns(prompt, "user")
     if isinstance(prompt, str | int | float) and turns[0].get("content") is prompt:
         turns = [{"role": "user", "content": _with_context(row, prompt)}]
-    history = unpacked(row.columns.take(row.find("history")), "`history`") or []
-    if not isinstance(history, list) or not all(is_turn(item) or _is_pair(item) for item in history):
-        raise BadRow("`history` must be a list of [prompt, response] pairs")
-    earlier = [turn for item in history for turn in ([item] if is_turn(item) else _exchange(*item))]
+    earlier = [turn for item in a_list(row.columns.take(row.find("history")), "`history`") for turn in _exchange(item)]
     # OpenAI's Responses API repeats these in the response, so they are known even if only the input was logged.
     path = row.find("instructions")
     if not path and role_of(turns[0]) != "system":
@@ -95,7 +93,8 @@ def read_row(row: Any, origin: str, columns: Mapping[str, str] | None = None) ->
     try:
         fields = _as_object(row)
         visible = {name: value for name, value in fields.items() if name != RECORD} if RECORD in fields else fields
-        conversation = _conversation(find_layout(Columns(visible, columns or {})), origin)
+        refuse_other_steps((found := Columns(visible, columns or {})).values)
+        conversation = _conversation(find_layout(found), origin)
         return as_regenerated(conversation, fields) if isinstance(fields.get("regenerated"), dict) else conversation
     except BadRow as error:
         raise error.at(origin) from None
@@ -122,23 +121,23 @@ def _conversation(row: Layout, origin: str) -> Conversation:
     given, defined = form(row), []
     if isinstance(given, list) and (defined := [turn["content"] for turn in given if is_definition(turn)]):
         given = [turn for turn in given if not is_definition(turn)]
-    messages = read_messages(given)
-    if any(message["content"] == _REDACTED for message in messages):
-        raise BadRow("the gateway redacted its text", ". Turn on the logging of messages in LiteLLM.")
-    if messages[0]["role"] != "system" and (system := row.take("system")):
-        messages = read_messages([{"role": "system", "content": system}]) + messages
+    messages = with_system(row, read_messages(given, joins_systems=not row.is_log))
     notes: tuple[str, ...] = (OPENING_LEFT_OUT,) if messages[0]["role"] == "assistant" else ()
     messages = without_opening(messages) if notes else messages
-    if any(message["role"] == "user" and _TEMPLATE_MARKER.match(message["content"]) for message in messages[:2]):
+    request = read_request(row, given) if row.is_log or row.setting("chat_template_kwargs") else None
+    if request and request.is_completion:  # Its text stays exactly as it is.
+        messages = [messages[-2], given[-1]]
+    elif any(message["role"] == "user" and _TEMPLATE_MARKER.match(message["content"]) for message in messages[:2]):
         notes += (_TEMPLATED,)
     if _is_labelled_bad(row):
         messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
-    tools = read_tools(row.take("tools") or defined)
-    # The target wrote the calls of a regenerated row itself, so they stay exactly as they are.
-    parsed = parse_tags(messages, tools, calls_too="regenerated" not in columns.values)
-    _check_text(parsed, tools)
+    tools = read_tools(row.take("tools") or defined, row.is_log)
+    # vLLM leaves the tags in a request as they are. The target wrote the calls of a regenerated row itself.
+    parsed = messages if row.is_log else parse_tags(messages, tools, calls_too="regenerated" not in columns.values)
+    _check_text([parsed, tools, request and request.template_kwargs])
     turns, alternative = (parsed, None) if tools or parsed == messages else (messages, tuple(parsed))
-    return Conversation(tuple(turns), tools, origin, None, alternative, columns.used(), columns.unused(), notes)
+    used, unused = columns.used(), columns.unused()
+    return Conversation(tuple(turns), tools, origin, None, alternative, used, unused, notes, request)
 
 
 def _as_object(row: Any) -> dict[Any, Any]:
@@ -156,29 +155,33 @@ def _as_object(row: Any) -> dict[Any, Any]:
 
 def _response(row: Layout) -> list[Any]:
     """Returns the turns of the row's response. A request that failed has none."""
-    path = row.path("response")
-    value = row.columns.values.get(path or "")
-    if isinstance(value, list) and len(value) > 1 and _is_strings(value) and _is_strings(row.take("prompt")):
+    path, values = row.path("response"), row.columns.values
+    value, prompt = values.get(path or ""), values.get(row.path("prompt") or "")
+    if is_strings(value) and len(value) > 1 and is_strings(prompt):
         raise laid_out_by_columns()
-    refuse_raw_response(value)
-    turns = logged_answer(value) or []
-    # Beside a plain prompt, a `status` or a `level` belongs to the data set's subject, and not to a request.
-    prompt = row.columns.values.get(row.path("prompt") or "")
-    is_log = row.scope or row.path("messages") or not isinstance(prompt, str) or _TURNS_AS_TEXT.match(prompt)
-    if not turns and is_log and is_failure(value, row.columns.values):
+    # Beside a plain prompt, a `status` or an error belongs to the data set's subject, and not to a request.
+    is_plain = not (row.scope or row.path("messages")) and isinstance(opened(prompt, "the prompt"), str)
+    if not is_plain and is_failure(value, values):
         return []
-    turns = turns or ([] if isinstance(value, dict) else _as_turns(value, "assistant"))
-    if turns:
-        row.columns.take(path)
-    elif "response" not in row.columns.mapped:
-        turns = row.take_logged_answer()
-    has_failed = any("error" in other for other in row.columns.values)
-    if isinstance(value, dict) and not turns and not has_failed:
-        raise BadRow(f"`{path}` must be text, turns or a logged response", ". Give the answer's path in `columns`.")
-    reasoning = row.columns.values.get(row.path("reasoning") or "")
+    turns = row.take_answer(path) if path else []
+    body = None if row.answer else opened(value, "the response")
+    if body is not None and _is_turns_or_text(body):
+        turns = with_ending(_as_turns(row.columns.take(path), "assistant"), values)
+    elif not row.answer and "response" not in row.columns.mapped:
+        turns = row.take_answer()
+    if body and not (turns or row.answer or any("error" in other for other in values)):
+        raise BadRow(f"`{path}` is not text, turns or a known API's response", ". Give the answer's path in `columns`.")
+    reasoning = values.get(row.path("reasoning") or "")
     if turns and isinstance(reasoning, str) and reasoning.lower() not in _SWITCHES:
         turns[-1] = turns[-1] | {"reasoning_content": row.take("reasoning")}
-    return with_ending(turns, row.columns.values)
+    return turns
+
+
+def _is_turns_or_text(body: Any) -> bool:
+    """Any other list may be the chunks of an unknown stream."""
+    if isinstance(body, list) and len(body) > 1:
+        return all(is_turn(item) or (isinstance(item, dict) and item.get("type") in _PARTS) for item in body)
+    return not isinstance(body, dict)
 
 
 def _repeats_prompt(response: list[Any]) -> bool:
@@ -190,63 +193,37 @@ def _with_context(row: Layout, prompt: Any) -> Any:
     """A prompt that is already formatted holds its context, which is then not added again."""
     own = row.path("prompt")
     for path in filter(None, map(row.find, _CONTEXTS)):
-        value = row.columns.values[path]
-        if path in (own, *row.columns.mapped.values()) or not (
-            isinstance(value, str | int | float) or _is_strings(value)
-        ):
-            continue
-        context = "\n\n".join(value) if isinstance(row.columns.take(path), list) else str(value)
-        is_there = (
-            own != row.scope + "instruction"
-            and context in str(prompt)
-            and (" " in context or f"\n{context}" in str(prompt))
-        )
-        if not is_there:
-            prompt = f"{prompt}\n\n{context}"
+        is_text = isinstance(value := row.columns.values[path], str | int | float)
+        if path not in (own, *row.columns.mapped.values()) and (is_text or is_strings(value)):
+            context = "\n\n".join(value) if isinstance(row.columns.take(path), list) else str(value)
+            is_there = context in str(prompt) and (" " in context or f"\n{context}" in str(prompt))
+            prompt = prompt if is_there and own != row.scope + "instruction" else f"{prompt}\n\n{context}"
     return prompt
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
     """Reads text, a turn or a list of turns. A table holds the last two in a string."""
-    given = value
-    if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
-        try:
-            given = unpacked(value, f"the {role}'s text")
-        except BadRow:
-            if _PYTHON_TURNS.match(value):
-                raise
+    given = opened(value, "the prompt")
     turns = given if isinstance(given, list) else [given]
-    if turns and all(map(is_turn if given is value else _is_whole_turn, turns)):
-        return list(turns)
-    return [] if value is None else [{"role": role, "content": value}]
-
-
-def _is_whole_turn(value: Any) -> bool:
-    """Text that only looks like a turn, such as an answer in JSON with a `role`, stays text."""
-    return bool(
-        role_of(value) and named(value).keys() & {"content", "value", "text", "tool_calls", "call_id", "summary"}
-    )
+    return list(turns) if turns and all(map(is_turn, turns)) else [{"role": role, "content": given}]
 
 
 def _as_prompts(values: list[Any]) -> list[Any]:
     """Reads a list of the user's turns, and holds a place for the answer between each two."""
     texts = [value["content"] if isinstance(value, dict) and list(value) == ["content"] else value for value in values]
-    if not _is_strings(texts):
+    if not is_strings(texts):
         return []
     place = {"role": "assistant", "content": "", "unanswered": True}
     return [turn for text in texts for turn in ({"role": "user", "content": text}, place)][:-1]
 
 
-def _exchange(prompt: Any, response: Any) -> list[Message]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2
-
-
-def _is_strings(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+def _exchange(item: Any) -> list[Any]:
+    match item:
+        case [prompt, response]:
+            return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+        case _ if is_turn(item):
+            return [item]
+    raise BadRow("`history` must be a list of [prompt, response] pairs")
 
 
 def _is_labelled_bad(row: Layout) -> bool:
@@ -276,9 +253,9 @@ def _tokenised(row: Layout) -> Document:
     return Document(ids[real].astype(np.int32), mask[real])
 
 
-def _check_text(messages: list[Any], tools: Any) -> None:
+def _check_text(values: list[Any]) -> None:
     try:
-        text = json.dumps([messages, tools], ensure_ascii=False)
+        text = json.dumps(values, ensure_ascii=False)
         text.encode()
     except UnicodeError:  # half of a surrogate pair can't be tokenised
         raise not_utf8() from None
@@ -286,3 +263,4 @@ def _check_text(messages: list[Any], tools: Any) -> None:
         raise BadRow("it holds a value that is not JSON's", f": {error}.") from None
     if len(text) > MAX_ROW_CHARACTERS:
         raise too_large()
+    refuse_marks(text)

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby, islice, pairwise
 from pathlib import Path
@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.text import Text
 
 from draftline.config import parse_config
-from draftline.data.conversation import BadRow, Conversation, Document
+from draftline.data.conversation import BadRow, Conversation, Document, Row
 from draftline.data.keeping import Keeper
+from draftline.data.prepare import BATCH
 from draftline.data.render import NO_RESPONSE, Renderer
 from draftline.data.repeats import REPEATED, Repeats
 from draftline.data.report import Report, SourceReport
 from draftline.data.rows import check_sources
-from draftline.data.sources import locate, source_at
+from draftline.data.sources import Record, locate, source_at
 from draftline.data.tokenising import Settings, Tokens, renderer_for, tokenise
 from draftline.errors import BadInput
 from draftline.system.printable import printable
@@ -44,7 +45,7 @@ def inspect(
     check_sources([source := source_at(path, checked.columns)])
     target = read_target(model)
     settings = Settings(target.name, thinking, max_tokens, target.vocab_size, trust_remote_code=trust_remote_code)
-    report, console, repeats = Report(), Console(soft_wrap=True), Repeats()
+    report, console = Report(), Console(soft_wrap=True)
     located, renderer = locate(source), renderer_for(settings)
     summary = SourceReport(name="", encodings=sorted(set(located.code_pages())))
     keeper = Keeper(summary, report, max_tokens, lambda refusal: print(f"Dropped {refusal}", file=sys.stderr))
@@ -57,10 +58,10 @@ def inspect(
             console.rule(Text(origin))
             console.print(_marked(document, renderer))
 
-    for record in islice(located.records(), limit):
-        tokens = tokenise(row := record.parse(), settings)
+    repeated = 0
+    for row, tokens in _tokenised(islice(located.records(), limit), settings):
         if isinstance(tokens, Tokens):
-            repeats.remove_from([tokens])
+            repeated += REPEATED in tokens.notes
             for document in keeper.keep(tokens):
                 show(document, row.origin)
         elif isinstance(row, BadRow) or tokens.reason != NO_RESPONSE:
@@ -73,11 +74,20 @@ def inspect(
             for earlier, message in pairwise(() if as_json else row.messages):
                 if earlier.get("unanswered"):
                     console.print(Text(printable(f"After the answer, the user says: {message['content']}")))
-    summary.notes[REPEATED] = summary.notes.get(REPEATED, 0) + summary.duplicated
+    summary.notes[REPEATED] = repeated
     if not report.conversations and _PROMPT_ONLY not in summary.notes:
         raise BadInput(printable(f"None of these rows of {path} is usable, for the reasons above."))
     totals = [report] if report.conversations else []
     print(*totals, *summary.remarks(), sep="\n", file=sys.stderr)
+
+
+def _tokenised(records: Iterator[Record], settings: Settings) -> Iterator[tuple[Row, Tokens | BadRow]]:
+    """The rows of a growing conversation are joined within each batch, as they are for training."""
+    repeats = Repeats()
+    while rows := [record.parse() for record in islice(records, BATCH)]:
+        results = [tokenise(row, settings) for row in rows]
+        repeats.remove_from(tokens for tokens in results if isinstance(tokens, Tokens))
+        yield from zip(rows, results, strict=True)
 
 
 def _prompt_alone(row: Conversation, settings: Settings) -> Tokens | BadRow:

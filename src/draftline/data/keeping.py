@@ -36,13 +36,12 @@ class Keeper:
                 kept.append(document)
                 report.note_document(document)
                 report.truncated += len(whole.input_ids) > limit
-            else:
-                report.left_out.append(tokens.origin)
         report.conversations += 1
         source.note_row(tokens)
         if not kept:
             self.drop(BadRow(NOTHING_TO_LEARN, origin=tokens.origin))
             return []
+        report.left_out += [tokens.origin] * (len(tokens.documents) - len(kept))
         source.kept += 1
         source.truncated += any(len(document.input_ids) > limit for document in tokens.documents)
         source.note_documents(kept)

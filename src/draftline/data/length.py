@@ -105,7 +105,7 @@ def check_room(job: Job, snapshot: Snapshot) -> None:
     too_long = defaultdict[int, list[str]](list)
     for index, line in snapshot.lines():
         if isinstance(row := snapshot.record(index, line).parse(), BadRow):
-            bad[index].append(row)
+            bad[index] += [row] * row.is_bad
         elif snapshot.sources[index].regenerate and len(line) > short:
             renderer = renderer or Renderer.of(job.target, job.serving)
             too_long[index] += [row.origin] * _fills(row, renderer, job.data.max_tokens)

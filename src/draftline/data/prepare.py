@@ -16,7 +16,7 @@ from draftline import migrations
 from draftline.data import corpus
 from draftline.data.conversation import BadRow, Document, Row
 from draftline.data.corpus import Corpus, write_corpus
-from draftline.data.keeping import Keeper
+from draftline.data.keeping import NOTHING_TO_LEARN, Keeper
 from draftline.data.length import bad_share
 from draftline.data.repeats import Repeats
 from draftline.data.report import Report, SourceReport
@@ -36,8 +36,8 @@ from draftline.target.serving import Sampling
 
 Regenerate = Callable[[Iterable[Row]], Iterator[Row]]  # It yields each row with the documents that the target wrote.
 
-READER_VERSION = 3  # raise it whenever some file would give other documents than before
-_BATCH = 1024  # rows. It shapes the corpus's file, and so the fingerprint that checkpoints hold.
+READER_VERSION = 4  # raise it whenever some file would give other documents than before
+BATCH = 1024  # rows. It shapes the corpus's file, and so the fingerprint that checkpoints hold.
 _ROWS_A_PROCESS = 4096  # fewer don't repay its start
 _BYTES_A_PROCESS = 4 * 2**20  # the same, for long rows
 _MOST_PROCESSES = 32
@@ -75,9 +75,9 @@ def prepare_corpus(
             damaged = printable(str(folder)) if folder.exists() else None
             if data.regenerate:
                 rows = _with_responses(snapshot, regenerate)
-                batches = snapshot.batches((tokenise(row, settings) for row in rows), _BATCH)
+                batches = snapshot.batches((tokenise(row, settings) for row in rows), BATCH)
             else:
-                batches = tokenise_records(snapshot.batches(snapshot.records(), _BATCH), settings, _processes(snapshot))
+                batches = tokenise_records(snapshot.batches(snapshot.records(), BATCH), settings, _processes(snapshot))
             report = _write(folder, job, snapshot, batches, on_progress)
             report.replaced = damaged
     return Corpus(folder), report
@@ -123,7 +123,8 @@ def _write(
         write_corpus(draft / "documents.arrow", work.documents(batches, on_progress), job.data.split == "linked")
         report = work.report
         if not report.documents:
-            raise BadInput(f"No row is usable.{' Raise data.max_tokens.' * bool(report.left_out)} {report}")
+            is_too_long = any(NOTHING_TO_LEARN in source.dropped for source in report.sources)
+            raise BadInput(f"No row is usable.{' Raise data.max_tokens.' * is_too_long} {report}")
         report.rejects = printable(str(folder / "rejects.jsonl")) if rejects.tell() else None
         report.fingerprint = digest(draft / "documents.arrow")
         Path(rejects.name).rename(draft / "rejects.jsonl")
@@ -164,6 +165,8 @@ class _Preparation:
         source.read += 1
         if isinstance(row, BadRow):
             self._keepers[index].drop(row)
+            if not row.is_bad:
+                return False
             source.bad += 1
             first, limit = self._first_refusal.setdefault(index, row), self._bad_share
             bad, taken = source.bad, self._snapshot.sources[index].taken
@@ -219,7 +222,8 @@ def _cache_folder(job: Job, key: dict[str, list[Any]]) -> Path:
         return data.cache_dir / hashlib.sha256(json.dumps(list(parts)).encode()).hexdigest()[:24]
 
     current = folder(chain(*key.values()))
-    others = {folder(parts): is_open for parts, is_open in migrations.earlier_cache_keys(key, job.target.name)}
+    earlier = migrations.earlier_cache_keys(key, job.target.name, resumes=bool(fingerprints) and not current.exists())
+    others = {folder(parts): is_open for parts, is_open in earlier}
     others = {path: is_open for path, is_open in others.items() if path != current and path.exists()}
     for path in others:
         if (report := _report_if_whole(path, fingerprints)) and report.fingerprint in fingerprints:

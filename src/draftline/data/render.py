@@ -9,21 +9,22 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
 
-from draftline.data.conversation import BadRow, Conversation, Document, Message
+from draftline.data.conversation import BadRow, Conversation, Document, Message, Request
 from draftline.data.forms import OPENING_LEFT_OUT, without_opening
-from draftline.data.template import Served, Template, Tools
+from draftline.data.template import NoTemplate, Served, Template, Tools
 from draftline.errors import BadInput
 from draftline.target.config import Target
 from draftline.target.files import at_revision, locate, read_json
 from draftline.target.serving import ServingSettings
 
 NO_RESPONSE = "there is no response"
+_SENT_BACK = "have earlier answers that the client sent back without their thought, which are context only"
 _WINDOW_TURNS = 8  # how many turns are rendered before the window moves on
 _OVERLAP = 100  # how many characters are encoded again, so that new text is split as it would be within the whole
 
@@ -79,8 +80,8 @@ class Renderer:
         configured = generation.get("eos_token_id")
         listed = configured if isinstance(configured, list) else [configured]
         self.stop_tokens: set[int] = {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
-        self._template = Template(self.tokenizer, thinking, self.stop_tokens, serving.template_kwargs)
-        self._arguments = [thinking, serving.template_kwargs]
+        self._thinking, self._kwargs = thinking, serving.template_kwargs
+        self._templates = lru_cache(maxsize=64)(self._new_template)
 
     @classmethod
     def of(cls, target: Target, serving: ServingSettings) -> Self:
@@ -89,7 +90,7 @@ class Renderer:
     @cached_property
     def digest(self) -> str:
         """A regenerated row records this. Unlike `identity`, it stays the same when the tokenizers package changes."""
-        parts = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._arguments]
+        parts = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, [self._thinking, self._kwargs]]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
@@ -108,20 +109,20 @@ class Renderer:
             if not len(starts):
                 raise BadRow("no prompt comes before its supervised tokens", origin=conversation.origin)
             return [given.input_ids[:start].tolist() for start in starts]
-        prompts = []
+        prompts, template = [], self._template(conversation)
         with _about(conversation):
             messages, _ = self._accepted(conversation)
             due = [] if messages[-1]["role"] == "assistant" else [{"role": "assistant"}]
             for end, message in enumerate([*messages, *due]):
                 if message["role"] == "assistant":
-                    prompts.append(self._encode(self._template.prompt(messages[:end], conversation.tools)))
+                    prompts.append(self._encode(template.prompt(messages[:end], conversation.tools)))
                     if len(prompts[-1]) > max_tokens or message.get("unanswered"):
                         break
         return prompts
 
     def next_prompt(self, conversation: Conversation) -> list[int]:
         with _about(conversation):
-            return self._encode(self._template.prompt(conversation.messages, conversation.tools))
+            return self._encode(self._template(conversation).prompt(conversation.messages, conversation.tools))
 
     def render(self, conversation: Conversation, max_tokens: float = math.inf) -> Rendered:
         """Turns share a document while each prompt extends the text so far.
@@ -135,8 +136,8 @@ class Renderer:
             rendered = None
             if len(messages) > 2 * _WINDOW_TURNS:
                 with suppress(BadRow):
-                    rendered = self._render(messages, conversation.tools, max_tokens, windowed=True)
-            rendered = rendered or self._render(messages, conversation.tools, max_tokens, windowed=False)
+                    rendered = self._render(messages, conversation, max_tokens, windowed=True)
+            rendered = rendered or self._render(messages, conversation, max_tokens, windowed=False)
         rendered.notes.update(notes)
         return rendered
 
@@ -145,21 +146,35 @@ class Renderer:
         ids = [document.input_ids.tolist() for document in rendered.documents]
         return [Turn(ids[a.document][: a.start], ids[a.document][a.start : a.end]) for a in rendered.answers]
 
+    def _template(self, conversation: Conversation) -> Template:
+        return self._templates(json.dumps(conversation.request and asdict(conversation.request)))
+
+    def _new_template(self, request_as_json: str) -> Template:
+        request = Request(**fields) if (fields := json.loads(request_as_json)) else None
+        kind = NoTemplate if request and request.is_completion else Template
+        return kind(self.tokenizer, self._thinking, self.stop_tokens, self._kwargs, request)
+
     def _accepted(self, conversation: Conversation) -> tuple[Sequence[Message], list[str]]:
         """Returns the turns in a form that the template takes, and notes on what that left out."""
-        messages = (self._template.renders_calls and conversation.with_parsed_tags) or conversation.messages
-        messages = tuple(map(self._template.with_thought_apart, messages))
+        template, notes = self._template(conversation), []
+        given = (template.renders_calls and conversation.with_parsed_tags) or conversation.messages
+        messages = list(map(template.with_thought_apart, given))
+        if conversation.request and messages[-1].get("reasoning_content") and template.shows_reasoning:
+            # The target wrote its earlier answers after a thought too, so it never wrote them as they stand here.
+            for index, message in enumerate(messages):
+                if is_supervised(message) and not message.get("reasoning_content"):
+                    messages[index], notes = message | {"sent_back": True}, [_SENT_BACK]
         if [message["role"] for message in messages[:2]] == ["system", "assistant"]:
             try:
-                self._template.served(messages[:1], messages[1], conversation.tools)
+                template.served(messages[:1], messages[1], conversation.tools)
             except BadRow:
-                return without_opening(messages), [OPENING_LEFT_OUT]
-        return messages, []
+                return without_opening(messages), [*notes, OPENING_LEFT_OUT]
+        return messages, notes
 
-    def _render(self, messages: Sequence[Message], tools: Tools, max_tokens: float, windowed: bool) -> Rendered:
+    def _render(self, messages: Sequence[Message], row: Conversation, max_tokens: float, windowed: bool) -> Rendered:
         documents: list[list[int]] = []
         answers, notes, tail = [], set[str](), ""
-        turns = _ServedTurns(self._template, messages, tools, windowed)
+        turns = _ServedTurns(self._template(row), messages, row.tools, windowed)
         for index, is_new, context, served in turns:
             if is_new:
                 documents.append([])
@@ -229,7 +244,7 @@ class _ServedTurns:
 
 
 def is_supervised(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
+    return message["role"] == "assistant" and message.get("weight") != 0 and "sent_back" not in message
 
 
 def _has_response(conversation: Conversation) -> bool:

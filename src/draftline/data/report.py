@@ -105,7 +105,7 @@ class Report(BaseModel):
     tokens: int = 0
     supervised_tokens: int = 0
     truncated: int = 0
-    left_out: list[str] = []  # the origin of each document in which nothing was left to learn from
+    left_out: list[str] = []  # the origin of each document that a kept row has lost, with nothing to learn from
     sources: list[SourceReport] = []
     rejects: str | None = None  # the file that lists every dropped row
     replaced: str | None = Field(default=None, exclude=True)  # the damaged folder that was just prepared again
@@ -124,8 +124,8 @@ class Report(BaseModel):
             text += f" {self.truncated:,} were cut at data.max_tokens."
         if self.left_out:
             text += (
-                f" {len(self.left_out):,} were left out, with under two tokens of response within "
-                f"data.max_tokens; the first is {self.left_out[0]}."
+                f" The rows that were kept had {len(self.left_out):,} more documents, with under two tokens of "
+                f"response within data.max_tokens; the first is in {self.left_out[0]}."
             )
         rejects = [f"Every dropped row is listed in {self.rejects}"] if self.rejects else []
         replaced = [f"WARNING: {self.replaced} was damaged, so the data was prepared again."] if self.replaced else []

@@ -32,7 +32,7 @@ def _has_rows(located: Located) -> bool:
     """Raises the first row's fault if none of the first rows is good."""
     refusals = []
     for record in islice(located.records(), _FIRST_ROWS):
-        if not isinstance(row := record.parse(), BadRow):
+        if not isinstance(row := record.parse(), BadRow) or not row.is_bad:
             return True
         refusals.append(row)
     if refusals:

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import signature
 from typing import Any
 
-from draftline.data.conversation import BadRow, Message, TextParts
+from draftline.data.conversation import BadRow, Message, Request, TextParts
 from draftline.data.tools import with_arguments_as_text, with_call_ids
 
 # Templates look for a turn's reasoning under any of these.
@@ -48,16 +49,27 @@ class Served:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, thinking: bool | None, stop_tokens: set[int], kwargs: dict[str, Any]) -> None:
-        self._tokenizer, self._source = tokenizer, str(tokenizer.chat_template)
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking: bool | None,
+        stop_tokens: set[int],
+        kwargs: dict[str, Any],
+        request: Request | None = None,
+    ) -> None:
+        """As in vLLM, a logged request's own arguments win over the server's."""
+        self._tokenizer, self._source, self._request = tokenizer, str(tokenizer.chat_template), request
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
-        self._switches = switches | kwargs
-        self._keeps_reasoning = thinking is not False
+        reserved = {*signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
+        own = {key: value for key, value in (request.template_kwargs if request else {}).items() if key not in reserved}
+        self._switches = switches | kwargs | own
+        self._keeps_reasoning = thinking is not False or bool(own.get("enable_thinking") or own.get("thinking"))
+        self._stop_tokens = stop_tokens
         self._stops = list(filter(None, (tokenizer.decode([token]) for token in sorted(stop_tokens))))
         self.renders_calls = "tool_calls" in self._source
 
     def prompt(self, messages: Sequence[Message], tools: Tools) -> str:
-        return self._render(messages, tools, generating=True)
+        return self._render(self._with_systems_joined(messages), tools, generating=True)
 
     def with_thought_apart(self, message: Message) -> Message:
         """A thought between the markers of another family of models is reasoning, and not a part of the answer."""
@@ -72,6 +84,8 @@ class Template:
         return apart if closing else apart | {"cut_off": True}
 
     def served(self, history: Sequence[Message], message: Message, tools: Tools) -> Served:
+        message = self._as_generated(message)
+        history = self._with_systems_joined(history)
         prompt, reasoning = self.prompt(history, tools), message.get("reasoning_content", "")
         opens_thought, answer = bool(_open_thought(prompt)), message["content"].strip()
         if message.get("cut_off") and opens_thought and not reasoning:  # the target was still thinking
@@ -80,15 +94,45 @@ class Template:
         notes = {
             WITHOUT_REASONING: reasoning not in response,
             _WITHOUT_TEXT: answer not in response,
-            EMPTY_THOUGHT: opens_thought and not reasoning,
+            EMPTY_THOUGHT: opens_thought and not reasoning and "prefill" not in message,
             _CUT_OFF: message.get("cut_off"),
         }
         if message.get("cut_off") and not message.get("tool_calls"):
             last = answer or reasoning
             response = response[: response.rfind(last) + len(last)] if last and last in response else ""
+        elif message.get("cut_off"):
+            response = response.removesuffix(self._ending[0])
         else:
             response = self._through_stop(response, bool(message.get("tool_calls")))
+        if "prefill" in message and answer in response:
+            start = response.rindex(answer) + len(message["prefill"].lstrip())
+            prompt, response = prompt + response[:start], response[start:]
         return Served(prompt, response, frozenset(note for note, applies in notes.items() if applies))
+
+    @cached_property
+    def shows_reasoning(self) -> bool:
+        """Whether the target writes its reasoning as a part of a response."""
+        with suppress(BadRow):
+            return "Zq7Why" in self.served([_ASKED], _ANSWERED | {"reasoning_content": "Zq7Why"}, None).response
+        return False
+
+    def _as_generated(self, message: Message) -> Message:
+        """The target writes one text, and no parts. A stop token that only the request named is not its ending."""
+        is_cut_off = "stop_token" in message and message["stop_token"] not in self._stop_tokens
+        return message | {"content": str(message["content"])} | ({"cut_off": True} if is_cut_off else {})
+
+    def _with_systems_joined(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """vLLM moves a request's later system turns into the first, unless the template takes them as they are."""
+        if not (request := self._request) or all(message["role"] != "system" for message in messages[1:]):
+            return messages
+        if self._takes_later_systems and not request.has_developer:
+            return messages
+        text = request.system_separator.join(m["content"] for m in messages if m["role"] == "system" and m["content"])
+        return [{"role": "system", "content": text}, *(m for m in messages if m["role"] != "system")]
+
+    @cached_property
+    def _takes_later_systems(self) -> bool:
+        return bool(self._probe([{"role": "system", "content": "S"}, _ASKED] * 2))
 
     def _response(self, history: Sequence[Message], message: Message, tools: Tools, prompt: str) -> str:
         def finished(turn: Message) -> str:
@@ -159,10 +203,16 @@ class Template:
         return rest[: len(rest) - len(rest.lstrip())] + max(tokens, key=len) if tokens else ""
 
     @cached_property
-    def _takes_parts(self) -> bool:
+    def _roles_with_parts(self) -> set[str]:
+        """Returns the roles whose text the template takes as a list of parts."""
         parts = [{"type": "text", "text": text} for text in (_MARK, "second")]
-        text = self._probe([{"role": "user", "content": parts}], generating=True)
-        return _MARK in text and "second" in text and not re.search(f"""["']{_MARK}""", text)
+        around = {"system": ([], [_ASKED]), "user": ([], []), "assistant": ([_ASKED], [_ASKED])}
+        roles = set()
+        for role, (before, after) in around.items():
+            text = self._probe([*before, {"role": role, "content": parts}, *after], generating=True)
+            if _MARK in text and "second" in text and not re.search(f"""["']{_MARK}""", text):
+                roles.add(role)
+        return roles
 
     def _probe(self, messages: list[Message], generating: bool = False) -> str:
         with suppress(BadRow):
@@ -196,11 +246,30 @@ class Template:
             raise BadRow("the target's chat template refuses it", f": {error}") from error
 
     def _for_template(self, message: Message) -> Message:
-        if message["role"] == "user" and isinstance(message["content"], TextParts) and self._takes_parts:
-            return message | {"content": [{"type": "text", "text": text} for text in message["content"].parts]}
+        if isinstance(message["content"], TextParts) and message["role"] in self._roles_with_parts:
+            message = message | {"content": [{"type": "text", "text": text} for text in message["content"].parts]}
         if "reasoning_content" not in message:
             return message
         return message | dict.fromkeys(_REASONING_KEYS, message["reasoning_content"] * self._keeps_reasoning)
+
+
+class NoTemplate(Template):
+    """A request to /v1/completions is served as its bare text."""
+
+    shows_reasoning = False
+
+    def with_thought_apart(self, message: Message) -> Message:
+        return message
+
+    def prompt(self, messages: Sequence[Message], tools: Tools) -> str:
+        has_bos = self._tokenizer.encode("")[:1] == [self._tokenizer.bos_token_id]
+        return (self._tokenizer.bos_token if has_bos else "") + "".join(message["content"] for message in messages)
+
+    def served(self, history: Sequence[Message], message: Message, tools: Tools) -> Served:
+        if self._as_generated(message).get("cut_off"):
+            return Served(self.prompt(history, tools), message["content"], frozenset([_CUT_OFF]))
+        stop = self._tokenizer.decode([message.get("stop_token", self._tokenizer.eos_token_id)])
+        return Served(self.prompt(history, tools), message["content"] + stop, frozenset())
 
 
 def _after(start: str, text: str) -> str | None:

@@ -9,26 +9,47 @@ from typing import Any
 from draftline.data.conversation import BadRow, Message
 from draftline.data.values import a_list, first, named, unpacked, without_nulls
 
+_ARGUMENTS = ("arguments", "partial_json", "parameters", "input", "args")
 _CALL_TAG = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _LISTED_TOOLS = re.compile(r"<tools>\s*[\[{](?:(?!<tools>).)*?</tools>", re.DOTALL)
 
 
-def read_tools(tools: Any) -> list[Any] | None:
-    wrapped = []
-    for tool in without_nulls([unpacked(tool, "a tool") for tool in a_list(tools, "`tools`")]):
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow("`tools` must be a list of functions, each with a name")
-        function = {
-            "parameters" if key == "input_schema" else key: value
-            for key, value in function.items()
-            if key not in ("type", "cache_control")
-        }
-        if function.get("parameters"):
-            function["parameters"] = without_nulls(unpacked(function["parameters"], "a tool's `parameters`"))
-        wrapped.append({"type": "function", "function": function})
-    return wrapped or None
+def read_tools(given: Any, is_log: bool = False) -> list[Any] | None:
+    """The tools of a log get the keys that vLLM gives a template, in vLLM's order."""
+    tools = []
+    for tool in without_nulls([unpacked(tool, "a tool") for tool in a_list(given, "`tools`")]):
+        match tool:
+            case {"functionDeclarations": functions} | {"function_declarations": functions}:  # Gemini's
+                tools += read_tools(functions, is_log) or []
+            case {"toolSpec": {"name": str(), "inputSchema": {"json": schema}} as function}:  # Bedrock's
+                tools.append(_tool(function | {"parameters": schema}, is_log=True))
+            case {"function": {"name": str()} as function}:
+                tools.append(_tool(function, is_log))
+            case {"name": str()} if tool.keys() & {"parameters", "input_schema"} or _is_function(tool):
+                tools.append(_tool(tool, is_log))
+            case {"type": "custom" | "namespace" as kind}:
+                raise BadRow(f"it has a tool of type `{kind}`, which can't be rendered as vLLM renders it")
+            case {"type": str()} | {"cachePoint": _} if "cachePoint" in tool or not _is_function(tool):
+                pass  # vLLM does not show the model a built-in tool, such as `web_search`.
+            case _:
+                raise BadRow("`tools` must be a list of functions, each with a name")
+    return tools or None
+
+
+def _is_function(tool: dict[str, Any]) -> bool:
+    return bool(tool.get("type", "function") == "function")
+
+
+def _tool(given: dict[str, Any], is_log: bool) -> dict[str, Any]:
+    kept = [key for key in given if key not in ("type", "cache_control")]
+    function = {"parameters" if key == "input_schema" else key: given[key] for key in kept}
+    if function.get("parameters"):
+        function["parameters"] = without_nulls(unpacked(function["parameters"], "a tool's `parameters`"))
+    if is_log:
+        keys = ["name", "description", "parameters", *(key for key in ("strict", "defer_loading") if key in function)]
+        function = {key: function.get(key) for key in keys}
+    return {"type": "function", "function": function}
 
 
 def is_definition(turn: Any) -> bool:
@@ -43,11 +64,11 @@ def read_calls(given: Any) -> list[Message]:
         call = unpacked(call, "a tool call")
         fields = named(call) if isinstance(call, dict) else {}
         function = named(fields["function"]) if isinstance(fields.get("function"), dict) else fields
-        arguments = unpacked(first(function, "arguments", "parameters", "input", "args"), "a call's `arguments`") or {}
+        arguments = unpacked(first(function, *_ARGUMENTS), "a call's `arguments`") or {}
         if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
             raise BadRow("a tool call needs a `name`, and `arguments` that are an object")
         function = {"name": function["name"], "arguments": without_nulls(arguments, keep=True)}
-        call_id = first(fields, "call_id", "id")
+        call_id = first(fields, "call_id", "tool_use_id", "id")
         calls.append(({} if call_id is None else {"id": str(call_id)}) | {"type": "function", "function": function})
     return calls
 

@@ -5,10 +5,13 @@ import json
 import math
 import re
 import warnings
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeGuard
 
 from draftline.data.conversation import MAX_DEPTH, BadRow, too_deep
+from draftline.data.gateways import refuse_marks
 
+CUT_SHORT = "is raw JSON that is cut short or damaged"
 _PYTHON_TEXT = re.compile(r"\s*(\[\s*)*(array\(\[?)?[{\[(]\s*'")
 # NumPy puts no comma between items, and wraps inner lists in `array(..., dtype=object)`. Strings are matched whole.
 _NUMPY_TOKEN = re.compile(
@@ -18,7 +21,12 @@ _NUMPY_TOKEN = re.compile(
 
 
 def plain_name(name: Any) -> str:
-    return str(name).strip().lower().replace("-", "_").replace(" ", "_")
+    return _in_snake_case(str(name))
+
+
+@lru_cache(maxsize=4096)
+def _in_snake_case(name: str) -> str:
+    return re.sub(r"[- ]|(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip()).lower()
 
 
 def is_null(value: Any) -> bool:
@@ -35,7 +43,11 @@ def first(fields: dict[str, Any], *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key, "") != ""), None)
 
 
-def unpacked(value: Any, what: str) -> Any:
+def is_strings(value: Any) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+def unpacked(value: Any, what: str, fault: str = "is not JSON") -> Any:
     """Parses a string that holds JSON, or a list or a dict as pandas writes it. Other values pass unchanged."""
     if not isinstance(value, str):
         return value
@@ -44,8 +56,9 @@ def unpacked(value: Any, what: str) -> Any:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
+        refuse_marks(value)
         if not _PYTHON_TEXT.match(value):
-            raise BadRow(f"{what} is not JSON", f" ({error}).") from None
+            raise BadRow(f"{what} {fault}", f" ({error}).") from None
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(_NUMPY_TOKEN.sub(_as_python, value.strip()))

@@ -207,7 +207,7 @@ def regenerate(config: Config, options: Options) -> None:
             else:
                 regenerator.complete(work, None, options.concurrency and options.concurrency * len(job.server_urls))
             summary = output.finish(work)
-            if refusals := work.refusals:
+            if refusals := [refusal for refusal in work.refusals if refusal.is_bad]:
                 check_bad_share(len(refusals), len(work.outcomes), data.max_bad_share, refusals[0])
         advice = f"Train on it with {as_argument('data.files', [str(out)])}"
         advice += "" if options.temperature is None else f" data.temperature={options.temperature:g}"

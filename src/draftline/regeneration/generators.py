@@ -85,7 +85,11 @@ class ChatGenerator:
     def __call__(self, history: Conversation) -> GeneratedTurn:
         if history.tokenised:
             raise BadRow("it holds only tokens, which a chat API does not take", origin=history.origin)
+        if history.request and history.request.is_completion:
+            raise BadRow("it was a request to /v1/completions, which a chat API does not take", origin=history.origin)
         body = {"messages": _for_the_api(history.messages), **self._options}
+        if history.request and history.request.template_kwargs and self._is_vllm:
+            body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | history.request.template_kwargs
         body |= {"return_token_ids": True} if self._is_vllm else {}
         response = self._post(body | ({"tools": history.tools} if history.tools else {}))
         reply_text = (response.text.replace(self._key, "...") if self._key else response.text)[:300]

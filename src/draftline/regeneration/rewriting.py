@@ -48,6 +48,8 @@ def rewrite(conversation: Conversation, generator: TurnGenerator) -> dict[str, A
             break  # Nothing in the row can follow this turn.
     notes["turns_left_out"] = len(originals) - len(messages)
     row = {"messages": messages, **({"tools": conversation.tools} if conversation.tools else {}), "regenerated": notes}
+    if conversation.request and conversation.request.template_kwargs:
+        row["chat_template_kwargs"] = conversation.request.template_kwargs
     if len(turns := [turn.tokens for turn in generated if turn.tokens]) == len(generated):
         row[RECORD] = record_tokens(row, join_turns(turns), generated[0].renderer)
     return row

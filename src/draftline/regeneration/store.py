@@ -95,7 +95,9 @@ def turn_keys(conversation: Conversation) -> list[str]:
     if tokenised := conversation.tokenised:
         return [_hash([tokenised.input_ids.tolist(), tokenised.loss_mask.tolist()])]
     last_response = [] if conversation.messages[-1]["role"] == "assistant" else [{"role": "assistant"}]
-    keys, so_far = [], _hash(conversation.tools)
+    keys, so_far, request = [], _hash(conversation.tools), conversation.request
+    if request and (request.template_kwargs or request.is_completion):
+        so_far = _hash([so_far, request.template_kwargs, request.is_completion])
     for message, following in pairwise([*conversation.messages, *last_response, {"role": None}]):
         if message["role"] == "assistant":
             keys.append(so_far)

@@ -160,7 +160,7 @@ class Regeneration:
     @property
     def bad_rows(self) -> list[BadRow]:
         """Returns the refusals that count towards `data.max_bad_share`. A prompt that is only too long does not."""
-        return [refusal for refusal in self.refusals if refusal.reason != NO_ROOM]
+        return [refusal for refusal in self.refusals if refusal.is_bad and refusal.reason != NO_ROOM]
 
     @property
     def done(self) -> int:
