@@ -5,11 +5,6 @@ import shutil
 import sys
 from collections.abc import Container, Sequence
 
-from rich.box import MARKDOWN
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 _NARROWEST_COLUMN = 16  # Given less room than it needs for the gaps, rich would leave columns out.
 
 
@@ -18,6 +13,12 @@ def table(rows: Sequence[Sequence[str]], *, right: Container[int] = (), markdown
 
     A long cell is wrapped only if the output goes to a terminal, and never in Markdown. No cell is read as markup.
     """
+    # `draftline status` imports this module, and must start quickly.
+    from rich.box import MARKDOWN
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     count, width = max(map(len, rows), default=0), sys.maxsize
     if sys.stdout.isatty() and not markdown:
         width = max(shutil.get_terminal_size().columns, _NARROWEST_COLUMN * count)
