@@ -85,7 +85,7 @@ def test_faults_that_pass_heal_and_change_no_bit(tmp_path, rig, undisturbed):
         *(refuse(429), refuse(500), saboteur.missing, saboteur.cut_short),
         *(saboteur.nan, saboteur.blank, saboteur.crash, saboteur.stall(4.5)),
     ]
-    due = {tuple(ids): fault for ids, fault in zip(rig.documents[1::3], faults, strict=False)}
+    due = {tuple(ids): fault for ids, fault in zip(rig.documents[1:17:2], faults, strict=True)}
     left_behind = []
 
     def choose(_, prompt):

@@ -44,4 +44,4 @@ def test_a_restart_ends_the_server_s_other_process_groups_and_is_not_repeated(tm
         survivors = psutil.wait_procs([first, *descendants], timeout=2)[1]
         assert all(process.status() == psutil.STATUS_ZOMBIE for process in survivors)
     finally:
-        service.child.kill_with_descendants()
+        service.child.stop(grace_seconds=0)

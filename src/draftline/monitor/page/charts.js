@@ -39,6 +39,7 @@ function draw(box, allSeries, { description, x, y, xAxis, yAxis }) {
     plot.setScale("y", { min: y[0], max: y[1] });
     Object.assign(plot.ctx.canvas, { role: "img", ariaLabel: description });
   });
+  plot?.setLegend(); // uPlot renews the legend by itself only when a scale or the pointer moves.
 }
 
 function create(box, series, xAxis, yAxis) {
