@@ -14,7 +14,9 @@ import httpx
 import pytest
 import typer.main
 from packaging.requirements import Requirement
+from transformers import AutoConfig
 
+import targets
 from commands import background, draftline, wait_until, write_config
 from draftline import cli
 from draftline.drafter.architectures import ARCHITECTURES
@@ -90,6 +92,13 @@ def test_the_reference_job_is_planned_for_a_named_card(plain, dense, architectur
     small = [f"target.model={dense}", "target.layers=null", "drafter.mask_token_id=null", "drafter.init=null"]
     arguments = ["plan", "qwen3.6-27b", *small, "data.max_tokens=256", f"drafter.architecture={architecture}", *NODE]
     assert "SERVER_GPUS=" in plain(*arguments).stdout
+
+
+def test_a_mixture_of_experts_is_planned(plain, tmp_path):
+    AutoConfig.for_model("llama4_text", num_local_experts=128, interleave_moe_layer_step=2).save_pretrained(tmp_path)
+    targets.edit_config(tmp_path, quantization_config={"quant_method": "fp8"})  # Its 400 GB fit on eight cards.
+    overrides = [f"target.model={tmp_path}", "target.layers=null", "drafter.mask_token_id=0", "drafter.init=null"]
+    assert "it takes" in plain("plan", "qwen3.6-27b", *overrides, *NODE).stdout
 
 
 def test_the_api_plans(python, tmp_path, dense):

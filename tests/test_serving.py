@@ -4,12 +4,15 @@ import json
 import os
 import re
 import shlex
+from pathlib import Path
 
 import httpx
 import pytest
 import torch
 
+import targets
 from commands import draftline, read_metrics, started, wait_until, write_config, write_rows
+from drafters import FULL, save_trained_drafter
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.evaluation.evaluate import evaluate
@@ -90,3 +93,26 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
     assert untrained < 1.05
     assert served > 1.1
     assert served == pytest.approx(evaluated, rel=0.05)
+
+
+@pytest.mark.long
+def test_vllm_serves_a_drafter_with_yarn_for_a_target_that_scales_its_logits(tmp_path):
+    target = targets.save_family(tmp_path / "target", "granite", logits_scaling=4.0)
+    yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+    file = str(write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Tell me of tide {n}."} for n in range(3)]))
+    prompts = [prompt for _, prompt in read_prompts([file], Renderer(str(target)), 999, None)]
+    shape = {"layers": (FULL, FULL), "rope_scaling": yarn}
+    drafter = save_trained_drafter(tmp_path / "drafter", read_target(str(target)), prompts, NEW_TOKENS, **shape)
+    speculation = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": 3})
+    flags = ["--enforce-eager", "--max-model-len=256", "--kv-cache-memory-bytes=256M"]
+    flags += ['--override-generation-config={"temperature":0}', f"--speculative-config={speculation}"]
+    line = shlex.join(["vllm", "serve", str(target), *flags])
+    _, served = serve_and_count(tmp_path, line, "float32", prompts)
+
+    def evaluated():
+        return evaluate([drafter], str(target), [file], Options(NEW_TOKENS))[0].acceptance_length
+
+    assert served == pytest.approx(evaluated(), rel=0.03)
+    layers = json.loads(Path(drafter, "config.json").read_text())["transformer_layer_config"]
+    targets.edit_config(Path(drafter), transformer_layer_config=layers | {"rope_parameters": {"rope_theta": 5000}})
+    assert evaluated() < served / 2  # With plain RoPE, the same weights fail.

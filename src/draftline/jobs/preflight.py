@@ -131,13 +131,13 @@ def check_trainer(job: Job) -> None:
             f"handoff.quota is {quota.human_readable()}, but the file system of {job.handoff.dir} holds "
             f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
         )
+    from draftline.target.output import measure_output  # The import takes seconds, so this check is the last.
+
+    measure_output(job.target)
 
 
 def _check_shared_weights(target: Target) -> None:
-    """Checks that the trainer will be able to read the embedding and the head, and to compute the target's logits."""
-    from draftline.target.output import measure_output
-
-    measure_output(target)
+    """Checks that the trainer will be able to read the embedding and the head, which the drafter uses too."""
     if not (names := tensor_names(target.locator)):
         return
     for module in ("embed_tokens", *["lm_head"] * (not target.tied_head)):
