@@ -79,7 +79,7 @@ def test_vllm_rotates_as_we_do_in_the_published_drafter_and_in_both_exports(tmp_
 def test_a_run_keeps_its_starting_drafter_s_scaling(tmp_path, dense, target):
     init = save_scaled(tmp_path / "init", target, "yarn")
     save_manifest(job := small_job(tmp_path, dense, drafter={"init": init}))
-    assert job.spec == read_spec(init, target) and job.spec.rope_scaling["beta_fast"] == 4
+    assert job.spec.rope_scaling == {key: value for key, value in SCALINGS["yarn"].items() if key != "type"}
     Path(init, "config.json").unlink()
     assert small_job(tmp_path, dense, drafter={"init": init}).spec == job.spec
 

@@ -6,7 +6,6 @@ multiplies them by it. The measurement needs no weights, so a target is refused 
 
 import re
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -51,7 +50,6 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else cap * (logits.float() / cap).tanh()
 
 
-@cache
 @torch.no_grad()
 def measure_output(target: Target) -> Output:
     """Refuses a target whose logits the result would not describe."""
