@@ -41,7 +41,8 @@ class Saboteur(ThreadingHTTPServer):
 
 class Request(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200 if self.server.healthy else 503, self.server.real.get(self.path).json())
+        body = None if self.path == "/metrics" else self.server.real.get(self.path).json()
+        self.answer(200 if self.server.healthy else 503, body)
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -9,7 +9,7 @@ import pytest
 from commands import write_config
 from draftline import api
 from draftline.data.conversation import BadRow
-from draftline.errors import BadInput, Diverged, DraftlineError, Killed, RetryableError, RunFailed, ServerFault
+from draftline.errors import BadInput, Diverged, DraftlineError, Killed, RetryableError, RunFailed, ServerFault, Stopped
 from draftline.system.known_failures import explain
 from draftline.system.processes import Child
 
@@ -19,6 +19,7 @@ from draftline.system.processes import Child
     [
         (BadInput("Two\nlines.", "Do this.", "Evidence"), BadInput),
         (Diverged("It is NaN.", step=7), Diverged),
+        (Stopped("It was asked to."), Stopped),
         (RetryableError("No answer."), ServerFault),
         (BadRow("It is empty", ": []", "a.jsonl:3"), BadInput),
     ],

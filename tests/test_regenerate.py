@@ -31,9 +31,11 @@ from draftline.jobs import memory
 from draftline.launch import context
 from draftline.launch.regenerate import Options, regenerate
 from draftline.regeneration import generators
+from draftline.regeneration.counting import TokenCounter
 from draftline.regeneration.generators import GeneratedTurn, TokenGenerator
 from draftline.regeneration.rewriting import rewrite
 from draftline.regeneration.store import turn_keys
+from draftline.runs.status import ProgressMeter
 from draftline.system import machine
 from draftline.system.node import data_path
 from draftline.target.config import read_target
@@ -255,6 +257,24 @@ def test_our_own_server_s_unfinished_reply_is_a_failed_request(choice):
     client._call = lambda *_, **__: {"choices": [choice]}
     with pytest.raises(RetryableError, match="broke off a response"):
         client.generate([5], 9, Sampling())
+
+
+def test_tokens_are_counted_from_the_start_and_through_a_server_s_restart(monkeypatch):
+    readings = iter([700, 710, None, 4, 9])  # It had served before, is away for a moment, and begins again.
+    monkeypatch.setattr(Client, "generated_tokens", lambda _: next(readings))
+    counter, counts = TokenCounter(["http://127.0.0.1"]), []
+    for _ in range(5):
+        counter._read()
+        counts.append(counter.tokens)
+    assert counts == [0, 10, 10, 14, 19]
+
+
+def test_the_time_left_follows_the_tokens_until_the_finished_rows_say_more(monkeypatch):
+    monkeypatch.setattr("draftline.runs.status.time", clock := Mock(**{"monotonic.return_value": 0}))
+    meter, clock.monotonic.return_value = ProgressMeter(50, 150, "rows"), 60
+    assert (meter.read().seconds_left, meter.read(0.25).seconds_left, meter.read(0.25).in_flight) == (None, 180, 25)
+    meter.done += 50
+    assert (meter.read(0.25).seconds_left, meter.read(0.25).in_flight) == (60, 0)
 
 
 def test_our_own_server_s_empty_reply_is_a_bad_row(dense):

@@ -23,6 +23,7 @@ from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.kv_cache import cache_blocks, max_model_len
 from draftline.jobs.memory import fixed_cache_bytes
+from draftline.regeneration.counting import TokenCounter
 from draftline.system.machine import free_port
 from draftline.target.fusing import causal_convolution
 from draftline.target.serving import Sampling
@@ -114,7 +115,9 @@ def test_the_parity_check_passes_and_fills_vllm_s_batches(served):
 
 def test_generated_text_is_the_target_s_own(served):
     prompt = list(range(20, 50))
-    tokens, states_path = served.client.generate(prompt, 12, Sampling())
+    with TokenCounter([served.client.url]) as counter:
+        tokens, states_path = served.client.generate(prompt, 12, Sampling())
+        wait_until(lambda: counter.tokens == 12, served.process, served.log, seconds=30)
     if states_path:
         served.volume.discard(states_path)
     with torch.no_grad():
