@@ -221,9 +221,12 @@ def test_a_row_that_is_too_long_is_counted_once(tmp_path, prepared):
     assert report.left_out == [f"{path}, line 3"]
 
 
-def test_the_other_steps_of_a_trace_are_counted_and_do_not_stop_the_work(tmp_path, prepared):
+@pytest.mark.parametrize("regenerate", [False, True])
+def test_the_other_steps_of_a_trace_are_counted_and_do_not_stop_the_work(tmp_path, dense, regenerate):
     rows = [{"type": kind, "input": "Tide?", "output": "High at six."} for kind in ["TOOL"] * 120 + ["GENERATION"]]
-    report = prepared(write_rows(tmp_path / "rows", rows))[1]
+    data = {"files": [str(write_rows(tmp_path / "rows", rows))], "max_samples": None, "regenerate": regenerate}
+    writer = regenerating(tmp_path, dense, lambda *_: [7, 8, 9])
+    _, report = prepare_corpus(small_job(tmp_path, dense, data=data), writer, lambda _: None)
     assert (report.documents, report.sources[0].bad) == (1, 0)
     assert "120 dropped, as it logs another step" in str(report)
 

@@ -101,7 +101,13 @@ def test_a_stream_that_breaks_off_is_cut_off(api, count):
     assert answer(api([], ["High", " at"])[:count]) == ({"role": "assistant", "content": "High at", "cut_off": True},)
 
 
-def test_a_streamed_completion_stays_a_completion():
-    chunks = [{"choices": [{"text": text, "finish_reason": end}]} for text, end in (("a", None), (" b", "stop"))]
-    row = read_row({"request": {"prompt": "P"}, "response": chunks}, "here")
-    assert (row.request.is_completion, row.messages[1]) == (True, {"role": "assistant", "content": "a b"})
+@pytest.mark.parametrize(
+    ("more", "chunks"),
+    [
+        ({}, [{"choices": [{"text": "a"}]}, {"choices": [{"text": " b", "finish_reason": "stop"}]}]),
+        ({"raw": True}, [{"response": "a", "done": False}, {"response": " b", "done": True}]),
+    ],
+)
+def test_a_streamed_completion_stays_a_completion(more, chunks):
+    row = read_row({"request": {"prompt": "P"} | more, "response": chunks}, "here")
+    assert (row.request.is_completion, row.messages[1]["content"], "cut_off" in row.messages[1]) == (True, "a b", False)

@@ -20,6 +20,7 @@ from draftline.data.values import a_list, is_strings, unpacked
 
 _CONTEXTS = ("input", "context", "contexts", "passage", "passages")
 _PARTS = ("text", "output_text", "thinking", "redacted_thinking", "tool_use", "tool_call")
+_EMPTY_ANSWERS = ({"role": "assistant", "content": ""}, {"role": "assistant", "content": "", "cut_off": True})
 _SWITCHES = ("on", "off", "true", "false")  # some sets have a column `reasoning` that only says whether there is any
 _BAD_LABELS = ("false", "bad", "rejected", "undesirable")
 _IGNORED_LABEL = -100
@@ -40,7 +41,7 @@ def _from_messages(row: Layout) -> list[Any]:
     *earlier, logged = read_messages(answer)
     given, written = last["content"], logged["content"]
     if row.columns.take(row.setting("continue_final_message")) is True:
-        return [*turns[:-1], logged | {"content": given + written.removeprefix(given), "prefill": given}]
+        return [*turns[:-1], logged | {"content": given + written, "prefill": given}]
     if given.strip() == written.strip():  # The log has the answer in both places.
         return [*turns[:-1], *earlier, logged]
     return turns if written in given else [*turns[:-1], last | {"weight": 0}, *answer]
@@ -122,6 +123,8 @@ def _conversation(row: Layout, origin: str) -> Conversation:
     if isinstance(given, list) and (defined := [turn["content"] for turn in given if is_definition(turn)]):
         given = [turn for turn in given if not is_definition(turn)]
     messages = with_system(row, read_messages(given, joins_systems=not row.is_log))
+    if row.answer and messages[-1] in _EMPTY_ANSWERS and len(messages) > 1:  # as in the last chunk of a stream
+        given, messages = given[:-1], messages[:-1]
     notes: tuple[str, ...] = (OPENING_LEFT_OUT,) if messages[0]["role"] == "assistant" else ()
     messages = without_opening(messages) if notes else messages
     request = read_request(row, given) if row.is_log or row.setting("chat_template_kwargs") else None

@@ -53,9 +53,10 @@ _SIGNS = re.compile(
     r"""
     ^(?=.*"(role|from)":"(?i:system|user|human|assistant|gpt|model)").*"(content|value|text|parts|tool_calls)":
     | ^(?=.*"type":"(human|ai)").*"content": | "lc":1, | "type":"message_start"
-    | ^\[\{"type":"(text|thinking|tool_use|reasoning|function_call)",
+    | ^\[\{"type":"(text|thinking|tool_use|reasoning|function_call)", | ^\{"id":"(msg|resp)_\w{16}
     | "object":"(chat\.completion|text_completion|response"|embedding"|error") | "id":"(chatcmpl|cmpl)-
-    | "(finish|stop|done)_?[rR]eason": | "choices":\[\{("index":0,)?"(message|delta)":
+    | ^\{"model":"[^"]*","created | "(prompt|input)_tokens":\d | "(generated_text|tokens_predicted)":
+    | "(finish|stop|done)_?[rR]eason": | "choices":\[\{("index":0,"(?!text)|"message":|"delta":)
     | ^\{"model":.*"(messages|input|prompt)": | ^(?=.*"response":).*"done":(?i:true|false)
     """,
     re.VERBOSE,
@@ -89,7 +90,7 @@ def logged_answer(value: Any, depth: int = 0) -> Answer | None:
     match body := opened(value, "the response"):
         case {"choices": [{"message": dict()}, *_]}:  # Helicone keeps a `delta` beside the message that it has joined.
             pass
-        case {"choices": [{"delta": dict()}, *_]} | {"delta": dict()} | {"done": False}:
+        case {"choices": [{"delta": dict()}, *_]} | {"delta": _} | {"done": False} | {"type": "message_start"}:
             raise BadRow("the response is only one chunk of a stream", ". Log all of its chunks in one row.")
         case [{"choices": [{"message": dict()}, *_]} as whole]:
             body = whole

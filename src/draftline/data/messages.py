@@ -178,7 +178,7 @@ def _split_thought(text: str) -> tuple[str, str, bool]:
     """Returns the reasoning at the start of a response, the answer, and whether the thought was never closed."""
     if shown := _OPEN_WEBUI_THOUGHT.match(text):  # It quotes each line, and its later releases escape them too.
         quoted = html.unescape(shown[1]) if shown[1].lstrip().startswith("&gt;") else shown[1]
-        return re.sub(r"(?m)^> ?", "", quoted), text[shown.end() :].lstrip(), False
+        return re.sub(r"(?m)^> ?", "", quoted), text[shown.end() :].lstrip(), 'done="false"' in shown[0]
     thought, closing, answer = text.partition("</think>")
     if thought.lstrip().startswith("<think>"):
         return thought.lstrip().removeprefix("<think>"), answer.lstrip(), not closing

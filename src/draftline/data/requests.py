@@ -9,7 +9,7 @@ from draftline.data.messages import is_zero, read_messages
 from draftline.data.values import named, unpacked
 
 # With one of these, a logged request's prompt is not what the row's turns give.
-_UNRENDERABLE = ("chat_template", "truncate_prompt_tokens", "suffix", "prompt_embeds")
+_UNRENDERABLE = ("chat_template", "truncate_prompt_tokens", "suffix", "echo", "prompt_embeds")
 
 
 def with_system(row: Layout, messages: list[Message]) -> list[Message]:
@@ -40,10 +40,11 @@ def read_request(row: Layout, turns: list[Any]) -> Request:
     thinks = kwargs.get("enable_thinking") if kwargs else setting("chat_template_kwargs.enable_thinking", "think")
     thinking = (effort and effort != "none") if thinks is None else not is_zero(thinks)
     implied = {"enable_thinking": thinking, "reasoning_effort": effort, "documents": setting("documents")}
+    is_raw = bool(row.answer and row.answer.is_completion) or row.columns.values.get(row.scope + "raw") is True
     roles = [turn.get("role") for turn in turns if isinstance(turn, dict)]
     return Request(
         {key: value for key, value in (kwargs | named(implied)).items() if value is not None},
-        is_completion=bool(row.answer and row.answer.is_completion) and roles == ["user", "assistant"],
+        is_completion=is_raw and roles == ["user", "assistant"],
         has_developer="developer" in roles,
         system_separator="" if row.path("system") else "\n\n",
     )

@@ -26,7 +26,7 @@ def read_tools(given: Any, is_log: bool = False) -> list[Any] | None:
                 tools.append(_tool(function | {"parameters": schema}, is_log=True))
             case {"function": {"name": str()} as function}:
                 tools.append(_tool(function, is_log))
-            case {"name": str()} if tool.keys() & {"parameters", "input_schema"} or _is_function(tool):
+            case {"name": str()} if not is_log or tool.keys() & {"parameters", "input_schema"} or _is_function(tool):
                 tools.append(_tool(tool, is_log))
             case {"type": "custom" | "namespace" as kind}:
                 raise BadRow(f"it has a tool of type `{kind}`, which can't be rendered as vLLM renders it")
