@@ -48,7 +48,7 @@ class Writer:
     def __init__(self, job, fail_on=None, value=1):
         self.job, self.fail_on, self.value, self.asked = job, fail_on, value, []
 
-    def request_states(self, input_ids):
+    def request_states(self, input_ids, _excerpt=None):
         self.asked.append(number := input_ids[0])
         if number == self.fail_on:
             raise RunFailed("the server fell over")

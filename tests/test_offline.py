@@ -22,6 +22,7 @@ from commands import (
 from draftline import api
 from draftline.config import load_config, parse_config
 from draftline.data.prepare import prepare_corpus
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import BadInput, RunFailed
 from draftline.hidden_states.client import Client
 from draftline.hidden_states.offline import OfflineStore, Provenance, states_file
@@ -161,6 +162,8 @@ def test_speculators_reads_our_folder_and_our_server_and_we_read_what_it_saves(t
         load_file(states_file(extracted, 2)),
     )
     torch.testing.assert_close(got, expected, rtol=0.01, atol=1e-3)
+    part = load_file(ours.request_states(corpus[1].input_ids.tolist(), excerpt := Excerpt(((2, 5), (9, 20)))))
+    torch.testing.assert_close(part, {name: rows[excerpt.positions] for name, rows in got.items()}, rtol=0, atol=0)
     assert corpus[1].loss_mask.tolist() == offline.data[2]["loss_mask"].bool().tolist()
 
 

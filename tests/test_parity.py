@@ -126,6 +126,17 @@ def test_a_server_that_batches_is_checked_past_the_window_and_under_load(real, m
 
 
 @pytest.mark.slow
+def test_a_server_for_long_documents_is_checked_after_a_reused_prefix(real):
+    def stale_in_an_excerpt(request):
+        spoil_states(lambda states: states.roll(3 * ("kv_transfer_params" in request.body), 0))(request)
+
+    job = real[2].with_values({"data.short_tokens": 128})
+    assert "in chunks after a reused prefix" in check_servers(real, job=job)
+    with pytest.raises(ServerFault, match="other states after a reused prefix"):
+        check_servers(real, lambda *_: stale_in_an_excerpt, job)
+
+
+@pytest.mark.slow
 def test_other_weights_fail_and_so_do_logits_that_we_compute_wrongly(real, tmp_path):
     job, model = real[2], AutoModelForCausalLM.from_pretrained(real[2].target.name)
     model.model.layers[2].mlp.down_proj.weight.data.normal_(std=0.05)

@@ -376,7 +376,7 @@ def test_only_the_servers_that_write_text_get_their_own_flags(tmp_path, dense):
 def test_in_a_run_both_services_gpus_regenerate(tmp_path, dense):
     server = {"engine": "vllm", "gpus": [0, 1]}
     job = small_job(tmp_path, dense, run={"device": "cuda"}, server=server, train={"gpus": [2, 3, 4]})
-    layout = {"server.text_only": True, "server.tensor_parallel": 1}
+    layout = {"server.engine": "vllm", "server.text_only": True, "server.tensor_parallel": 1}
     (local,) = ChildServer(job, ("0", "1")).text_servers(layout, ("2", "3", "4"))
     assert (local.gpus, len(local.clients), local.job.server.text_only) == (tuple("01234"), 5, True)
     other, own = PairedServer(job).text_servers(layout, ("0", "1", "2"))  # A container numbers its GPUs from 0.

@@ -14,11 +14,13 @@ from transformers import AutoModelForCausalLM
 import targets
 from commands import small_job, started, wait_until
 from drafters import relative_error
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import BadInput, RunFailed
 from draftline.extraction import vllm_engine
 from draftline.extraction.transformers_engine import Request, take_alike, take_batch
 from draftline.hidden_states.client import Client
-from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.fetch import fetch_once
+from draftline.hidden_states.files import StateShape, read_states, take_states
 from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.kv_cache import cache_blocks, max_model_len
@@ -77,6 +79,13 @@ def served(request, tmp_path_factory):
         family = [process, *process.children(recursive=True)]
         process.terminate()
         assert not [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_either_engine_s_file_ends_up_with_only_the_excerpt(served):
+    ids, excerpt = np.random.default_rng(1).integers(4, targets.VOCAB, 200), Excerpt(((10, 30), (150, 200)), (64,))
+    states = fetch_once(served.job, served.volume, ids.tolist(), take_states, served.client, excerpt)
+    assert relative_error(states, served.states("whole", ids)[excerpt.positions]) < 1e-4
+    assert not list(served.volume.folder.iterdir())
 
 
 def test_states_match_transformers(served):

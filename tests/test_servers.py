@@ -34,7 +34,7 @@ class Held:
     def __init__(self):
         self.asked, self.gate = [], threading.Semaphore(0)
 
-    def request_states(self, input_ids):
+    def request_states(self, input_ids, _excerpt=None):
         self.asked.append(len(input_ids))
         assert self.gate.acquire(timeout=20)
 

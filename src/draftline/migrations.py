@@ -34,6 +34,7 @@ _BEFORE_IT_WAS_STORED: Values = {
     "data.extra_sampling": {},
     "data.draft_sample_method": "greedy",
     "data.comparison_tokens": 262144,
+    "data.short_tokens": None,
     "data.split": "seeded",
     "data.fewest_held_out": 0,
     "data.held_out_for_verdict": [],

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from draftline.data.conversation import Document
+from draftline.data.excerpts import Excerpts
 from draftline.data.grouping import Grouping
 from draftline.data.signature import Signature, drafted_spans, response_hashes
 from draftline.jobs.job import PROBE_TOKENS
@@ -67,6 +68,7 @@ class Corpus:
         self.table = pa.concat_tables(tables)
         self.lengths: np.ndarray = self.table["seq_len"].to_numpy().astype(np.int64)
         self._left_out: np.ndarray | None = None
+        self._excerpts: dict[tuple[int | None, int | None], Excerpts] = {}
         ends = np.cumsum([len(table) for table in tables])
         self.parts = dict(zip(paths, np.split(np.arange(len(self.lengths)), ends[:-1]), strict=True))
 
@@ -74,13 +76,21 @@ class Corpus:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Document:
-        ids, mask = (self.table[name][int(index)].values for name in ("input_ids", "loss_mask"))
-        document = Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
+        document = self._stored(index)
         if self._left_out is not None:
             left_out = self._left_out[self.grouping.responses.starts[index] :][: self.grouping.responses.lengths[index]]
             for (start, end), is_left_out in zip(drafted_spans(document), left_out, strict=False):
                 document.loss_mask[start:end] = not is_left_out
         return document
+
+    def _stored(self, index: int) -> Document:
+        ids, mask = (self.table[name][int(index)].values for name in ("input_ids", "loss_mask"))
+        return Document(ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False))
+
+    def excerpts(self, window: int | None, short_tokens: int | None) -> Excerpts:
+        if (window, short_tokens) not in self._excerpts:
+            self._excerpts[window, short_tokens] = Excerpts(self._stored, self.lengths, window, short_tokens)
+        return self._excerpts[window, short_tokens]
 
     @cached_property
     def grouping(self) -> Grouping:

@@ -31,9 +31,11 @@ class Schedule:
         batch_tokens: int,
         window_tokens: int,
         max_steps: int | None = None,
+        together: np.ndarray | None = None,  # Documents with equal labels here arrive in a row, in their order.
     ) -> None:
         rng = np.random.default_rng(seed)
-        self.document = np.concatenate([rng.permutation(documents) for _ in range(epochs)])
+        labels = np.arange(len(documents)) if together is None else together
+        self.document = np.concatenate([documents[_shuffled(labels, rng)] for _ in range(epochs)])
         self.tokens = lengths[self.document]
         self._arrived = np.cumsum([0, *self.tokens])
         total = self._arrived[-1]
@@ -72,6 +74,12 @@ class Schedule:
         added = np.bincount(self.first_step[used], sizes[used], self.steps + 2)
         freed = np.bincount(self.last_step[used] + 1, sizes[used], self.steps + 2)
         return int((added - freed).cumsum().max())
+
+
+def _shuffled(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns a random order, in which all entries with one label follow the first of them."""
+    _, first, label = np.unique(labels, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(rng.permutation(len(labels)))[first][label], kind="stable")
 
 
 def _cut(tokens: np.ndarray, batch_tokens: int) -> list[int]:

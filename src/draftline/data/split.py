@@ -1,5 +1,7 @@
 """Decides which documents are trained on, which are validated, and which give the verdict."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,6 +11,8 @@ from draftline.errors import BadInput
 from draftline.runs.settings import DataSettings
 
 MOST_HELD_OUT = 1 / 3  # Smaller data does not give up enough conversations for a verdict.
+# A long document counts as its responses with this much context. It is fixed, so that any drafter has the same sets.
+_COUNTED_CONTEXT = 512
 
 
 def split_corpus(
@@ -53,7 +57,8 @@ def split_corpus(
         training = _within_replay_share(corpus, training, data.replay_share)
 
     own = sets.pop(MAIN)
-    validation = own if data.split == "seeded" else _first_conversations(corpus, own, data.validation_tokens)
+    first = partial(_first_conversations, corpus, corpus.excerpts(_COUNTED_CONTEXT, data.short_tokens).lengths)
+    validation = own if data.split == "seeded" else first(own, data.validation_tokens)
     known = corpus.grouping.known(known_to_start)
     fair = {name: _not_known(corpus, part, known) for name, part in ({MAIN: own} | sets).items()}
     # Validation chooses the best step, so its score is a little too high. The verdict prefers other conversations.
@@ -64,8 +69,8 @@ def split_corpus(
         training,
         np.flatnonzero(~is_trained),
         validation,
-        {name: _first_conversations(corpus, part, data.validation_tokens // len(sets)) for name, part in sets.items()},
-        {name: _first_conversations(corpus, part, data.comparison_tokens, fewest) for name, part in fair.items()},
+        {name: first(part, data.validation_tokens // len(sets)) for name, part in sets.items()},
+        {name: first(part, data.comparison_tokens, fewest) for name, part in fair.items()},
         left_out,
         repeated,
     )
@@ -135,11 +140,13 @@ def _within_replay_share(corpus: Corpus, training: np.ndarray, share: float) -> 
 def _not_known(corpus: Corpus, documents: np.ndarray, known: np.ndarray) -> np.ndarray:
     """If all the conversations are known, one is kept. The set is then still reported, with no outcome."""
     others = documents[~np.isin(corpus.groups[documents], known)]
-    return others if len(others) else _first_conversations(corpus, documents, max_tokens=0)
+    return others if len(others) else _first_conversations(corpus, corpus.lengths, documents, max_tokens=0)
 
 
-def _first_conversations(corpus: Corpus, documents: np.ndarray, max_tokens: int, fewest: int = 1) -> np.ndarray:
+def _first_conversations(
+    corpus: Corpus, lengths: np.ndarray, documents: np.ndarray, max_tokens: int, fewest: int = 1
+) -> np.ndarray:
     """Returns whole conversations in the order of their hashes: as many as fit, and at least `fewest`."""
     _, groups = np.unique(corpus.groups[documents], return_inverse=True)
-    fitting = np.searchsorted(np.bincount(groups, corpus.lengths[documents]).cumsum(), max_tokens, side="right")
+    fitting = np.searchsorted(np.bincount(groups, lengths[documents]).cumsum(), max_tokens, side="right")
     return documents[groups < max(fewest, int(fitting))]

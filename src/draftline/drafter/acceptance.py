@@ -103,7 +103,7 @@ def measure(
 
     def record(example: Example) -> Example:
         slots = label_mask(example.loss_mask, example.anchors, packer.spec.speculative_tokens).sum()
-        recorded.append((example.anchors, int(slots), example.group))
+        recorded.append((example.whole.positions[example.anchors], int(slots), example.group))
         if serving.draft_temperature:
             example = replace(example, thresholds=thresholds(example, step.shared, serving.sampling))
         return replace(example, is_sampled=serving.sampling != Sampling())

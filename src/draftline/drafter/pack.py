@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from draftline.drafter.anchors import label_mask
 from draftline.drafter.attention import TILE, AttentionMask, plan_mask
+from draftline.drafter.excerpt import Origin
 from draftline.drafter.spec import DrafterSpec
 
 _ROW_BUCKETS, _ANCHOR_BUCKETS = 8, 32  # Anchors cost far more than rows, so they are padded less.
@@ -28,6 +30,18 @@ class Example:
     is_sampled: bool = False  # whether drafts are held to the text itself, and not to the target's largest logit
     group: int = 0  # the hash of its conversation
     thresholds: np.ndarray | None = None  # [tokens], from `rejection.thresholds`, if the drafts are sampled too
+    origin: Origin | None = None  # set if these tokens are an excerpt of a longer document
+
+    @property
+    def whole(self) -> Origin:
+        return self.origin or Origin(self.input_ids, np.arange(len(self.input_ids)))
+
+    def from_token(self, start: int) -> "Example":
+        """Leaves out the tokens before this one, which no anchor may attend to."""
+        by_token = {name: getattr(self, name) for name in ("input_ids", "loss_mask", "states", "labels", "thresholds")}
+        rest = {name: values[start:] for name, values in by_token.items() if values is not None}
+        origin = self.whole._replace(positions=self.whole.positions[start:])
+        return replace(self, anchors=self.anchors - start, origin=origin, **rest)
 
 
 class Pack(NamedTuple):
@@ -72,21 +86,31 @@ class Packer:
     bucketed: bool = False  # whether to pad further, to one of a few shapes, so that CUDA graphs can be replayed
 
     def packs(self, examples: Iterable[Example]) -> Iterator[Pack]:
-        """Yields packs that keep the order of the anchors. A document is split only if it has too many for one pack."""
+        """Yields packs that keep the order of the anchors. A document is split only if one pack can't hold it."""
         group: list[Example] = []
         tokens = anchors = 0
-        for example in examples:
-            for first in range(0, len(example.anchors), self.max_anchors):
-                part = replace(example, anchors=example.anchors[first : first + self.max_anchors])
-                if group and (
-                    tokens + self._rows(part) > self.max_tokens or anchors + len(part.anchors) > self.max_anchors
-                ):
-                    yield self.pack(group)
-                    group, tokens, anchors = [], 0, 0
-                group.append(part)
-                tokens, anchors = tokens + self._rows(part), anchors + len(part.anchors)
+        for part in chain.from_iterable(map(self._parts, examples)):
+            if group and (
+                tokens + self._rows(part) > self.max_tokens or anchors + len(part.anchors) > self.max_anchors
+            ):
+                yield self.pack(group)
+                group, tokens, anchors = [], 0, 0
+            group.append(part)
+            tokens, anchors = tokens + self._rows(part), anchors + len(part.anchors)
         if group:
             yield self.pack(group)
+
+    def _parts(self, example: Example) -> Iterator[Example]:
+        """Divides the anchors. If the document is too long for a pack, each part begins a window before its first."""
+        length, anchors = len(example.input_ids), example.anchors
+        most_rows = max(self.max_tokens, self.spec.longest_part(length))
+        while len(anchors):
+            part = replace(example, anchors=anchors[: self.max_anchors])
+            if self.spec.window and length > most_rows:
+                part = part.from_token(max(0, int(anchors[0]) - self.spec.window))
+                part = replace(part, anchors=part.anchors[part.anchors + self.spec.speculative_tokens < most_rows])
+            yield part
+            anchors = anchors[len(part.anchors) :]
 
     def pack(self, examples: Sequence[Example]) -> Pack:
         block, drafted = self.spec.block_size, self.spec.speculative_tokens

@@ -27,8 +27,8 @@ def thresholds(example: Example, shared: SharedWeights, sampling: Sampling) -> n
 
     The uniform draws u depend only on the document and the position, so every drafter and worker gets the same ones.
     """
-    ids = example.input_ids.astype(np.int64)
-    result = np.log1p(-np.random.default_rng(zlib.crc32(ids.tobytes())).random(len(ids)))
+    ids = example.whole.input_ids.astype(np.int64)
+    result = np.log1p(-np.random.default_rng(zlib.crc32(ids.tobytes())).random(len(ids)))[example.whole.positions]
     positions = np.flatnonzero(example.loss_mask[:-1] & example.loss_mask[1:]) + 1
     count = math.ceil(len(positions) * max(len(shared.head), len(ids)) / _LOGITS_AT_ONCE)
     chunks = [_likelihoods(example, part, shared, sampling) for part in np.array_split(positions, count) if len(part)]
@@ -43,11 +43,12 @@ def thresholds(example: Example, shared: SharedWeights, sampling: Sampling) -> n
 def _likelihoods(example: Example, positions: np.ndarray, shared: SharedWeights, sampling: Sampling) -> Tensor:
     """Returns log p of the text's tokens at these positions, and the mean and variance of log p: [3, positions]."""
     device = shared.head.device
-    ids, at = torch.tensor(example.input_ids, device=device).long(), torch.tensor(positions, device=device)[:, None]
+    ids, places = (torch.tensor(values, device=device).long() for values in example.whole)
+    at = places[positions, None]
     logits = shared.logits(example.states[positions - 1, -1].to(device))
     if sampling.has_penalties:
         columns = torch.arange(len(ids), device=device)
-        prompt_ends = (columns * ~torch.tensor(example.loss_mask, device=device)).cummax(0).values
+        prompt_ends = columns.index_fill(0, places[torch.tensor(example.loss_mask, device=device)], 0).cummax(0).values
         is_earlier = columns < at
         logits = penalized(logits, ids.where(is_earlier, ids[0]), is_earlier & (columns > prompt_ends[at]), sampling)
     logits, text = tempered(logits, sampling.temperature), ids[at]

@@ -5,16 +5,18 @@ import hmac
 import logging
 import time
 import uuid
-from typing import Annotated, Any, Literal
+from itertools import chain
+from typing import Annotated, Any, Literal, Self
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt, model_validator
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from draftline.drafter.excerpt import Excerpt
 from draftline.extraction.transformers_engine import Engine
 from draftline.hidden_states.client import GENERATED_TOKENS
 from draftline.jobs.job import Job
@@ -33,6 +35,17 @@ class CompletionRequest(BaseModel, allow_inf_nan=False):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     stream: Literal[False] = False
+    kv_transfer_params: Excerpt | None = None
+
+    @model_validator(mode="after")
+    def _excerpt_lies_in_the_prompt(self) -> Self:
+        if excerpt := self.kv_transfer_params:
+            edges = [0, *chain.from_iterable(excerpt.spans), len(self.prompt)]
+            if not excerpt.tokens or edges != sorted(edges):
+                raise ValueError("the spans in kv_transfer_params should lie in the prompt, in ascending order")
+            if not all(0 < branch <= len(self.prompt) for branch in excerpt.branches):
+                raise ValueError("the branches in kv_transfer_params should lie in the prompt")
+        return self
 
 
 def serve_transformers(job: Job) -> None:
@@ -77,7 +90,8 @@ def create_app(engine: Engine) -> FastAPI:
             raise HTTPException(429, f"{limit} requests are waiting, which is server.max_queue.", {"Retry-After": "1"})
         sampling = Sampling(**request.model_dump(include={*Sampling._fields})).at(request.temperature)
         try:
-            completion = await asyncio.wrap_future(engine.submit(prompt, request.max_tokens, sampling))
+            reply = engine.submit(prompt, request.max_tokens, sampling, request.kv_transfer_params)
+            completion = await asyncio.wrap_future(reply)
         except Exception as error:
             logging.getLogger("uvicorn.error").exception("A request failed")
             raise HTTPException(500, f"{type(error).__name__}: {error}") from error

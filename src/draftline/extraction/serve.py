@@ -47,6 +47,8 @@ def serve_job(job: Job, gpus: tuple[str, ...]) -> None:
             machine.reuse_freed_memory()
             # Threads that spin while they wait make decoding several times slower if other work shares the cores.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch reads this when it is imported.
+        elif job.has_long_documents:  # A cache that grows in pieces would otherwise fragment the GPU's memory.
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         from draftline.extraction.app import serve_transformers
 
         serve_transformers(job)

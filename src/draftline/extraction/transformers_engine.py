@@ -8,9 +8,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from draftline.drafter.excerpt import Excerpt
+from draftline.extraction.chunked import ChunkedTarget
 from draftline.hidden_states.files import write_states
 from draftline.jobs.job import Job
 from draftline.target.fusing import fuse_small_kernels
@@ -38,6 +41,7 @@ class Request:
     max_tokens: int  # A value of 1 asks for the prompt's hidden states, and a larger value asks for text.
     reply: Future[Completion] = field(default_factory=Future)
     sampling: Sampling = _GREEDY
+    excerpt: Excerpt | None = None  # A request that has one is computed alone, in chunks.
 
     @property
     def generates(self) -> bool:
@@ -64,7 +68,8 @@ def take_batch(waiting: deque[Request], max_tokens: int, max_rows: int) -> list[
 def take_alike(waiting: deque[Request], max_tokens: int) -> list[Request]:
     """Removes and returns the oldest request for states, and as many as fit of those nearest to it in length."""
     oldest = waiting[0]
-    nearest = sorted((r for r in waiting if not r.generates), key=lambda r: abs(len(r.prompt) - len(oldest.prompt)))
+    short = (request for request in waiting if not (request.generates or request.excerpt))
+    nearest = sorted(short, key=lambda request: abs(len(request.prompt) - len(oldest.prompt)))
     batch = take_batch(deque(nearest), max_tokens, len(nearest))
     for request in batch:
         waiting.remove(request)
@@ -83,6 +88,7 @@ class Engine:
                     [[0] * min(job.data.max_tokens, job.server.batch_tokens // 2 + 1)] * rows, job.served_layers
                 )
         self.generated_tokens = 0
+        self.chunked = ChunkedTarget(job, self.model)
         self._writers = ThreadPoolExecutor(_WRITERS, "writer")
         self._waiting: deque[Request] = deque()
         self._arrival = threading.Condition()
@@ -92,8 +98,12 @@ class Engine:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def submit(self, prompt: list[int], max_tokens: int, sampling: Sampling = _GREEDY) -> Future[Completion]:
-        request = Request(prompt, max_tokens, sampling=sampling)
+    def submit(
+        self, prompt: list[int], max_tokens: int, sampling: Sampling = _GREEDY, excerpt: Excerpt | None = None
+    ) -> Future[Completion]:
+        if len(prompt) > self.job.server.batch_tokens:
+            excerpt = excerpt or Excerpt(((0, len(prompt)),))
+        request = Request(prompt, max_tokens, sampling=sampling, excerpt=excerpt)
         request.reply.set_running_or_notify_cancel()
         with self._arrival:
             self._waiting.append(request)
@@ -104,7 +114,8 @@ class Engine:
         while True:
             batch = self._next_batch()
             try:
-                (self._generate if batch[0].generates else self._extract)(batch)
+                extract = self._extract_in_chunks if batch[0].excerpt else self._extract
+                (self._generate if batch[0].generates else extract)(batch)
             except Exception as error:
                 for request in batch:
                     if not request.reply.done():
@@ -117,6 +128,8 @@ class Engine:
                 while len(self._waiting) < _GENERATION_ROWS and self._arrival.wait(_GATHER_SECONDS):
                     pass
                 return take_batch(self._waiting, _GENERATION_TOKENS, _GENERATION_ROWS)
+            if self._waiting[0].excerpt:
+                return [self._waiting.popleft()]
             # Batching changes the last bits of the states and gains little on a CPU, where runs repeat exactly.
             return take_alike(self._waiting, self.job.server.batch_tokens if self._cuda else 0)
 
@@ -146,12 +159,21 @@ class Engine:
         for request, request_states, token in zip(batch, states, tokens, strict=True):
             self._writers.submit(self._write, request, request_states, token, copied)
 
+    def _extract_in_chunks(self, batch: list[Request]) -> None:
+        (request,) = batch
+        assert request.excerpt
+        states, last = self.chunked.states(np.array(request.prompt), request.excerpt)
+        self._writers.submit(
+            self._write, request, states, self.model.next_tokens(last.to(self.model.device)).cpu(), None
+        )
+
     def _write(self, request: Request, states: Tensor, token: Tensor, copied: torch.cuda.Event | None) -> None:
         try:
             if copied:
                 copied.synchronize()
             path = self.job.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors"
-            write_states(path, request.prompt, states)
+            ids = [request.prompt[at] for at in request.excerpt.positions] if request.excerpt else request.prompt
+            write_states(path, ids, states)
             path.with_name(f"{path.name}.lock").touch()  # Clients that were written for vLLM open this file first.
             request.reply.set_result(Completion([int(token)], path))
         except Exception as error:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from pathlib import PurePath
@@ -16,6 +17,7 @@ import httpx
 import tenacity
 from prometheus_client.parser import text_string_to_metric_families
 
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import BadInput, RetryableError, ServerFault
 from draftline.system import node
 from draftline.target.serving import Sampling
@@ -36,7 +38,7 @@ class StateClient(Protocol):
 
     def is_ready(self) -> bool: ...
 
-    def request_states(self, input_ids: Sequence[int]) -> str: ...
+    def request_states(self, input_ids: Sequence[int], excerpt: Excerpt | None = None) -> str: ...
 
     def generate(self, prompt: Sequence[int], limit: int, sampling: Sampling) -> tuple[list[int], str | None]: ...
 
@@ -122,9 +124,13 @@ class Client:
             )
         return most
 
-    def request_states(self, input_ids: Sequence[int]) -> str:
-        """Returns the path to which the server is writing this document's hidden states."""
-        path = _states_path(self._call("POST", "/v1/completions", {"prompt": input_ids, "max_tokens": 1}))
+    def request_states(self, input_ids: Sequence[int], excerpt: Excerpt | None = None) -> str:
+        """Returns the path to which the server is writing this document's hidden states.
+
+        The transformers engine writes only those of the excerpt. vLLM's connector ignores it.
+        """
+        wanted = {"kv_transfer_params": asdict(excerpt)} if excerpt else {}
+        path = _states_path(self._call("POST", "/v1/completions", {"prompt": input_ids, "max_tokens": 1} | wanted))
         if path is None:
             raise ServerFault(f"The server at {self.url} gives no hidden states. Start it with `draftline serve`.")
         return path

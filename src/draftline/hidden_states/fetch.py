@@ -10,25 +10,41 @@ from pathlib import Path
 
 import numpy as np
 
+from draftline.drafter.excerpt import Excerpt
 from draftline.hidden_states.client import StateClient
-from draftline.hidden_states.files import StateShape, read_states
+from draftline.hidden_states.files import StateShape, cut_file, read_states
 from draftline.hidden_states.pool import Answer, Pool
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import Job
 
 
-def fetch(pool: Pool, input_ids: list[int], claim: Callable[[Path], Answer]) -> Answer:
+def fetch(
+    pool: Pool,
+    input_ids: list[int],
+    claim: Callable[[Path], Answer],
+    excerpt: Excerpt | None = None,
+    conversation: int | None = None,
+) -> Answer:
     """Returns what `claim` returns. A failed request, a bad file and a RetryableError of `claim` are all retried."""
-    return pool.send(partial(fetch_once, pool.job, pool.volume, input_ids, claim), len(input_ids))
+    request = partial(fetch_once, pool.job, pool.volume, input_ids, claim, excerpt=excerpt)
+    # Requests that wait for a server's first answer are then sent in any order. A conversation's must stay in theirs.
+    return pool.send(request, excerpt.tokens if excerpt else len(input_ids), conversation is None, conversation)
 
 
 def fetch_once(
-    job: Job, volume: Volume, input_ids: list[int], claim: Callable[[Path], Answer], client: StateClient
+    job: Job,
+    volume: Volume,
+    input_ids: list[int],
+    claim: Callable[[Path], Answer],
+    client: StateClient,
+    excerpt: Excerpt | None = None,
 ) -> Answer:
     """Makes one try, with one server. If the file is bad or can't be claimed, it is deleted."""
-    path = volume.await_file(client.request_states(input_ids))
+    path, ids = volume.await_file(client.request_states(input_ids, excerpt)), np.array(input_ids)
     try:
-        read_states(path, np.array(input_ids), StateShape.of(job))
+        if excerpt:
+            cut_file(path, ids, excerpt)
+        read_states(path, ids[excerpt.positions] if excerpt else ids, StateShape.of(job))
         return claim(path)
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # Its frames map the file, which would keep the file's space.

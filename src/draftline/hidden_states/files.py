@@ -1,6 +1,7 @@
 """Reads and writes state files, in the format of vLLM's connector.
 
-A file holds `token_ids` [tokens] and `hidden_states` [tokens, layers, hidden_size].
+A file holds `token_ids` [tokens] and `hidden_states` [tokens, layers, hidden_size]. A long document's file holds
+only the tokens of its excerpt.
 """
 
 from contextlib import suppress
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import RetryableError
 from draftline.hidden_states.fp8 import quantize
 from draftline.jobs.job import Job
@@ -56,9 +58,20 @@ def read_states(path: Path, input_ids: np.ndarray, shape: StateShape, seen_befor
     return states
 
 
+def cut_file(path: Path, input_ids: np.ndarray, excerpt: Excerpt) -> None:
+    """If a file holds the states of the whole document, this rewrites it with only those of the excerpt."""
+    token_ids, states = read_unchecked(path)
+    if len(states) == len(input_ids) > excerpt.tokens and np.array_equal(token_ids.numpy(), input_ids):
+        _rewrite(path, input_ids[excerpt.positions].tolist(), states[excerpt.positions])
+
+
 def quantize_file(path: Path, input_ids: list[int], shape: StateShape, device: torch.device) -> None:
     """Rewrites a file with its states in FP8. The file must already have passed `read_states`."""
-    rows = quantize(read_states(path, np.array(input_ids), shape, seen_before=True).to(device)).cpu()
+    states = read_states(path, np.array(input_ids), shape, seen_before=True)
+    _rewrite(path, input_ids, quantize(states.to(device)).cpu())
+
+
+def _rewrite(path: Path, input_ids: list[int], rows: Tensor) -> None:
     try:
         write_states(path, input_ids, rows)
     except SafetensorError as error:

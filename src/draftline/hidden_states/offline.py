@@ -20,6 +20,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from draftline import migrations
 from draftline.config.load import as_argument
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import BadInput, RetryableError
 from draftline.hidden_states.files import read_unchecked, write_states
 from draftline.jobs.job import Job
@@ -122,17 +123,18 @@ class OfflineStore:
     def is_ready(self) -> bool:
         return self.folder.is_dir()
 
-    def request_states(self, input_ids: Sequence[int]) -> str:
+    def request_states(self, input_ids: Sequence[int], excerpt: Excerpt | None = None) -> str:
         stored = states_file(self.folder, self._rows[_key(np.array(input_ids))])
         copy, dtype = self._job.handoff.dir / f"cmpl-{uuid.uuid4().hex}.safetensors", self._job.server.dtype
         token_ids, states = read_unchecked(stored)
-        if token_ids[: len(input_ids)].tolist() != list(input_ids):
+        if len(states) < len(input_ids) or token_ids[: len(input_ids)].tolist() != list(input_ids):
             raise RetryableError(f"{stored} holds the states of other tokens than those in its row.")
-        if len(token_ids) == len(input_ids) and states.dtype == getattr(torch, dtype):
+        rows = excerpt.positions if excerpt else np.arange(len(input_ids))
+        if len(token_ids) == len(rows) and states.dtype == getattr(torch, dtype):
             open_private(copy, "x").close()
             shutil.copyfile(stored, copy)
         else:
-            write_states(copy, list(input_ids), states[: len(input_ids)].to(getattr(torch, dtype)))
+            write_states(copy, token_ids[rows].tolist(), states[rows].to(getattr(torch, dtype)))
         return str(copy)
 
     def generate(self, prompt: Sequence[int], limit: int, sampling: Sampling) -> tuple[list[int], str | None]:

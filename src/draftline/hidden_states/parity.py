@@ -1,7 +1,8 @@
 """The parity check compares a server's hidden states with those that transformers computes.
 
 It uses one document, which is called the probe. A server that batches gets it alone, and then in a full batch. If the
-states differ, the check says how: shifted, reordered or normalised.
+states differ, the check says how: shifted, reordered or normalised. A server that takes long documents in chunks gets
+it that way too.
 """
 
 import math
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from draftline.config.load import as_argument
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import RetryableError, RunFailed, ServerFault
 from draftline.hidden_states.client import StateClient
 from draftline.hidden_states.fetch import fetch_once
@@ -109,6 +111,7 @@ _LONGEST_WINDOW = 4096  # The reference holds every layer's states in RAM: 1.3 M
 _FILE_OVERHEAD = 8192
 _TRITON_DELTA_NET = "--gdn-prefill-backend=triton"
 _BATCHES = 3  # how many of the server's batches the requests should fill
+_AFTER_A_BRANCH = 64  # tokens. A recurrent state that is lost or stale shows only in those that follow closely.
 
 
 @dataclass(frozen=True)
@@ -149,11 +152,13 @@ class ParityCheck:
                     self._check_predictions(alone[: len(self.input_ids), -1], shared)
                     batched = self._check_in_batches(client, alone) if _batches(self.job) else []
                     errors += batched
+                    errors += self._check_in_chunks(client, alone) if _takes_chunks(self.job) else []
         except ServerFault as fault:
             raise ServerFault(f"The hidden states failed the parity check. {fault}", self._advice()) from None
         if self.reference is None:
             return f"The hidden states were NOT compared with transformers: {self.skip_reason}."
         how = f", alone and in a batch of {len(batched)} requests" if batched else ""
+        how += ", and in chunks after a reused prefix" * _takes_chunks(self.job)
         return (
             f"The states of {len(self.reference):,} tokens match transformers' within {max(errors):.2g} "
             f"(limit {self._limit}){how}."
@@ -167,10 +172,12 @@ class ParityCheck:
     def _limit(self) -> float:
         return LIMITS["float8" if computes_in_fp8(self.job) else self.job.server.dtype]
 
-    def _request(self, client: StateClient, input_ids: list[int]) -> Tensor:
+    def _request(self, client: StateClient, input_ids: list[int], excerpt: Excerpt | None = None) -> Tensor:
         handoff, checked = self.job.handoff, len(_checked_ids(self.job, self.input_ids))
         volume = Volume(handoff.dir, handoff.timeout_seconds)
-        return fetch_once(self.job, volume, input_ids, take_states, client)[:checked].clone()
+        if self.job.has_long_documents and not handoff.offline:  # Offline states are found by their whole document.
+            input_ids = input_ids[: max(checked, self.job.data.short_tokens or 0)]
+        return fetch_once(self.job, volume, input_ids, take_states, client, excerpt)[:checked].clone()
 
     def _compare(self, client: StateClient, input_ids: list[int]) -> tuple[Tensor, float]:
         states = self._request(client, input_ids)
@@ -187,22 +194,13 @@ class ParityCheck:
         A full batch takes other kernels than a lone request, and its last document is split across two batches. The
         requests are prefixes of the probe, so one reference serves them all, whichever of them are split.
         """
-        job, layers, ids = self.job, self.job.served_layers, _checked_ids(self.job, self.input_ids)
-        expected = alone.float() if self.reference is None else self.reference[:, to_state_ids(layers)]
+        job, ids, expected = self.job, _checked_ids(self.job, self.input_ids), self._expected(alone)
         count = min(2 * job.handoff.requests, max(8, 2 * _BATCHES * job.server.batch_tokens // len(ids)))
         lengths = [len(ids), *np.random.default_rng(0).integers(len(ids) // 3 + 1, len(ids) + 1, count - 1).tolist()]
 
         def check(length: int) -> float:
             states = _RETRYING(self._request, client, ids[:length])
-            errors = _length(states - expected[:length]) / _length(expected[:length])  # [tokens, served layers]
-            worst, column = errors.quantile(_QUANTILE, dim=0).max(0)
-            if worst > self._limit:
-                wrong = (errors[:, column] > self._limit).nonzero()[:, 0]
-                raise ServerFault(
-                    f"{client.url} gives other states in a full batch than for a document alone. Layer "
-                    f"{layers[column]} is wrong for {len(wrong)} of {length} tokens, the first being token {wrong[0]}."
-                )
-            return float(worst)
+            return self._error(client, states, expected, np.arange(length), "in a full batch")
 
         fit_the_quota = job.handoff.quota // (len(ids) * self.job.bytes_per_token + _FILE_OVERHEAD)
         with ThreadPoolExecutor(max(1, min(job.handoff.requests, fit_the_quota))) as threads:
@@ -225,6 +223,35 @@ class ParityCheck:
                 f"{_MOST_LOGIT_ERROR}. The server is not at fault.",
                 "Report this target's config.json. Skipping the check would train the drafter on wrong labels.",
             )
+
+    def _check_in_chunks(self, client: StateClient, alone: Tensor) -> list[float]:
+        """Asks for the probe as if it were long, after another document that has left the same prefix in the cache.
+
+        The probe goes on from that prefix, and the second time from a longer one of its own.
+        """
+        ids, expected = _checked_ids(self.job, self.input_ids), self._expected(alone)
+        third = max(1, len(ids) // 3)
+        branches, width = (third, 2 * third), max(1, min(_AFTER_A_BRANCH, third // 2))
+        excerpt = Excerpt(tuple((at - width // 4, min(at + width, len(ids))) for at in branches), branches)
+        _RETRYING(self._request, client, ids[:third] + ids[third:][::-1], excerpt)
+        answers = [_RETRYING(self._request, client, ids, excerpt) for _ in branches]
+        return [self._error(client, states, expected, excerpt.positions, "after a reused prefix") for states in answers]
+
+    def _expected(self, alone: Tensor) -> Tensor:
+        return alone.float() if self.reference is None else self.reference[:, to_state_ids(self.job.served_layers)]
+
+    def _error(self, client: StateClient, states: Tensor, expected: Tensor, tokens: np.ndarray, how: str) -> float:
+        """Returns the error of the states of these tokens. If it is over the limit, the fault says `how` they came."""
+        errors = _length(states - expected[tokens]) / _length(expected[tokens])  # [tokens, served layers]
+        worst, column = errors.quantile(_QUANTILE, dim=0).max(0)
+        if worst > self._limit:
+            wrong = tokens[(errors[:, column] > self._limit).numpy()]
+            raise ServerFault(
+                f"{client.url} gives other states {how} than for a document alone. Layer "
+                f"{self.job.served_layers[column]} is wrong for {len(wrong)} of {len(tokens)} tokens, the first being "
+                f"token {wrong[0]}."
+            )
+        return float(worst)
 
     def _check_predictions(self, last_layer: Tensor, shared: SharedWeights) -> None:
         """Checks the last layer through the trainer's own final norm and head, which also compute the labels."""
@@ -257,6 +284,10 @@ class ParityCheck:
 def _batches(job: Job) -> bool:
     """Returns whether the source computes several documents at once. On a CPU, the transformers engine does not."""
     return not job.handoff.offline and (job.server.engine == "vllm" or job.run.device == "cuda")
+
+
+def _takes_chunks(job: Job) -> bool:
+    return job.has_long_documents and job.gives_excerpts and not job.handoff.offline
 
 
 def _checked_ids(job: Job, input_ids: list[int]) -> list[int]:

@@ -1,7 +1,8 @@
 """Uses several independent servers as one, and retries the requests that fail.
 
-Each request goes to the server with the fewest tokens in flight. A server that fails a request is quarantined until it
-passes a probe. This separates a bad document from a bad server: while the probe fails too, no retries are used up.
+Each request goes to the server that has its conversation's history, or else to the one with the fewest tokens in
+flight. A server that fails a request is quarantined until it passes a probe. This separates a bad document from a bad
+server: while the probe fails too, no retries are used up.
 """
 
 import threading
@@ -59,6 +60,7 @@ class Pool:
         self.concurrency = job.handoff.requests * len(clients)  # how many requests for states to keep in flight
         self._servers = {client: _Server(client) for client in clients}
         self._tokens = 0
+        self._homes: dict[int | None, StateClient] = {}  # the server that each conversation last went to
         self._change, self._closed = threading.Condition(), threading.Event()
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(RetryableError),
@@ -67,12 +69,18 @@ class Pool:
             reraise=True,
         )
 
-    def send(self, request: Callable[[StateClient], Answer], tokens: int, first_goes_alone: bool = True) -> Answer:
+    def send(
+        self,
+        request: Callable[[StateClient], Answer],
+        tokens: int,
+        first_goes_alone: bool = True,
+        conversation: int | None = None,
+    ) -> Answer:
         """Calls `request` with a server's client, and again after a failure. The last try's error is raised.
 
         Before it returns, `request` must rename or delete any file that the server has written for it.
         """
-        return self._retrying(self._send_once, request, tokens, first_goes_alone)
+        return self._retrying(self._send_once, request, tokens, first_goes_alone, conversation)
 
     def quarantine(self, client: StateClient, cause: str) -> None:
         server = self._servers[client]
@@ -96,8 +104,10 @@ class Pool:
         """Stops probing the quarantined servers."""
         self._closed.set()
 
-    def _send_once(self, request: Callable[[StateClient], Answer], tokens: int, first_goes_alone: bool) -> Answer:
-        with self._least_loaded(tokens, first_goes_alone) as client, self.cleanup.awaiting_a_file():
+    def _send_once(
+        self, request: Callable[[StateClient], Answer], tokens: int, first_goes_alone: bool, conversation: int | None
+    ) -> Answer:
+        with self._chosen_server(tokens, first_goes_alone, conversation) as client, self.cleanup.awaiting_a_file():
             try:
                 return request(client)
             except RetryableError as failure:
@@ -105,8 +115,8 @@ class Pool:
                 raise
 
     @contextmanager
-    def _least_loaded(self, tokens: int, first_goes_alone: bool) -> Iterator[StateClient]:
-        """Yields the client of the least loaded server, and waits while all servers are quarantined.
+    def _chosen_server(self, tokens: int, first_goes_alone: bool, conversation: int | None) -> Iterator[StateClient]:
+        """Yields the client of the best server for a request, and waits while all servers are quarantined.
 
         A server's first request compiles kernels, so it is not counted in the rate.
         """
@@ -118,7 +128,10 @@ class Pool:
             return [s for s in servers if not s.quarantined and (s.warm or not (s.load and first_goes_alone))]
 
         with self._change:
-            server = min(self._change.wait_for(available_servers), key=lambda server: server.load)
+            servers = self._change.wait_for(available_servers)
+            server = min(servers, key=lambda server: (server.client is not self._homes.get(conversation), server.load))
+            if conversation is not None:
+                self._homes[conversation] = server.client
             server.add_load(tokens)
         try:
             yield server.client

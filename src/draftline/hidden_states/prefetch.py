@@ -13,6 +13,8 @@ from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.volume import StateRequest
 
 _SWEEP_SECONDS = 2
+# Long documents get fewer requests in flight, so that the last of them does not time out in the server's queue.
+_TOKENS_A_REQUEST = 8192
 
 
 class Prefetcher:
@@ -28,6 +30,7 @@ class Prefetcher:
         """Under `handoff.fp8`, `quantize` rewrites each checked file before the workers see it."""
         self.pool, self._volume, self._pending, self._quantize = pool, pool.volume, iter(requests), quantize
         self._free, self.fetched, self.skipped = quota, 0, 0
+        self._tokens_in_flight = 0
         self._held: list[tuple[int, str, int]] = []  # a heap of (last step, key, size)
         self._closed = threading.Event()
         self._reservation_lock = threading.Lock()  # The thread that reserves the next request holds it.
@@ -63,6 +66,7 @@ class Prefetcher:
             self._fetch_or_skip(request)
             with self._space_changed:
                 self._free, self.fetched = self._free + request.in_transit, self.fetched + 1
+                self._tokens_in_flight -= request.new_tokens
                 self._space_changed.notify_all()
 
     def _keep_sweeping(self) -> None:
@@ -83,11 +87,11 @@ class Prefetcher:
 
         def publish(path: Path) -> None:
             if job.handoff.fp8:
-                self._quantize(path, request.input_ids)
+                self._quantize(path, request.kept_ids)
             self._volume.publish(path, request.key)
 
         try:
-            fetch(self.pool, request.input_ids, publish)
+            fetch(self.pool, request.input_ids, publish, request.excerpt, request.conversation)
         except RetryableError as cause:
             with self._space_changed:
                 self.skipped += 1
@@ -98,13 +102,18 @@ class Prefetcher:
             )
             self._volume.skip(request.key)
 
+    def _has_room(self, request: StateRequest) -> bool:
+        is_busy = self._tokens_in_flight > self.pool.concurrency * _TOKENS_A_REQUEST
+        return request.size + request.in_transit <= self._free and not is_busy
+
     def _reserve_next(self) -> StateRequest | None:
         with self._reservation_lock, self._space_changed:
             request = next(self._pending, None)
-            while request and request.size + request.in_transit > self._free and not self._closed.is_set():
+            while request and not self._has_room(request) and not self._closed.is_set():
                 self._space_changed.wait()
             if request is None or self._closed.is_set():
                 return None
             self._free -= request.size + request.in_transit
+            self._tokens_in_flight += request.new_tokens
             heapq.heappush(self._held, (request.last_step, request.key, request.size))
             return request

@@ -208,7 +208,7 @@ class ChildServer(StateSource):
 
     def text_servers(self, layout: Mapping[str, Any], trainer_gpus: tuple[str, ...]) -> list[StateSource]:
         gpus, server = tuple(dict.fromkeys(self.gpus + trainer_gpus)), self.job.server
-        if server.engine == "transformers" and len(gpus) <= server.size:  # It gives text and states equally well.
+        if layout["server.engine"] == "transformers" and len(gpus) <= server.size:  # It gives both text and states.
             return [self]
         return [_text_server_on(gpus, self.job, layout)]
 
@@ -251,7 +251,7 @@ class PairedServer(StateSource):
         """Each container starts servers on its own GPUs."""
         job, size = self.job, layout["server.tensor_parallel"]
         text_job = job.with_values({**layout, "server.replicas": job.server.size // size})
-        servers: list[StateSource] = [self if job.server.engine == "transformers" else PairedServer(text_job)]
+        servers: list[StateSource] = [self if text_job.server.engine == "transformers" else PairedServer(text_job)]
         shared_gpus = {*(job.server.gpus or ())} & {*(job.train.gpus or ())}
         if len(trainer_gpus) >= size and not shared_gpus:
             servers.append(_text_server_on(trainer_gpus, self.job, layout))

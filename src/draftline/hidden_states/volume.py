@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftline.drafter.excerpt import Excerpt
 from draftline.errors import RetryableError, ServerFault
 from draftline.system.locks import try_lock
 from draftline.system.storage import write_atomically
@@ -30,7 +31,14 @@ class StateRequest:
     input_ids: list[int]
     size: int  # bytes on the volume
     last_step: int  # The file is deleted once this step is done.
-    in_transit: int = 0  # extra bytes that it takes until the file has been quantized
+    in_transit: int = 0  # extra bytes that it takes until the file has been cut and quantized
+    excerpt: Excerpt | None = None
+    conversation: int | None = None  # set if it shares a history with other requests
+    new_tokens: int = 0  # about how many the server computes for it, if it is long
+
+    @property
+    def kept_ids(self) -> list[int]:
+        return [self.input_ids[at] for at in self.excerpt.positions] if self.excerpt else self.input_ids
 
 
 class Volume:

@@ -88,6 +88,7 @@ def best_architecture(values: Choices, target: Target, vocab_size: int) -> str:
 
 def _choose_data(values: Choices, asked: Mapping[str, Any], target: Target) -> None:
     values.choose("data.max_tokens", min(4096, target.max_positions - 1))  # `data.length` raises it for long rows.
+    values.choose("data.short_tokens", 4096)  # Up to this length, batches of whole documents are the fastest.
     values.choose("data.deduplicate", True)
     is_linked = values.choose("data.split", "linked") == "linked"
     values.choose("data.fewest_held_out", FEWEST_CONVERSATIONS * (is_linked and "data.validation_share" not in asked))

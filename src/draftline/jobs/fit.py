@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from draftline.jobs import memory
+from draftline.jobs import memory, prefix_cache
 from draftline.jobs.finding import Finding, gib, judge
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import kv_bytes
@@ -15,12 +15,14 @@ def memory_findings(job: Job, server_gpu: int | None, trainer_gpu: int, shared: 
     take_turns, vllm, taken = job.server.take_turns, job.server.engine == "vllm", 0.0
     if server_gpu:
         needed, room = memory.server_needs(job), server_gpu * memory.server_share(job)
-        cache = f", {gib(kv_bytes(job))} of KV cache for data.max_tokens" if vllm else ""
+        cache_bytes = kv_bytes(job) if vllm else prefix_cache.device_bytes(job)
+        cache = f", {gib(cache_bytes)} of KV cache for data.max_tokens" if cache_bytes else ""
         weights = gib(memory.weight_bytes(job))
         yield judge(
             needed <= room,
             f"The server needs about {gib(needed)} of {gib(room)} on each GPU: {weights} of weights{cache}.",
-            "Give the server more GPUs, use the target's FP8 checkpoint, or lower data.max_tokens.",
+            "Give the server more GPUs, use the target's FP8 checkpoint, or lower data.max_tokens."
+            + " For long documents, server.engine=transformers needs less." * (vllm and job.has_long_documents),
         )
         taken = (room if vllm else needed) if shared else 0
     left = max(0, trainer_gpu - taken)

@@ -98,6 +98,22 @@ class Job(BaseModel, frozen=True):
         return token_bytes(self.target, self.taps, self.server.dtype, self.handoff.fp8)
 
     @property
+    def has_long_documents(self) -> bool:
+        """Whether a document may be so long that it has an `Excerpt`."""
+        return self.data.max_tokens > (self.data.short_tokens or self.data.max_tokens)
+
+    @property
+    def gives_excerpts(self) -> bool:
+        """Whether the source is known to write only an excerpt's states. vLLM writes the whole document's."""
+        is_unknown = self.server.urls and "server.engine" in self.chosen
+        return bool(self.handoff.offline) or (self.server.engine == "transformers" and not is_unknown)
+
+    @property
+    def pack_rows(self) -> int:
+        """The most tokens in a pack."""
+        return max(self.train.pack_tokens, self.spec.longest_part(self.data.max_tokens))
+
+    @property
     def ports(self) -> range:
         """One port for each replica."""
         return range(self.server.port, self.server.port + self.server.replicas)

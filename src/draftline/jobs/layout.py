@@ -15,10 +15,14 @@ _USUAL_SHARE = 0.4  # vLLM's part of a shared GPU, if the target is small
 _WINDOW_BYTES_IN_TURNS = 48 * 2**30  # Every pass reads the window again, so it should stay in the page cache.
 _DOCUMENTS_IN_THE_QUOTA = 8  # The window, the validation set and the requests in flight all hold whole documents.
 _LENGTH_STEP = 256
+# vLLM gives the states of documents up to the first length if it can, and up to the second if they fit one GPU.
+_ALWAYS_FOR_VLLM, _LONGEST_FOR_VLLM = 8192, 16384
 
 
 def fit_to_gpus(job: Job, fixed: Set[str], placement: Placement) -> Job:
     """Chooses again the defaults that depend on GPU memory. The keys in `fixed` have values that are not defaults."""
+    if "server.engine" not in fixed:
+        job = with_engine_for_length(job, placement.gpu_bytes)
     server, gpu_bytes = job.server, placement.gpu_bytes
     if gpu_bytes and server.tensor_parallel > 1 and fixed.isdisjoint({"server.replicas", "server.tensor_parallel"}):
         size = smallest_server(job, gpu_bytes)
@@ -29,6 +33,33 @@ def fit_to_gpus(job: Job, fixed: Set[str], placement: Placement) -> Job:
         window_bytes = min(job.handoff.quota // 3, _WINDOW_BYTES_IN_TURNS)
         job = job.with_values({"train.window_tokens": max(1, window_bytes // job.held_bytes_per_token)})
     return job
+
+
+def with_engine_for_length(job: Job, gpu_bytes: int | None) -> Job:
+    """Gives long documents to the transformers engine, if that fits one GPU and nothing asks for vLLM.
+
+    vLLM keeps a whole document's states in its KV cache, and computes a shared prefix again for each document. The
+    transformers engine does neither, but it is slower on short documents.
+    """
+    server, quantization = job.server, job.target.quantization
+    asks_for_vllm = (
+        "server.engine" not in job.chosen
+        or (server.tensor_parallel > 1 and "server.tensor_parallel" not in job.chosen)
+        or any((server.extra_args, server.text_extra_args, server.text_only, quantization and not quantization.is_fp8))
+    )
+    is_long = job.has_long_documents and job.data.max_tokens > _ALWAYS_FOR_VLLM
+    if not (is_long and gpu_bytes and server.engine == "vllm") or asks_for_vllm or server.urls or job.handoff.offline:
+        return job
+    replicas = server.size if "server.replicas" in job.chosen else server.replicas
+    alone = job.with_values({"server.tensor_parallel": 1, "server.replicas": replicas})
+    if job.data.max_tokens <= _LONGEST_FOR_VLLM and _server_fits(alone, gpu_bytes):
+        return job
+    chunked = alone.with_values({"server.engine": "transformers"})
+    return chunked if _server_fits(chunked, gpu_bytes) else job
+
+
+def _server_fits(job: Job, gpu_bytes: int) -> bool:
+    return memory.server_needs(job) <= gpu_bytes * memory.server_share(job)
 
 
 def longest_document(job: Job, placement: Placement, asked_share: float | None) -> int:
@@ -43,6 +74,7 @@ def longest_document(job: Job, placement: Placement, asked_share: float | None) 
         if not gpu_bytes:
             return False
         sized = job.with_values({"data.max_tokens": length, "server.gpu_memory_utilization": asked_share})
+        sized = with_engine_for_length(sized, gpu_bytes)
         server, trainer = 0 if job.server.urls else memory.server_needs(sized), memory.trainer_bytes(sized)
         beside = memory.comparison_bytes(sized) if job.server.take_turns else trainer * placement.shared
         return server > gpu_bytes * memory.server_share(sized) or max(trainer, server + beside) > 0.98 * gpu_bytes
@@ -60,8 +92,7 @@ def smallest_server(job: Job, gpu_bytes: int | None, sizes: Sequence[int] = ()) 
     most = job.server.tensor_parallel
     *smaller, largest = sizes or [size for size in range(1, most + 1) if most % size == 0]
     for size in filter(job.target.splits_over, smaller):
-        sized = job.with_values({"server.tensor_parallel": size})
-        if gpu_bytes and memory.server_needs(sized) <= gpu_bytes * memory.server_share(sized):
+        if gpu_bytes and _server_fits(job.with_values({"server.tensor_parallel": size}), gpu_bytes):
             return size
     return largest
 
@@ -69,10 +100,13 @@ def smallest_server(job: Job, gpu_bytes: int | None, sizes: Sequence[int] = ()) 
 def text_layout(job: Job) -> dict[str, Any]:
     """Returns the overrides for a server that only generates text: its GPUs, and how many sequences it runs at once."""
     gpu_bytes = machine.gpu_memory(machine.visible_gpus()) if job.run.device == "cuda" else None
+    if gpu_bytes and job.has_long_documents and "server.engine" in job.chosen and machine.installed("vllm"):
+        job = job.with_values({"server.engine": "vllm"})  # It writes text far faster, whichever engine gives states.
     size, sequences = smallest_server(job, gpu_bytes), job.server.text_sequences
     if gpu_bytes and not sequences and job.server.engine == "vllm":
         sequences = memory.text_sequences(job.with_values({"server.tensor_parallel": size}), gpu_bytes)
-    return {"server.text_only": True, "server.tensor_parallel": size, "server.text_sequences": sequences}
+    values = {"engine": job.server.engine, "text_only": True, "tensor_parallel": size, "text_sequences": sequences}
+    return {f"server.{key}": value for key, value in values.items()}
 
 
 def _share(job: Job, gpu_bytes: int | None, may_take_turns: bool) -> Job:

@@ -4,6 +4,7 @@ import re
 
 from draftline.drafter.losses import LOSSES
 from draftline.drafter.spec import CHUNK_LOGITS
+from draftline.jobs import prefix_cache
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import kv_bytes, recurrent_state_bytes
 from draftline.target.files import read_weights
@@ -23,7 +24,7 @@ def trainer_bytes(job: Job) -> int:
     weights = spec.parameters * (2 + 2 + (4 + 4 + train.optimizer_spec.state_bytes) / train.workers)
     # FP8 needs another copy of the weights, and the head in two layouts.
     in_fp8 = spec.parameters + 2 * target.hidden_size * spec.vocab_size
-    slots, rows = train.pack_anchors * spec.block_size, max(train.pack_tokens, job.data.max_tokens)
+    slots, rows = train.pack_anchors * spec.block_size, job.pack_rows
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     activations = 2 * (slots * (3 * spec.ffn_size + 6 * spec.hidden_size + 3 * queries) + rows * 4 * keys)
     logits = slots * spec.vocab_size
@@ -51,7 +52,7 @@ def comparison_bytes(job: Job) -> int:
 def server_needs(job: Job) -> float:
     """Returns the least memory with which the server gives states, on each of its GPUs."""
     if job.server.engine != "vllm":
-        return _without_cache(job)
+        return _without_cache(job) + prefix_cache.device_bytes(job)
     return _without_cache(job) + max(kv_bytes(job), fixed_cache_bytes(job) or 0)
 
 

@@ -19,7 +19,8 @@ def fit_to_data(job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> Dat
         if chosen != for_a_verdict(corpus, job.data):
             job = job.with_values({"data.held_out_for_verdict": chosen})
     if "train.batch_tokens" in job.defaults:
-        visited = int(corpus.lengths.sum()) * job.train.epochs * job.train.passes
+        kept = corpus.excerpts(job.spec.window, job.data.short_tokens).lengths
+        visited = int(kept.sum()) * job.train.epochs * job.train.passes
         smallest = _SMALLEST_STEP_TOKENS * job.train.workers
         tokens = min(job.train.batch_tokens, max(smallest, visited // _ENOUGH_STEPS))
         job = job.with_values({"train.batch_tokens": tokens})
@@ -31,7 +32,7 @@ def fit_to_data(job: Job, corpus: Corpus, known_to_start: ArrayLike = ()) -> Dat
 
 def _smaller(plan: DataPlan) -> dict[str, int] | None:
     """A narrower window costs the least. But validation may take at most half of the quota before it does."""
-    job, lengths = plan.job, plan.corpus.lengths
+    job, lengths = plan.job, plan.excerpts.lengths
     in_use = {
         "train.window_tokens": min(job.train.window_tokens, int(plan.schedule.tokens.sum())),
         "data.validation_tokens": min(job.data.validation_tokens, int(lengths[plan.validated].sum())),

@@ -114,7 +114,7 @@ def prepare_only(config: Config) -> tuple[Job, PreparedData]:
         TEXT_ONLY | {"drafter.init": init, "data.regenerate": regenerates(config)}
     )
     if checkpoint := folder.latest_checkpoint():  # A run that has begun keeps its split, which no config can state.
-        keys = ("split", "fewest_held_out", "held_out_for_verdict")
+        keys = ("split", "fewest_held_out", "held_out_for_verdict", "short_tokens")
         kept = {f"data.{key}": getattr(checkpoint.settings.data, key) for key in keys}
         recorded = config.recorded.model_copy(update={"settings": config.recorded.settings | kept})
         config = config.model_copy(update={"recorded": recorded})

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -33,7 +34,8 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         f"{len(plan.split.training):,} documents to train on in {plan.steps:,} steps, and "
         f"{len(plan.split.held_out):,} held out." + (f" Resuming after step {done:,}." if done else "")
     )
-    for note in () if done else (*_overlap_notes(plan), *(_warm_start_notes(plan) if job.drafter.init else ())):
+    notes = chain(_length_notes(plan), _overlap_notes(plan), _warm_start_notes(plan) if job.drafter.init else ())
+    for note in () if done else notes:
         display.say(note)
     # The other ranks of a cluster wait for their workers' arguments, so there the workers always start.
     if done == plan.steps and not cluster and _restore_finished_training(folder, done):
@@ -64,6 +66,18 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         raise KeyboardInterrupt  # One worker was signalled, and so they all stopped.
     display.show(status)
     return plan
+
+
+def _length_notes(plan: DataPlan) -> Iterator[str]:
+    job, excerpts, whole = plan.job, plan.excerpts, int(plan.corpus.lengths.sum())
+    kept, distinct = int(excerpts.lengths.sum()), round(excerpts.new_tokens.sum())
+    if kept < whole:
+        yield f"Of the documents' {whole:,} tokens, the drafter needs the states of the {kept:,} near the responses."
+    if 2 * distinct < whole and job.server.engine == "vllm" and not job.handoff.offline:
+        yield (
+            f"WARNING: Only {distinct:,} of the documents' {whole:,} tokens are not in a shared prefix, and vLLM "
+            "computes them all. With server.engine=transformers, each prefix is computed about once."
+        )
 
 
 def _overlap_notes(plan: DataPlan) -> Iterator[str]:

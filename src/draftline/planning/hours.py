@@ -32,7 +32,7 @@ class Costs:
 @dataclass(frozen=True)
 class Workload:
     spec: DrafterSpec
-    tokens: float  # the total length of the documents to train on
+    tokens: float  # the total length of the documents to train on, or of their excerpts if they are long
     supervised: float  # the share of tokens that can be anchors
     documents: float
     tokens_per_step: float
@@ -41,6 +41,12 @@ class Workload:
     validate_every: int = 500
     checkpoint_every: int = 500
     generated_tokens: float = 0  # the tokens that the target must generate before training
+    read: float = 1  # for each of `tokens`, how many the whole documents have
+    computed: float = 1  # and how many the target computes. It may reuse a shared prefix.
+
+    @property
+    def document_tokens(self) -> float:
+        return self.tokens * self.read / self.documents
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ _MOST_GENERATED_A_SECOND = 18_000  # One vLLM's processes can do no more, howeve
 
 # These are assumed.
 _DECODE_BANDWIDTH_SHARE = 0.7
+_ATTENTION_FLOPS = 300e12  # on an H200, over a long context
 _DISK_BYTES_A_SECOND = 1e9
 _START_SECONDS = 240  # for the server's and the workers' imports and compilation
 
@@ -64,7 +65,7 @@ def modelled_node(config: Config, gpu: str, gpus: int, bandwidth: float | None) 
         name=f"{gpus} {card.name} GPU{'s' * (gpus > 1)}",
         settings={
             "run.device": "cuda",
-            "server.engine": config.server.engine or "vllm",
+            **({} if config.server.engine else {"server.engine": "vllm"}),
             "handoff.quota": config.handoff.quota or LARGEST_DEFAULT_QUOTA,
             "train.fp8": config.train.fp8 if card.fp8_tflops else False,
             **dict.fromkeys(_LAYOUT_KEYS),
@@ -89,7 +90,7 @@ class CostModel:
 
     def costs(self, work: Workload, gpus: int, shared: bool) -> Costs:
         job, spec = self.job, self.job.spec
-        served_token = self._served_token()
+        served_token = work.computed * (self._served_token() + self._long_attention(work))
         flop = {precision: self._compute_slowdown(precision) / rate for precision, rate in _TRAINING_FLOPS.items()}
         validated_anchor = spec.flops(1, 1) * flop["bf16"] / 2  # There is no backward pass.
         compared_token = 2 * work.supervised * validated_anchor + served_token / job.server.tensor_parallel
@@ -121,10 +122,18 @@ class CostModel:
         other = other_on_h200 * target.layers * target.hidden_size / _TARGET_STATE_SIZE * self._memory_slowdown
         return self._target_products() + other + self.job.server.tensor_parallel * self._all_reduces()
 
+    def _long_attention(self, work: Workload) -> float:
+        """Returns the seconds that one token's attention takes beyond a short document's, which the rates include."""
+        job, target = self.job, self.job.target
+        beyond = max(0, work.document_tokens - (job.data.short_tokens or work.document_tokens))
+        context = beyond * (1 - work.computed / work.read / 2)  # What follows a reused prefix sees all of that.
+        flops = 4 * context * target.attention_layers * target.heads * target.head_dim
+        return flops / _ATTENTION_FLOPS * self._compute_slowdown("bf16")
+
     def _generated_token(self, work: Workload) -> float:
         """Returns the seconds that a full server takes for each token that it generates."""
         job, target, size = self.job, self.job.target, self.job.server.tensor_parallel
-        context = work.tokens / work.documents * (1 - work.supervised / 2)
+        context = work.document_tokens * (1 - work.supervised / work.read / 2)
         keys_and_values = context * target.attention_layers * 4 * target.head_dim * max(1, target.kv_heads // size)
         state = (target.layers - target.attention_layers) * recurrent_state_bytes(job)
         gpu_bytes = self.card.memory_bytes

@@ -11,6 +11,7 @@ from draftline.config import Config
 from draftline.data.length import with_length_if_here
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import choose_source
+from draftline.jobs.layout import with_engine_for_length
 from draftline.jobs.placement import Placement
 from draftline.jobs.preflight import check_engine
 from draftline.jobs.resolve import resolve
@@ -145,6 +146,7 @@ def plan(
     there = with_length_if_here(there, Placement((), (), node.shared or node.gpus == 1, node.gpu_bytes))
     job = resolve(there, Placement((), ()))
     job = job.with_values({"drafter.init": config.drafter.init})
+    job = job if node.run else with_engine_for_length(job, node.gpu_bytes)
     if choose_source(job).is_local:
         check_engine(job)
     work, assumed = estimate_workload(job, node.run, row_tokens)

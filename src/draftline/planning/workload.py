@@ -34,6 +34,8 @@ class _Documents(NamedTuple):
     supervised: float  # the share of tokens that can be anchors
     response: float  # the share of tokens that the target writes, if it regenerates them
     tokens_per_step: float
+    read: float  # These two are as in `Workload`. All other lengths count only the excerpt of a long document.
+    computed: float
 
 
 def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) -> tuple[Workload, list[str]]:
@@ -54,7 +56,8 @@ def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) ->
         documents = _sample(job.with_values({"data.max_samples": limit}), train.batch_tokens)
     else:
         documents, rows = _assume(job, row_tokens), rows or _stated_rows(data)
-        lengths = f"A row has {documents.length:,} tokens, and {documents.response:.0%} of them are the response."
+        whole, response = documents.length * documents.read, documents.response / documents.read
+        lengths = f"A row has {whole:,.0f} tokens, and {response:.0%} of them are the response."
         assumed.append(lengths if row_tokens else f"{lengths} Give --row-tokens if you know.")
     if rows is None:
         more = " like that run's." if run else ". Give data.max_samples if you know."
@@ -75,6 +78,8 @@ def estimate_workload(job: Job, run: Settings | None, row_tokens: int | None) ->
         validate_every=train.validate_every,
         checkpoint_every=train.checkpoint_every,
         generated_tokens=tokens * documents.response if data.regenerate else 0,
+        read=documents.read,
+        computed=documents.computed,
     )
     return work, assumed
 
@@ -93,13 +98,17 @@ def _sample(job: Job, batch_tokens: int, snapshot: Snapshot | None = None) -> _D
     anchors = sum(len(all_anchors(corpus[index].loss_mask)) for index in sample)
     # Whole documents never fill a step exactly, so a trial schedule measures the real tokens per step.
     drawn = rng.choice(sample, 20_000)
-    trial = Schedule(drawn, corpus.lengths, seed=0, epochs=1, passes=1, batch_tokens=batch_tokens, window_tokens=1)
+    excerpts = corpus.excerpts(job.spec.window, job.data.short_tokens)
+    lengths, kept = excerpts.lengths, int(excerpts.lengths.sum())
+    trial = Schedule(drawn, lengths, seed=0, epochs=1, passes=1, batch_tokens=batch_tokens, window_tokens=1)
     return _Documents(
-        length=float(corpus.lengths.mean()),
-        tokens_a_row=report.tokens / (sum(source.read for source in report.sources) or report.conversations),
-        supervised=float(anchors / corpus.lengths[sample].sum()),
-        response=report.supervised_tokens / report.tokens,
+        length=float(lengths.mean()),
+        tokens_a_row=kept / (sum(source.read for source in report.sources) or report.conversations),
+        supervised=float(anchors / lengths[sample].sum()),
+        response=report.supervised_tokens / kept,
         tokens_per_step=float(trial.tokens.sum() / trial.steps),
+        read=report.tokens / kept,
+        computed=float(excerpts.new_tokens.sum() if job.gives_excerpts else report.tokens) / kept,
     )
 
 
@@ -109,7 +118,10 @@ def _assume(job: Job, row_tokens: int | None) -> _Documents:
     limit = data.max_new_tokens if data.regenerate else data.max_tokens
     length = min(row_tokens or _PROMPT_TOKENS + min(response, limit), data.max_tokens)
     share = min(response / (_PROMPT_TOKENS + response), limit / length)
-    return _Documents(length, length, share, share, tokens_per_step=max(length, job.train.batch_tokens - length / 2))
+    is_long = length > (data.short_tokens or length)
+    kept = min(length, share * length + job.spec.window) if is_long and job.spec.window else length
+    read, step = length / kept, max(kept, job.train.batch_tokens - kept / 2)
+    return _Documents(kept, kept, share * read, share * read, step, read, computed=read)
 
 
 def _count_rows(data: DataSettings) -> int:

@@ -94,6 +94,7 @@ class DataSettings(Section, frozen=True):
     replay_share: float
     max_samples: int | None  # all
     max_tokens: int
+    short_tokens: int | None  # all. Of a longer document, only the states near its responses are kept.
     max_bad_share: float
     deduplicate: bool
     thinking: bool | None  # as the template does by itself

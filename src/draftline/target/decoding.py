@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from draftline.target.meta import decoder_of
 from draftline.target.sampler import choose, penalized
@@ -114,6 +116,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Computes standard SDPA. For a single token, the grouped heads are treated as several queries of one KV head."""
     batch, heads, length, head_dim = query.shape
+    if attention_mask is None and 1 < length < key.shape[2]:
+        causal, scale = causal_lower_right(length, key.shape[2]), options.get("scaling")
+        output = F.scaled_dot_product_attention(query, key, value, causal, scale=scale, enable_gqa=True)
+        return output.transpose(1, 2).contiguous(), None
     if length > 1:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     grouped = query.reshape(batch, key.shape[1], -1, head_dim)
@@ -121,5 +127,12 @@ def _attention(
     return output.reshape(batch, 1, heads, -1), None
 
 
+def _mask(**options: Any) -> Tensor | None:
+    """A chunk that follows a cache needs no mask unless it is padded. FlashAttention can then compute it."""
+    is_plain = options.get("mask_function") is causal_mask_function and options.get("attention_mask") is None
+    is_last = options.get("q_offset", 0) + options["q_length"] == options["kv_length"]
+    return None if is_plain and is_last and options.get("allow_is_causal_skip") else sdpa_mask(**options)
+
+
 AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -172,7 +172,7 @@ class BatchLoader:
     def _read(self, task: Task) -> Example:
         path, ids = self.volume.wait_for(task.key), task.document.input_ids
         states = read_rows(path, ids) if self._is_quantized else read_states(path, ids, self.shape, seen_before=True)
-        return Example(ids, task.document.loss_mask, states, task.anchors)
+        return Example(ids, task.document.loss_mask, states, task.anchors, origin=task.origin)
 
     def _read_cached(self, cache: dict[str, Example], task: Task) -> Example:
         if (example := cache.pop(task.key, None)) is None:

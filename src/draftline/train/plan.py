@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from draftline.data.schedule import Schedule
 from draftline.data.split import split_corpus
 from draftline.drafter.anchors import all_anchors, sample_anchors
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
+from draftline.drafter.excerpt import Origin
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.hidden_states.volume import StateRequest
@@ -26,13 +27,14 @@ _VOCABULARY_SAMPLE = 2000  # documents
 
 @dataclass(frozen=True)
 class Task:
-    """Holds a document to draft on. `key` names its hidden states on the volume."""
+    """Holds a document to draft on, or its excerpt if it is long. `key` names its hidden states on the volume."""
 
     key: str
     document: Document
     anchors: np.ndarray
     group: int = 0  # the hash of its conversation, for validation
     is_last_visit: bool = False
+    origin: Origin | None = None
 
 
 class DataPlan:
@@ -45,22 +47,28 @@ class DataPlan:
         self.corpus = corpus.for_split(self.split)
         self.validation_sets = {MAIN: self.split.validation} | self.split.other_validation
         self.validated = np.concatenate(list(self.validation_sets.values()))
-        lengths = corpus.lengths[self.split.training]
+        self.excerpts = corpus.excerpts(job.spec.window, job.data.short_tokens)
+        lengths = self.excerpts.lengths[self.split.training]
         short_of_min_steps = (train.min_steps - 1) * max(train.batch_tokens, int(lengths.max()))
         self.passes = max(train.passes, short_of_min_steps // (train.epochs * int(lengths.sum())) + 1)
+        documents, conversations = self.excerpts.in_order(self.split.training, corpus.groups)
         self.schedule = Schedule(
-            self.split.training,
-            corpus.lengths,
+            documents,
+            self.excerpts.lengths,
             seed=job.run.seed,
             epochs=train.epochs,
             passes=self.passes,
             batch_tokens=train.batch_tokens,
             window_tokens=train.window_tokens,
             max_steps=train.max_steps,
+            together=conversations,
         )
         self.steps = self.schedule.steps
-        self._sizes = corpus.lengths * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
-        self._in_transit = (corpus.lengths * job.bytes_per_token + _FILE_OVERHEAD) * job.handoff.fp8
+        kept, whole = self.excerpts.lengths, corpus.lengths
+        self._sizes = kept * (job.held_bytes_per_token + _LABEL_BYTES) + _FILE_OVERHEAD
+        to_quantize = (kept * job.bytes_per_token + _FILE_OVERHEAD) * job.handoff.fp8
+        to_cut = (whole * job.bytes_per_token + _FILE_OVERHEAD) * ((kept < whole) & (not job.gives_excerpts))
+        self._in_transit = to_quantize + to_cut
 
     @property
     def has_compare_stage(self) -> bool:
@@ -109,18 +117,20 @@ class DataPlan:
         job = self.job
         tasks = []
         for visit in self.schedule.visits(step):
-            document, seed = self.corpus[visit.document], (job.run.seed, visit.arrival)
+            document, origin = self.excerpts.cut(visit.document, self.corpus[visit.document])
+            seed = (job.run.seed, visit.arrival)
             anchors = sample_anchors(document.loss_mask, job.train.anchors_per_token, seed, visit.pass_index)
-            tasks.append(Task(str(visit.arrival), document, anchors, is_last_visit=visit.pass_index == self.passes - 1))
+            is_last = visit.pass_index == self.passes - 1
+            tasks.append(Task(str(visit.arrival), document, anchors, is_last_visit=is_last, origin=origin))
         return tasks
 
     def validation_tasks(self, name: str | None = None) -> list[Task]:
         """Returns the tasks of the named validation set, or of all the sets if no name is given."""
-        documents = {index: self.corpus[index] for index in (self.validation_sets[name] if name else self.validated)}
-        return [
-            Task(f"held-out-{index}", document, all_anchors(document.loss_mask), int(self.corpus.groups[index]))
-            for index, document in documents.items()
-        ]
+        tasks = []
+        for index in self.validation_sets[name] if name else self.validated:
+            (document, origin), group = self.excerpts.cut(index, self.corpus[index]), int(self.corpus.groups[index])
+            tasks.append(Task(f"held-out-{index}", document, all_anchors(document.loss_mask), group, origin=origin))
+        return tasks
 
     def state_requests(self, done: int) -> Iterator[StateRequest]:
         """Yields the requests for the states that are needed after step `done`.
@@ -139,7 +149,13 @@ class DataPlan:
 
     def _request(self, key: str, index: int, last_step: int) -> StateRequest:
         input_ids = self.corpus[index].input_ids.tolist()
-        return StateRequest(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
+        request = StateRequest(key, input_ids, int(self._sizes[index]), last_step, int(self._in_transit[index]))
+        if not (excerpt := self.excerpts.to_request(index)):
+            return request
+        if not self.job.gives_excerpts:
+            return replace(request, excerpt=excerpt, new_tokens=len(input_ids))
+        conversation, new_tokens = int(self.corpus.groups[index]), int(self.excerpts.new_tokens[index])
+        return replace(request, excerpt=excerpt, conversation=conversation, new_tokens=new_tokens)
 
     def share_outside(self, draft_tokens: np.ndarray) -> float:
         """Returns the share of the new responses' tokens that a draft vocabulary lacks. Replay would hide it."""

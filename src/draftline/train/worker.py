@@ -80,7 +80,7 @@ def assemble(args: WorkerArgs) -> Loop:
     loader = BatchLoader(plan, Volume(job.handoff.dir, job.handoff.timeout_seconds), packer, args.rank, step)
 
     # On a GPU, warm up with the largest possible pack. Kernels are tuned for it, and a lack of memory shows at once.
-    largest = (max(train.pack_tokens, job.data.max_tokens), train.pack_anchors) if cuda else ()
+    largest = (job.pack_rows, train.pack_anchors) if cuda else ()
     blank = packer.blank(loader.shape.dtype, *largest)
     logger.advance(Phase.STARTING, "compiling the step" if tuned else "starting the optimizer")
     precision = choose_precision(step, packer, blank, train.fp8)

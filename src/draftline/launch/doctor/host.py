@@ -7,6 +7,7 @@ import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from draftline.hidden_states.sources import choose_source
+from draftline.jobs import prefix_cache
 from draftline.jobs.finding import Finding, gib, judge
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
@@ -20,6 +21,7 @@ def check_ram(job: Job, _placement: Placement) -> Iterator[Finding]:
     servers = job.server.replicas if choose_source(job).is_local else 0
     processes = (job.train.workers + servers * job.server.tensor_parallel) * (2**29 if cpu else 4 * 2**30)
     target = 2 * servers * read_weights(job.target.locator).size if cpu else 0
+    states += servers * prefix_cache.ram_bytes(job)
     needed = states + processes + target + _checkpoint_bytes(job)  # A checkpoint passes through RAM.
     total, free = machine.ram(), min(machine.ram(), psutil.virtual_memory().available)
     yield judge(
