@@ -19,7 +19,7 @@ export GIVEN
 # Shells and conda set these two for their own purposes, so only the command line's values count.
 unexport $(filter-out $(GIVEN),HOST PORT)
 
-.PHONY: help test-run train plan regenerate extract evaluate compare export bench serve status monitor logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
+.PHONY: help test-run train plan regenerate extract evaluate compare export bench serve tune status monitor logs down doctor build deploy demo setup setup-vllm test test-quick test-long lint lock
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -35,6 +35,7 @@ compare:  ## Run `draftline compare ARGS` where the job runs
 export:  ## Run `draftline export ARGS` where the job runs
 bench:  ## Time vLLM with no speculation, the target's MTP head, and each drafter
 serve:  ## Serve the target with the trained drafter, on loopback; ARGS='--record FOLDER' records
+tune:  ## Tune the served drafter on its traffic, with ARGS='--traffic FOLDER [--every 6h]'
 status:  ## Say where the run stands, or why it failed
 monitor:  ## Serve a live page about the run, on loopback
 logs:  ## Follow the run's output
@@ -42,7 +43,7 @@ down:  ## Stop the run with a checkpoint, and remove the containers and the volu
 doctor:  ## Only check the node
 build:  ## Only build the image, or with DOCKER=0 install its lock
 deploy:  ## Copy the project's own files, data/, .env and CONFIG to HOST over ssh
-test-run train plan regenerate extract evaluate compare export bench serve status monitor logs down doctor build deploy:
+test-run train plan regenerate extract evaluate compare export bench serve tune status monitor logs down doctor build deploy:
 	@scripts/stack.sh $@
 
 demo: setup  ## Train a drafter for SmolLM2-135M on the CPU, in runs/demo

@@ -145,6 +145,10 @@ regenerate | extract | evaluate | bench | serve)
     prepare
     run_once
     ;;
+tune) # It takes no lock, so the server can be restarted while it repeats. It leaves GPUs that are in use alone.
+    prepare
+    run_once
+    ;;
 test-run)
     begin
     trap end EXIT

@@ -22,12 +22,14 @@ from draftline.config import load_config, parse_config
 from draftline.drafter.modules import build_drafter
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
+from draftline.jobs import memory
 from draftline.jobs.layout import fit_to_gpus, text_layout
 from draftline.jobs.placement import Placement
 from draftline.launch.admission import admit
 from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
 from draftline.launch.doctor.run import doctor
+from draftline.launch.tuning.gpus import on_free_gpus
 from draftline.system import machine
 from draftline.system.processes import Child
 from draftline.target import files
@@ -81,6 +83,30 @@ def admitted(tmp_path, node):
         "run.skip_checks=all_reduce",
     ]
     return lambda *overrides: admit(load_config(CONFIG, [*fixed, *overrides]), "own")
+
+
+def test_a_round_of_tuning_leaves_the_served_models_gpus_and_memory_alone(tmp_path, dense, node, monkeypatch):
+    sections = {"run": {"device": "cuda"}, "server": {"engine": "vllm", "gpus": [0]}, "train": {"gpus": [1, 2]}}
+    config = parse_config(small_config(tmp_path, dense, **sections))
+    assert on_free_gpus(config) == (config, {}, None)
+
+    node.used = {0: 90 * GIB}
+    placed = on_free_gpus(config)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", placed.environment["CUDA_VISIBLE_DEVICES"])
+    assert admit(placed.config, "own")[1] == Placement(("1",), ("2",), gpu_bytes=node.gpu)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    node.used = {0: 90 * GIB, 1: 70 * GIB, 2: 90 * GIB}
+    placed = on_free_gpus(config)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", placed.environment["CUDA_VISIBLE_DEVICES"])
+    job, placement = admit(placed.config, "own")
+    assert placement.server == placement.trainer == ("1",)
+    assert memory.server_needs(job) < memory.chosen_share(job) * node.gpu < 22 * GIB - memory.trainer_bytes(job)
+    assert memory.chosen_share(job.with_values({"server.text_only": True})) == memory.chosen_share(job)
+
+    node.used[1] = 91 * GIB
+    with pytest.raises(BadInput, match=r"GPU 1 can spare only 1\.0 GiB"):
+        on_free_gpus(config)
 
 
 def test_the_reference_job_suits_the_reference_node(admitted, capsys):

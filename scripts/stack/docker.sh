@@ -103,7 +103,8 @@ take_down_own_start() { if docker container inspect "$trainer" &>/dev/null; then
 source scripts/stack/mounts.sh
 
 run_in_container() {
-    local compose_files=("$STATE/mounts.yml") ports=()
+    local compose_files=("$STATE/mounts.yml") ports=() service_options=$service_options
+    [[ $command != tune ]] || service_options+=", network_mode: host" # The served model is on the host's loopback.
     write_mounts
     [[ $device == cpu || $command =~ ^(plan|compare)$ ]] || compose_files+=(docker/compose.doctor.yml) # It shows every GPU.
     [[ $command != serve ]] || ports=(--publish "127.0.0.1:$port:$port")

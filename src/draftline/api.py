@@ -37,6 +37,7 @@ from draftline.publishing.export import export
 from draftline.runs.folder import RunFolder
 from draftline.runs.settings import DataSettings
 from draftline.runs.status import State, Status
+from draftline.runs.tuning import Round, TuningFolder
 from draftline.serving.plugin.protocol import ServerStatus
 from draftline.serving.report import Report as BenchReport
 from draftline.serving.swap import swap
@@ -54,6 +55,7 @@ __all__ = [
     "Evaluation",
     "Options",
     "PreparedDocuments",
+    "Round",
     "RunFailed",
     "ServerStatus",
     "State",
@@ -72,6 +74,7 @@ __all__ = [
     "run",
     "status",
     "swap",
+    "tune",
 ]
 
 AnyConfig = Config | Mapping[str, Any] | Path | str  # a config, its sections, its file, or the name of a shipped one
@@ -144,6 +147,14 @@ def bench(
     _command("bench", config, *_options(url=url))
     newest = max(RunFolder(config.run_dir).bench.glob("*/bench.json"), key=lambda path: path.stat().st_mtime_ns)
     return BenchReport.model_validate_json(newest.read_bytes())
+
+
+def tune(config: AnyConfig, overrides: Overrides = (), *, url: str, traffic: Path | str) -> Round | None:
+    """Does what `draftline tune` does, once. Returns the last round that it worked on, or None if there was none."""
+    config = _configured(config, overrides, prompts=None)
+    before = (folder := TuningFolder.of(config.run_dir)).read().rounds
+    _command("tune", config, *_options(url=url, traffic=traffic))
+    return next((one for one in reversed(folder.read().rounds) if one not in before), None)
 
 
 def plan(

@@ -34,6 +34,7 @@ Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has 
 Paired = Annotated[bool, typer.Option("--paired", help="Run as part of the stack, and end with the other service.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 DtypeOption = Annotated[Literal["bfloat16", "float32"] | None, typer.Option(help="Default: bfloat16 on a GPU.")]
+ServerOption = Annotated[str | None, typer.Option("--url", help="Show a vLLM server that has the plugin, not a run.")]
 TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own Python code.")]
 
 _RESUMES = "The same command resumes the run."
@@ -106,10 +107,17 @@ def status(
         State | None, typer.Option(case_sensitive=False, metavar="STATE", help="Wait for this state.")
     ] = None,
     timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="The limit for --wait.")] = None,
+    url: ServerOption = None,
 ) -> None:
-    """Show a run's progress, or why it failed."""
+    """Show a run's progress or why it failed, or a served model's live acceptance."""
     # Looking for pydantic's plugins is slow, because it reads the metadata of every installed package.
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    if url is not None:
+        from draftline.monitor.served import show_server
+
+        _check_only_a_server(run_dir or wait)
+        show_server(url, as_json)
+        return
     from draftline.monitor.status import show_status, wait_for
 
     show_status(wait_for(run_dir, wait, timeout) if wait else RunFolder.find(run_dir), as_json)
@@ -121,12 +129,24 @@ def monitor(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8600,
     host: Annotated[str, typer.Option(help="The page has no login, and shows the logs.")] = "127.0.0.1",
     others: Annotated[list[Path] | None, typer.Argument(help="More runs, whose curves are drawn too.")] = None,
+    url: ServerOption = None,
 ) -> None:
-    """Serve a live page about a run, and its metrics for Prometheus."""
-    from draftline.monitor.web import monitor
+    """Serve a live page about a run or a served model, and its metrics for Prometheus."""
+    from draftline.monitor.web import monitor, serve_page
 
     with until_stopped():
-        monitor(RunFolder.find(run_dir), host, port, list(map(RunFolder.find, others or ())))
+        if url is None:
+            monitor(RunFolder.find(run_dir), host, port, list(map(RunFolder.find, others or ())))
+        else:
+            from draftline.monitor.served import ServedModel
+
+            _check_only_a_server(run_dir)
+            serve_page(ServedModel(url), host, port)
+
+
+def _check_only_a_server(of_a_run: object) -> None:
+    if of_a_run:
+        raise BadInput("--url shows a server, so it takes no run's folder and no --wait.")
 
 
 @app.command()
@@ -414,6 +434,21 @@ def swap(
     if served := swap(drafter, url).drafter:
         pause = f" The swap paused it for {served.pause_seconds:.2f} s." if served.pause_seconds else ""
         print(printable(f"The server has {served.source}, under the name {served.name}.{pause}"))
+
+
+@app.command()
+def tune(
+    config: ConfigFile,
+    url: Annotated[str, typer.Option(help="A vLLM server that has draftline's plugin.")],
+    traffic: Annotated[Path, typer.Option(metavar="FOLDER", help="Where that server records its traffic.")],
+    overrides: Overrides = None,
+    every: Annotated[str | None, typer.Option(metavar="DURATION", help="Repeat it, such as every 6h.")] = None,
+) -> None:
+    """Train the served drafter on its new traffic, swap it in if it is better, and roll back if it does worse."""
+    from draftline.launch.tuning.command import tune
+
+    with until_stopped() if every else _stoppable(_CONTINUES):
+        tune(_load(config, overrides), url, traffic, every)
 
 
 def _load(path: Path, overrides: list[str] | None) -> "Config":

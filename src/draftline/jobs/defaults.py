@@ -186,3 +186,9 @@ def _choose_optimizer(values: Choices, target: Target, is_upgrade: bool) -> None
         values.choose("train.lr", _ADAMW_LR)
     if is_upgrade:  # The new modules are untrained, so they get a higher rate.
         values.choose("train.upgrade_lr", for_width(_UPGRADE_LR))
+
+
+def bold_recipe(target: Target) -> dict[str, Any]:
+    """Gains several times as much on new traffic as a warm start's defaults, and needs much replay not to forget."""
+    lr = float(f"{2e-3 * min(1, _SWEPT_WIDTH / target.hidden_size) ** 0.5:.2g}")
+    return {"train.optimizer": "muon", "train.lr": lr, "train.passes": 10, "data.replay_share": 0.8}

@@ -1,4 +1,4 @@
-"""`draftline monitor` serves a read-only page about one run.
+"""`draftline monitor` serves a read-only page about one run, or about a served model.
 
 It serves only a fixed list of its own files, and never looks up a file by the path of a request.
 """
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -34,9 +34,9 @@ from draftline.system.logs import tail, telling_line
 
 _PAGE = Path(__file__).with_name("page")
 _FILES = {
-    "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/served.js": ("served.js", "text/javascript"),
     "/dom.js": ("dom.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
     "/uplot.js": ("vendor/uplot-1.6.32/uPlot.iife.min.js", "text/javascript"),
@@ -49,9 +49,25 @@ _HEADERS = {
 }
 
 
+class View(Protocol):
+    """What the monitor shows: a run, or a served model."""
+
+    page: str  # the name of its HTML file
+    subject: str
+
+    def state(self) -> dict[str, Any]: ...
+
+    def metrics(self) -> bytes: ...
+
+
 def monitor(folder: RunFolder, host: str, port: int, others: Sequence[RunFolder] = ()) -> None:
-    """Serves the page until the process is interrupted. The curves of `others` are drawn with the run's own."""
-    app = _app(Monitor(folder, others), is_private=machine.is_loopback(host))
+    """The curves of `others` are drawn with the run's own."""
+    serve_page(Monitor(folder, others), host, port)
+
+
+def serve_page(view: View, host: str, port: int) -> None:
+    """Serves until the process is interrupted."""
+    app = _app(view, is_private=machine.is_loopback(host))
     config = uvicorn.Config(app, headers=list(_HEADERS.items()), log_level="error", timeout_graceful_shutdown=1)
     # uvicorn would only log that a port is in use, and would not say which port it was given for 0.
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
@@ -62,19 +78,24 @@ def monitor(folder: RunFolder, host: str, port: int, others: Sequence[RunFolder]
         except OSError as error:
             raise BadInput(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from error
         print(
-            f"Showing {folder.path} at {machine.local_url(host, listener.getsockname()[1])}, "
-            "with Prometheus' metrics at /metrics. Ctrl-C stops the monitor, and the run goes on.",
+            f"Showing {view.subject} at {machine.local_url(host, listener.getsockname()[1])}, "
+            "with Prometheus' metrics at /metrics. Ctrl-C stops only the monitor.",
             flush=True,
         )
         uvicorn.Server(config).run([listener])
 
 
 class Monitor:
+    page = "index.html"
+
     def __init__(self, folder: RunFolder, others: Sequence[RunFolder] = ()) -> None:
-        self.folder = folder
+        self.folder, self.subject = folder, str(folder.path)
         self._histories = {run: History(run.metrics) for run in (folder, *others)}
         self._names = dict(zip(self._histories, short_names([*self._histories]), strict=True))
         self._history_lock = threading.Lock()
+
+    def metrics(self) -> bytes:
+        return exposition(Snapshot.of(self.folder))
 
     def state(self) -> dict[str, Any]:
         """Returns all the data that the page shows."""
@@ -116,17 +137,19 @@ def _failure(error: DraftlineError) -> dict[str, Any]:
     return error.as_json() | {"cause": f"{error.cause} Its log says: {telling_line(error.details)[:500]}"}
 
 
-def _app(run: Monitor, is_private: bool) -> Starlette:
+def _app(view: View, is_private: bool) -> Starlette:
+    files = {"/": (view.page, "text/html"), **_FILES}
+
     def file(request: Request) -> Response:
-        name, kind = _FILES[request.scope["path"]]
+        name, kind = files[request.scope["path"]]
         return FileResponse(_PAGE / name, media_type=kind)
 
     def state(_: Request) -> Response:
         # JSONResponse would fail on a folder's name that is not UTF-8.
-        return Response(json.dumps(run.state()), media_type="application/json")
+        return Response(json.dumps(view.state()), media_type="application/json")
 
     def metrics(_: Request) -> Response:
-        return Response(exposition(Snapshot.of(run.folder)), media_type=CONTENT_TYPE_LATEST)
+        return Response(view.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     def not_found(*_: object) -> Response:
         return PlainTextResponse("There is only /, /state.json and /metrics.", 404)
@@ -136,10 +159,10 @@ def _app(run: Monitor, is_private: bool) -> Starlette:
             if is_private and not _is_for_loopback(request):
                 return PlainTextResponse("Open this page as localhost or 127.0.0.1.", 403)
             return await respond(request)
-        except (BadInput, OSError, ValueError) as error:
+        except (DraftlineError, OSError, ValueError) as error:
             return PlainTextResponse(f"The monitor can't read the run. {error}", 503)
 
-    routes = [Route("/state.json", state), Route("/metrics", metrics), *(Route(path, file) for path in _FILES)]
+    routes = [Route("/state.json", state), Route("/metrics", metrics), *(Route(path, file) for path in files)]
     return Starlette(
         routes=routes, middleware=[Middleware(BaseHTTPMiddleware, guard)], exception_handlers={404: not_found}
     )

@@ -15,6 +15,7 @@ from draftline.jobs.job import Job
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import drafter_in, read_spec
 from draftline.runs.folder import RunFolder
+from draftline.runs.tuning import TuningFolder
 from draftline.serving.advice import Advice
 from draftline.serving.adviser import deployment_on
 from draftline.serving.deployment import Deployment
@@ -100,4 +101,4 @@ class Setup:
 
 
 def _trained_drafters(folder: RunFolder) -> list[str]:
-    return [str(drafter)] if (drafter := folder.trained_drafter()) else []
+    return [drafter] if (drafter := TuningFolder.of(folder.path).drafter_to_start_with()) else []

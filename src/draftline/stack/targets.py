@@ -36,7 +36,10 @@ class MakeTarget:
             config = load_for_node(path, overrides)
         overrides.append(f"run.device={device}")
         arguments = _arguments(name, path, overrides)
-        return cls(device, overrides, arguments, HostNeeds.of(config, *_recorded_in(arguments) * (name == "serve")))
+        needs = HostNeeds.of(config, *_traffic_folders(name, arguments))
+        if name == "tune" and not _values_of("--url", arguments):  # It is then the server of `make serve`.
+            arguments.append(f"--url=http://127.0.0.1:{needs.port}")
+        return cls(device, overrides, arguments, needs)
 
     def shell_variables(self) -> dict[str, object]:
         """Returns what scripts/stack.sh needs to know, under the names that it uses."""
@@ -64,16 +67,23 @@ def _arguments(name: str, config: Path, overrides: list[str]) -> list[str]:
             return [name, *(_split("ARGS") or ["--help"])]
         case "serve":
             return ["serve-drafter", *job, *(["server.host=0.0.0.0"] if in_docker else []), *_split("ARGS")]
+        case "tune":
+            return [name, *job, *_split("ARGS")]
         case "test-run" | "train":  # in Docker, Compose starts the two services once the doctor has passed
             return ["doctor", *job] if in_docker else ["run", "--detach", *job]
     return [name, *job]
 
 
-def _recorded_in(arguments: list[str]) -> list[str]:
-    """Returns the folders that `serve-drafter` is told to record in. Without a mount, they would end with Docker."""
-    joined = [word.removeprefix("--record=") for word in arguments if word.startswith("--record=")]
-    apart = [value for word, value in pairwise(arguments) if word == "--record"]
-    return list(filter(None, (*joined, *apart, os.environ.get("DRAFTLINE_RECORD"))))
+def _traffic_folders(name: str, arguments: list[str]) -> list[str]:
+    """Returns the folders that `serve-drafter` records in, or that `tune` reads. Each needs a mount."""
+    if name == "serve":
+        return list(filter(None, (*_values_of("--record", arguments), os.environ.get("DRAFTLINE_RECORD"))))
+    return _values_of("--traffic", arguments)
+
+
+def _values_of(option: str, arguments: list[str]) -> list[str]:
+    joined = [word.removeprefix(f"{option}=") for word in arguments if word.startswith(f"{option}=")]
+    return joined + [value for word, value in pairwise(arguments) if word == option]
 
 
 def _split(variable: str) -> list[str]:

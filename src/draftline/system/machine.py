@@ -19,6 +19,7 @@ import pynvml
 from draftline.errors import BadInput
 from draftline.system.known_failures import explain
 
+IDLE_GPU_BYTES = 2**30  # the memory that a display or a monitoring tool may use
 _PORTS = range(20_000, 30_000)  # By default, Linux gives outgoing connections the ports from 32,768 on.
 _GPUS_OUT_OF_REACH = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 
@@ -72,12 +73,16 @@ def visible_gpus() -> tuple[str, ...]:
 
 def gpu_memory(gpus: Iterable[str]) -> int | None:
     """Returns the bytes of the smallest of these GPUs, less what the driver reserves, or None if NVML can't tell."""
+    return min((reading.used + reading.free for reading in memory_readings(gpus).values()), default=None)
+
+
+def memory_readings(gpus: Iterable[str]) -> dict[str, Any]:
+    """Returns NVML's `used` and `free` bytes for each of these GPUs, or for none if NVML can't tell."""
     try:
         with nvml():
-            readings = [pynvml.nvmlDeviceGetMemoryInfo(gpu_handle(gpu), version=pynvml.nvmlMemory_v2) for gpu in gpus]
+            return {gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu_handle(gpu), version=pynvml.nvmlMemory_v2) for gpu in gpus}
     except pynvml.NVMLError:
-        return None
-    return min((reading.used + reading.free for reading in readings), default=None)
+        return {}
 
 
 def gpu_name(gpu: str) -> str:

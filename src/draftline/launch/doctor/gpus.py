@@ -15,7 +15,6 @@ from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.system import machine
 
-_IDLE_BYTES = 2**30  # the memory that a display or a monitoring tool may use
 _FIRST_DRIVER = {12: 525, 13: 580}  # the oldest driver for each major version of CUDA
 
 
@@ -61,13 +60,13 @@ def _in_use(gpu: str, handle: Any) -> Finding | None:
     used, processes = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used, []
     with suppress(pynvml.NVMLError):  # Some containers are not allowed to list the processes.
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-    if not processes and used <= _IDLE_BYTES:
+    if not processes and used <= machine.IDLE_GPU_BYTES:
         return None
     holders = "; ".join(map(_describe, processes)) or "a process that can't be seen from here"
     return Finding(
         f"GPU {gpu} has {gib(used)} in use, by {holders}.",
         "End that process yourself, or choose other GPUs. `make down` stops a run of this project.",
-        fatal=used > _IDLE_BYTES,
+        fatal=used > machine.IDLE_GPU_BYTES,
     )
 
 

@@ -9,7 +9,7 @@ const plots = new Map();
 export const percent = (share) => `${Math.round(100 * share)}%`;
 
 /** A canvas can't use a CSS variable. So the colour is looked up at each drawing, and follows the reader's theme. */
-const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+export const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
 /** The gap between an axis' marks is 1, 2 or 5 times a power of ten, from `finest` up. So no label has to be rounded. */
 function axis({ finest, ...options }) {
@@ -21,7 +21,7 @@ function axis({ finest, ...options }) {
  * Shows the series in `box`. Each is { label, ink, data, best } with any of uPlot's options, and its data are [x, y] pairs.
  * A chart that has the same series as before is only given the new data, so that the pointer's place stays.
  */
-function draw(box, allSeries, { description, x, y, xAxis, yAxis }) {
+export function draw(box, allSeries, { description, x, y, xAxis, yAxis }) {
   const series = allSeries.filter(({ data }) => data.length);
   const labels = JSON.stringify(series.map(({ label, ink }) => [label, ink]));
   if (plots.get(box)?.labels !== labels) {

@@ -1,0 +1,223 @@
+"""Lets a served model's traffic turn from mathematics to chat, tunes once, and plots the live acceptance against time.
+
+    python benchmarks/drift.py benchmarks/drift.yaml --old gsm8k_train.jsonl --old-test gsm8k_test.jsonl \
+        --new alpaca.json --out drift
+
+It trains a drafter on `--old`, unless the folder has one, and serves it with `draftline serve-drafter`. The traffic is
+first other prompts of `--old`, and then four fifths of `--new`. Once `draftline tune` has swapped its drafter in, the
+traffic is the last fifth, which no drafter trains on. A drafter that is bad on purpose is then put to the loop as if
+it had passed its verdict. At the end, both drafters are scored by vLLM's counters, on `--old-test` and on that fifth.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import cycle, pairwise
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from safetensors.torch import load_file, save_file
+
+from draftline import api
+from draftline.data.prompts import read_prompts
+from draftline.data.render import Renderer
+from draftline.errors import DraftlineError
+from draftline.hidden_states.client import Client
+from draftline.runs.tuning import Outcome, Round, TuningFolder
+from draftline.serving.swap import server_status
+from draftline.system.machine import free_port
+
+DRAFTLINE = [sys.executable, "-m", "draftline"]
+BEFORE_THE_SWAP = (Outcome.TRAINING, Outcome.TOO_BOLD, Outcome.PASSED)
+Prompts = Sequence[list[int]]
+
+
+class Scenario:
+    def __init__(self, url: str, concurrency: int, new_tokens: int) -> None:
+        self.url, self.client, self.concurrency, self.new_tokens = url, Client(url, 600), concurrency, new_tokens
+        self.readings: list[tuple[float, int, int]] = []  # the time, and vLLM's rounds and accepted tokens
+        self.marks: list[tuple[float, str]] = []
+        self.answered: list[bool] = []
+
+    def mark(self, label: str) -> None:
+        print(f"--- {label}", flush=True)
+        self.marks.append((time.time(), label))
+
+    def read(self) -> tuple[float, int, int]:
+        counters = self.client.counters()
+        return time.time(), *(counters[f"vllm:spec_decode_num_{name}_total"] for name in ("drafts", "accepted_tokens"))
+
+    def ask(self, prompt: list[int]) -> None:
+        try:
+            self.client.generate(prompt, self.new_tokens, None)
+            self.answered.append(True)
+        except DraftlineError as error:
+            print(f"A request failed: {error}", flush=True)
+            self.answered.append(False)
+
+    def send(self, prompts: Prompts) -> float:
+        """Returns the acceptance length on these prompts, by vLLM's counters."""
+        before = self.read()
+        with ThreadPoolExecutor(self.concurrency) as threads:
+            list(threads.map(self.ask, prompts))
+        return acceptance_length(before, self.read())
+
+    @contextmanager
+    def sending(self, prompts: Prompts) -> Iterator[None]:
+        endless = cycle(prompts)
+        with repeating(lambda: self.ask(next(endless)), threads=self.concurrency):
+            yield
+
+
+@contextmanager
+def repeating(action, threads: int = 1, pause: float = 0) -> Iterator[None]:
+    def repeat() -> None:
+        while not done.wait(pause):
+            action()
+
+    done = threading.Event()
+    with ThreadPoolExecutor(threads) as pool:
+        running = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield
+        finally:
+            done.set()
+        for future in running:
+            future.result()
+
+
+@contextmanager
+def started(*arguments: object) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen([*DRAFTLINE, *map(str, arguments)]) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def wait_until(condition, process: subprocess.Popen) -> None:
+    while not condition():
+        if process.poll() is not None:
+            sys.exit(f"`draftline {process.args[3]}` ended with status {process.returncode}.")
+        time.sleep(0.2)
+
+
+def acceptance_length(earlier: tuple[float, int, int], later: tuple[float, int, int]) -> float:
+    return 1 + (later[2] - earlier[2]) / (later[1] - earlier[1])
+
+
+def offer_a_bad_drafter(folder: TuningFolder, url: str, out: Path) -> None:
+    """Its columns for the target's states are in the wrong order, so it is well formed and drafts badly."""
+    served, history = server_status(url).drafter, folder.read()
+    weights = load_file(shutil.copytree(served.path, out) / "model.safetensors")
+    weights = {name: weight.flip(1) if name == "fc.weight" else weight.clone() for name, weight in weights.items()}
+    save_file(weights, out / "model.safetensors", {"format": "pt"})
+    bad = Round(
+        number=folder.next_number(history),
+        outcome=Outcome.PASSED,
+        started_at=time.time(),
+        cursor=history.rounds[-1].cursor,
+        requests=0,
+        previous=served.source,
+        previous_copy=served.path,
+        previous_promoted_with=served.promoted_acceptance_length,
+        drafter=str(out),
+    )
+    history.rounds.append(bad)
+    folder.write(history)
+
+
+def plot(scenario: Scenario, title: str, path: Path) -> None:
+    began, figure = scenario.readings[0][0], Figure(figsize=(9, 3.8), layout="constrained")
+    steps = [(earlier, later) for earlier, later in pairwise(scenario.readings) if later[1] > earlier[1]]
+    axes = figure.subplots()
+    axes.plot([(later[0] - began) / 60 for _, later in steps], [acceptance_length(*step) for step in steps], lw=1.6)
+    for index, (moment, label) in enumerate(sorted(scenario.marks)):
+        axes.axvline(minutes := (moment - began) / 60, color="grey", lw=0.8, ls="--")
+        height = 0.97 - 0.07 * (index % 3)
+        axes.text(minutes, height, f" {label}", transform=axes.get_xaxis_transform(), va="top", fontsize=9)
+    axes.set(xlabel="minutes", ylabel="live acceptance length", title=title, ylim=(1, 1.3 * axes.get_ylim()[1] - 0.3))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    for name in ("--old", "--old-test", "--new", "--out"):
+        parser.add_argument(name, type=lambda text: Path(text).resolve(), required=True)
+    parser.add_argument("--trained", type=int, default=3600, help="Rows of --old for the first drafter.")
+    parser.add_argument("--served", type=int, default=400, help="Further rows of --old, as traffic.")
+    parser.add_argument("--concurrency", type=int, default=16)
+    parser.add_argument("--seconds", type=float, default=30, help="How long a drafter is served before the next event.")
+    given = parser.parse_args()
+    out, lines, port = given.out, given.old.read_text().splitlines(keepends=True), free_port()
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "trained.jsonl").write_text("".join(lines[: given.trained]))
+    (out / "served.jsonl").write_text("".join(lines[given.trained :][: given.served]))
+    job = [given.config, *given.overrides, f"run.dir={out / 'run'}", f"data.files=[{out / 'trained.jsonl'}]"]
+    subprocess.run([*DRAFTLINE, "run", *job], check=True)
+
+    config = api.load_config(job[0], job[1:])
+    folder, traffic, url = TuningFolder.of(config.run_dir), out / "traffic", f"http://127.0.0.1:{port}"
+    for earlier in (folder.path, traffic, out / "bad", config.run_dir / "served"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    renderer, longest = Renderer(config.target_name), config.data.max_tokens - config.data.max_new_tokens
+    old, old_test, new = (
+        [prompt for _, prompt in read_prompts([str(file)], renderer, longest, None)]
+        for file in (out / "served.jsonl", given.old_test, given.new)
+    )
+    random.Random(0).shuffle(new)
+    recorded, unseen = new[len(new) // 5 :], new[: len(new) // 5]
+    scenario = Scenario(url, given.concurrency, config.data.max_new_tokens)
+    tune = ["tune", *job, "--url", url, "--traffic", traffic]
+
+    with started("serve-drafter", *job, f"server.port={port}", "--record", traffic) as server:
+        wait_until(scenario.client.is_ready, server)
+        first = server_status(url).drafter.source
+        scenario.readings.append(scenario.read())
+        with repeating(lambda: scenario.readings.append(scenario.read()), pause=given.seconds / 10):
+            scenario.mark("mathematics")
+            scenario.send(old)
+            scenario.mark("chat")
+            scenario.send(recorded)
+            scenario.mark("draftline tune")
+            with started(*tune) as tuning:
+                with scenario.sending(recorded):
+                    wait_until(lambda: folder.read().rounds, tuning)
+                    wait_until(lambda: folder.read().rounds[-1].outcome not in BEFORE_THE_SWAP, tuning)
+                with scenario.sending(unseen):
+                    if tuning.wait() or folder.read().rounds[-1].outcome != Outcome.KEPT:
+                        sys.exit("The tuned drafter was not kept.")
+                    time.sleep(given.seconds)
+                    offer_a_bad_drafter(folder, url, out / "bad")
+                    subprocess.run([*DRAFTLINE, *map(str, tune)], check=True)
+                    time.sleep(given.seconds)
+        swaps = server_status(url).swaps[-3:]
+        scenario.marks += zip((one.swapped_at for one in swaps), ("swap", "a bad drafter", "rolled back"), strict=True)
+        tuned = [scenario.send(prompts) for prompts in (unseen, old_test)]
+        api.swap(first, url)
+        untuned = [scenario.send(prompts) for prompts in (unseen, old_test)]
+
+    plot(scenario, f"{config.target_name}, served by vLLM throughout", out / "drift.png")
+    results = {"readings": scenario.readings, "marks": scenario.marks, "untuned": untuned, "tuned": tuned}
+    (out / "drift.json").write_text(json.dumps(results))
+    print("| by vLLM's counters | prompts | the first drafter | the tuned one | change |\n|---|---|---|---|---|")
+    for name, prompts, before, after in zip(("chat", "mathematics"), (unseen, old_test), untuned, tuned, strict=True):
+        print(f"| {name} | {len(prompts):,} | {before:.3f} | {after:.3f} | {after / before - 1:+.1%} |")
+    print(f"{scenario.answered.count(False)} of {len(scenario.answered):,} requests failed.")
+    print(f"The rounds: {', '.join(one.outcome for one in folder.read().rounds)}.")
+    print(f"The bad drafter was served for {swaps[2].swapped_at - swaps[1].swapped_at:.1f} s.")
+
+
+if __name__ == "__main__":
+    main()

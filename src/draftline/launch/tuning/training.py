@@ -1,0 +1,100 @@
+"""Trains a round's drafter. The round is an ordinary run, in a process of its own."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic_core import to_jsonable_python
+
+from draftline.config import Config
+from draftline.config.load import parse_config
+from draftline.config.schema import Source, by_section
+from draftline.data.report import Report
+from draftline.data.sources import local_files
+from draftline.errors import BadInput, RunFailed, Stopped
+from draftline.jobs.defaults import bold_recipe
+from draftline.jobs.resolve import placed
+from draftline.launch.tuning.gpus import on_free_gpus
+from draftline.runs.drafters import read_drafter
+from draftline.runs.folder import RunFolder
+from draftline.runs.status import STOP_GRACE_SECONDS
+from draftline.runs.tuning import Round, TuningFolder
+from draftline.system import machine
+from draftline.system.processes import Child
+from draftline.system.storage import write_atomically
+from draftline.target.config import Target
+
+_NODE_GPUS = ("DRAFTLINE_SERVER_GPUS", "DRAFTLINE_TRAINER_GPUS")
+
+
+def round_config(config: Config, target: Target, folder: TuningFolder, this: Round) -> Config:
+    """Asks for what the config does, with the round's traffic as the data and the served drafter as the start."""
+    values: dict[str, Any] = {f"data.{key}": this.sampling.get(key) for key in ("temperature", "top_p", "top_k")}
+    values |= config.asked()
+    if this.previous and this.start:  # A swap can change only the weights, so the shape stays and is not upgraded.
+        values = {key: value for key, value in values.items() if not key.startswith(("drafter.", "target.layers"))}
+        served = read_drafter(this.start, target)
+        values |= {f"drafter.{key}": getattr(served, key) for key in ("architecture", "windows", "causal")}
+    if this.start:
+        values["drafter.init"] = this.start
+    if this.start and not RunFolder.containing(this.start):  # Otherwise the rows that its run has kept are replayed.
+        values.setdefault("data.replay_files", _data_here(config) or None)
+    if this.is_bold:
+        values = bold_recipe(target) | values
+    values |= {
+        "run.dir": folder.run(this.number).path,
+        "data.files": (str(folder.traffic(this.number)),),
+        "server.host": "127.0.0.1",
+        "server.port": machine.free_port(config.server.size),  # The config's own port may be the served model's.
+        "server.gpus": config.server.gpus,
+        "train.gpus": config.train.gpus,
+        "handoff.offline": None,
+    }
+    return parse_config(by_section(values))
+
+
+def may_be_bold(config: Config, start: str | None) -> bool:
+    """The bold recipe needs old data to replay, and is not mixed with a recipe of the user's own."""
+    if not start or config.asked().keys() & {"train.optimizer", "train.lr"} or config.data.replay_share == 0:
+        return False
+    return bool(RunFolder.containing(start) or config.data.replay_files or _data_here(config))
+
+
+def _data_here(config: Config) -> tuple[Source, ...]:
+    return tuple(source for source in config.data.sources if local_files(placed(source)))
+
+
+def train(config: Config) -> None:
+    """Runs or resumes the round's run. If this process is killed, the run stops with a checkpoint."""
+    run = RunFolder(config.run_dir)
+    deadline = time.monotonic() + STOP_GRACE_SECONDS
+    while run.is_live and time.monotonic() < deadline:  # The run of a killed command may still be saving.
+        time.sleep(0.2)
+    config, gpus, notice = on_free_gpus(config)
+    if notice:
+        print(notice, flush=True)
+    file = run.path / "request.yaml"
+    write_atomically(file, yaml.safe_dump(to_jsonable_python(by_section(config.given()))))
+    inherited = {name: value for name, value in os.environ.items() if name not in _NODE_GPUS}
+    child = Child("The round's run", ["draftline", "run", str(file)], inherited | gpus)
+    try:
+        if status := child.process.wait():
+            kind = next((kind for kind in (BadInput, Stopped) if kind.exit_status == status), RunFailed)
+            raise kind((failure := child.failure()).cause, failure.remedy)  # The run has printed the details.
+    finally:
+        child.stop(STOP_GRACE_SECONDS)
+
+
+def clear_cache(folder: TuningFolder, run: RunFolder) -> None:
+    """Deletes the tokenised traffic from the data's cache, where nothing else would use it or ever delete it."""
+    if not run.config.is_file():
+        return
+    for path in run.read_settings().data.cache_dir.glob("*/report.json"):
+        with suppress(OSError, ValueError):  # It may be another user's, or damaged.
+            sources = Report.model_validate_json(path.read_bytes()).sources
+            if any(Path(source.name).is_relative_to(folder.path) for source in sources):
+                shutil.rmtree(path.parent)
