@@ -165,6 +165,13 @@ def test_make_serve_records_in_a_folder_that_its_container_may_write(resolve, ar
     assert Path("/traffic") in target.needs.writes
 
 
+def test_make_tune_takes_the_server_of_make_serve_unless_it_is_given_another(resolve):
+    target = resolve("tune", ARGS="--traffic /traffic --every 6h", SET="server.port=8123")
+    assert target.arguments[-5:] == ["--traffic", "/traffic", "--every", "6h", "--url=http://127.0.0.1:8123"]
+    assert Path("/traffic") in target.needs.writes
+    assert resolve("tune", ARGS="--url http://other:1").arguments[-2:] == ["--url", "http://other:1"]
+
+
 def test_the_gpu_lists_bind_a_job_on_gpus_and_not_one_on_the_cpu(resolve):
     with pytest.raises(BadInput, match="Set TRAINER_GPUS instead"):
         resolve("train", SET="train.gpus=[3]")

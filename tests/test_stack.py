@@ -164,6 +164,20 @@ def test_regenerated_data_is_extracted_and_trained_on_with_no_server(stack, tmp_
     assert not stack.leftovers()
 
 
+def test_make_tune_reaches_the_traffic_and_a_server_on_the_host_s_loopback(stack, tmp_path):
+    """The CPU image has no vLLM, so a plain HTTP server stands in for one that lacks the plugin."""
+    port, image = free_port(), f"{PROJECT}:cpu"
+    serve = ["--entrypoint=python3", image, "-u", "-m", "http.server", "--bind=127.0.0.1", str(port)]
+    server = stack.docker("run", "--detach", "--rm", "--network=host", *serve).strip()
+    try:
+        wait_while(lambda: "Serving" not in stack.docker("logs", server))
+        refused = stack.make("tune", f"SET=server.port={port}", f"ARGS=--traffic {tmp_path}", fails=True)
+    finally:
+        stack.docker("kill", server)
+    assert f"The server at http://127.0.0.1:{port} does not have draftline's plugin" in refused.stderr
+    assert not stack.leftovers()
+
+
 def test_a_refused_start_says_why_and_shows_no_older_run(stack):
     older = RunFolder(stack.folder / "runs/real")
     older.path.mkdir(parents=True)

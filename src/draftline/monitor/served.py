@@ -53,7 +53,7 @@ def _age(moment: float) -> str:
 class ServedModel:
     """Is what the page and /metrics show of a server. It is asked each time, so the monitor keeps nothing."""
 
-    page = "served.html"
+    page, noun = "served.html", "server"
 
     def __init__(self, url: str) -> None:
         self.subject = url

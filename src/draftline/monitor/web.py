@@ -53,7 +53,8 @@ class View(Protocol):
     """What the monitor shows: a run, or a served model."""
 
     page: str  # the name of its HTML file
-    subject: str
+    noun: str
+    subject: str  # its folder or its URL
 
     def state(self) -> dict[str, Any]: ...
 
@@ -86,7 +87,7 @@ def serve_page(view: View, host: str, port: int) -> None:
 
 
 class Monitor:
-    page = "index.html"
+    page, noun = "index.html", "run"
 
     def __init__(self, folder: RunFolder, others: Sequence[RunFolder] = ()) -> None:
         self.folder, self.subject = folder, str(folder.path)
@@ -160,7 +161,7 @@ def _app(view: View, is_private: bool) -> Starlette:
                 return PlainTextResponse("Open this page as localhost or 127.0.0.1.", 403)
             return await respond(request)
         except (DraftlineError, OSError, ValueError) as error:
-            return PlainTextResponse(f"The monitor can't read the run. {error}", 503)
+            return PlainTextResponse(f"The monitor can't read the {view.noun}. {error}", 503)
 
     routes = [Route("/state.json", state), Route("/metrics", metrics), *(Route(path, file) for path in files)]
     return Starlette(
