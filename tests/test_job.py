@@ -26,6 +26,7 @@ from draftline.launch.admission import admit
 from draftline.launch.continuation import continued_config
 from draftline.launch.fitting import fit_to_data
 from draftline.runs.folder import RunFolder
+from draftline.serving.advice import Advice
 from draftline.system import machine
 from draftline.train.plan import DataPlan
 
@@ -159,11 +160,12 @@ def test_a_job_of_thousands_of_files_runs_from_a_dict(tmp_path, dense):
 def test_a_run_keeps_its_chat_template_when_the_file_is_edited_or_gone(tmp_path, dense):
     (file := tmp_path / "chat.jinja").write_text(TEMPLATE)
     config, run = write_config(tmp_path, dense, target={"chat_template": str(file)}), RunFolder(tmp_path / "run")
-    assert f"--chat-template {file}" in draftline("run", config, "train.max_steps=2").stdout
+    draftline("run", config, "train.max_steps=2")
+    assert f"--chat-template {file}" in str(Advice.read(run).line)
     file.write_text("Edited. " + TEMPLATE)
     said = draftline("run", config, "train.max_steps=4").stdout
     assert f"{file} has changed, and the run keeps the template" in said
-    assert f"--chat-template {shlex.quote(TEMPLATE)}" in said
+    assert f"--chat-template {shlex.quote(TEMPLATE)}" in str(Advice.read(run).line)
     assert read_status(run.path)["step"] == 4
     api.export(run.path, edited := tmp_path / "edited")
     file.unlink()

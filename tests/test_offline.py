@@ -30,6 +30,7 @@ from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch import extract as extracting
 from draftline.runs.folder import RunFolder
+from draftline.serving.advice import Advice
 from draftline.system.machine import free_port
 from targets import merge_lora
 
@@ -72,7 +73,8 @@ def test_offline_and_online_training_give_the_same_weights(tmp_path, served, ext
     assert read_status(tmp_path / "off")["agreement"] < 0.1  # the target's weights are random
     assert_is_no_verdict_on_serving(tmp_path / "off", output)
     assert json.loads((tmp_path / "off/drafter/config.json").read_text())["draftline_thinking"] is False
-    assert """--default-chat-template-kwargs '{"enable_thinking": false}'""" in output
+    line = str(Advice.read(RunFolder(tmp_path / "off")).line)
+    assert """--default-chat-template-kwargs '{"enable_thinking": false}'""" in line
 
 
 def test_extraction_does_again_only_what_is_missing_or_cut_short(tmp_path, served, extracted):

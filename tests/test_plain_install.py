@@ -21,9 +21,11 @@ from commands import background, draftline, wait_until, write_config
 from draftline import cli
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.runs.folder import RunFolder
+from draftline.system.machine import free_port
 
 ROOT = Path(__file__).parents[1]
 PROMISED = {"configs", "status", "monitor", "logs", "stop", "inspect", "prepare", "plan", "compare"}
+FOR_A_SERVER = {"swap", "tune"}
 NODE = ["--gpu", "RTX PRO 6000", "--gpus", "8"]
 
 
@@ -139,7 +141,7 @@ def test_a_warm_start_is_planned_and_prepared(plain, run, tmp_path, dense, start
 
 @pytest.mark.slow
 @pytest.mark.parametrize("run", ["dflash2"], indirect=True)
-@pytest.mark.parametrize("command", sorted(typer.main.get_command(cli.app).commands.keys() - PROMISED))
+@pytest.mark.parametrize("command", sorted(typer.main.get_command(cli.app).commands.keys() - PROMISED - FOR_A_SERVER))
 def test_every_other_command_names_the_extra_that_it_needs(plain, run, tmp_path, dense, command):
     bench = {"drafters": [str(run / "drafter")], "prompts": ["sample:code"]}
     config = write_config(tmp_path, dense, bench=bench, handoff={"offline": "states"} if command == "extract" else {})
@@ -149,6 +151,14 @@ def test_every_other_command_names_the_extra_that_it_needs(plain, run, tmp_path,
         "export": [run, tmp_path / "out"],
     }.get(command, [config])
     assert re.search(r"This needs .*pip install", plain(command, *arguments, status=2).stderr)
+
+
+@pytest.mark.parametrize("run", ["dflash2"], indirect=True)
+def test_the_commands_for_a_served_model_get_as_far_as_its_server(plain, run, tmp_path, dense):
+    url = f"http://127.0.0.1:{free_port()}"
+    for arguments in (["swap", run], ["status"], ["tune", write_config(tmp_path, dense), "--traffic", tmp_path]):
+        said = plain(*arguments, "--url", url, status=1).stderr
+        assert url in said and "Traceback" not in said
 
 
 def test_preparing_with_regeneration_names_the_extra_that_it_needs(plain, tmp_path, dense):

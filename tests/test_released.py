@@ -64,6 +64,12 @@ def results_of(run):
     return weights_of(run, "drafter"), curves
 
 
+def steady_rate(run, key="tokens"):
+    """A rate is derived and not stored. Today's leaves out the first four steps, which that release counted."""
+    steps = read_metrics(Path(run))[4:]
+    return sum(line[key] for line in steps) / sum(line["seconds"] for line in steps)
+
+
 def assert_same_results(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
 
@@ -106,7 +112,9 @@ def test_a_run_shows_its_status(release, run):
     assert all(words in said for words in ("DONE", f"{before['acceptance_length']:.2f}"))
     if release == SECOND:
         printed = read_json(f"printed/status-{Path(run).name}.json")
-        assert_holds(now, {key: printed[key] for key in ("best_checkpoint", "rates", "faults")})
+        assert_holds(now, {key: printed[key] for key in ("best_checkpoint", "faults")})
+        assert now["rates"].keys() >= printed["rates"].keys()
+        assert now["rates"]["trainer"] == pytest.approx(steady_rate(run))
 
 
 def test_make_finds_the_last_start(tmp_path):
@@ -136,7 +144,10 @@ def test_the_monitor_shows_a_run_beside_another(tmp_path, run, other, same_held_
 
 def test_runs_compare_as_they_did():
     now = json.loads(draftline("compare", "runs/base", "runs/tuned", "--json").stdout)
-    assert_holds(now, read_json("printed/compare.json"))
+    before = read_json("printed/compare.json")
+    for compared, run in zip(before["runs"], ("runs/base", "runs/tuned"), strict=True):
+        compared |= {"tokens_per_second": steady_rate(run), "waiting": steady_rate(run, "waited")}
+    assert_holds(now, before)
 
 
 @pytest.mark.parametrize("release", [FIRST])
@@ -340,7 +351,8 @@ def test_a_regenerated_file_keeps_its_settings_its_refusals_and_its_unused_rows(
 
 @pytest.mark.slow
 def test_a_new_run_learns_from_offline_states_what_the_stored_run_learned_from_a_server():
-    draftline("run", "adamw.yaml", "run.dir=again", "handoff.offline=offline", "train.optimizer=adamw")
+    upgrade_steps = ["train.optimizer=adamw", "drafter.ffn_size=16", "drafter.windows=[null]"]  # from the changelog
+    draftline("run", "adamw.yaml", "run.dir=again", "handoff.offline=offline", *upgrade_steps)
     assert not Path("again/logs/server.log").exists()
     assert_same_results(results_of("again"), results_of("runs/adamw"))
 

@@ -183,7 +183,7 @@ def test_on_cuda_vllm_is_stock_and_gets_no_expandable_segments(tmp_path, hybrid)
     arguments = " ".join(vllm_engine.arguments(job))
     assert '"kv_connector": "ExampleHiddenStatesConnector"' in arguments
     assert "draftline.serve" not in arguments
-    assert "--disable-custom-all-reduce" in vllm_engine.machine_flags(job)  # `bench` and `serve` use these too.
+    assert "--disable-custom-all-reduce" in vllm_engine.device_flags(job)  # `bench` and `serve` use these too.
     environment = vllm_engine.environment(job, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "A": "b"})
     assert ("PYTORCH_CUDA_ALLOC_CONF" in environment, environment["A"]) == (False, "b")
     assert (environment["VLLM_ALLREDUCE_USE_SYMM_MEM"], environment["VLLM_ALLREDUCE_USE_FLASHINFER"]) == ("0", "0")

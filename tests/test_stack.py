@@ -120,7 +120,8 @@ def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_clos
     assert read_metrics(run)[0]["step"] == 1
     assert read_status(run)["stages"] == ["regenerate", "train", "export"]
     assert (run / "drafter/model.safetensors").stat().st_uid == os.getuid()
-    assert f'"model": "{run}/drafter"' in output.stdout
+    assert f"{run}/drafter" in output.stdout
+    assert json.loads((run / "serving.json").read_text())["choice"]["drafter"]["arm"]["drafter"] == f"{run}/drafter"
     assert "12 conversations" in output.stdout
     assert "as configured" in output.stdout.partition("These speeds are")[2], output.stderr
     assert not any(noise in output.stdout for noise in ("POST /v1", "\r", "\x1b", SECRET))

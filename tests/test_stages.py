@@ -28,6 +28,7 @@ from draftline.monitor.status import show_status
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.drafters import first_serving_settings, read_spec
 from draftline.runs.folder import RunFolder
+from draftline.serving.advice import Advice
 from draftline.target.config import read_target
 
 pytestmark = pytest.mark.slow
@@ -91,7 +92,8 @@ def test_a_warm_start_survives_a_kill_in_each_stage_and_ends_with_a_verdict(tmp_
     assert list(read_status(run)["other_verdicts"]) == list(verdict["others"])
     assert f"On mine.jsonl: {read_status(run)['other_verdicts']['mine.jsonl']}." in draftline("status", run).stdout
     assert "acceptance_length/mine.jsonl" in read_metrics(run, "acceptance_length")[0]
-    assert all(words in output for words in ("Verdict: better", "On mine.jsonl:", '"temperature": 0.3'))
+    assert all(words in output for words in ("Verdict: better", "On mine.jsonl:"))
+    assert '"temperature": 0.3' in str(Advice.read(RunFolder(run)).line)
     check_evaluate(run, model, files, verdict, capsys)
     check_an_earlier_best_step_is_exported(config, run, model)
 

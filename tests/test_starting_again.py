@@ -128,7 +128,7 @@ def test_the_advice_for_a_run_that_was_moved_names_its_new_place(run, tmp_path):
     moved = RunFolder(run.path.rename(tmp_path / "moved"))
     moved.status.update(state=State.STOPPED)
     assert "was moved or copied" in draftline("run", moved.config, status=2).stderr
-    (step,) = next_steps(moved, moved.observe())
+    (step,) = next_steps(moved, moved.observe(), None)
     assert "Resuming after" in draftline(*shlex.split(step.command)[1:]).stdout
     assert (moved.observe().state, run.path.exists()) == (State.DONE, False)
 
@@ -162,7 +162,8 @@ DAMAGE = {
 def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(original, config, run, kind):
     loaded = load_config(config)
     documents, last = prepare_without_server(admitted(loaded)).corpus.table.to_pylist(), run.checkpoints()[-1]
-    weights = {name: weight.clone() for name, weight in load_file(run.drafter / "model.safetensors").items()}
+    best = run.checkpoint(run.step_in(run.trained_drafter()))
+    weights = {name: weight.clone() for name, weight in load_file(run.trained_drafter() / "model.safetensors").items()}
     stored = {path: content for path, content in contents(config.parent).items() if content and path != config}
     assert len(stored) > 20
 
@@ -175,7 +176,7 @@ def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(origina
 
     def check_export():
         export(run.path, out := config.parent / "out")
-        assert last not in path.parents
+        assert best not in path.parents
         torch.testing.assert_close(load_file(out / "model.safetensors"), weights, rtol=0, atol=0)
 
     def check_page(run):
@@ -184,7 +185,7 @@ def test_whichever_file_is_damaged_each_command_is_right_or_says_why_not(origina
 
     # Each command is listed with the files that it needs. Only damage to those may make it refuse.
     readers = (
-        (check_export, [*last.iterdir(), *run.path.glob("checkpoints/*/manifest.json")]),
+        (check_export, [*best.iterdir(), *run.path.glob("checkpoints/*/manifest.json")]),
         (lambda: check_page(RunFolder.find(run.path)), [run.status.path]),
         (lambda: show_status(RunFolder.find(run.path), as_json=False), [run.status.path]),
         (lambda: show_logs(RunFolder.find(run.path), follow=False), [run.status.path]),

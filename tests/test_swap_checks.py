@@ -60,6 +60,17 @@ def test_another_shape_is_refused_even_if_its_tensors_would_fit(tmp_path, target
         check()
 
 
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_scaled_rope_is_refused_where_the_served_drafter_names_no_kind(tmp_path, target, check, key):
+    for name, scaling in (("first", None), ("new", {key: "linear", "factor": 2.0})):
+        save_random_drafter(tmp_path / name, target, "z-lab")
+        config = json.loads((file := tmp_path / name / "config.json").read_text())
+        theta = config.pop("rope_parameters")["rope_theta"]
+        file.write_text(json.dumps(config | {"rope_theta": theta, "rope_scaling": scaling}))
+    with pytest.raises(Refused, match="rope_type is linear, and the served one's is default"):
+        check()
+
+
 def test_another_draft_vocabulary_is_refused(tmp_path, target, check):
     spec = small_spec(target, vocab_size=64)
     for name, start in (("first", 0), ("same", 0), ("new", 1)):

@@ -1,6 +1,7 @@
 """A target's logits and size are those of transformers' own model, and its default drafter can be served."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,16 +9,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import targets
-from commands import small_config
+from commands import draftline, write_config
 from drafters import loss_and_gradients, random_drafter, random_examples, small_spec
-from draftline.config import parse_config
 from draftline.drafter import step as steps
 from draftline.drafter.losses import LOSSES
 from draftline.drafter.pack import Packer
 from draftline.drafter.shape import default_sizes
 from draftline.drafter.step import Objective, Step
-from draftline.errors import BadInput
-from draftline.launch.admission import admit
 from draftline.target.config import read_target
 from draftline.target.layerwise import reference_logits, reference_states
 from draftline.target.model import TargetModel
@@ -98,8 +96,10 @@ def test_the_drafter_learns_the_scaled_and_capped_distribution_in_both_steps(den
 )
 def test_logits_that_can_t_be_computed_are_refused_before_any_work(tmp_path, family, changes, cause):
     folder = targets.edit_config(targets.save_family(tmp_path / "target", family), **changes)
-    with pytest.raises(BadInput, match=f"is not a supported target: {cause}"):
-        admit(parse_config(small_config(tmp_path, folder)), "own")
+    for command in ("doctor", "run"):
+        said = draftline(command, write_config(tmp_path, folder), status=2).stderr
+        assert re.search(f"is not a supported target: {cause}", said)
+    assert not (tmp_path / "run/logs/server.log").exists()
 
 
 GEMMA4 = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}

@@ -155,6 +155,11 @@ def test_after_a_kill_at_any_point_the_same_command_ends_the_same(tmp_path, dens
     assert point >= 20
 
 
+def test_the_verdict_scores_as_many_tokens_as_the_server_drafts(world):
+    world.tune()
+    assert world.trained[0].bench.speculative_tokens == (2,)
+
+
 def test_a_round_waits_for_new_traffic_and_starts_from_the_served_drafter(world):
     world.recorded = loop.FEWEST_REQUESTS - 1
     assert world.tune() == []

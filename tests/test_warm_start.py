@@ -293,7 +293,7 @@ def test_the_verdict_scores_the_start_with_its_own_attention(tmp_path, dense):
     data = {"max_samples": 4, "regenerate": True, "max_new_tokens": 32}
     # The rate is too small to move any weight, so only the attention differs.
     sections = {"drafter": {"init": init}, "data": data, "train": {"lr": 1e-30}, "server": {"port": port}}
-    config = write_config(tmp_path, dense, **sections)
+    config = write_config(tmp_path, dense, **sections, bench={"speculative_tokens": [15]})
     with serving(config, port, tmp_path / "server.log"):
         draftline("train", config)
         draftline("train", config, f"run.dir={tmp_path}/kept", "drafter.windows=[2,null]")

@@ -176,10 +176,13 @@ def logs(
 @app.command()
 def doctor(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check that this machine can run the job, without loading a model."""
+    from draftline.jobs.preflight import check_logits
     from draftline.launch.admission import admit
     from draftline.launch.doctor.run import doctor
 
-    doctor(*admit(_load(config, overrides), "own"), verbose=True)
+    job, placement = admit(_load(config, overrides), "own")
+    doctor(job, placement, verbose=True)
+    check_logits(job)
 
 
 @app.command()

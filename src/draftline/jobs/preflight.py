@@ -131,7 +131,11 @@ def check_trainer(job: Job) -> None:
             f"handoff.quota is {quota.human_readable()}, but the file system of {job.handoff.dir} holds "
             f"{room.human_readable()}. Lower the quota, or choose another handoff.dir."
         )
-    from draftline.target.output import measure_output  # The import takes seconds, so this check is the last.
+
+
+def check_logits(job: Job) -> None:
+    """Refuses a target whose logits the trainer can't compute. The import takes seconds, so this check is the last."""
+    from draftline.target.output import measure_output
 
     measure_output(job.target)
 

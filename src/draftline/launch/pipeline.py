@@ -11,6 +11,7 @@ from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.layout import text_layout
 from draftline.jobs.placement import Placement
+from draftline.jobs.preflight import check_logits
 from draftline.jobs.resolve import resolve
 from draftline.jobs.warm_start import is_local_start
 from draftline.launch.cluster import Cluster
@@ -50,6 +51,7 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
             launch_mode=serving,
         )
         context.display.banner()
+        check_logits(job)
         _report_damage(context)
         data = _prepare(context, placement, inputs, restart.data)
         context.enter_stage(Stage.TRAIN)

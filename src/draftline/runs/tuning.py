@@ -51,6 +51,7 @@ class Round(BaseModel):
     previous: str | None = None  # the drafter that the server had when the round began
     previous_copy: str | None = None  # where the server read it, which is what a rollback swaps in
     previous_promoted_with: float | None = None
+    speculative_tokens: int = 0  # how many the server drafts, which is the length that the verdict scores
     start: str | None = None  # the drafter that it trains further
     is_bold: bool = False  # whether it takes `jobs.defaults.bold_recipe`
     drafter: str | None = None

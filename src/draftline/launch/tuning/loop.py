@@ -89,6 +89,7 @@ class Loop:
             previous=served.source if served else None,
             previous_copy=served.path if served else None,
             previous_promoted_with=served.promoted_acceptance_length if served else None,
+            speculative_tokens=status.speculative_tokens if served else 0,
             start=start,
             is_bold=may_be_bold(self.config, start) and not is_second_try,
             before=recent_tally(status),

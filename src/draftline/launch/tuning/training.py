@@ -39,6 +39,8 @@ def round_config(config: Config, target: Target, folder: TuningFolder, this: Rou
         values = {key: value for key, value in values.items() if not key.startswith(("drafter.", "target.layers"))}
         served = read_drafter(this.start, target)
         values |= {f"drafter.{key}": getattr(served, key) for key in ("architecture", "windows", "causal")}
+    if this.speculative_tokens:
+        values["bench.speculative_tokens"] = (this.speculative_tokens,)
     if this.start:
         values["drafter.init"] = this.start
     if this.start and not RunFolder.containing(this.start):  # Otherwise the rows that its run has kept are replayed.

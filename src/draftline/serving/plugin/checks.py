@@ -102,7 +102,7 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the same for a drafter in speculators' format and in z-lab's."""
     flat = config.get("transformer_layer_config", {}) | config | config.get("dflash_config", {})
     flat |= (flat.get("rope_parameters") or {}) | (flat.get("rope_scaling") or {})
-    flat["rope_type"] = flat.get("rope_type") or flat.pop("type", None) or "default"
+    flat["rope_type"] = flat.pop("type", None) or flat.get("rope_type") or "default"  # `type` is the older name.
     sliding = [kind == "sliding_attention" for kind in flat.get("layer_types") or [""] * flat["num_hidden_layers"]]
     if "speculators_model_type" in config:
         flat["target_layer_ids"] = [layer - 1 for layer in flat["aux_hidden_state_layer_ids"]]

@@ -30,6 +30,8 @@ class Writer:
         self._waiting: queue.SimpleQueue[Response | None] = queue.SimpleQueue()
         self._tokens_given = self._tokens_taken = 0  # Each is changed by only one thread.
         self._warned_at = -float("inf")
+        with suppress(OSError):  # The first response reports it. Until then, `tune` finds an empty folder.
+            folder.mkdir(0o700, parents=True, exist_ok=True)
         self._thread = threading.Thread(target=self._run, name="draftline-writer", daemon=True)
         self._thread.start()
 
