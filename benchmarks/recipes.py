@@ -35,6 +35,7 @@ import torch
 from draftline.config import load_config
 from draftline.data.conversation import Document
 from draftline.data.corpus import MAIN, Corpus
+from draftline.data.inputs import Reader
 from draftline.data.prepare import prepare_corpus
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
@@ -44,7 +45,6 @@ from draftline.drafter.store import save_drafter
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
-from draftline.launch.prepare import _other_parts
 from draftline.target.model import TargetModel
 from draftline.target.serving import Sampling, ServingSettings
 from draftline.target.shared import load_shared
@@ -106,12 +106,13 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     settings = [word for word in overrides if not word.startswith("seconds=")]
     fixed = [f"run.dir={scratch}/run", f"run.device={DEVICE.type}", f"train.window_tokens={10**9}"]
     fixed += [f"train.passes={MAX_PASSES}"] * bool(seconds)
-    job = resolve(load_config(given.config, [*fixed, "data.regenerate=false", *settings]), Placement((), ()))
+    request = load_config(given.config, [*fixed, "data.regenerate=false", *settings])
+    job = resolve(request, Placement((), ()))
     config, spec = job.train, job.spec
     seeded = job.with_values({"run.seed": 0})  # Every seed replays the same rows, so their states are computed once.
+    inputs = Reader(request, resumes=False).read(seeded)
     parts = {
-        part: prepare_corpus(of, None, lambda _: None)[0]
-        for part, of in ({MAIN: seeded} | _other_parts(seeded)).items()
+        part: prepare_corpus(inputs.job_for(part), None, lambda _: None, rows)[0] for part, rows in inputs.parts.items()
     }
     plan = DataPlan(job, Corpus(parts[MAIN].folder, {part: parts[part].folder for part in parts if part != MAIN}))
 

@@ -139,6 +139,13 @@ def test_a_full_disk_loses_rows_but_damages_none_and_recording_goes_on_after_it(
         assert record(disk / "traffic", unrelated(10)) == {"recorded": 10}
 
 
+def test_the_folder_is_there_before_the_first_request_and_one_that_can_t_be_made_stops_nothing(tmp_path):
+    assert not record(folder := tmp_path / "traffic", [])
+    assert folder.stat().st_mode & 0o777 == 0o700
+    (tmp_path / "file").touch()
+    assert record(tmp_path / "file/traffic", unrelated(2)) == {"disk_error": 2}
+
+
 def test_a_disk_that_hangs_holds_up_no_request_and_fills_no_memory(tmp_path, monkeypatch):
     resumed, append, outcomes = threading.Event(), writing._append, []
     monkeypatch.setattr(writing, "_append", lambda *arguments: resumed.wait() and append(*arguments))

@@ -1,26 +1,29 @@
 """The decisions of `draftline tune`, against a made-up server and clock. test_tuning_vllm.py has the real ones."""
 
 import json
+import shutil
 import time
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from commands import small_request
 from drafters import save_random_drafter
 from draftline import api
+from draftline.config import load_config
 from draftline.data.traffic import NewTraffic
 from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput, RetryableError, RunFailed
 from draftline.evaluation.verdict import SetComparison, Verdict
 from draftline.launch.tuning import command, loop, watch
 from draftline.launch.tuning.command import parse_duration, tune
-from draftline.launch.tuning.training import round_config
+from draftline.launch.tuning.training import round_config, write_request
 from draftline.runs.folder import RunFolder
 from draftline.runs.tuning import KEPT_RUNS, Outcome, Round, TuningFolder
-from draftline.serving.plugin.protocol import Point, Served, ServerStatus
+from draftline.serving.plugin.protocol import Point, Recording, Served, ServerStatus
 from draftline.target.config import read_target
 
 URL = "http://127.0.0.1:1"  # Nothing is sent there.
@@ -246,6 +249,56 @@ def test_a_failed_round_is_reported_and_a_schedule_goes_on(world, monkeypatch, c
     assert [one.requests for one in world.folder.read().rounds] == [100, 150, 200, 50]
     assert world.now - began == pytest.approx(3 * 3600)
     assert capsys.readouterr().err == "draftline: The disk is full.\ndraftline: No answer.\n"
+
+
+def test_a_round_whose_folder_was_deleted_is_given_up_and_its_traffic_is_taken_again(world, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(loop, "train", Mock(side_effect=Killed))
+        world.tune()
+    shutil.rmtree(world.folder.run(1).path)
+    assert world.tune() == [Outcome.FAILED, Outcome.KEPT]
+    assert world.folder.read().rounds[1].requests == 100
+
+
+def test_rounds_that_keep_failing_do_not_pile_up(world, monkeypatch):
+    monkeypatch.setattr(loop, "train", Mock(side_effect=RunFailed("The disk is full.")))
+    for _ in range(KEPT_RUNS + 4):
+        with pytest.raises(RunFailed):
+            world.tune()
+    assert len(list(world.folder.path.glob("round-*"))) == KEPT_RUNS + 1
+
+
+def test_an_interrupted_round_starts_again_only_if_its_recipe_has_changed(tmp_path, dense, capsys):
+    run, traffic = RunFolder(tmp_path / "run"), tmp_path / "run/traffic.jsonl"
+    config = small_request(tmp_path, dense, data={"files": [str(traffic)]})
+    run.checkpoint(5).mkdir(parents=True)
+    (run.checkpoint(5) / "manifest.json").touch()
+    traffic.touch()
+    write_request(config)
+    write_request(config.with_values({"server.port": 1234}))
+    assert run.checkpoints()
+    assert load_config(write_request(config.with_values({"train.passes": 3}))).train.passes == 3
+    assert {path.name for path in run.path.iterdir()} == {"traffic.jsonl", "request.yaml"}
+    assert "starts again, because train.passes changed" in capsys.readouterr().out
+
+
+def test_too_little_traffic_is_explained_if_the_server_does_not_record_there(world, monkeypatch, capsys):
+    world.recorded = 0
+    assert world.tune() == []
+    assert "The server is not recording" in capsys.readouterr().out
+    recording = Recording(folder="/elsewhere", share=1, quota=1, requests={})
+    monkeypatch.setattr(
+        loop, "server_status", lambda url: world.status(url).model_copy(update={"recording": recording})
+    )
+    world.tune()
+    assert "The server records to /elsewhere" in capsys.readouterr().out
+
+
+def test_a_command_that_names_no_run_finds_a_round(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (run := TuningFolder.of(tmp_path / "runs/model").run(1)).path.mkdir(parents=True)
+    run.status.path.touch()
+    assert RunFolder.find(None) == run
 
 
 def test_a_second_command_on_the_same_traffic_is_refused(world, tmp_path, dense, monkeypatch):

@@ -108,7 +108,7 @@ class Display:
             self._say_rates()
         elif time.monotonic() - self._last_line > _LINE_EVERY_SECONDS:
             write = self._print_and_record if self._bar.disable else self.record
-            write(self._with_time(line))
+            write(self._with_time(line + self._time_left(status)))
 
     def result(self, verdict: Verdict | None) -> None:
         self._print_and_record("\n".join(["", *summary(self.job, verdict), ""]))
@@ -123,6 +123,11 @@ class Display:
         line += "" if status.loss is None else f", loss {status.loss:.3f}"
         self._bar.update(self._task, description=line, completed=status.step, total=status.steps)
         return line
+
+    def _time_left(self, status: Status) -> str:
+        if status.stage_progress or status.step >= (status.steps or 0) or not (rates := Rates.of(self.job.folder)):
+            return ""
+        return f", about {format_duration(((status.steps or 0) - status.step) * rates.step_seconds)} left"
 
     def _say_rates(self) -> None:
         if rates := Rates.of(self.job.folder):

@@ -32,7 +32,8 @@ def _as_json(status: ServerStatus) -> dict[str, Any]:
 
 def _details(status: ServerStatus) -> list[tuple[str, str]]:
     served, live = status.drafter, status.acceptance_length
-    rows = [("drafter", f"{served.source}, for {_age(served.swapped_at)}" if served else "none that can be swapped")]
+    absent = "one that can't be swapped" if status.speculative_tokens else "none; `draftline tune` trains the first"
+    rows = [("drafter", f"{served.source}, for {_age(served.swapped_at)}" if served else absent)]
     if served or live:
         rows.append(("live", f"acceptance length {live:.2f}" if live else "no traffic yet"))
     if promoted := served and served.promoted_acceptance_length:

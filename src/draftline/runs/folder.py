@@ -65,7 +65,8 @@ class RunFolder:
     @classmethod
     def newest_first(cls) -> list[Self]:
         """Returns the runs under runs/, starting with the one whose status changed last."""
-        paths = [path for depth in ("*", "*/*") for path in node.place("runs").resolve().glob(f"{depth}/status.json")]
+        runs = node.place("runs").resolve()
+        paths = [path for place in ("*", "*/*", "*/tuning/*") for path in runs.glob(f"{place}/status.json")]
         return [cls(path.parent) for path in sorted(paths, key=lambda path: -path.stat().st_mtime)]
 
     @property

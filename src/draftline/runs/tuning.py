@@ -15,6 +15,7 @@ from draftline.system.storage import write_atomically
 
 HISTORY_FORMAT = 1
 KEPT_RUNS = 3
+TRAFFIC = "traffic.jsonl"  # a round's copy of its requests
 
 
 class Outcome(StrEnum):
@@ -100,7 +101,7 @@ class TuningFolder:
         return RunFolder(self.path / f"round-{number:04d}")
 
     def traffic(self, number: int) -> Path:
-        return self.run(number).path / "traffic.jsonl"
+        return self.run(number).path / TRAFFIC
 
     def next_number(self, history: History) -> int:
         """A run's folder is never used twice, even if the history has been lost."""

@@ -161,11 +161,12 @@ def _call(url: str, route: str, request: SwapRequest | None = None) -> ServerSta
     except httpx.TransportError as error:
         raise RetryableError(f"The server at {url} does not answer: {str(error).rstrip('.')}.") from error
     if response.status_code in (401, 403):
-        raise BadInput(f"The server at {url} refuses this client. Export its key as VLLM_API_KEY.")
+        advice = "VLLM_API_KEY is not its key." if key else "Export its key as VLLM_API_KEY."
+        raise BadInput(f"The server at {url} refuses this client. {advice}")
     if response.status_code == 404:
         raise BadInput(
-            f"The server at {url} does not have draftline's plugin. Install draftline beside its vLLM, and start it "
-            f"with VLLM_PLUGINS={NAME}."
+            f"The server at {url} does not have draftline's plugin, or that is not its base URL. Install draftline "
+            f"beside its vLLM, and start it with VLLM_PLUGINS={NAME}, DRAFTLINE_DRAFTERS and DRAFTLINE_RECORD."
         )
     try:
         if response.status_code == 400:

@@ -37,8 +37,12 @@ class Loop:
 
     def go_round(self) -> None:
         """Finishes a round that was interrupted, or else begins one."""
-        self._check(server_status(self.url))
+        self._check(status := server_status(self.url))
+        self._delete_old_runs(status)  # Otherwise rounds that keep failing would pile up.
         self.judge_trial()
+        interrupted = self.history.last(Outcome.TRAINING, Outcome.PASSED)
+        if interrupted and not self.folder.run(interrupted.number).path.exists():
+            self._fail(interrupted, BadInput("Its folder was deleted."))
         while this := self.history.last(Outcome.TRAINING, Outcome.PASSED) or self._begin(server_status(self.url)):
             if this.outcome == Outcome.TRAINING:
                 self._train(this)
@@ -67,6 +71,10 @@ class Loop:
         if new.requests < FEWEST_REQUESTS and not is_second_try:
             left_out = f" Another {new.left_out:,} are damaged or another target's." * bool(new.left_out)
             _say(f"{self.traffic} has {new.requests} new requests, and a round needs {FEWEST_REQUESTS}.{left_out}")
+            if not status.recording:
+                _say("The server is not recording. Start it with DRAFTLINE_RECORD set to that folder.")
+            elif status.recording.folder != str(self.traffic):
+                _say(f"The server records to {status.recording.folder}, and not to that folder.")
             if not served and (first := self.history.last(Outcome.FIRST)):
                 self._ask_for_restart(first)
             return None
@@ -127,13 +135,15 @@ class Loop:
 
     def _ask_for_restart(self, first: Round) -> None:
         advice = advice_on_run(self.folder.run(first.number))
-        if advice and not advice.serves_drafter:
+        if not advice:  # Its folder has been deleted.
+            return
+        if not advice.serves_drafter:
             _say(f"The server has no drafter, and {first.drafter} is not yet worth a restart. {advice.reason}")
             return
         _say(
             f"The server has no drafter, so it needs one restart to take {first.drafter}. Later drafters are swapped "
             "in. Start `draftline serve-drafter` again, or keep the plugin's variables and start vLLM with this line:"
-            f"\n\n  {advice and advice.line}\n"
+            f"\n\n  {advice.line}\n"
         )
 
     def _promote(self, this: Round) -> None:

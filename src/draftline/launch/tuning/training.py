@@ -11,18 +11,19 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from draftline.config import Config
-from draftline.config.load import parse_config
+from draftline.config.load import load_config, parse_config
 from draftline.config.schema import Source, by_section
 from draftline.data.report import Report
 from draftline.data.sources import local_files
 from draftline.errors import BadInput, RunFailed, Stopped
 from draftline.jobs.defaults import bold_recipe
 from draftline.jobs.resolve import placed
+from draftline.jobs.resume import HARMLESS_KEYS
 from draftline.launch.tuning.gpus import on_free_gpus
 from draftline.runs.drafters import read_drafter
 from draftline.runs.folder import RunFolder
 from draftline.runs.status import STOP_GRACE_SECONDS
-from draftline.runs.tuning import Round, TuningFolder
+from draftline.runs.tuning import TRAFFIC, Round, TuningFolder
 from draftline.system import machine
 from draftline.system.processes import Child
 from draftline.system.storage import write_atomically
@@ -79,8 +80,7 @@ def train(config: Config) -> None:
     config, gpus, notice = on_free_gpus(config)
     if notice:
         print(notice, flush=True)
-    file = run.path / "request.yaml"
-    write_atomically(file, yaml.safe_dump(to_jsonable_python(by_section(config.given()))))
+    file = write_request(config)
     inherited = {name: value for name, value in os.environ.items() if name not in _NODE_GPUS}
     child = Child("The round's run", ["draftline", "run", str(file)], inherited | gpus)
     try:
@@ -89,6 +89,21 @@ def train(config: Config) -> None:
             raise kind((failure := child.failure()).cause, failure.remedy)  # The run has printed the details.
     finally:
         child.stop(STOP_GRACE_SECONDS)
+
+
+def write_request(config: Config) -> Path:
+    """Stores the config for the round's run. That could not resume with another recipe, so it then starts again."""
+    run, request = RunFolder(config.run_dir), to_jsonable_python(config.given())
+    file = run.path / "request.yaml"
+    if run.checkpoints() and file.exists():
+        earlier = to_jsonable_python(load_config(file).given())
+        changed = [key for key in request | earlier if request.get(key) != earlier.get(key)]
+        if keys := [key for key in changed if not key.startswith(HARMLESS_KEYS)]:
+            print(f"The round starts again, because {', '.join(keys)} changed after it was interrupted.", flush=True)
+            for path in set(run.path.iterdir()) - {run.path / TRAFFIC}:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    write_atomically(file, yaml.safe_dump(by_section(request)))
+    return file
 
 
 def clear_cache(folder: TuningFolder, run: RunFolder) -> None:
