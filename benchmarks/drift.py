@@ -34,6 +34,7 @@ from draftline.hidden_states.client import Client
 from draftline.runs.tuning import Outcome, Round, TuningFolder
 from draftline.serving.swap import server_status
 from draftline.system.machine import free_port
+from draftline.target.serving import Sampling
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 BEFORE_THE_SWAP = (Outcome.TRAINING, Outcome.TOO_BOLD, Outcome.PASSED)
@@ -57,7 +58,7 @@ class Scenario:
 
     def ask(self, prompt: list[int]) -> None:
         try:
-            self.client.generate(prompt, self.new_tokens, None)
+            self.client.generate(prompt, self.new_tokens, Sampling())
             self.answered.append(True)
         except DraftlineError as error:
             print(f"A request failed: {error}", flush=True)

@@ -90,6 +90,12 @@ def test_the_reference_job_s_line_drafts_less_as_the_load_grows(planned):
     assert result["requests_that_fit"]["drafter"] > 64
 
 
+def test_the_flags_for_somebody_s_own_line_change_only_its_speculation(planned):
+    flags = [word for word in planned("H200").advice.line.additions if word.startswith("--")]
+    assert flags[:3] == ["--speculative-config", "--additional-config", "--use-replayssm"]
+    assert all(flag.startswith("--max-num-seqs=") for flag in flags[3:])
+
+
 def test_one_user_gets_the_whole_block(planned):
     advice = planned("H200", AS_MEASURED, "bench.concurrency=1", acceptance=6).serving
     assert (advice.arm.tokens, advice.arm.schedule, advice.line.oldest_vllm) == (15, (), "0.32")

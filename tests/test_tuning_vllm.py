@@ -162,7 +162,8 @@ def test_a_server_gets_its_first_drafter_with_one_restart_and_its_second_with_no
     with here.serving():
         here.record(60)
         for _ in range(2):
-            assert "The server has no drafter" in draftline(*here.tune).stdout
+            said = draftline(*here.tune).stdout
+            assert "The server has no drafter" in said and "vllm serve" not in said
     with here.serving(f"bench.drafters=[{here.folder.drafter_to_start_with()}]"):  # A toy drafter does not pay.
         assert here.status()["drafter"] == here.folder.read().rounds[0].drafter
         here.record(240)

@@ -6,6 +6,7 @@ from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
 from draftline.runs.rates import Rates
+from draftline.runs.tuning import is_round
 from draftline.serving.adviser import advice_on_run
 from draftline.serving.line import GREEDY_ONLY, is_for_cpu
 
@@ -17,7 +18,7 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
         yield f"The bottleneck was the {rates.bottleneck}. The wait for states took {rates.waiting:.0%} of the time."
     if verdict:
         yield from _scores_and_advice(verdict, job.drafter.init)
-    if advice := advice_on_run(job.folder):
+    if not is_round(job.folder) and (advice := advice_on_run(job.folder)):  # `tune` says what becomes of its drafters.
         yield f"\n{advice}"
         if advice.serves_drafter and job.run.device == "cpu" and not is_for_cpu(job):
             yield f"\nThat line is for a GPU. {GREEDY_ONLY} Here, `draftline serve-drafter` serves it greedily."

@@ -39,6 +39,8 @@ def _details(status: ServerStatus) -> list[tuple[str, str]]:
     if promoted := served and served.promoted_acceptance_length:
         change = f", so it is now at {live / promoted - 1:+.0%}" if live else ""
         rows.append(("promoted", f"with {promoted:.2f}{change}"))
+    elif served:
+        rows.append(("promoted", "with no figure, so its first 2,000 rounds will give one"))
     for index, earlier in enumerate(reversed(status.swaps[:-1][-_SWAPS_SHOWN:])):
         rows.append(("before" * (index == 0), f"{earlier.source}, from {_age(earlier.swapped_at)} ago"))
     if recording := status.recording:

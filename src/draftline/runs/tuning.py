@@ -71,6 +71,10 @@ class History(BaseModel):
         return next((one for one in reversed(self.rounds) if one.outcome in outcomes), None)
 
 
+def is_round(run: RunFolder) -> bool:
+    return run.path.match("tuning/round-*") and (run.path / TRAFFIC).exists()
+
+
 @dataclass(frozen=True)
 class TuningFolder:
     path: Path

@@ -19,6 +19,7 @@ class Line(BaseModel, frozen=True):
     """A `vllm serve` command."""
 
     arguments: tuple[str, ...]
+    additions: tuple[str, ...] = ()  # those of them that somebody's own line needs in order to speculate so
     environment: dict[str, str] = {}  # the variables that it needs
     oldest_vllm: str
 

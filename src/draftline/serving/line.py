@@ -55,19 +55,22 @@ def serve_line(
     if on_cpu:
         arm, serving = replace(arm, sample_method="greedy"), serving.model_copy(update={"temperature": 0})
     has_replayssm = replays(job, arm) and not on_cpu
+    speculation = [*_speculation(arm, spec), *["--use-replayssm"] * has_replayssm]
+    limit = _sequence_limit(job, arm, SpeedModel(job, spec, deployment))
     flags = [
         job.target.name,
-        *_speculation(arm, spec),
-        *["--use-replayssm"] * has_replayssm,
+        *speculation,
         *_as_trained(serving, template),
         *parser_flags(job),
         *["--trust-remote-code"] * job.target.trust_remote_code,
-        *_resources(job, arm, SpeedModel(job, spec, deployment)),
+        *_resources(job),
+        *limit,
         *own,
         *job.bench.extra_args,  # These come last, so they override the others.
     ]
     oldest = _OLDEST_WITH_REPLAYSSM if has_replayssm else _OLDEST_VLLM
-    return Line(arguments=tuple(flags), environment=_variables(job), oldest_vllm=oldest)
+    additions = (*speculation, *limit, *_default_sampling(serving) * on_cpu)
+    return Line(arguments=tuple(flags), additions=additions, environment=_variables(job), oldest_vllm=oldest)
 
 
 def _speculation(arm: Arm, spec: DrafterSpec) -> list[str]:
@@ -83,7 +86,7 @@ def _speculation(arm: Arm, spec: DrafterSpec) -> list[str]:
     return flags
 
 
-def _resources(job: Job, arm: Arm, model: SpeedModel) -> list[str]:
+def _resources(job: Job) -> list[str]:
     """Returns the flags with which the line starts on its device."""
     target, on_cpu = job.target, job.run.device == "cpu"
     flags = ["--max-model-len=auto"]  # the longest context for which the cache has room
@@ -95,13 +98,20 @@ def _resources(job: Job, arm: Arm, model: SpeedModel) -> list[str]:
         flags.append(f"--tensor-parallel-size={job.server.tensor_parallel}")
     if target.multimodal and not any(files.find(target.locator, name) for name in files.PROCESSOR_FILES):
         flags.append("--language-model-only")  # vLLM can't start the vision tower without its processor.
-    if model.state_bytes:
-        # vLLM won't start unless the cache has a block for each sequence. A request takes several blocks, so this
-        # limit is above the number of requests that fit, and it still leaves room for an error of the model.
-        block_bytes = model.state_bytes * target.attention_layers / (target.layers - target.attention_layers)
-        if (sequences := int(model.cache_bytes(arm) / block_bytes / 2)) < _DEFAULT_SEQUENCES:
-            flags.append(f"--max-num-seqs={max(8, sequences)}")
     return flags + vllm_engine.device_flags(job)
+
+
+def _sequence_limit(job: Job, arm: Arm, model: SpeedModel) -> list[str]:
+    """vLLM won't start a hybrid unless the cache has a block for each sequence.
+
+    A request takes several blocks, so this limit is above the number of requests that fit, and it still leaves room
+    for an error of the model.
+    """
+    if not model.state_bytes:
+        return []
+    block_bytes = model.state_bytes * job.target.attention_layers / (job.target.layers - job.target.attention_layers)
+    sequences = int(model.cache_bytes(arm) / block_bytes / 2)
+    return [f"--max-num-seqs={max(8, sequences)}"] * (sequences < _DEFAULT_SEQUENCES)
 
 
 def _variables(job: Job) -> dict[str, str]:
@@ -119,9 +129,11 @@ def _as_trained(serving: ServingSettings, template: str | None) -> list[str]:
         flags += ["--chat-template", template or _file_or_text(serving.chat_template_file, serving.chat_template)]
     if serving.template_arguments:
         flags += ["--default-chat-template-kwargs", json.dumps(serving.template_arguments)]
-    if serving.temperature is not None:
-        flags += ["--override-generation-config", json.dumps(serving.sampling.stated)]
-    return flags
+    return flags + _default_sampling(serving)
+
+
+def _default_sampling(serving: ServingSettings) -> list[str]:
+    return ["--override-generation-config", json.dumps(serving.sampling.stated)] * (serving.temperature is not None)
 
 
 def _file_or_text(file: str | None, template: str) -> str:

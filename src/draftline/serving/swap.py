@@ -84,10 +84,11 @@ def swap(drafter: str | Path, url: str, *, promoted_acceptance_length: float | N
     request = SwapRequest(name=given[:255], source=source, promoted_acceptance_length=promoted_acceptance_length)
     try:
         after = _call(url, SWAP_ROUTE, request)
-    except BadInput:
-        if copy:
-            shutil.rmtree(copy)
-        raise
+    except BadInput as refusal:
+        if not copy:
+            raise
+        shutil.rmtree(copy)
+        raise BadInput(printable(refusal.cause.replace(copy.name, str(source)))) from None
     _delete_old_copies(drafters, after)
     return after
 

@@ -1,5 +1,6 @@
 """Takes a round from one state to the next. Each state is stored before it is acted on, so any kill is survived."""
 
+import shlex
 import time
 from pathlib import Path
 
@@ -130,7 +131,7 @@ class Loop:
             this.outcome = Outcome.PASSED
             self.folder.write(self.history)
         else:
-            self._close(this, Outcome.FIRST, f"The verdict: {this.verdict}")
+            self._close(this, Outcome.FIRST, f"The server's first drafter is {this.drafter}.")
             self._ask_for_restart(this)
 
     def _ask_for_restart(self, first: Round) -> None:
@@ -141,9 +142,10 @@ class Loop:
             _say(f"The server has no drafter, and {first.drafter} is not yet worth a restart. {advice.reason}")
             return
         _say(
-            f"The server has no drafter, so it needs one restart to take {first.drafter}. Later drafters are swapped "
-            "in. Start `draftline serve-drafter` again, or keep the plugin's variables and start vLLM with this line:"
-            f"\n\n  {advice.line}\n"
+            f"{advice.method}\n\n{advice.speeds()}\n\n"
+            "The server has no drafter, so it needs one restart. Later drafters are swapped in. Start `draftline "
+            f"serve-drafter` again, or add this to your own line for vLLM {advice.line.oldest_vllm} or later:\n\n"
+            f"  {shlex.join(advice.line.additions)}\n"
         )
 
     def _promote(self, this: Round) -> None:

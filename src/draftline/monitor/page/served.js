@@ -43,7 +43,7 @@ function showChart({ history, swaps, now, started_at: started, promoted_acceptan
   const lines = { paths: uPlot.paths.bars({ size: [1, 2, 2] }), width: 0, fill: colour("second") };
   const plain = { points: { show: false } };
   const series = [
-    { label: "live", ink: "first", data: points, points: dots, value: atPointer((time, y) => `${y.toFixed(2)} at ${clock(time)}`) },
+    { label: "a minute", ink: "first", data: points, points: dots, value: atPointer((time, y) => `${y.toFixed(2)} at ${clock(time)}`) },
     { label: "promoted with", ink: "quiet", data: level, width: 1, dash: [5, 4], value: () => "", ...plain },
     { label: "swap", ink: "second", data: marked.map((swap) => [swap.swapped_at, top]), value: atPointer(clock), ...lines, ...plain },
   ];
@@ -70,7 +70,7 @@ function show(server) {
   showState("SERVING", server.url);
   update(byId("name"), server.url);
   update(byId("target"), server.target);
-  update(byId("drafter"), ...(server.drafter ? ["Its drafter is ", make("code", "", server.drafter)] : ["It has no drafter to swap."]));
+  update(byId("drafter"), ...(server.drafter ? ["Its drafter is ", make("code", "", server.drafter)] : ["It has no drafter that can be swapped."]));
   showFigures(server);
   showChart(server);
   showSwaps(server.swaps);
