@@ -191,6 +191,10 @@ class TestARunningServer:
         assert gauges["draftline:promoted_acceptance_length"] == 2.5
         assert gauges["draftline:last_swap_timestamp_seconds"] == status.drafter.swapped_at
 
+        assert "It had it already." in draftline("swap", server.folder / "trained", "--url", server.url).stdout
+        api.swap(status.command_line_drafter, server.url)
+        assert api.swap(server.folder / "trained", server.url).drafter.promoted_acceptance_length == 2.5
+
     def test_a_killed_server_comes_back_with_its_last_drafter(self, server, tmp_path):
         drafter = shutil.copytree(server.folder / "trained", tmp_path / "deleted later")
         before = api.swap(drafter, server.url, promoted_acceptance_length=2.5).drafter

@@ -316,6 +316,14 @@ def test_draftline_s_other_servers_neither_record_nor_swap(tmp_path, dense):
     }
 
 
+def test_serve_drafter_keeps_the_folders_that_the_user_has_exported(tmp_path, monkeypatch):
+    exported = {"DRAFTLINE_DRAFTERS": str(tmp_path / "mine"), "DRAFTLINE_RECORD": str(tmp_path / "traffic")}
+    for name, value in exported.items():
+        monkeypatch.setenv(name, value)
+    assert plugin_environment(tmp_path / "served", None).items() >= exported.items()
+    assert plugin_environment(tmp_path / "served", tmp_path / "given")["DRAFTLINE_RECORD"] == str(tmp_path / "given")
+
+
 def test_turning_the_plugin_on_turns_no_other_off_and_checks_its_settings(tmp_path, monkeypatch):
     installed = {plugin.name for plugin in metadata.entry_points(group="vllm.general_plugins")}
     assert {*plugin_environment(tmp_path, None)["VLLM_PLUGINS"].split(",")} >= {"draftline", *installed}

@@ -173,8 +173,8 @@ def test_the_default_is_what_the_run_or_the_drafter_s_run_held_out_and_else_the_
     job = small_job(tmp_path, dense)
     assert choose_trace(job).files == ("sample:instructions", "sample:code")
     assert "has no held-out conversations" in capsys.readouterr().out
-    for run in (tmp_path / "other", job.folder.path):
-        run.mkdir()
+    for run in (tmp_path / "other", job.folder.path, *(job.folder.path / f"tuning/round-000{n}" for n in (1, 2))):
+        run.mkdir(parents=True)
         (run / "config.yaml").touch()
         file = write_rows(run / "held_out.jsonl", [{"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}])
         assert choose_trace(job, [str(tmp_path / "other/drafter")]).files == [file]

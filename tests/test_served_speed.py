@@ -91,7 +91,7 @@ def test_the_reference_job_s_line_drafts_less_as_the_load_grows(planned):
 
 
 def test_the_flags_for_somebody_s_own_line_change_only_its_speculation(planned):
-    flags = [word for word in planned("H200").advice.line.additions if word.startswith("--")]
+    flags = [word for word in planned("H200").serving.line.additions if word.startswith("--")]
     assert flags[:3] == ["--speculative-config", "--additional-config", "--use-replayssm"]
     assert all(flag.startswith("--max-num-seqs=") for flag in flags[3:])
 

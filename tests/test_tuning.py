@@ -260,6 +260,15 @@ def test_a_round_whose_folder_was_deleted_is_given_up_and_its_traffic_is_taken_a
     assert world.folder.read().rounds[1].requests == 100
 
 
+def test_after_a_swap_back_a_round_takes_all_that_the_served_drafter_has_not_learnt(world):
+    world.tune()
+    world.new_length = 4.0
+    assert world.tune(50) == [Outcome.KEPT] * 2
+    world.swap(world.drafter(1), URL)
+    world.tune(40)
+    assert [one.requests for one in world.folder.read().rounds] == [100, 50, 90]
+
+
 def test_rounds_that_keep_failing_do_not_pile_up(world, monkeypatch):
     monkeypatch.setattr(loop, "train", Mock(side_effect=RunFailed("The disk is full.")))
     for _ in range(KEPT_RUNS + 4):

@@ -170,4 +170,4 @@ def test_a_server_gets_its_first_drafter_with_one_restart_and_its_second_with_no
         with here.busy():
             draftline(*here.tune)
         assert here.outcomes() == [Outcome.FIRST, Outcome.KEPT]
-        assert "replay" in read_status(here.folder.run(2).path)["other_verdicts"]
+        assert "replayed data" in read_status(here.folder.run(2).path)["other_verdicts"]

@@ -432,10 +432,12 @@ def swap(
     url: Annotated[str, typer.Option(help="A vLLM server that has draftline's plugin.")],
 ) -> None:
     """Replace the drafter of a running server, without losing a request."""
-    from draftline.serving.swap import swap
+    from draftline.serving.swap import server_status, swap
 
+    before = server_status(url).drafter
     if served := swap(drafter, url).drafter:
-        pause = f" The swap paused it for {served.pause_seconds:.2f} s." if served.pause_seconds else ""
+        is_same = before and before.swapped_at == served.swapped_at
+        pause = " It had it already." if is_same else f" The swap paused it for {served.pause_seconds:.2f} s."
         print(printable(f"The server has {served.source}, under the name {served.name}.{pause}"))
 
 

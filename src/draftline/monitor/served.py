@@ -46,6 +46,10 @@ def _details(status: ServerStatus) -> list[tuple[str, str]]:
     if recording := status.recording:
         counts = "".join(f", {count:,} {outcome}" for outcome, count in recording.requests.items() if count)
         rows.append(("recording", f"to {recording.folder}{counts}"))
+    else:
+        rows.append(("recording", "off, because DRAFTLINE_RECORD is not set"))
+    if not status.drafters_folder:
+        rows.append(("swaps", "off, because DRAFTLINE_DRAFTERS is not set"))
     return rows
 
 

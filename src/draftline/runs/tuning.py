@@ -104,6 +104,9 @@ class TuningFolder:
     def run(self, number: int) -> RunFolder:
         return RunFolder(self.path / f"round-{number:04d}")
 
+    def newest_first(self) -> list[RunFolder]:
+        return [RunFolder(path) for path in sorted(self.path.glob("round-*"), reverse=True)]
+
     def traffic(self, number: int) -> Path:
         return self.run(number).path / TRAFFIC
 

@@ -20,6 +20,7 @@ from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.runs.folder import RunFolder
+from draftline.runs.tuning import TuningFolder
 from draftline.serving.adviser import advise
 from draftline.serving.arms import Setup
 from draftline.serving.line import GREEDY_ONLY
@@ -147,8 +148,9 @@ def line_to_try(job: Job, options: list[Option]) -> Arm:
 
 
 def choose_trace(job: Job, drafters: Iterable[str] = (), context: int | None = None) -> Trace:
-    """Takes bench.prompts, or else what this run or a drafter's run has held out, or else the shipped samples."""
-    runs = filter(None, [job.folder, *map(RunFolder.containing, drafters)])
+    """Takes bench.prompts, or else what the newest round of tuning or a run has held out, or else the samples."""
+    rounds = TuningFolder.of(job.folder.path).newest_first()
+    runs = filter(None, [*rounds, job.folder, *map(RunFolder.containing, drafters)])
     held_out = [str(run.held_out) for run in runs if run.held_out.is_file()]
     if not (names := job.bench.prompts or held_out[:1]):
         print(f"{job.folder.path} has no held-out conversations, so the shipped samples are used. Set bench.prompts.")

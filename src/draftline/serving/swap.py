@@ -34,11 +34,15 @@ _STATUS_SECONDS, _SWAP_SECONDS = 30, 600  # The server reads the whole drafter b
 
 
 def plugin_environment(drafters: Path, record: Path | None) -> dict[str, str]:
-    """Returns the variables that turn the plugin on in `vllm serve`, after checking those that the user has set."""
+    """Returns the variables that turn the plugin on in `vllm serve`, after checking those that the user has set.
+
+    An exported folder of drafters wins over `drafters`, because the server's last drafter is noted there.
+    """
     try:
-        Settings.model_validate({name: value for name, value in os.environ.items() if value})
+        exported = Settings.model_validate({name: value for name, value in os.environ.items() if value})
     except ValidationError as error:
         raise BadInput("; ".join(f"{one['loc'][0]}: {one['msg']}" for one in error.errors()) + ".") from None
+    drafters, record = node.place(exported.drafters or drafters), record or exported.record
     variables = {"VLLM_PLUGINS": ",".join(sorted({NAME, *_plugins_in_use()}))}
     try:
         make_folder(drafters, "run.dir")
@@ -81,7 +85,9 @@ def swap(drafter: str | Path, url: str, *, promoted_acceptance_length: float | N
         given, copy = _copy_in(source, drafters)
     if source is None or Path(source).parent == drafters:  # A drafter that comes back keeps its origin.
         source = next((served.source for served in reversed(before.swaps) if served.name == given), source)
-    request = SwapRequest(name=given[:255], source=source, promoted_acceptance_length=promoted_acceptance_length)
+    earlier = (one for one in reversed(before.swaps) if one.name == given or (one.name, one.source) == (None, source))
+    promoted = promoted_acceptance_length or next((one.promoted_acceptance_length for one in earlier), None)
+    request = SwapRequest(name=given[:255], source=source, promoted_acceptance_length=promoted)
     try:
         after = _call(url, SWAP_ROUTE, request)
     except BadInput as refusal:

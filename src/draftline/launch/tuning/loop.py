@@ -42,7 +42,7 @@ class Loop:
         self._delete_old_runs(status)  # Otherwise rounds that keep failing would pile up.
         self.judge_trial()
         interrupted = self.history.last(Outcome.TRAINING, Outcome.PASSED)
-        if interrupted and not self.folder.run(interrupted.number).path.exists():
+        if interrupted and not Path(interrupted.drafter or self.folder.run(interrupted.number).path).exists():
             self._fail(interrupted, BadInput("Its folder was deleted."))
         while this := self.history.last(Outcome.TRAINING, Outcome.PASSED) or self._begin(server_status(self.url)):
             if this.outcome == Outcome.TRAINING:
@@ -84,11 +84,12 @@ class Loop:
                 return None
             self._keep(trial, served)  # The live counters have not shown it to be worse.
             served = server_status(self.url).drafter
-        number, learnt = self.folder.next_number(self.history), self.history.last(Outcome.KEPT, Outcome.FIRST)
-        make_folder(self.folder.run(number).path, "run.dir")
-        since = learnt.cursor if learnt else {}
-        taken = copy_new(self.traffic, since, self.folder.traffic(number), self.target, MOST_TOKENS)
+        number = self.folder.next_number(self.history)
         start = _original(served) if served else self.folder.drafter_to_start_with()
+        origin = served.source if served else start
+        since = next((one.cursor for one in self.history.rounds if origin and one.drafter == origin), {})
+        make_folder(self.folder.run(number).path, "run.dir")
+        taken = copy_new(self.traffic, since, self.folder.traffic(number), self.target, MOST_TOKENS)
         this = Round(
             number=number,
             started_at=time.time(),
