@@ -27,7 +27,8 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
 def _scores_and_advice(verdict: Verdict, init: str | None) -> Iterator[str]:
     scores = verdict.held_out
     start = "the starting drafter" if init else "untrained"
-    served = f", with {verdict.speculative_tokens} speculative tokens" * bool(verdict.speculative_tokens)
+    tokens = verdict.speculative_tokens
+    served = f", with {tokens} speculative token{'s' * (tokens != 1)}" * bool(tokens)
     lengths = f"{scores.best.value:.2f} ({start}: {scores.start.value:.2f})"
     yield f"Acceptance length on held-out documents: {lengths}{served}."
     yield f"{verdict.title}: {verdict}"
