@@ -18,6 +18,8 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
         yield f"The bottleneck was the {rates.bottleneck}. The wait for states took {rates.waiting:.0%} of the time."
     if verdict:
         yield from _scores_and_advice(verdict, job.drafter.init)
+    if drafter := job.folder.exported_drafter:
+        yield f"The drafter is in {drafter}."
     if not is_round(job.folder) and (advice := advice_on_run(job.folder)):  # `tune` says what becomes of its drafters.
         yield f"\n{advice}"
         if advice.serves_drafter and job.run.device == "cpu" and not is_for_cpu(job):
