@@ -184,6 +184,7 @@ def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):
         (96, ["server.replicas=1"], (1, 2, 6)),
         (64, ["server.gpus=[0,1,2,3]"], (2, 2, 4)),
         (64, ["server.extra_args=[--quantization=fp8]"], (2, 1, 6)),
+        (96, ["server.extra_args=[--kv-cache-memory-bytes=9G,--gpu-memory-utilization=0.1]"], (2, 1, 6)),
     ],
 )
 def test_each_server_takes_the_fewest_gpus_that_hold_it(node, admitted, gpu, overrides, layout):

@@ -124,6 +124,12 @@ def test_the_line_takes_the_fewest_gpus_and_limits_no_load_that_fits(planned, gp
     )
 
 
+@pytest.mark.parametrize(("cache", "size"), [("2G", 1), ("30G", 1), ("50G", 2)])
+def test_a_cache_of_a_fixed_size_decides_the_gpus_whatever_share_is_asked_for(planned, cache, size):
+    flags = f"bench.extra_args=[--quantization=fp8,--kv-cache-memory-bytes={cache},--gpu-memory-utilization=0.1]"
+    assert planned("H100", flags).serving.deployment.tensor_parallel == size
+
+
 @pytest.mark.parametrize(
     ("rate", "is_faster"), [(0.7, True), (0.23, False), (0, False)]
 )  # acceptance of 3.3, 1.3 and 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import max_model_len
-from draftline.jobs.memory import chosen_share, server_share
+from draftline.jobs.memory import VLLM_SHARE, chosen_share
 from draftline.system.processes import Child
 from draftline.target.taps import to_state_ids
 
@@ -66,7 +66,7 @@ def arguments(job: Job) -> list[str]:
     if job.target.revision:
         flags.append(f"--revision={job.target.revision}")
     # Left to itself, vLLM fills the GPU with its cache, and leaves the connector no room to copy the states.
-    if share := chosen_share(job) if server.text_only or job.run.device == "cpu" else server_share(job):
+    if share := chosen_share(job) or (VLLM_SHARE if job.run.device == "cuda" and not server.text_only else None):
         flags.append(f"--gpu-memory-utilization={share}")
     if job.run.device == "cpu":
         transfer |= {

@@ -24,7 +24,8 @@ def memory_findings(job: Job, server_gpu: int | None, trainer_gpu: int, shared: 
             "Give the server more GPUs, use the target's FP8 checkpoint, or lower data.max_tokens."
             + " For long documents, server.engine=transformers needs less." * (vllm and job.has_long_documents),
         )
-        taken = (room if vllm else needed) if shared else 0
+        fills_its_room = vllm and not memory.fixed_cache_bytes(job)
+        taken = (room if fills_its_room else needed) if shared else 0
     left = max(0, trainer_gpu - taken)
     needed, room = memory.trainer_bytes(job), trainer_gpu if take_turns else left
     yield judge(

@@ -58,7 +58,11 @@ def server_needs(job: Job) -> float:
 
 def server_share(job: Job) -> float:
     """Returns the share of each GPU's memory that the server may use."""
-    return (chosen_share(job) or VLLM_SHARE) if job.server.engine == "vllm" else 1
+    if job.server.engine != "vllm":
+        return 1
+    share = chosen_share(job) or VLLM_SHARE
+    # With a cache of a fixed size, vLLM checks that the chosen share is free at its start, and may then exceed it.
+    return max(share, VLLM_SHARE) if fixed_cache_bytes(job) else share
 
 
 def chosen_share(job: Job) -> float | None:

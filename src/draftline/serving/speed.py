@@ -65,7 +65,7 @@ def fewest_gpus(job: Job, spec: DrafterSpec, deployment: Deployment) -> int:
     sizes = [size for size in (1, 2, 4, 8) if job.target.splits_over(size)]
     for size in sizes:
         model = SpeedModel(job, spec, deployment.model_copy(update={"tensor_parallel": size}))
-        if model.free_bytes(Arm("dflash")) >= _LEAST_CACHE_SHARE * deployment.gpu_bytes:
+        if model.free_bytes(Arm("dflash")) >= (model.fixed_cache_bytes or _LEAST_CACHE_SHARE * deployment.gpu_bytes):
             return size
     return sizes[-1]
 
@@ -125,13 +125,17 @@ class SpeedModel:
         return int(self.cache_bytes(arm) // (self._kv_bytes(arm, length) + states * self.state_bytes * _STATE_PADDING))
 
     def cache_bytes(self, arm: Arm) -> float:
-        return memory.fixed_cache_bytes(self._served) or max(0, self.free_bytes(arm))
+        return self.fixed_cache_bytes or max(0, self.free_bytes(arm))
 
     def free_bytes(self, arm: Arm) -> float:
         """Returns what each GPU has left for the cache."""
         drafts = {"none": 0, "mtp": self._mtp.weight_bytes, "dflash": self._drafter.weight_bytes}[arm.method]
         usable = self.deployment.gpu_bytes * memory.server_share(self._served) - _RESERVED_BYTES
         return usable - self._loaded_bytes - drafts / self.deployment.tensor_parallel
+
+    @cached_property
+    def fixed_cache_bytes(self) -> float | None:
+        return memory.fixed_cache_bytes(self._served)
 
     @cached_property
     def state_bytes(self) -> float:
