@@ -8,6 +8,9 @@ training documents and the same drafter shape, and speculators trains for `--sec
 steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code scores both
 curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
 
+It also gives each side's wall clock, from the command to a drafter that can be served. Both are charged the same time
+for the data. speculators' time includes its six saves.
+
 Use `--trial` to find speculators' best settings. A small target's speed in vLLM depends on the host's CPU, and drifts,
 so the servers are measured in turn, in several rounds.
 """
@@ -17,7 +20,9 @@ import json
 import shlex
 import subprocess
 import sys
+import time
 import zlib
+from collections import Counter
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
@@ -48,8 +53,28 @@ Curve = list[tuple[float, float]]  # seconds, and the held-out acceptance length
 SERVED_ROUNDS = 3
 
 
-def draftline(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "draftline", *arguments], check=True)
+def timed(out: Path, stage: str, *arguments: str | Path) -> None:
+    """Runs Python, and notes its seconds. A stage that is resumed has several lines."""
+    began = time.monotonic()
+    try:
+        subprocess.run([sys.executable, *arguments], check=True)
+    finally:
+        with (out / "wall.jsonl").open("a") as clock:
+            print(json.dumps({stage: time.monotonic() - began}), file=clock)
+
+
+def draftline(out: Path, command: str, *arguments: str) -> None:
+    timed(out, command, "-m", "draftline", command, *arguments)
+
+
+def wall_clock(out: Path) -> str:
+    seconds = sum((Counter(json.loads(line)) for line in (out / "wall.jsonl").open()), Counter())
+    data = seconds["regenerate"] + seconds["extract"]
+    return (
+        f"From the command to a drafter, draftline took {data + seconds['run']:.0f} s and speculators "
+        f"{data + seconds['speculators']:.0f} s. Regenerating took {seconds['regenerate']:.0f} s of each, and "
+        f"extracting {seconds['extract']:.0f} s."
+    )
 
 
 def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
@@ -134,8 +159,7 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
 def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str) -> Curve:
     states, script = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py")
     if not (folder / "clock.jsonl").exists():
-        arguments = [str(seconds), *peer_flags(plan, states, folder), *shlex.split(flags)]
-        subprocess.run([sys.executable, script, *arguments], check=True)
+        timed(folder.parent, folder.name, script, str(seconds), *peer_flags(plan, states, folder), *shlex.split(flags))
     return peer_curve(plan, states, folder)
 
 
@@ -154,13 +178,13 @@ def main() -> None:
     parser.add_argument("--trial", type=float, metavar="SECONDS", help="only train speculators, and print its curve")
     parser.add_argument("--until", choices=("states", "curves"), help="stop after this stage")
     given = parser.parse_intermixed_args()
-    out = given.out.resolve()
+    (out := given.out.resolve()).mkdir(parents=True, exist_ok=True)
     text, states, peer = out / "regenerated.jsonl", out / "states", out / "speculators"
     settings = [*given.overrides, f"run.dir={out}/draftline", f"handoff.offline={states}", f"data.files=[{text}]"]
     settings.append("data.regenerate=false")  # Both trainers get the same text.
     if not (states / "draftline.json").exists() or (states / ".incoming").exists():
-        draftline("regenerate", given.config, *given.overrides, f"--out={text}")
-        draftline("extract", given.config, *settings)
+        draftline(out, "regenerate", given.config, *given.overrides, f"--out={text}")
+        draftline(out, "extract", given.config, *settings)
     if given.trial:
         folder = out / f"trial-{zlib.crc32(given.peer.encode()):08x}"
         print(given.peer, train_peer(plan_of(given.config, settings), folder, given.trial, given.peer))
@@ -168,11 +192,11 @@ def main() -> None:
         return
 
     if not (plan := plan_of(given.config, settings)).job.folder.drafter.exists():
-        draftline("run", given.config, *settings)
+        draftline(out, "run", given.config, *settings)
     ours = own_curve(plan)
     theirs = train_peer(plan, peer, given.seconds, given.peer)
     plot(curves := {"draftline": ours, "speculators 0.9.0": [(0, 1), *theirs]}, out / "race.png")
-    print(json.dumps(curves), flush=True)
+    print(json.dumps(curves), wall_clock(out), sep="\n", flush=True)
     if caught_up := next((seconds for seconds, length in ours if length >= theirs[-1][1]), None):
         print(
             f"draftline passed speculators' final {theirs[-1][1]:.2f} in {caught_up / theirs[-1][0]:.2f} of its time."
