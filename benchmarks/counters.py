@@ -98,7 +98,9 @@ def main() -> None:
         prompts = held_out_prompts(config)
         room = min(job.data.max_new_tokens, job.data.max_tokens - max(map(len, prompts)))
         print(f"{len(prompts):,} prompts are held out, and each gets up to {room:,} new tokens.")
-        setup, files = replace(setup, job=job.with_values({"bench.max_new_tokens": room})), {HELD_OUT: prompts}
+        best = str(job.folder.trained_drafter())  # The run's score says nothing of its starting drafter.
+        setup = replace(setup, job=job.with_values({"bench.max_new_tokens": room}), drafters={best: job.spec})
+        files = {HELD_OUT: prompts}
     elif not job.bench.prompts:
         parser.error("give --held-out, or bench.prompts")
     else:
