@@ -13,7 +13,7 @@ from draftline.planning.plan import plan
 from draftline.serving.adviser import modelled_choice
 from draftline.serving.deployment import Deployment
 from draftline.serving.options import Arm
-from draftline.serving.speed import SpeedModel, assumed_lengths
+from draftline.serving.speed import SpeedModel, assumed_lengths, fewest_gpus
 from draftline.system.cards import find_card
 
 H200 = Deployment(card_name="H200", is_card_assumed=False, gpu_bytes=find_card("H200").memory_bytes)
@@ -128,6 +128,12 @@ def test_the_line_takes_the_fewest_gpus_and_limits_no_load_that_fits(planned, gp
 def test_a_cache_of_a_fixed_size_decides_the_gpus_whatever_share_is_asked_for(planned, cache, size):
     flags = f"bench.extra_args=[--quantization=fp8,--kv-cache-memory-bytes={cache},--gpu-memory-utilization=0.1]"
     assert planned("H100", flags).serving.deployment.tensor_parallel == size
+
+
+@pytest.mark.parametrize(("share", "size"), [(0.2, 1), (0.1, 1), (0.06, 2)])
+def test_a_small_target_stays_on_one_gpu_with_a_small_share_that_holds_it(middle, share, size):
+    job = middle.job.with_values({"bench.extra_args": (f"--gpu-memory-utilization={share}",)})
+    assert fewest_gpus(job, job.spec, Deployment()) == size
 
 
 @pytest.mark.parametrize(

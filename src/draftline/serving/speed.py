@@ -35,7 +35,7 @@ _PRODUCT_SHARE = {"bf16": 0.71, "fp8": 0.65}  # of the data sheet's TFLOP/s
 # These are assumed.
 _ALL_REDUCE_SECONDS = 15e-6
 _RESERVED_BYTES = 4 * 2**30  # the CUDA context, the graphs, and the activations of the largest batch
-_LEAST_CACHE_SHARE = 0.1  # of a GPU's memory. With less, the target is spread over more GPUs.
+_LEAST_CACHE_SHARE = 0.1  # of the memory that vLLM may use. With less, the target is spread over more GPUs.
 
 _LARGEST_GRAPH = 512  # tokens; vLLM captures no larger batch by default
 
@@ -65,7 +65,7 @@ def fewest_gpus(job: Job, spec: DrafterSpec, deployment: Deployment) -> int:
     sizes = [size for size in (1, 2, 4, 8) if job.target.splits_over(size)]
     for size in sizes:
         model = SpeedModel(job, spec, deployment.model_copy(update={"tensor_parallel": size}))
-        if model.free_bytes(Arm("dflash")) >= (model.fixed_cache_bytes or _LEAST_CACHE_SHARE * deployment.gpu_bytes):
+        if model.free_bytes(Arm("dflash")) >= (model.fixed_cache_bytes or _LEAST_CACHE_SHARE * model.allowed_bytes):
             return size
     return sizes[-1]
 
@@ -130,8 +130,12 @@ class SpeedModel:
     def free_bytes(self, arm: Arm) -> float:
         """Returns what each GPU has left for the cache."""
         drafts = {"none": 0, "mtp": self._mtp.weight_bytes, "dflash": self._drafter.weight_bytes}[arm.method]
-        usable = self.deployment.gpu_bytes * memory.server_share(self._served) - _RESERVED_BYTES
+        usable = self.allowed_bytes - min(_RESERVED_BYTES, self.allowed_bytes / 4)  # A small target reserves less.
         return usable - self._loaded_bytes - drafts / self.deployment.tensor_parallel
+
+    @cached_property
+    def allowed_bytes(self) -> float:
+        return self.deployment.gpu_bytes * memory.server_share(self._served)
 
     @cached_property
     def fixed_cache_bytes(self) -> float | None:
