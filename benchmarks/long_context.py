@@ -114,15 +114,13 @@ def with_window(given: argparse.Namespace, window: int) -> str:
 
 
 def score(given: argparse.Namespace, names: list[str]) -> None:
-    """Starts one vLLM at a time, and prints a row for each run."""
-    rows, prompts = [], {}
-    as_served = argparse.Namespace(held_out=False, drafts=None, repeats=1, temperatures=[None])
-    for name in names:
-        setup = Setup.of(configured(given, name, f"bench.concurrency={given.prompts}"))
-        prompts = prompts or prompts_by_history(setup.job, given)
-        lengths = counted(setup, prompts, as_served)
-        rows.append([name, *(f"{length:.3f}" for length in lengths.values())])
-    print(table([["", *prompts], *rows]))
+    """Starts a vLLM for each run side by side, and prints a row for each."""
+    runs = json.dumps([str(given.runs / name) for name in names])
+    setup = Setup.of(configured(given, names[0], f"bench.drafters={runs}", f"bench.concurrency={given.prompts}"))
+    prompts = prompts_by_history(setup.job, given)
+    lengths = counted(setup, prompts, argparse.Namespace(held_out=False, drafts=None, repeats=1, temperatures=[None]))
+    rows = [[f"{lengths[drafter, kind, None]:.3f}" for kind in prompts] for drafter in setup.drafters]
+    print(table([["", *prompts], *([name, *row] for name, row in zip(names, rows, strict=True))]))
 
 
 def windows(given: argparse.Namespace) -> None:
