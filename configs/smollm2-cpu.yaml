@@ -7,7 +7,7 @@ target:
   layers: [1, 14, 27]
 drafter:  # On a CPU, more steps do more good than more weights, so the layers are thin.
   layers: 3
-  block_size: 4
+  block_size: 6
   heads: 6
   kv_heads: 6
   head_dim: 32
@@ -26,7 +26,6 @@ train:
   pack_tokens: 256
   pack_anchors: 64
   loss: kl
-  position_weights: decay
   optimizer: muon
   lr: 5e-3
   weight_decay: 0.4  # There is little data.
