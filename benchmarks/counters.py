@@ -46,10 +46,14 @@ def label(drafter: str, file: str, temperature: float | None) -> str:
     return f"{drafter} on {file} " + ("as served" if temperature is None else f"at temperature {temperature:g}")
 
 
-def held_out_prompts(config: Config) -> list[list[int]]:
+def plan_of(config: Config) -> DataPlan:
     job = Job.read(RunFolder(config.run_dir).job)
-    corpus = prepare_without_server(Reader(config).read(job)).corpus
-    documents = [corpus[index] for index in DataPlan(job, corpus).validation_sets[MAIN]]
+    return DataPlan(job, prepare_without_server(Reader(config).read(job)).corpus)
+
+
+def held_out_prompts(config: Config) -> list[list[int]]:
+    plan = plan_of(config)
+    documents = [plan.corpus[index] for index in plan.validation_sets[MAIN]]
     return [document.input_ids[: document.loss_mask.argmax()].tolist() for document in documents]
 
 

@@ -1,6 +1,6 @@
 """Lets a served model's traffic turn from mathematics to chat, tunes once, and plots the live acceptance against time.
 
-    python benchmarks/drift.py benchmarks/drift.yaml --old gsm8k_train.jsonl --old-test gsm8k_test.jsonl \
+    python benchmarks/drift.py benchmarks/middle.yaml --old gsm8k_train.jsonl --old-test gsm8k_test.jsonl \
         --new alpaca.json --out drift
 
 It trains a drafter on `--old`, unless the folder has one, and serves it with `draftline serve-drafter`. The traffic is
@@ -20,9 +20,10 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import cycle, pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
@@ -32,12 +33,15 @@ from draftline.data.render import Renderer
 from draftline.errors import DraftlineError
 from draftline.hidden_states.client import Client
 from draftline.runs.tuning import Outcome, Round, TuningFolder
+from draftline.serving.load import measure
 from draftline.serving.swap import server_status
+from draftline.serving.trace import Request
 from draftline.system.machine import free_port
 from draftline.target.serving import Sampling
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 BEFORE_THE_SWAP = (Outcome.TRAINING, Outcome.TOO_BOLD, Outcome.PASSED)
+SCORED = 320  # the most prompts of each kind on which the two drafters are scored
 Prompts = Sequence[list[int]]
 
 
@@ -64,35 +68,38 @@ class Scenario:
             print(f"A request failed: {error}", flush=True)
             self.answered.append(False)
 
-    def send(self, prompts: Prompts) -> float:
-        """Returns the acceptance length on these prompts, by vLLM's counters."""
-        before = self.read()
+    def send(self, prompts: Prompts) -> None:
         with ThreadPoolExecutor(self.concurrency) as threads:
             list(threads.map(self.ask, prompts))
-        return acceptance_length(before, self.read())
+
+    def score(self, prompts: Prompts) -> float:
+        """Returns the acceptance length by vLLM's counters, with no prefix that another drafter has cached."""
+        sessions = [[Request(np.array(prompt), self.new_tokens)] for prompt in prompts]
+        each = len(prompts) // self.concurrency
+        return measure(self.client, sessions, self.concurrency, each, Sampling(), holds_load=False).acceptance_length
 
     @contextmanager
-    def sending(self, prompts: Prompts) -> Iterator[None]:
+    def sending(self, prompts: Prompts, pause: float = 0) -> Iterator[None]:
+        """Requests come in bursts, so a round that shares the GPU with them still gets most of its time."""
         endless = cycle(prompts)
-        with repeating(lambda: self.ask(next(endless)), threads=self.concurrency):
+        with repeating(lambda: self.send([*islice(endless, self.concurrency)]), pause):
             yield
 
 
 @contextmanager
-def repeating(action, threads: int = 1, pause: float = 0) -> Iterator[None]:
+def repeating(action, pause: float) -> Iterator[None]:
     def repeat() -> None:
         while not done.wait(pause):
             action()
 
     done = threading.Event()
-    with ThreadPoolExecutor(threads) as pool:
-        running = [pool.submit(repeat) for _ in range(threads)]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(repeat)
         try:
             yield
         finally:
             done.set()
-        for future in running:
-            future.result()
+        running.result()
 
 
 @contextmanager
@@ -158,8 +165,8 @@ def main() -> None:
         parser.add_argument(name, type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--trained", type=int, default=3600, help="Rows of --old for the first drafter.")
     parser.add_argument("--served", type=int, default=400, help="Further rows of --old, as traffic.")
-    parser.add_argument("--concurrency", type=int, default=16)
-    parser.add_argument("--seconds", type=float, default=30, help="How long a drafter is served before the next event.")
+    parser.add_argument("--concurrency", type=int, default=32)
+    parser.add_argument("--seconds", type=float, default=20, help="How long a drafter is served before the next event.")
     given = parser.parse_args()
     out, lines, port = given.out, given.old.read_text().splitlines(keepends=True), free_port()
     out.mkdir(parents=True, exist_ok=True)
@@ -179,7 +186,7 @@ def main() -> None:
     )
     random.Random(0).shuffle(new)
     recorded, unseen = new[len(new) // 5 :], new[: len(new) // 5]
-    scenario = Scenario(url, given.concurrency, config.data.max_new_tokens)
+    scenario, tests = Scenario(url, given.concurrency, config.data.max_new_tokens), (unseen, old_test)
     tune = ["tune", *job, "--url", url, "--traffic", traffic]
 
     with started("serve-drafter", *job, f"server.port={port}", "--record", traffic) as server:
@@ -193,10 +200,10 @@ def main() -> None:
             scenario.send(recorded)
             scenario.mark("draftline tune")
             with started(*tune) as tuning:
-                with scenario.sending(recorded):
+                with scenario.sending(recorded, pause=given.seconds / 2):
                     wait_until(lambda: folder.read().rounds, tuning)
                     wait_until(lambda: folder.read().rounds[-1].outcome not in BEFORE_THE_SWAP, tuning)
-                with scenario.sending(unseen):
+                with scenario.sending(unseen, pause=given.seconds / 10):
                     if tuning.wait() or folder.read().rounds[-1].outcome != Outcome.KEPT:
                         sys.exit("The tuned drafter was not kept.")
                     time.sleep(given.seconds)
@@ -205,15 +212,16 @@ def main() -> None:
                     time.sleep(given.seconds)
         swaps = server_status(url).swaps[-3:]
         scenario.marks += zip((one.swapped_at for one in swaps), ("swap", "a bad drafter", "rolled back"), strict=True)
-        tuned = [scenario.send(prompts) for prompts in (unseen, old_test)]
+        scored = [prompts[: min(SCORED, len(prompts)) // given.concurrency * given.concurrency] for prompts in tests]
+        tuned = list(map(scenario.score, scored))
         api.swap(first, url)
-        untuned = [scenario.send(prompts) for prompts in (unseen, old_test)]
+        untuned = list(map(scenario.score, scored))
 
     plot(scenario, f"{config.target_name}, served by vLLM throughout", out / "drift.png")
     results = {"readings": scenario.readings, "marks": scenario.marks, "untuned": untuned, "tuned": tuned}
     (out / "drift.json").write_text(json.dumps(results))
     print("| by vLLM's counters | prompts | the first drafter | the tuned one | change |\n|---|---|---|---|---|")
-    for name, prompts, before, after in zip(("chat", "mathematics"), (unseen, old_test), untuned, tuned, strict=True):
+    for name, prompts, before, after in zip(("chat", "mathematics"), scored, untuned, tuned, strict=True):
         print(f"| {name} | {len(prompts):,} | {before:.3f} | {after:.3f} | {after / before - 1:+.1%} |")
     print(f"{scenario.answered.count(False)} of {len(scenario.answered):,} requests failed.")
     print(f"The rounds: {', '.join(one.outcome for one in folder.read().rounds)}.")

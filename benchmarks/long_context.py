@@ -1,15 +1,16 @@
 """Measures what long contexts do to a drafter's acceptance, and what they cost the server.
 
-    python benchmarks/long_context.py windows JOB.yaml [KEY=VALUE ...] [--windows 128 256 1024 2048 0]
-    python benchmarks/long_context.py warm JOB.yaml [KEY=VALUE ...] [--windows 256 2048 0]
+    python benchmarks/long_context.py windows JOB.yaml [KEY=VALUE ...] [--windows 128 256 1024 0]
+    python benchmarks/long_context.py warm JOB.yaml [KEY=VALUE ...] [--windows 256 0] [--steps 160]
     python benchmarks/long_context.py excerpts JOB.yaml [KEY=VALUE ...] [--histories 0 6000]
     python benchmarks/long_context.py server [--tiny]
 
-`windows` trains the job from scratch with each window, where 0 is full attention. `warm` trains it with full attention,
-and then continues that drafter with each window. `excerpts` puts the longest history before each of the job's prompts,
-and trains once on the excerpts and once on the whole documents. race.yaml suits all three, with SmolLM2-1.7B-Instruct.
-They score by vLLM's counters, after each length of history: on the questions in bench.prompts, and on copying code that
-lies before the history. The histories and the code are the shipped samples, which a model wrote.
+`windows` trains the job from scratch with each window, where 0 is full attention. `warm` starts from the drafter with
+full attention, and scores it with each window, before and after some more steps. middle.yaml suits both. `excerpts`
+puts the longest history before each of the job's prompts, and trains once on the excerpts and once on the whole
+documents, in as many steps. They all score by vLLM's counters, after each length of history: on the questions in
+bench.prompts, and on copying code that lies before the history. The histories and the code are the shipped samples,
+which a model wrote. A run that has finished is not repeated.
 
 `server` runs the transformers engine on a Qwen3.6-27B with random weights, within 80 GB. It gives the rate on short
 documents, on one long document, and on an agent's log of random tokens, whose turns drop their reasoning as Qwen's do.
@@ -23,12 +24,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
-from counters import counted
+from counters import STREAMS, counted, plan_of
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 
 from draftline import api
@@ -39,6 +42,7 @@ from draftline.data.render import Renderer
 from draftline.data.signature import Signature
 from draftline.data.sources import locate, source_at
 from draftline.drafter.excerpt import Excerpt
+from draftline.drafter.store import Contents, write_drafter
 from draftline.extraction.transformers_engine import Engine
 from draftline.hidden_states.pool import Pool
 from draftline.hidden_states.prefetch import Prefetcher
@@ -47,6 +51,8 @@ from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch.fitting import fit_to_data
+from draftline.runs.drafters import drafter_in, read_spec
+from draftline.runs.folder import RunFolder
 from draftline.serving.arms import Setup
 from draftline.system import node
 from draftline.system.tables import table
@@ -114,28 +120,49 @@ def with_window(given: argparse.Namespace, window: int) -> str:
 
 
 def score(given: argparse.Namespace, names: list[str]) -> None:
-    """Starts a vLLM for each run side by side, and prints a row for each."""
+    """Starts a vLLM for each drafter side by side, and prints a row for each."""
     runs = json.dumps([str(given.runs / name) for name in names])
-    setup = Setup.of(configured(given, names[0], f"bench.drafters={runs}", f"bench.concurrency={given.prompts}"))
+    setup = Setup.of(configured(given, "scores", f"bench.drafters={runs}", f"bench.concurrency={STREAMS}"))
     prompts = prompts_by_history(setup.job, given)
     lengths = counted(setup, prompts, argparse.Namespace(held_out=False, drafts=None, repeats=1, temperatures=[None]))
     rows = [[f"{lengths[drafter, kind, None]:.3f}" for kind in prompts] for drafter in setup.drafters]
     print(table([["", *prompts], *([name, *row] for name, row in zip(names, rows, strict=True))]))
 
 
+def trained(given: argparse.Namespace, window: int) -> str:
+    """A window that holds every document changes nothing in training, so that drafter is the one with none."""
+    name = f"window-{window or 'none'}"
+    if window >= (config := configured(given, name, with_window(given, window))).data.max_tokens:
+        return served_with(given, trained(given, 0), window)
+    if not RunFolder(config.run_dir).trained_drafter():
+        api.run(config)
+    return name
+
+
+def served_with(given: argparse.Namespace, name: str, window: int) -> str:
+    """Copies a run's drafter, and gives every layer of the copy a window."""
+    target = resolve(configured(given, ""), Placement((), ())).target
+    spec = read_spec(drafter := drafter_in(str(given.runs / name)), target)
+    spec = replace(spec, layers=tuple(replace(layer, window=window) for layer in spec.layers))
+    copy = given.runs / f"{name}-served-with-{window}"
+    write_drafter(copy, Contents(spec, load_file(Path(drafter, "model.safetensors"))), target)
+    return copy.name
+
+
+def continued(given: argparse.Namespace, start: str, window: int) -> str:
+    if not RunFolder(folder := given.runs / f"warm-{window or 'none'}").trained_drafter():
+        api.continue_run(given.runs / start, folder, [with_window(given, window)], steps=given.steps)
+    return folder.name
+
+
 def windows(given: argparse.Namespace) -> None:
-    names = {window: f"window-{window or 'none'}" for window in given.windows}
-    for window, name in names.items():
-        api.run(configured(given, name, with_window(given, window)))
-    score(given, list(names.values()))
+    score(given, [trained(given, window) for window in given.windows])
 
 
 def warm(given: argparse.Namespace) -> None:
-    api.run(configured(given, start := "window-none", with_window(given, 0)))
-    names = {window: f"warm-{window or 'none'}" for window in given.windows}
-    for window, name in names.items():
-        api.continue_run(given.runs / start, given.runs / name, [with_window(given, window)])
-    score(given, [start, *names.values()])
+    start = trained(given, 0)
+    before = [served_with(given, start, window) if window else start for window in given.windows]
+    score(given, [*before, *(continued(given, start, window) for window in given.windows)])
 
 
 def excerpts(given: argparse.Namespace) -> None:
@@ -151,11 +178,14 @@ def excerpts(given: argparse.Namespace) -> None:
         f"data.max_tokens={min(8192, job.target.max_positions) - 1}",
         "drafter.windows=null",
     ]
+    print(f"excerpts: {api.run(config := configured(given, 'excerpts', *long)).steps:,} steps", flush=True)
+    plan = plan_of(config)
+    whole, kept = plan.corpus.lengths.sum(), plan.excerpts.lengths.sum()
+    print(f"The documents have {whole:,} tokens, and their excerpts {kept:,}.")
+    long.append(f"train.batch_tokens={plan.job.train.batch_tokens * whole // kept}")
     # These are the settings of a run that an earlier release began, which keeps its documents whole.
-    for name, settings in (("excerpts", {}), ("whole", {"data.short_tokens": None})):
-        began = time.monotonic()
-        status = api.run(configured(given, name, *long, f"recorded.settings={json.dumps(settings)}"))
-        print(f"{name}: {status.steps:,} steps in {time.monotonic() - began:,.0f} s", flush=True)
+    long.append(f"recorded.settings={json.dumps({'data.short_tokens': None})}")
+    print(f"whole: {api.run(configured(given, 'whole', *long)).steps:,} steps", flush=True)
     score(given, ["excerpts", "whole"])
 
 
@@ -271,9 +301,10 @@ def main() -> None:
         command.add_argument("config")
         command.add_argument("overrides", nargs="*")
         command.add_argument("--runs", type=lambda name: Path(name).resolve(), default="runs/long-context")
-        command.add_argument("--windows", type=int, nargs="+", default=[128, 256, 1024, 2048, 0])
-        command.add_argument("--histories", type=int, nargs="+", default=[0, 2000, 6000])
-        command.add_argument("--prompts", type=int, default=40, help="of each kind, after each history")
+        command.add_argument("--windows", type=int, nargs="+", default=[128, 256, 1024, 0])
+        command.add_argument("--steps", type=int, default=160, help="of a warm start")
+        command.add_argument("--histories", type=int, nargs="+", default=[0, 6000])
+        command.add_argument("--prompts", type=int, default=120, help="of each kind, after each history")
     command = commands.add_parser("server")
     command.set_defaults(function=server)
     command.add_argument("--tiny", action="store_true")

@@ -1,18 +1,21 @@
 """Times the line that draftline prints for Qwen3.6-27B's shape, beside no speculation and the MTP head, on one GPU.
 
-    python benchmarks/served_speed.py [KEY=VALUE ...] [--lengths 3 7] [--together 2]
+    python benchmarks/served_speed.py [KEY=VALUE ...] [--lengths 3 7,7,5,3,3] [--together 2]
 
 The weights are dummies in FP8, and the acceptance is assumed: vLLM accepts each drafted token at 0.78 after the one
 before, for every method. So this shows what a round costs, and not which drafter is better. Each cell has the measured
-tokens a second, and in brackets the model's figure as a share of it. `--lengths` adds fixed lengths of the drafter.
+tokens a second, and in brackets the model's figure as a share of it.
+
+`--lengths` adds other lines for the drafter. Each is one length, or a length for each load.
 `--together` starts so many servers side by side, which are then timed in turn. Two fit on an H200, and one on an H100.
 """
 
 import argparse
 import json
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +33,8 @@ from draftline.serving.trace import Request, Trace
 from draftline.system.tables import table
 from reference import REFERENCE_CONFIG, save_reference_shape
 
-LOADS = (1, 8, 32, 64, 128)  # The line is chosen for bench.concurrency, and timed beyond it.
+LOADS = (1, 8, 32, 64, 128)
+FEWEST_REQUESTS = 8  # at any load. The acceptance of one response differs from its mean by about 8%.
 FLAGS = [
     "--load-format=dummy",
     "--quantization=fp8",
@@ -55,10 +59,15 @@ def random_requests(vocab_size: int) -> Trace:
     return Trace([[Request(rng.integers(vocab_size, size=256), int(rng.integers(256, 321)))] for _ in range(2048)])
 
 
+def with_lengths(drafter: str, lengths: str, loads: Sequence[int]) -> Arm:
+    return Arm("dflash", drafter=drafter).following(dict(zip(loads, map(int, lengths.split(",")), strict=False)))
+
+
 def prepare(folder: Path, given: argparse.Namespace) -> Setup:
     model = save_reference_shape(folder / "target", given.tokenizer)
     values = {"target.model": str(model), "run.dir": str(folder), "drafter.init": None, "data.thinking": None}
     values |= {"data.temperature": 0, "server.gpus": None, "bench.requests_per_stream": 2, "bench.extra_args": FLAGS}
+    values["bench.concurrency"] = given.loads
     config = load_config(REFERENCE_CONFIG, [*(f"{key}={json.dumps(v)}" for key, v in values.items()), *given.overrides])
     job = resolve(config, where := Placement.of(config, together=False))
     job.folder.drafter.mkdir()
@@ -70,7 +79,7 @@ def prepare(folder: Path, given: argparse.Namespace) -> Setup:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--lengths", type=int, nargs="*", default=[])
+    parser.add_argument("--lengths", nargs="*", default=[])
     parser.add_argument("--loads", type=int, nargs="+", default=LOADS)
     parser.add_argument("--together", type=int, default=1)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -79,10 +88,13 @@ def main() -> None:
         setup = prepare(Path(folder), given)
         job, (drafter,), lengths = setup.job, setup.drafters, assumed_lengths(setup.job.spec.speculative_tokens)
         line = modelled_choice(job, job.spec, setup.deployment, drafter, lengths).drafter.arm
-        setup = replace(setup, job=(job := job.with_values({"bench.concurrency": tuple(given.loads)})))
         arms = {"no speculation": Arm("none")} | {f"MTP, {k}": Arm("mtp", k) for k in job.bench.mtp_tokens}
-        arms |= {"the line": line} | {f"drafter, {k}": Arm("dflash", k, drafter) for k in given.lengths}
+        arms |= {"the line": line} | {f"drafter, {k}": with_lengths(drafter, k, given.loads) for k in given.lengths}
         print(f"On {setup.deployment}, the line has {line.tokens} tokens, and the schedule {line.schedule}.")
+
+        def requests(name: str, load: int) -> int:
+            return max(job.bench.requests_per_stream, FEWEST_REQUESTS // load * (arms[name].method != "none"))
+
         model, trace, rows = SpeedModel(job, job.spec, setup.deployment), random_requests(job.target.vocab_size), {}
         for first in range(0, len(arms), given.together):
             with ExitStack() as stack:
@@ -93,7 +105,9 @@ def main() -> None:
                 for measure_at in servers.values():  # No server may still be starting while another is timed.
                     measure_at(1, requests_per_stream=1)
                 for name, measure_at in servers.items():
-                    rows[name] = {load: measure_at(load) for load in given.loads}
+                    rows[name] = {
+                        load: measure_at(load, requests_per_stream=requests(name, load)) for load in given.loads
+                    }
                     print(name, [round(result.tokens_per_second) for result in rows[name].values()], flush=True)
 
         cells = [["", *map(str, given.loads), "preemptions", "longest wait, ms"]]

@@ -186,7 +186,8 @@ def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_
 
 
 @pytest.mark.parametrize(
-    ("init", "width", "rate"), [(None, 5120, 1e-3), ("some", 64, 1e-4), ("some", 576, 1e-4), ("some", 5120, 1.1e-5)]
+    ("init", "width", "rate"),
+    [(None, 2048, 3e-3), (None, 5120, 1.9e-3), ("some", 64, 1e-4), ("some", 576, 1e-4), ("some", 5120, 1.1e-5)],
 )
 def test_a_wider_drafter_gets_a_lower_rate(tmp_path, dense, init, width, rate):
     config, values = small_request(tmp_path, dense), Choices({"drafter.init": init})

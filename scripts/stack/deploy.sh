@@ -10,7 +10,7 @@ readonly OWN_PATTERNS=('*.py' '*.sh' 'docs/*.md' 'docs/*.png' 'src/*.jinja' 'src
     'src/draftline/monitor/page/*.js' 'src/draftline/monitor/page/*.css' 'src/draftline/monitor/page/*.html'
     'src/draftline/monitor/page/*/LICENSE' 'docker/compose.*.yml' 'docker/requirements-*.txt' 'tests/released/*.tar.xz'
     'configs/qwen3.6-27b.yaml' 'configs/qwen3.6-27b-test.yaml' 'configs/smollm2-cpu.yaml' 'benchmarks/race.yaml'
-    'benchmarks/drift.yaml' '.ci/run' '.github/workflows/*.yml')
+    'benchmarks/middle.yaml' '.ci/run' '.github/workflows/*.yml')
 readonly PARCEL=.draftline-parcel # It holds the list of the project's files, .env and the config, on their way.
 
 is_checkout() { git ls-files --error-unmatch Makefile &>/dev/null; }

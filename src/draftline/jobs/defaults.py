@@ -41,6 +41,7 @@ DEFAULT_WINDOW = 256
 
 _ADAMW_LR, _MUON_LR, _WARM_START_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3
 _SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
+_MUON_SWEPT_WIDTH = 2048  # Muon's best rate did not fall up to this width. Beyond it, the fall is assumed.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
 _REPLAY_SHARE = 0.25
 _HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
@@ -170,25 +171,31 @@ def unfit_for_fp8(spec: DrafterSpec) -> dict[str, int]:
 
 
 def _choose_optimizer(values: Choices, target: Target, is_upgrade: bool) -> None:
-    def for_width(lr: float, power: float = 1) -> float:
-        return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size) ** power:.2g}")
-
     is_warm = bool(values["drafter.init"])
     muon = values.choose("train.optimizer", "adamw" if is_warm else "muon") == "muon"
     if is_warm:
         large_step = max(1, values["train.batch_tokens"] / _LARGE_STEP_TOKENS)
-        values.choose("train.lr", for_width(_WARM_START_LR * large_step**0.5))
+        values.choose("train.lr", _adamw_rate(_WARM_START_LR * large_step**0.5, target))
     elif muon:
-        values.choose("train.lr", for_width(_MUON_LR, power=0.5))  # Its update's norm grows with the width's root.
+        values.choose("train.lr", _muon_rate(_MUON_LR, target))
         values.choose("train.schedule", "linear")
         values.choose("train.weight_decay", 0.1)
     else:
         values.choose("train.lr", _ADAMW_LR)
     if is_upgrade:  # The new modules are untrained, so they get a higher rate.
-        values.choose("train.upgrade_lr", for_width(_UPGRADE_LR))
+        values.choose("train.upgrade_lr", _adamw_rate(_UPGRADE_LR, target))
+
+
+def _adamw_rate(lr: float, target: Target) -> float:
+    return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size):.2g}")
+
+
+def _muon_rate(lr: float, target: Target) -> float:
+    """The norm of Muon's update grows with the root of the width."""
+    return float(f"{lr * min(1, _MUON_SWEPT_WIDTH / target.hidden_size) ** 0.5:.2g}")
 
 
 def bold_recipe(target: Target) -> dict[str, Any]:
     """Gains several times as much on new traffic as a warm start's defaults, and needs much replay not to forget."""
-    lr = float(f"{2e-3 * min(1, _SWEPT_WIDTH / target.hidden_size) ** 0.5:.2g}")
+    lr = _muon_rate(2e-3, target)
     return {"train.optimizer": "muon", "train.lr": lr, "train.passes": 10, "data.replay_share": 0.8}
