@@ -15,7 +15,7 @@ import json
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +33,7 @@ from draftline.serving.trace import Request, Trace
 from draftline.system.tables import table
 from reference import REFERENCE_CONFIG, save_reference_shape
 
-LOADS = (1, 8, 32, 64, 128)
+LOADS = (1, 8, 32, 64, 128)  # The line is chosen for bench.concurrency, and timed beyond it.
 FEWEST_REQUESTS = 8  # at any load. The acceptance of one response differs from its mean by about 8%.
 FLAGS = [
     "--load-format=dummy",
@@ -67,7 +67,6 @@ def prepare(folder: Path, given: argparse.Namespace) -> Setup:
     model = save_reference_shape(folder / "target", given.tokenizer)
     values = {"target.model": str(model), "run.dir": str(folder), "drafter.init": None, "data.thinking": None}
     values |= {"data.temperature": 0, "server.gpus": None, "bench.requests_per_stream": 2, "bench.extra_args": FLAGS}
-    values["bench.concurrency"] = given.loads
     config = load_config(REFERENCE_CONFIG, [*(f"{key}={json.dumps(v)}" for key, v in values.items()), *given.overrides])
     job = resolve(config, where := Placement.of(config, together=False))
     job.folder.drafter.mkdir()
@@ -88,6 +87,7 @@ def main() -> None:
         setup = prepare(Path(folder), given)
         job, (drafter,), lengths = setup.job, setup.drafters, assumed_lengths(setup.job.spec.speculative_tokens)
         line = modelled_choice(job, job.spec, setup.deployment, drafter, lengths).drafter.arm
+        setup = replace(setup, job=(job := job.with_values({"bench.concurrency": tuple(given.loads)})))
         arms = {"no speculation": Arm("none")} | {f"MTP, {k}": Arm("mtp", k) for k in job.bench.mtp_tokens}
         arms |= {"the line": line} | {f"drafter, {k}": with_lengths(drafter, k, given.loads) for k in given.lengths}
         print(f"On {setup.deployment}, the line has {line.tokens} tokens, and the schedule {line.schedule}.")

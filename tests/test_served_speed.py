@@ -1,6 +1,7 @@
 """The model of served speed, against vLLM's measured speeds, and the lines that it leads to."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from transformers import LlamaConfig
@@ -74,9 +75,20 @@ def test_the_model_gives_the_speed_ups_that_were_measured_for_a_small_dense_targ
     assert {case: speed_up(*case) for case in measured} == pytest.approx(measured, rel=0.15)
 
 
-def test_only_replayssm_lets_a_hybrid_hold_many_requests_with_long_drafts(reference):
-    assert reference.requests_that_fit(Arm("dflash", 15)) in (10, 11)  # as in vLLM 0.36 and 0.32
-    assert reference.requests_that_fit(Arm("dflash", 7)) > 128
+# These come from the use of the cache that vLLM 0.36 reported. Only the first is without ReplaySSM.
+@pytest.mark.parametrize(("arm", "measured"), [(Arm("dflash", 15), 10), (Arm("dflash", 7), 96), (Arm("mtp", 3), 120)])
+def test_the_model_gives_the_number_of_requests_that_a_hybrid_s_cache_held(reference, arm, measured):
+    assert reference.requests_that_fit(arm) == pytest.approx(measured, rel=0.05, abs=1)
+
+
+def test_a_full_cache_slows_the_server_only_if_requests_grow_in_it(reference):
+    def gain_when_full(model, arm):
+        return model.tokens_per_second(arm, 128, 3) / model.tokens_per_second(arm, model.requests_that_fit(arm), 3)
+
+    long_answers = replace(reference, deployment=H200.model_copy(update={"response_tokens": 4000}))
+    assert gain_when_full(reference, Arm("dflash", 7)) == 1  # vLLM preempted none of these.
+    assert gain_when_full(reference, Arm("dflash", 15)) < 1
+    assert gain_when_full(long_answers, Arm("dflash", 7)) < 1
 
 
 def test_the_reference_job_s_line_drafts_less_as_the_load_grows(planned):
@@ -88,6 +100,13 @@ def test_the_reference_job_s_line_drafts_less_as_the_load_grows(planned):
     assert json.loads(line[line.index("--speculative-config") + 1])["num_speculative_tokens"] == 7
     assert {"--use-replayssm", "--max-model-len=auto", '{"num_speculative_tokens": 7}'} <= {*line}
     assert result["requests_that_fit"]["drafter"] > 64
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_a_line_that_gains_only_at_the_highest_load_still_follows_the_load(reference, gpu):
+    deployment = H200.model_copy(update={"card_name": gpu, "gpu_bytes": find_card(gpu).memory_bytes})
+    arm = modelled_choice(reference.job, reference.spec, deployment, "d", assumed_lengths(15)).drafter.arm
+    assert [arm.tokens_at(load) for load in (1, 8, 32, 64)] == [7, 7, 5, 4]
 
 
 def test_the_flags_for_somebody_s_own_line_change_only_its_speculation(planned):

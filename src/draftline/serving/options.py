@@ -99,7 +99,9 @@ class Choice(BaseModel, frozen=True):
             return min(_TOLERATED, *values), statistics.geometric_mean(values) / handicap
 
         mtp = max(mtps, key=rank, default=None)
-        drafter = max(drafters, key=lambda one: rank(one, _WORTHWHILE if one.arm.schedule else 1))
+        # A model has no noise, so there a line that follows the load need only gain that much at one load.
+        for_a_schedule = _WORTHWHILE ** (1 if is_measured else 1 / len(none.tokens_per_second))
+        drafter = max(drafters, key=lambda one: rank(one, for_a_schedule if one.arm.schedule else 1))
         baseline = mtp if mtp and rank(mtp, _WORTHWHILE) > rank(none) else none
         return cls(
             none=none,

@@ -5,6 +5,7 @@ nearly free for one request, and costly for many. docs/performance.md compares t
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,7 +30,8 @@ _HOST_SECONDS, _HOST_REQUEST_SECONDS = 1.85e-3, 80e-6  # vLLM's own work in a ro
 _HOST_SPECULATION_SECONDS, _HOST_DRAFT_SECONDS = 1.05e-3, 8.4e-6
 _UNCAPTURED_LAYER_SECONDS = 0.23e-3  # the host's time to launch a layer's kernels outside a CUDA graph
 _SHARE_WHEN_FULL = 0.7  # of the speed that is left once requests are preempted for want of cache
-_STATE_PADDING = 1.15  # A recurrent state's page also holds the drafts' inputs, and is rounded up.
+# A recurrent state's page also holds the drafts' inputs, of which ReplaySSM keeps more, and it is rounded up.
+_STATE_PADDING, _REPLAYED_STATE_PADDING = 1.1, 1.25
 _PRODUCT_SHARE = {"bf16": 0.71, "fp8": 0.65}  # of the data sheet's TFLOP/s
 
 # These are assumed.
@@ -117,12 +119,13 @@ class SpeedModel:
         running = min(load, max(1, self.requests_that_fit(arm)))
         rounds = response / acceptance_length * self._round_seconds(arm, running, arm.tokens_at(load))
         prefills = running * prompt * (self._product_seconds(self._target) + self._token_seconds(self._target))
-        return running * response / (rounds + prefills) * (_SHARE_WHEN_FULL if running < load else 1)
+        # A request that has all its cache from the start is never preempted. Those that don't fit merely wait.
+        grows = self._states(arm) > 1 or self._held_bytes(arm, prompt) < self._held_bytes(arm, prompt + response)
+        return running * response / (rounds + prefills) * (_SHARE_WHEN_FULL if grows and running < load else 1)
 
     def requests_that_fit(self, arm: Arm) -> int:
-        states = 1 if replays(self.job, arm) else 1 + arm.tokens
         length = self.deployment.prompt_tokens + self.deployment.response_tokens
-        return int(self.cache_bytes(arm) // (self._kv_bytes(arm, length) + states * self.state_bytes * _STATE_PADDING))
+        return int(self.cache_bytes(arm) // self._held_bytes(arm, length))
 
     def cache_bytes(self, arm: Arm) -> float:
         return self.fixed_cache_bytes or max(0, self.free_bytes(arm))
@@ -152,8 +155,7 @@ class SpeedModel:
 
     def _round_seconds(self, arm: Arm, requests: int, verified: int) -> float:
         context = self.deployment.prompt_tokens + self.deployment.response_tokens / 2
-        states = 1 if replays(self.job, arm) else 1 + arm.tokens
-        gpu = requests * (self._kv_bytes(arm, context) + states * self.state_bytes) / self._bandwidth
+        gpu = requests * (self._kv_bytes(arm, context) + self._states(arm) * self.state_bytes) / self._bandwidth
         gpu += self._forward_seconds(self._target, tokens := requests * (1 + verified))
         host = _HOST_SECONDS + requests * _HOST_REQUEST_SECONDS
         host += _UNCAPTURED_LAYER_SECONDS * self._target.layers * (tokens > _LARGEST_GRAPH)
@@ -187,13 +189,39 @@ class SpeedModel:
 
     def _kv_bytes(self, arm: Arm, length: float) -> float:
         """Returns the size of one request's keys and values on each GPU."""
-        target, spec, size = self.job.target, self.spec, self.deployment.tensor_parallel
-        layers = target.attention_layers + target.mtp_layers * (arm.method == "mtp")
-        values = layers * length * target.head_dim * max(1, target.kv_heads // size)
-        if arm.method == "dflash":
-            seen = sum(min(length, layer.window or length) for layer in spec.layers)
-            values += seen * spec.head_dim * max(1, spec.kv_heads // size)
-        return 2 * 2 * values
+        return sum(layers * each for layers, each in self._attention(arm, length))
+
+    def _held_bytes(self, arm: Arm, length: float) -> float:
+        """Returns how much of the cache one request holds on each GPU.
+
+        A hybrid's page is large enough for a recurrent state, and a block has a page for each of its attention layers.
+        Every kind of layer takes whole blocks, so a short request or a small drafter holds far more than it fills.
+        """
+        if not self.state_bytes:
+            return self._kv_bytes(arm, length)
+        target, kinds = self.job.target, self._attention(arm, length)
+        padding = _REPLAYED_STATE_PADDING if replays(self.job, arm) else _STATE_PADDING
+        page, group = padding * recurrent_state_bytes(self._served), max(1, kinds[0][0])
+        blocks = math.ceil((target.layers - target.attention_layers) / group) * self._states(arm)
+        blocks += sum(math.ceil(layers / group) * math.ceil(each / page) for layers, each in kinds)
+        return blocks * group * page
+
+    def _attention(self, arm: Arm, length: float) -> list[tuple[int, float]]:
+        """Lists each kind of attention layer, the target's first: their number, and a request's bytes in one."""
+
+        def size(model: Target | DrafterSpec, tokens: float) -> float:
+            return 2 * 2 * tokens * model.head_dim * max(1, model.kv_heads // self.deployment.tensor_parallel)
+
+        target = self.job.target
+        windows = Counter(layer.window for layer in self.spec.layers if arm.method == "dflash")
+        return [
+            (target.attention_layers + target.mtp_layers * (arm.method == "mtp"), size(target, length)),
+            *((layers, size(self.spec, min(length, window or length))) for window, layers in windows.items()),
+        ]
+
+    def _states(self, arm: Arm) -> int:
+        """Returns how many recurrent states a request holds."""
+        return 1 if replays(self.job, arm) else 1 + arm.tokens
 
     @property
     def _bandwidth(self) -> float:
