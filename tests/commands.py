@@ -31,7 +31,7 @@ from preloaded import Forked, can_fork
 from targets import save_reference_config
 
 DRAFTLINE = [sys.executable, "-m", "draftline"]
-_QUICK_COMMANDS = {"status", "stop", "logs", "monitor", "doctor", "plan", "configs"}  # They gain little from a fork.
+_QUICK_COMMANDS = {"stop", "logs", "monitor", "doctor", "configs"}  # They gain little from a fork.
 
 
 def small_config(folder, model, **sections):
