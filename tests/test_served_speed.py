@@ -75,10 +75,11 @@ def test_the_model_gives_the_speed_ups_that_were_measured_for_a_small_dense_targ
     assert {case: speed_up(*case) for case in measured} == pytest.approx(measured, rel=0.15)
 
 
-# These come from the use of the cache that vLLM 0.36 reported. Only the first is without ReplaySSM.
-@pytest.mark.parametrize(("arm", "measured"), [(Arm("dflash", 15), 10), (Arm("dflash", 7), 96), (Arm("mtp", 3), 120)])
-def test_the_model_gives_the_number_of_requests_that_a_hybrid_s_cache_held(reference, arm, measured):
-    assert reference.requests_that_fit(arm) == pytest.approx(measured, rel=0.05, abs=1)
+def test_the_model_gives_the_number_of_requests_that_a_hybrid_s_cache_held(reference):
+    assert reference.requests_that_fit(Arm("dflash", 15)) in (10, 11)  # without ReplaySSM, as in vLLM 0.36 and 0.32
+    # These come from the use of the cache that vLLM 0.36 reported.
+    assert reference.requests_that_fit(Arm("dflash", 7)) == pytest.approx(96, rel=0.05)
+    assert reference.requests_that_fit(Arm("mtp", 3)) == pytest.approx(120, rel=0.05)
 
 
 def test_a_full_cache_slows_the_server_only_if_requests_grow_in_it(reference):

@@ -175,7 +175,7 @@ def _choose_optimizer(values: Choices, target: Target, is_upgrade: bool) -> None
     muon = values.choose("train.optimizer", "adamw" if is_warm else "muon") == "muon"
     if is_warm:
         large_step = max(1, values["train.batch_tokens"] / _LARGE_STEP_TOKENS)
-        values.choose("train.lr", _adamw_rate(_WARM_START_LR * large_step**0.5, target))
+        values.choose("train.lr", _for_width(_WARM_START_LR * large_step**0.5, target))
     elif muon:
         values.choose("train.lr", _muon_rate(_MUON_LR, target))
         values.choose("train.schedule", "linear")
@@ -183,16 +183,16 @@ def _choose_optimizer(values: Choices, target: Target, is_upgrade: bool) -> None
     else:
         values.choose("train.lr", _ADAMW_LR)
     if is_upgrade:  # The new modules are untrained, so they get a higher rate.
-        values.choose("train.upgrade_lr", _adamw_rate(_UPGRADE_LR, target))
+        values.choose("train.upgrade_lr", _for_width(_UPGRADE_LR, target))
 
 
-def _adamw_rate(lr: float, target: Target) -> float:
-    return float(f"{lr * min(1, _SWEPT_WIDTH / target.hidden_size):.2g}")
+def _for_width(lr: float, target: Target, swept_width: int = _SWEPT_WIDTH, power: float = 1) -> float:
+    return float(f"{lr * min(1, swept_width / target.hidden_size) ** power:.2g}")
 
 
 def _muon_rate(lr: float, target: Target) -> float:
     """The norm of Muon's update grows with the root of the width."""
-    return float(f"{lr * min(1, _MUON_SWEPT_WIDTH / target.hidden_size) ** 0.5:.2g}")
+    return _for_width(lr, target, _MUON_SWEPT_WIDTH, power=0.5)
 
 
 def bold_recipe(target: Target) -> dict[str, Any]:

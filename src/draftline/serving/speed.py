@@ -119,9 +119,8 @@ class SpeedModel:
         running = min(load, max(1, self.requests_that_fit(arm)))
         rounds = response / acceptance_length * self._round_seconds(arm, running, arm.tokens_at(load))
         prefills = running * prompt * (self._product_seconds(self._target) + self._token_seconds(self._target))
-        # A request that has all its cache from the start is never preempted. Those that don't fit merely wait.
-        grows = self._states(arm) > 1 or self._held_bytes(arm, prompt) < self._held_bytes(arm, prompt + response)
-        return running * response / (rounds + prefills) * (_SHARE_WHEN_FULL if grows and running < load else 1)
+        is_preempted = running < load and self._grows(arm)
+        return running * response / (rounds + prefills) * (_SHARE_WHEN_FULL if is_preempted else 1)
 
     def requests_that_fit(self, arm: Arm) -> int:
         length = self.deployment.prompt_tokens + self.deployment.response_tokens
@@ -190,6 +189,11 @@ class SpeedModel:
     def _kv_bytes(self, arm: Arm, length: float) -> float:
         """Returns the size of one request's keys and values on each GPU."""
         return sum(layers * each for layers, each in self._attention(arm, length))
+
+    def _grows(self, arm: Arm) -> bool:
+        """A request that has all its cache from the start is never preempted. Those that don't fit merely wait."""
+        prompt, response = self.deployment.prompt_tokens, self.deployment.response_tokens
+        return self._states(arm) > 1 or self._held_bytes(arm, prompt) < self._held_bytes(arm, prompt + response)
 
     def _held_bytes(self, arm: Arm, length: float) -> float:
         """Returns how much of the cache one request holds on each GPU.
