@@ -1,12 +1,12 @@
 """Times the line that draftline prints for Qwen3.6-27B's shape, beside no speculation and the MTP head, on one GPU.
 
-    python benchmarks/served_speed.py [KEY=VALUE ...] [--lengths 3 7,7,5,3,3] [--together 2]
+    python benchmarks/served_speed.py [KEY=VALUE ...] [--lengths 3 7,7,5,3,3] [--mtp-lengths 5,5,4,2,2] [--together 2]
 
 The weights are dummies in FP8, and the acceptance is assumed: vLLM accepts each drafted token at 0.78 after the one
 before, for every method. So this shows what a round costs, and not which drafter is better. Each cell has the measured
 tokens a second, and in brackets the model's figure as a share of it.
 
-`--lengths` adds other lines for the drafter. Each is one length, or a length for each load.
+`--lengths` and `--mtp-lengths` add other lines. Each is one length, or a length for each load.
 `--together` starts so many servers side by side, which are then timed in turn. Two fit on an H200, and one on an H100.
 """
 
@@ -35,13 +35,19 @@ from reference import REFERENCE_CONFIG, save_reference_shape
 
 LOADS = (1, 8, 32, 64, 128)  # The line is chosen for bench.concurrency, and timed beyond it.
 FEWEST_REQUESTS = 8  # at any load. The acceptance of one response differs from its mean by about 8%.
+# vLLM's own CUDA graphs end at 512 tokens, and the time of a larger batch then depends on the host. These cover the
+# batches of this load, and are fewer, so they are captured sooner.
+GRAPHS = {
+    "prefill_cudagraph_capture_token_sizes": [*range(256, 640, 32), *range(640, 1025, 64), 1280],
+    "decode_cudagraph_capture_request_sizes": [1, 2, 4, *range(8, 65, 8), 80, 96, 112, 120, 128],
+}
 FLAGS = [
     "--load-format=dummy",
     "--quantization=fp8",
     "--kv-cache-memory-bytes=30G",
     "--gpu-memory-utilization=0.1",
     "--gdn-prefill-backend=triton",
-    '--compilation-config={"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}',  # This spares minutes of compiling.
+    f"--compilation-config={json.dumps(GRAPHS)}",
 ]
 
 
@@ -59,8 +65,8 @@ def random_requests(vocab_size: int) -> Trace:
     return Trace([[Request(rng.integers(vocab_size, size=256), int(rng.integers(256, 321)))] for _ in range(2048)])
 
 
-def with_lengths(drafter: str, lengths: str, loads: Sequence[int]) -> Arm:
-    return Arm("dflash", drafter=drafter).following(dict(zip(loads, map(int, lengths.split(",")), strict=False)))
+def with_lengths(arm: Arm, lengths: str, loads: Sequence[int]) -> Arm:
+    return arm.following(dict(zip(loads, map(int, lengths.split(",")), strict=False)))
 
 
 def prepare(folder: Path, given: argparse.Namespace) -> Setup:
@@ -79,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--lengths", nargs="*", default=[])
+    parser.add_argument("--mtp-lengths", nargs="*", default=[])
     parser.add_argument("--loads", type=int, nargs="+", default=LOADS)
     parser.add_argument("--together", type=int, default=1)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -89,7 +96,8 @@ def main() -> None:
         line = modelled_choice(job, job.spec, setup.deployment, drafter, lengths).drafter.arm
         setup = replace(setup, job=(job := job.with_values({"bench.concurrency": tuple(given.loads)})))
         arms = {"no speculation": Arm("none")} | {f"MTP, {k}": Arm("mtp", k) for k in job.bench.mtp_tokens}
-        arms |= {"the line": line} | {f"drafter, {k}": with_lengths(drafter, k, given.loads) for k in given.lengths}
+        arms |= {f"MTP, {k}": with_lengths(Arm("mtp"), k, given.loads) for k in given.mtp_lengths}
+        arms |= {"the line": line} | {f"drafter, {k}": with_lengths(line, k, given.loads) for k in given.lengths}
         print(f"On {setup.deployment}, the line has {line.tokens} tokens, and the schedule {line.schedule}.")
 
         def requests(name: str, load: int) -> int:
