@@ -62,6 +62,7 @@ from reference import TARGET, card, save_tokenizer
 
 COPY_REQUEST = "Write the code from my first message again, with a comment above it. Change nothing else."
 RESULT, REASONING, ANSWER = 600, 150, 100  # the tokens of an agent's turn
+LONG_EXCERPT = 8192  # the tokens near a long document's responses
 SERVER_BYTES = 80 * 10**9
 
 
@@ -283,10 +284,15 @@ def server(given: argparse.Namespace) -> None:
             flush=True,
         )
 
-        # It has as many branches as the cache keeps, and all its states are wanted, so it takes the most memory.
+        # A document with as many branches as the cache keeps takes the most memory.
         branches = tuple(given.tokens * sixteenths // 16 for sixteenths in range(1, 17))
-        long = tokens_a_second(engine, [given.tokens], Excerpt(((0, given.tokens),), branches))
-        print(f"A document of {given.tokens:,} tokens: {long:,.0f} tokens/s, or {long / short:.2f} of the short ones'")
+        for wanted in (min(LONG_EXCERPT, given.tokens), given.tokens):
+            long = tokens_a_second(engine, [given.tokens], Excerpt(((given.tokens - wanted, given.tokens),), branches))
+            print(
+                f"A document of {given.tokens:,} tokens, with the states of {wanted:,}: {long:,.0f} tokens/s, or "
+                f"{long / short:.2f} of the short ones'",
+                flush=True,
+            )
         if not given.tiny:
             peak, modelled = torch.cuda.max_memory_reserved(), memory.server_needs(job)
             print(f"The server took at most {peak / 2**30:.1f} GiB, and the doctor models {modelled / 2**30:.1f}.")

@@ -5,6 +5,7 @@ it, and the cache is copied there. Copies share the keys and values, which stay 
 which stay in RAM.
 """
 
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate
@@ -26,7 +27,7 @@ from draftline.target.model import TargetModel
 class _Prefix:
     input_ids: np.ndarray
     cache: DynamicCache
-    states: list[Tensor]  # of each chunk: [tokens, served layers, hidden_size]
+    states: list[Future[Tensor]]  # of each chunk: [tokens, served layers, hidden_size]
     saved_tokens: int  # how much longer it is than the prefix before it
     last_use: int  # the number of the last request that began with it
 
@@ -39,6 +40,7 @@ class ChunkedTarget:
         self._chunk_tokens, self._capacity = chunk_tokens(job), cached_tokens(job)
         self._prefixes: list[_Prefix] = []  # the oldest first
         self._requests = self.computed_tokens = 0
+        self._copier = ThreadPoolExecutor(1, "copier")
 
     @torch.inference_mode()
     def states(self, input_ids: np.ndarray, excerpt: Excerpt) -> tuple[Tensor, Tensor]:
@@ -52,11 +54,13 @@ class ChunkedTarget:
         cache, chunks, done = deepcopy(longest.cache), list(longest.states), len(longest.input_ids)
         for end in sorted(end for end in {*excerpt.branches, len(input_ids)} if end > done):
             for start in range(done, end, self._chunk_tokens):
-                chunks.append(self._compute(input_ids[start : min(end, start + self._chunk_tokens)], cache))
+                computed = self._compute(input_ids[start : min(end, start + self._chunk_tokens)], cache)
+                wait(chunks[-1:])  # So the device holds the states of two chunks at most.
+                chunks.append(self._to_ram(computed))
             if end in excerpt.branches:
                 self._keep(_Prefix(input_ids[:end], deepcopy(cache), list(chunks), end - done, self._requests))
             done = end
-        return _rows(chunks, excerpt), chunks[-1][-1, -1]
+        return _rows([chunk.result() for chunk in chunks], excerpt), chunks[-1].result()[-1, -1]
 
     def _empty_prefix(self) -> _Prefix:
         cache, attention = DynamicCache(config=self._model.model.config), (DynamicLayer, DynamicSlidingWindowLayer)
@@ -68,7 +72,21 @@ class ChunkedTarget:
         with self._model.tapping(batch, self._layers) as states:
             self._model.decoder(input_ids=batch, past_key_values=cache, use_cache=True)
         self.computed_tokens += len(input_ids)
-        return states[0].cpu()
+        return states[0]
+
+    def _to_ram(self, states: Tensor) -> Future[Tensor]:
+        """A copy to fresh RAM is slow, so it runs beside the next chunk, on a stream of its own."""
+        stream = torch.cuda.Stream(states.device) if states.is_cuda else None
+        if stream:
+            stream.wait_stream(torch.cuda.current_stream(states.device))
+
+        def copy() -> Tensor:
+            if stream:
+                stream.synchronize()  # A copy that waited in the driver could hold up the next chunk's kernels.
+            with torch.cuda.stream(stream):
+                return states.cpu()
+
+        return self._copier.submit(copy)
 
     def _keep(self, prefix: _Prefix) -> None:
         """The next turn needs one of the newest prefixes. Of the others, those that save the most tokens are kept."""
@@ -83,7 +101,7 @@ class ChunkedTarget:
 
     @property
     def held_tokens(self) -> int:
-        return sum({id(chunk): len(chunk) for prefix in self._prefixes for chunk in prefix.states}.values())
+        return sum(len(chunk.result()) for chunk in {chunk for prefix in self._prefixes for chunk in prefix.states})
 
 
 class _SharedLayer(DynamicLayer):
