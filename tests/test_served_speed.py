@@ -65,6 +65,21 @@ def test_the_model_gives_the_speeds_that_were_measured_at_the_reference_shape(re
     assert [*modelled.values()] == pytest.approx(measured, rel=error)
 
 
+# These are the median milliseconds of a round with no prefill, on another H200, by requests and verified tokens.
+@pytest.mark.parametrize(
+    ("arm", "measured"),
+    [
+        (Arm("none"), {(1, 0): 9.9, (8, 0): 10.9, (32, 0): 14.9, (64, 0): 16.5, (128, 0): 23.6}),
+        (Arm("mtp", 3), {(1, 3): 12.9, (8, 3): 16, (32, 3): 20.6, (64, 3): 29.5, (120, 3): 49.8}),
+        (Arm("mtp", 5), {(1, 5): 14.5, (8, 5): 16.5, (32, 4): 28.9, (64, 2): 30.1}),
+        (Arm("dflash", 7), {(1, 7): 12.6, (8, 7): 14.9, (32, 7): 27.2, (64, 3): 35, (95, 4): 55.8}),
+        (Arm("dflash", 7), {(32, 5): 27.4, (64, 4): 51.7}),  # These rounds end in a tile that is partly empty.
+    ],
+)
+def test_the_model_gives_the_times_of_the_rounds_that_were_measured(reference, arm, measured):
+    assert {case: 1000 * reference.round_seconds(arm, *case) for case in measured} == pytest.approx(measured, rel=0.15)
+
+
 def test_the_model_gives_the_speed_ups_that_were_measured_for_a_small_dense_target(middle):
     def speed_up(load, length):
         return middle.tokens_per_second(Arm("dflash", 15), load, length) / middle.tokens_per_second(
@@ -107,7 +122,7 @@ def test_the_reference_job_s_line_drafts_less_as_the_load_grows(planned):
 def test_a_line_that_gains_only_at_the_highest_load_still_follows_the_load(reference, gpu):
     deployment = H200.model_copy(update={"card_name": gpu, "gpu_bytes": find_card(gpu).memory_bytes})
     arm = modelled_choice(reference.job, reference.spec, deployment, "d", assumed_lengths(15)).drafter.arm
-    assert [arm.tokens_at(load) for load in (1, 8, 32, 64)] == [7, 7, 5, 4]
+    assert [arm.tokens_at(load) for load in (1, 8, 32, 64)] == [7, 7, 7, 3]  # 32 and 64 requests fill 256 tokens.
 
 
 def test_the_flags_for_somebody_s_own_line_change_only_its_speculation(planned):

@@ -32,6 +32,7 @@ _UNCAPTURED_LAYER_SECONDS = 0.23e-3  # the host's time to launch a layer's kerne
 _SHARE_WHEN_FULL = 0.7  # of the speed that is left once requests are preempted for want of cache
 # A recurrent state's page also holds the drafts' inputs, of which ReplaySSM keeps more, and it is rounded up.
 _STATE_PADDING, _REPLAYED_STATE_PADDING = 1.1, 1.25
+_LARGEST_TILE = 256  # tokens, in an FP8 product
 _PRODUCT_SHARE = {"bf16": 0.71, "fp8": 0.65}  # of the data sheet's TFLOP/s
 
 # These are assumed.
@@ -70,6 +71,11 @@ def fewest_gpus(job: Job, spec: DrafterSpec, deployment: Deployment) -> int:
         if model.free_bytes(Arm("dflash")) >= (model.fixed_cache_bytes or _LEAST_CACHE_SHARE * model.allowed_bytes):
             return size
     return sizes[-1]
+
+
+def _in_tiles(tokens: int) -> int:
+    """An FP8 product pads its rows to whole tiles, so a round of 320 tokens costs nearly as much as one of 512."""
+    return min(2 ** (tokens - 1).bit_length(), math.ceil(tokens / _LARGEST_TILE) * _LARGEST_TILE)
 
 
 @dataclass(frozen=True)
@@ -117,10 +123,25 @@ class SpeedModel:
         """Returns the rate over all requests, with the time of their prefills."""
         prompt, response = self.deployment.prompt_tokens, self.deployment.response_tokens
         running = min(load, max(1, self.requests_that_fit(arm)))
-        rounds = response / acceptance_length * self._round_seconds(arm, running, arm.tokens_at(load))
+        rounds = response / acceptance_length * self.round_seconds(arm, running, arm.tokens_at(load))
         prefills = running * prompt * (self._product_seconds(self._target) + self._token_seconds(self._target))
         is_preempted = running < load and self._grows(arm)
         return running * response / (rounds + prefills) * (_SHARE_WHEN_FULL if is_preempted else 1)
+
+    def round_seconds(self, arm: Arm, requests: int, verified: int) -> float:
+        """Returns the time of a round with no prefill, in which the target verifies so many drafts of each request."""
+        context = self.deployment.prompt_tokens + self.deployment.response_tokens / 2
+        gpu = requests * (self._kv_bytes(arm, context) + self._states(arm) * self.state_bytes) / self._bandwidth
+        gpu += self._forward_seconds(self._target, tokens := requests * (1 + verified))
+        host = _HOST_SECONDS + requests * _HOST_REQUEST_SECONDS
+        host += _UNCAPTURED_LAYER_SECONDS * self._target.layers * (tokens > _LARGEST_GRAPH)
+        if arm.method != "none":
+            host += _HOST_SPECULATION_SECONDS + requests * arm.tokens * _HOST_DRAFT_SECONDS
+        if arm.method == "mtp":
+            gpu += verified * self._forward_seconds(self._mtp, requests)
+        elif arm.method == "dflash" and verified:
+            gpu += self._forward_seconds(self._drafter, requests * (1 + arm.tokens))
+        return math.hypot(gpu, host)  # The two overlap, though not perfectly.
 
     def requests_that_fit(self, arm: Arm) -> int:
         length = self.deployment.prompt_tokens + self.deployment.response_tokens
@@ -152,27 +173,14 @@ class SpeedModel:
         option = self.option(replace(arm, schedule=((1, 1, tokens),)), lengths)
         return option.model_copy(update={"arm": replace(arm, tokens=tokens)})
 
-    def _round_seconds(self, arm: Arm, requests: int, verified: int) -> float:
-        context = self.deployment.prompt_tokens + self.deployment.response_tokens / 2
-        gpu = requests * (self._kv_bytes(arm, context) + self._states(arm) * self.state_bytes) / self._bandwidth
-        gpu += self._forward_seconds(self._target, tokens := requests * (1 + verified))
-        host = _HOST_SECONDS + requests * _HOST_REQUEST_SECONDS
-        host += _UNCAPTURED_LAYER_SECONDS * self._target.layers * (tokens > _LARGEST_GRAPH)
-        if arm.method != "none":
-            host += _HOST_SPECULATION_SECONDS + requests * arm.tokens * _HOST_DRAFT_SECONDS
-        if arm.method == "mtp":
-            gpu += verified * self._forward_seconds(self._mtp, requests)
-        elif arm.method == "dflash" and verified:
-            gpu += self._forward_seconds(self._drafter, requests * (1 + arm.tokens))
-        return math.hypot(gpu, host)  # The two overlap, though not perfectly.
-
     def _forward_seconds(self, network: _Network, tokens: int) -> float:
         size, head = self.deployment.tensor_parallel, self.job.target.hidden_size * self.job.target.vocab_size
         touched = 1 - (1 - network.active_share) ** tokens
         reading = (touched * network.weight_bytes + 2 * head) / size / self._bandwidth
-        products = self._product_seconds(network) + self._product_seconds(_Network(0, 0, head, "bf16"))
+        products = (_in_tiles(tokens) if network.precision == "fp8" else tokens) * self._product_seconds(network)
+        products += tokens * self._product_seconds(_Network(0, 0, head, "bf16"))
         latency = network.layers * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (size > 1))
-        return latency + math.hypot(reading, tokens * products) + tokens * self._token_seconds(network)
+        return latency + math.hypot(reading, products) + tokens * self._token_seconds(network)
 
     def _product_seconds(self, network: _Network) -> float:
         card, precision = self.deployment.card, network.precision
