@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import cycle, islice, pairwise
+from itertools import cycle, groupby, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,7 @@ from draftline.target.serving import Sampling
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 BEFORE_THE_SWAP = (Outcome.TRAINING, Outcome.TOO_BOLD, Outcome.PASSED)
 SCORED = 320  # the most prompts of each kind on which the two drafters are scored
+PLOTTED_ROUNDS = 300  # about the fewest in a point, so that it does not show the end of one response
 Prompts = Sequence[list[int]]
 
 
@@ -145,7 +146,7 @@ def offer_a_bad_drafter(folder: TuningFolder, url: str, out: Path) -> None:
 
 def plot(scenario: Scenario, title: str, path: Path) -> None:
     began, figure = scenario.readings[0][0], Figure(figsize=(9, 3.8), layout="constrained")
-    steps = [(earlier, later) for earlier, later in pairwise(scenario.readings) if later[1] > earlier[1]]
+    steps = list(pairwise(next(alike) for _, alike in groupby(scenario.readings, lambda one: one[1] // PLOTTED_ROUNDS)))
     axes = figure.subplots()
     axes.plot([(later[0] - began) / 60 for _, later in steps], [acceptance_length(*step) for step in steps], lw=1.6)
     for index, (moment, label) in enumerate(sorted(scenario.marks)):
@@ -217,7 +218,7 @@ def main() -> None:
         api.swap(first, url)
         untuned = list(map(scenario.score, scored))
 
-    plot(scenario, f"{config.target_name}, served by vLLM throughout", out / "drift.png")
+    plot(scenario, f"{Path(config.target_name).name}, served by vLLM throughout", out / "drift.png")
     results = {"readings": scenario.readings, "marks": scenario.marks, "untuned": untuned, "tuned": tuned}
     (out / "drift.json").write_text(json.dumps(results))
     print("| by vLLM's counters | prompts | the first drafter | the tuned one | change |\n|---|---|---|---|---|")

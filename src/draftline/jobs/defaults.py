@@ -36,7 +36,7 @@ LARGEST_DEFAULT_QUOTA = 64 * 2**30
 VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
 
 # A layer that attends further back than its training documents reach decays on long contexts, so every layer has a
-# window that even short documents fill. This one held its acceptance after 6,000 tokens. It has not yet been swept.
+# window that even short documents fill. docs/performance.md has what this one keeps. It has not been swept.
 DEFAULT_WINDOW = 256
 
 _ADAMW_LR, _MUON_LR, _WARM_START_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3
