@@ -10,7 +10,8 @@ full attention, and scores it with each window, before and after some more steps
 puts the longest history before each of the job's prompts, and trains once on the excerpts and once on the whole
 documents, in as many steps. They all score by vLLM's counters, after each length of history: on the questions in
 bench.prompts, and on copying code that lies before the history. The histories and the code are the shipped samples,
-which a model wrote. A run that has finished is not repeated.
+which a model wrote. The target imitates a history's style, so a short history tells that loss from the loss to length.
+A run that has finished is not repeated.
 
 `server` runs the transformers engine on a Qwen3.6-27B with random weights, within 80 GB. It gives the rate on short
 documents, on one long document, and on an agent's log of random tokens, whose turns drop their reasoning as Qwen's do.
@@ -85,9 +86,10 @@ class Histories:
         self.lengths = np.array([len(self.prompt([*row.messages, *last])) - len(self.prompt(last)) for row in rows])
 
     def turns(self, tokens: int, seed: int) -> list[Message]:
-        """Returns as many as fit in so many tokens."""
+        """Returns as many as fit in so many tokens. A longer history ends with the turns of a shorter one."""
         order = np.resize(np.random.default_rng(seed).permutation(len(self.rows)), tokens)
-        return [turn for index in order[self.lengths[order].cumsum() <= tokens] for turn in self.rows[index].messages]
+        fitting = order[self.lengths[order].cumsum() <= tokens]
+        return [turn for index in reversed(fitting) for turn in self.rows[index].messages]
 
     def prompt(self, messages: list[Message]) -> list[int]:
         return self.renderer.next_prompt(Conversation(tuple(messages), None, "a history"))
@@ -309,7 +311,7 @@ def main() -> None:
         command.add_argument("--runs", type=lambda name: Path(name).resolve(), default="runs/long-context")
         command.add_argument("--windows", type=int, nargs="+", default=[128, 256, 1024, 0])
         command.add_argument("--steps", type=int, default=160, help="of a warm start")
-        command.add_argument("--histories", type=int, nargs="+", default=[0, 6000])
+        command.add_argument("--histories", type=int, nargs="+", default=[0, 500, 6000])
         command.add_argument("--prompts", type=int, default=120, help="of each kind, after each history")
     command = commands.add_parser("server")
     command.set_defaults(function=server)
