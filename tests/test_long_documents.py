@@ -154,6 +154,21 @@ def test_the_cache_stays_within_its_size_and_keeps_the_shared_prefix(tmp_path, d
     assert chunked.computed_tokens == 80 + 12 * 120
 
 
+def test_a_copy_to_ram_that_fails_ends_only_its_own_request(tmp_path, dense, monkeypatch):
+    job = small_job(tmp_path, dense)
+    model, ids = TargetModel(job.target, CPU, torch.float32), np.arange(4, 84)
+    chunked, excerpt = ChunkedTarget(job, model), Excerpt(((0, 80),), (40,))
+
+    def run_out_of_memory(_):
+        raise MemoryError
+
+    with monkeypatch.context() as patched, pytest.raises(MemoryError):
+        patched.setattr(torch.Tensor, "cpu", run_out_of_memory)
+        chunked.states(ids, excerpt)
+    (states, _), (expected,) = chunked.states(ids, excerpt), model.states([ids.tolist()], job.served_layers)
+    torch.testing.assert_close(states, expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "excerpt", [{"spans": []}, {"spans": [[2, 9]]}, {"spans": [[2, 3], [0, 1]]}, {"spans": [[0, 1]], "branches": [0]}]
 )

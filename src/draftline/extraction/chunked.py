@@ -46,6 +46,8 @@ class ChunkedTarget:
     def states(self, input_ids: np.ndarray, excerpt: Excerpt) -> tuple[Tensor, Tensor]:
         """Returns the excerpt's states, and the last layer's output for the document's last token. Both are in RAM."""
         self._requests += 1
+        # A prefix is kept before its states have reached RAM, and that copy may have failed.
+        self._prefixes = [p for p in self._prefixes if not any(chunk.exception() for chunk in p.states)]
         known = [p for p in self._prefixes if np.array_equal(p.input_ids, input_ids[: len(p.input_ids)])]
         for prefix in known:
             prefix.last_use = self._requests
