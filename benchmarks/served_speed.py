@@ -95,8 +95,8 @@ def main() -> None:
         job, (drafter,), lengths = setup.job, setup.drafters, assumed_lengths(setup.job.spec.speculative_tokens)
         line = modelled_choice(job, job.spec, setup.deployment, drafter, lengths).drafter.arm
         setup = replace(setup, job=(job := job.with_values({"bench.concurrency": tuple(given.loads)})))
-        arms = {"no speculation": Arm("none")} | {f"MTP, {k}": Arm("mtp", k) for k in job.bench.mtp_tokens}
-        arms |= {f"MTP, {k}": with_lengths(Arm("mtp"), k, given.loads) for k in given.mtp_lengths}
+        arms, mtp_lengths = {"no speculation": Arm("none")}, [*map(str, job.bench.mtp_tokens), *given.mtp_lengths]
+        arms |= {f"MTP, {k}": with_lengths(Arm("mtp"), k, given.loads) for k in mtp_lengths}
         arms |= {"the line": line} | {f"drafter, {k}": with_lengths(line, k, given.loads) for k in given.lengths}
         print(f"On {setup.deployment}, the line has {line.tokens} tokens, and the schedule {line.schedule}.")
 
