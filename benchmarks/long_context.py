@@ -79,9 +79,9 @@ def question(row: Conversation) -> Message:
 class Histories:
     """Fills a context with other conversations."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, source: str) -> None:
         self.renderer = Renderer.of(job.target, job.serving)
-        self.rows = rows = [row for row in conversations("sample:instructions") if row.messages[0]["role"] == "user"]
+        self.rows = rows = [row for row in conversations(source) if row.messages[0]["role"] == "user"]
         last = [{"role": "user", "content": "Thank you."}]
         self.lengths = np.array([len(self.prompt([*row.messages, *last])) - len(self.prompt(last)) for row in rows])
 
@@ -96,7 +96,7 @@ class Histories:
 
 
 def prompts_by_history(job: Job, given: argparse.Namespace) -> dict[str, list[list[int]]]:
-    histories, prompts = Histories(job), {}
+    histories, prompts = Histories(job, given.history), {}
     questions = list(map(question, islice(conversations(job.bench.prompts[0]), given.prompts)))
     code = [row.messages[-1]["content"] for row in islice(conversations("sample:code"), given.prompts)]
     for tokens in given.histories:
@@ -170,7 +170,7 @@ def warm(given: argparse.Namespace) -> None:
 
 def excerpts(given: argparse.Namespace) -> None:
     job = resolve(configured(given, ""), Placement((), ()))
-    histories, file = Histories(job), given.runs / "long-prompts.jsonl"
+    histories, file = Histories(job, given.history), given.runs / "long-prompts.jsonl"
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("w") as lines:
         for seed, row in enumerate(islice(conversations(job.data.files[0].path), job.data.max_samples)):
@@ -312,6 +312,7 @@ def main() -> None:
         command.add_argument("--windows", type=int, nargs="+", default=[128, 256, 1024, 0])
         command.add_argument("--steps", type=int, default=160, help="of a warm start")
         command.add_argument("--histories", type=int, nargs="+", default=[0, 500, 6000])
+        command.add_argument("--history", default="sample:instructions", help="the conversations that fill it")
         command.add_argument("--prompts", type=int, default=120, help="of each kind, after each history")
     command = commands.add_parser("server")
     command.set_defaults(function=server)

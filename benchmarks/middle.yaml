@@ -14,6 +14,8 @@ data:
   validation_tokens: 49152
 train:
   batch_tokens: 8192
+  pack_tokens: 12288
+  pack_anchors: 1024
 bench:
   prompts: [gsm8k_test.jsonl]
   extra_args: [--kv-cache-memory-bytes=10G, --gpu-memory-utilization=0.1]  # Several processes share the GPU.

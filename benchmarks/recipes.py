@@ -9,7 +9,9 @@ scored twice: with greedy drafts, and with sampled drafts.
 
 Several processes compile and load side by side, but they take turns on the GPU, so each step is timed alone. A
 recipe with `seconds=N` gets that much time in its steps, and makes as many passes as fit. Otherwise it takes the steps
-that its config gives it.
+that its config gives it. `documents=N` trains on only so many, and keeps the held-out ones.
+
+A score has the acceptance length for each number of speculative tokens, from 1 up.
 """
 
 import argparse
@@ -37,6 +39,7 @@ from draftline.data.conversation import Document
 from draftline.data.corpus import MAIN, Corpus
 from draftline.data.inputs import Reader
 from draftline.data.prepare import prepare_corpus
+from draftline.data.schedule import Schedule
 from draftline.drafter.acceptance import measure
 from draftline.drafter.anchors import all_anchors
 from draftline.drafter.pack import Example, Packer
@@ -55,6 +58,7 @@ from draftline.train.worker import objective_of
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if CUDA else (torch.device("cpu"), torch.float32)
 MAX_PASSES = 200
+OWN_KEYS = ("seconds=", "documents=")
 
 
 @contextmanager
@@ -102,8 +106,8 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     from draftline.train.start import first_drafter  # These import DeepSpeed, which reads the variables above.
     from draftline.train.zero import ZeroEngine, join_workers
 
-    seconds = next((float(word.removeprefix("seconds=")) for word in overrides if word.startswith("seconds=")), None)
-    settings = [word for word in overrides if not word.startswith("seconds=")]
+    own = dict(word.split("=") for word in overrides if word.startswith(OWN_KEYS))
+    seconds, settings = float(own.get("seconds", 0)), [word for word in overrides if not word.startswith(OWN_KEYS)]
     fixed = [f"run.dir={scratch}/run", f"run.device={DEVICE.type}", f"train.window_tokens={10**9}"]
     fixed += [f"train.passes={MAX_PASSES}"] * bool(seconds)
     request = load_config(given.config, [*fixed, "data.regenerate=false", *settings])
@@ -115,6 +119,10 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
         part: prepare_corpus(inputs.job_for(part), None, lambda _: None, rows)[0] for part, rows in inputs.parts.items()
     }
     plan = DataPlan(job, Corpus(parts[MAIN].folder, {part: parts[part].folder for part in parts if part != MAIN}))
+    documents = np.random.default_rng(0).permutation(plan.split.training)[: int(own.get("documents", 10**9))]
+    if "documents" in own:
+        sizes = {"epochs": 1, "passes": plan.passes, "batch_tokens": config.batch_tokens, "window_tokens": 10**9}
+        plan.schedule = Schedule(documents, plan.excerpts.lengths, seed=job.run.seed, **sizes)
 
     join_workers(DEVICE, 0, 1, f"file://{scratch}/meet-{os.getpid()}", 600)
     shared = load_shared(job.target, DEVICE, DTYPE)
@@ -135,31 +143,34 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
         write = partial(sampled_again, job, sets[MAIN][0], serving.sampling)
         sets["sampled"] = examples_of(job, scratch / f"{parts[MAIN].folder.name}-sampled", write), serving
 
-    def scores() -> dict[str, float]:
+    def scores() -> dict[str, dict]:
         lengths = {}
         for part, (held, serving) in sets.items():
             for method in ("greedy", "probabilistic") if serving.temperature else ("greedy",):
                 stats = measure(step, packer, held, serving.model_copy(update={"draft_sample_method": method}))
-                lengths[part + ", sampled drafts" * (method != "greedy")] = round(stats.acceptance_length, 3)
+                score = {"lengths": np.round(stats.by_length, 3).tolist(), "loss": round(stats.loss / stats.slots, 4)}
+                lengths[part + ", sampled drafts" * (method != "greedy")] = score
         return lengths
 
     result = {"name": name, "overrides": shlex.join(overrides)} | ({"start": scores()} if job.drafter.init else {})
-    number, steps, times, visits = 0, plan.steps, [], 0
+    number, steps, visits, times, updates, losses = 0, plan.schedule.steps, 0, [], [], []
     while (number := number + 1) <= steps:
         pairs = zip(plan.schedule.visits(number), tasks := plan.training_tasks(number), strict=True)
         packs = list(packer.packs(replace(examples[visit.document], anchors=task.anchors) for visit, task in pairs))
         slots, packs = sum(int(pack.labelled.sum()) for pack in packs), [pack.to(DEVICE) for pack in packs]
         with locked(scratch / "gpu"):
             began = time.perf_counter()
-            engine.update(packs, slots, learning_rate(config, number, steps))[0].item()
+            losses.append(engine.update(packs, slots, learning_rate(config, number, steps))[0].item())
             times.append(time.perf_counter() - began)
+        updates.append(engine.updating_seconds)
         visits += len(tasks)
         if seconds and number % 20 == 0:  # The quicker steps are those that no other process disturbed.
-            steps = min(plan.steps, round(seconds / np.quantile(times, 0.25)))
+            steps = min(plan.schedule.steps, round(seconds / np.quantile(times, 0.25)))
     if given.out:
         save_drafter(given.out / name, step, job.target, serving=job.serving)
-    passes, ms = visits / len(plan.split.training), 1000 * np.quantile(times, 0.25)
-    return result | {"steps": number - 1, "passes": round(passes, 1), "ms": round(ms, 1), "scores": scores()}
+    result |= {"steps": len(times), "passes": round(visits / len(documents), 1)}
+    result |= {key: round(1000 * np.quantile(of, 0.25), 1) for key, of in (("ms", times), ("update_ms", updates))}
+    return result | {"last_loss": round(np.mean(losses[-len(losses) // 20 :]), 4), "scores": scores()}
 
 
 def run(given: argparse.Namespace, scratch: Path, line: str) -> None:

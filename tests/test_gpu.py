@@ -42,6 +42,7 @@ from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.jobs.memory import trainer_bytes
 from draftline.launch.admission import admit
+from draftline.optimizers.muon import orthogonalize
 from draftline.runs.drafters import read_spec
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
@@ -157,6 +158,13 @@ def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_
     print(architecture, replayed_loss / exact_loss, sorted(errors.items(), key=lambda pair: -pair[1])[:5])
     assert replayed_loss == pytest.approx(exact_loss, rel=0.03)
     assert relative_error(*(torch.cat([g.flatten() for g in side.values()]) for side in (replayed, exact))) < 0.6
+
+
+@pytest.mark.parametrize("shape", [(576, 576), (200, 1536), (1530, 300), (2048, 8192)])
+def test_muon_s_kernel_orthogonalizes_as_its_plain_twin_does(shape):
+    matrices = [torch.randn(shape) / torch.arange(1, shape[1] + 1) for _ in range(2)]
+    plain, fast = orthogonalize(matrices), orthogonalize([matrix.cuda() for matrix in matrices])
+    assert relative_error(fast.float().cpu(), plain) < 0.02
 
 
 def test_the_cast_kernel_equals_torch_s_cast_in_both_layouts():

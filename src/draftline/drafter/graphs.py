@@ -72,19 +72,3 @@ class GraphedStep:
             return inputs[-1]
 
         return _Graph.capture(inputs, partial(forward_backward, step, pack.map(static), scale), self._pool)
-
-
-class GraphedFunction:
-    """Wraps a function of one tensor, and replays one graph for each shape. A result is valid until the next call."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self._function, self._pool = function, torch.cuda.graph_pool_handle()
-        self._graphs: dict[torch.Size, _Graph] = {}
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.shape not in self._graphs:
-            self._function(tensor)  # Libraries set themselves up in the first call, which can't be captured.
-            self._graphs[tensor.shape] = _Graph.capture(
-                [static := tensor.clone()], partial(self._function, static), self._pool
-            )
-        return self._graphs[tensor.shape].replay([tensor])

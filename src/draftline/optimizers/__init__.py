@@ -18,7 +18,6 @@ _FP32_BYTES = 4
 class Hyperparameters(NamedTuple):
     lr: float
     weight_decay: float
-    cuda_graphs: bool
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def _adamw(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.
 def _muon(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.Optimizer:
     from draftline.optimizers.muon import Muon
 
-    return Muon(groups, given.cuda_graphs, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
+    return Muon(groups, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
 
 
 # The values of `train.optimizer`.

@@ -4,16 +4,20 @@ As in Moonshot's version, the update is scaled to the size of AdamW's, so that o
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from draftline.drafter.graphs import GraphedFunction
-
 _MOMENTUM, _ADAMW_UPDATE_RMS = 0.95, 0.2
-_NEWTON_SCHULZ_STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
-_BATCH_SIZE = 2**25  # elements. Small matrices of one shape are orthogonalized together, to launch fewer kernels.
+_BATCH_SIZE = 2**27  # elements. Matrices of one shape are orthogonalized together, to fill the GPU.
+# Each triple is a step that takes a singular value s to a s + b s^3 + c s^5. They are minimax fits, by the method of
+# Polar Express (Amsel and others), with a margin of 2% for rounding. The four take [0.002, 1] into [0.63, 1.37].
+_PAIRS_OF_STEPS = (
+    ((8.0510, -21.8253, 15.3367), (3.9607, -2.7280, 0.4871)),
+    ((3.6878, -2.6496, 0.4952), (2.8290, -2.0423, 0.4327)),
+)
 
 
 class Muon(torch.optim.AdamW):
@@ -21,10 +25,6 @@ class Muon(torch.optim.AdamW):
 
     In a group that is also marked `reads_taps`, it evens out the input channels with `column_scales`.
     """
-
-    def __init__(self, groups: list[dict[str, Any]], cuda_graphs: bool = False, **settings: Any) -> None:
-        super().__init__(groups, **settings)
-        self._orthogonalize = GraphedFunction(orthogonalize) if cuda_graphs else orthogonalize
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -48,12 +48,11 @@ class Muon(torch.optim.AdamW):
         momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # This is Nesterov's look-ahead.
-        directions = torch.stack(gradients)
         if group.get("reads_taps"):
-            scales = column_scales(directions)
-            updates = self._orthogonalize(directions * scales) * scales
+            scales = column_scales(directions := torch.stack(gradients))
+            updates = orthogonalize((directions * scales).unbind()) * scales
         else:
-            updates = self._orthogonalize(directions)
+            updates = orthogonalize(gradients)
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_add_(weights, updates.unbind(), alpha=-lr * _ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5)
 
@@ -70,13 +69,36 @@ def column_scales(gradients: Tensor) -> Tensor:
     return scales / scales.square().mean(2, keepdim=True).sqrt().clamp(min=1e-12)
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Moves the singular values of each matrix in a batch close to 1, by Newton-Schulz iteration."""
-    a, b, c = _COEFFICIENTS
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x, is_tall = x.bfloat16() if x.is_cuda else x, x.shape[1] > x.shape[2]
-    x = x.mT if is_tall else x
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if is_tall else x).to(matrices.dtype, memory_format=torch.contiguous_format, copy=True)
+def orthogonalize(matrices: Sequence[Tensor]) -> Tensor:
+    """Moves the singular values of each matrix close to 1, and stacks the results. On a GPU they are in fp16."""
+    like = matrices[0]
+    stacked = like.new_empty(len(matrices), *like.shape, dtype=torch.float16 if like.is_cuda else None)
+    for matrix, out in zip(matrices, stacked, strict=True):
+        torch.div(matrix, matrix.norm().clamp(min=1e-12), out=out)
+    if not like.is_cuda:
+        return newton_schulz(stacked, plain_product)
+    from draftline.optimizers.symmetric_kernel import symmetric_product  # Only a GPU's torch brings Triton.
+
+    return newton_schulz(stacked, symmetric_product)
+
+
+def newton_schulz(x: Tensor, product: Callable[..., Tensor]) -> Tensor:
+    """Takes each pair of steps on the small Gram matrix, and only then multiplies the large one.
+
+    Rounding errors would grow too large over more than two steps, or in bf16.
+    """
+    is_tall = x.shape[1] > x.shape[2]
+    for first, second in _PAIRS_OF_STEPS:
+        gram = product(x.mT, x.mT) if is_tall else product(x, x)
+        factor = product(gram, gram, *first)
+        gram = product(product(factor, gram), factor)
+        factor = product(product(gram, gram, *second), factor)
+        x = x @ factor if is_tall else factor @ x
+    return x
+
+
+def plain_product(left: Tensor, right: Tensor, a: float = 0, b: float = 0, c: float = 1) -> Tensor:
+    """Returns `a I + b left + c left right^T` for each matrix of a batch."""
+    result = torch.baddbmm(left, left, right.mT, beta=b, alpha=c) if b else c * (left @ right.mT)
+    result.diagonal(dim1=1, dim2=2).add_(a)
+    return result
