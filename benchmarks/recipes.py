@@ -132,7 +132,8 @@ def train(given: argparse.Namespace, scratch: Path, name: str, overrides: list[s
     engine = ZeroEngine(step, config)
     engine.warm_up(packer.blank(DTYPE, config.pack_tokens, config.pack_anchors))
 
-    examples = [e for c in parts.values() for e in examples_of(job, scratch / c.folder.name, partial(all_documents, c))]
+    corpora = [parts[part] for part in plan.corpus.parts]
+    examples = [e for c in corpora for e in examples_of(job, scratch / c.folder.name, partial(all_documents, c))]
     if draft_tokens is not None:  # The saved labels are from the whole vocabulary.
         examples = [replace(example, labels=None) for example in examples]
     sets: dict[str, tuple[list[Example], ServingSettings]] = {
