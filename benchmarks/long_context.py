@@ -286,9 +286,10 @@ def server(given: argparse.Namespace) -> None:
             flush=True,
         )
 
-        # A document with as many branches as the cache keeps takes the most memory.
+        # A document with as many branches as the cache keeps takes the most memory. The first also pays for cuDNN's
+        # plans.
         branches = tuple(given.tokens * sixteenths // 16 for sixteenths in range(1, 17))
-        for wanted in (min(LONG_EXCERPT, given.tokens), given.tokens):
+        for wanted in (given.tokens, min(LONG_EXCERPT, given.tokens)):
             long = tokens_a_second(engine, [given.tokens], Excerpt(((given.tokens - wanted, given.tokens),), branches))
             print(
                 f"A document of {given.tokens:,} tokens, with the states of {wanted:,}: {long:,.0f} tokens/s, or "

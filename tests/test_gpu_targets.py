@@ -1,11 +1,18 @@
-"""Kinds of target and taking turns, on one GPU with CUDA vLLM. Run with `pytest -m gpu -s`."""
+"""Kinds of target, long documents and taking turns, on one GPU with CUDA vLLM. Run with `pytest -m gpu -s`."""
 
 from functools import partial
 
+import numpy as np
 import pytest
+import torch
 
 import targets
-from commands import draftline, read_metrics, read_status, write_config
+from commands import draftline, read_metrics, read_status, small_job, write_config
+from drafters import relative_error
+from draftline.drafter.excerpt import Excerpt
+from draftline.extraction.chunked import ChunkedTarget
+from draftline.target.chunk_attention import attend_after_cache, plain_attention, split_attention
+from draftline.target.model import TargetModel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -38,3 +45,21 @@ def test_vllm_and_the_trainer_take_turns(tmp_path, dense):
     output = run(tmp_path, dense, server=server, handoff={"quota": "2MiB"}, train={"window_tokens": 300})
     assert output.count("The server's turn") > 1
     assert [line["step"] for line in read_metrics(tmp_path / "run")] == list(range(1, 11))
+
+
+def test_attention_in_two_parts_is_the_plain_one_at_qwen_s_sizes():
+    shapes = (24, 3000), (4, 20_000), (4, 20_000)
+    query, key, value = (torch.randn(1, *shape, 256, dtype=torch.bfloat16, device="cuda") for shape in shapes)
+    split = split_attention(query, key, value, 0.1, far=16_384)
+    assert relative_error(split, plain_attention(query, key, value, 0.1)) < 0.01
+    assert torch.equal(attend_after_cache(query, key, value, 0.1), split)
+
+
+def test_chunks_and_a_reused_prefix_give_the_states_of_one_pass(tmp_path, dense):
+    job = small_job(tmp_path, dense, run=RUN, server={"batch_tokens": 4096})
+    model, ids = TargetModel(job.target, torch.device("cuda"), torch.bfloat16), np.arange(20_000) ** 2 % 251
+    chunked, (expected,) = ChunkedTarget(job, model), model.states([ids.tolist()], job.served_layers)
+    for _ in range(2):
+        states, _ = chunked.states(ids, Excerpt(((0, len(ids)),), (15_000,)))
+        assert relative_error(states, expected.cpu()) < 0.02
+    assert chunked.computed_tokens == 25_000

@@ -1,6 +1,7 @@
 """Long documents: only the states near their responses are kept, and their histories are computed about once."""
 
 import json
+import threading
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -125,7 +126,7 @@ def save_sliding(folder):
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "sliding"])
 def test_chunks_and_reused_prefixes_give_the_states_of_one_pass(tmp_path, request, kind):
     folder = save_sliding(tmp_path / "target") if kind == "sliding" else request.getfixturevalue(kind)
-    job = small_job(tmp_path, folder, server={"batch_tokens": 100})
+    job = small_job(tmp_path, folder, server={"batch_tokens": 50})
     model, rng = TargetModel(job.target, CPU, torch.float32), np.random.default_rng(0)
     chunked, first = ChunkedTarget(job, model), rng.integers(4, targets.VOCAB, 221)
 
@@ -159,11 +160,13 @@ def test_a_copy_to_ram_that_fails_ends_only_its_own_request(tmp_path, dense, mon
     model, ids = TargetModel(job.target, CPU, torch.float32), np.arange(4, 84)
     chunked, excerpt = ChunkedTarget(job, model), Excerpt(((0, 80),), (40,))
 
-    def run_out_of_memory(_):
-        raise MemoryError
+    def run_out_of_memory(tensor, clone=torch.Tensor.clone):
+        if threading.current_thread().name.startswith("copier"):
+            raise MemoryError
+        return clone(tensor)
 
     with monkeypatch.context() as patched, pytest.raises(MemoryError):
-        patched.setattr(torch.Tensor, "cpu", run_out_of_memory)
+        patched.setattr(torch.Tensor, "clone", run_out_of_memory)
         chunked.states(ids, excerpt)
     (states, _), (expected,) = chunked.states(ids, excerpt), model.states([ids.tolist()], job.served_layers)
     torch.testing.assert_close(states, expected, rtol=0, atol=1e-4)

@@ -19,7 +19,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from draftline.drafter.excerpt import Excerpt
 from draftline.jobs.job import Job
-from draftline.jobs.prefix_cache import KEPT_PREFIXES, cached_tokens, chunk_tokens
+from draftline.jobs.prefix_cache import KEPT_PREFIXES, cached_tokens
 from draftline.target.model import TargetModel
 
 
@@ -37,7 +37,7 @@ class ChunkedTarget:
 
     def __init__(self, job: Job, model: TargetModel) -> None:
         self._model, self._layers = model, job.served_layers
-        self._chunk_tokens, self._capacity = chunk_tokens(job), cached_tokens(job)
+        self._chunk_tokens, self._capacity = job.server.batch_tokens, cached_tokens(job)
         self._prefixes: list[_Prefix] = []  # the oldest first
         self._requests = self.computed_tokens = 0
         self._copier = ThreadPoolExecutor(1, "copier")
@@ -57,7 +57,7 @@ class ChunkedTarget:
         for end in sorted(end for end in {*excerpt.branches, len(input_ids)} if end > done):
             for start in range(done, end, self._chunk_tokens):
                 computed = self._compute(input_ids[start : min(end, start + self._chunk_tokens)], cache)
-                wait(chunks[-1:])  # So the device holds the states of two chunks at most.
+                wait(chunks[-1:])  # So the states of two chunks at most are pinned.
                 chunks.append(self._to_ram(computed))
             if end in excerpt.branches:
                 self._keep(_Prefix(input_ids[:end], deepcopy(cache), list(chunks), end - done, self._requests))
@@ -77,16 +77,16 @@ class ChunkedTarget:
         return states[0]
 
     def _to_ram(self, states: Tensor) -> Future[Tensor]:
-        """A copy to fresh RAM is slow, so it runs beside the next chunk, on a stream of its own."""
-        stream = torch.cuda.Stream(states.device) if states.is_cuda else None
-        if stream:
-            stream.wait_stream(torch.cuda.current_stream(states.device))
+        """The GPU writes to pinned memory, which is reused. The slow copy to fresh RAM runs beside the next chunk."""
+        pinned = states.to("cpu", non_blocking=True)
+        arrival = torch.cuda.Event(blocking=True) if states.is_cuda else None
+        if arrival:
+            arrival.record()
 
         def copy() -> Tensor:
-            if stream:
-                stream.synchronize()  # A copy that waited in the driver could hold up the next chunk's kernels.
-            with torch.cuda.stream(stream):
-                return states.cpu()
+            if arrival:
+                arrival.synchronize()
+            return pinned.clone()
 
         return self._copier.submit(copy)
 

@@ -7,11 +7,6 @@ KEPT_PREFIXES = 16  # Each has its own copy of a hybrid's recurrent states: 150 
 _DOCUMENTS, _SPARE_BYTES = 4, 8 * 2**30  # The cache holds one document, or up to this many if they fit these bytes.
 
 
-def chunk_tokens(job: Job) -> int:
-    """A chunk is half a batch, which leaves room for its attention to join one layer's keys and values."""
-    return max(1, job.server.batch_tokens // 2)
-
-
 def cached_tokens(job: Job) -> int:
     longest = job.data.max_tokens
     return max(longest, min(_DOCUMENTS * longest, _SPARE_BYTES // _token_bytes(job)))

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from draftline.target.chunk_attention import attend_after_cache
 from draftline.target.meta import decoder_of
 from draftline.target.sampler import choose, penalized
 from draftline.target.serving import Sampling
@@ -117,9 +117,7 @@ def _attention(
     """Computes standard SDPA. For a single token, the grouped heads are treated as several queries of one KV head."""
     batch, heads, length, head_dim = query.shape
     if attention_mask is None and 1 < length < key.shape[2]:
-        causal, scale = causal_lower_right(length, key.shape[2]), options.get("scaling")
-        output = F.scaled_dot_product_attention(query, key, value, causal, scale=scale, enable_gqa=True)
-        return output.transpose(1, 2).contiguous(), None
+        return attend_after_cache(query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
     if length > 1:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     grouped = query.reshape(batch, key.shape[1], -1, head_dim)
