@@ -42,6 +42,7 @@ from draftline.target.serving import Sampling
 DRAFTLINE = [sys.executable, "-m", "draftline"]
 BEFORE_THE_SWAP = (Outcome.TRAINING, Outcome.TOO_BOLD, Outcome.PASSED)
 SCORED = 320  # the most prompts of each kind on which the two drafters are scored
+BURST = 32  # requests
 PLOTTED_ROUNDS = 300  # about the fewest in a point, so that it does not show the end of one response
 Prompts = Sequence[list[int]]
 
@@ -83,7 +84,7 @@ class Scenario:
     def sending(self, prompts: Prompts, pause: float = 0) -> Iterator[None]:
         """Requests come in bursts, so a round that shares the GPU with them still gets most of its time."""
         endless = cycle(prompts)
-        with repeating(lambda: self.send([*islice(endless, self.concurrency)]), pause):
+        with repeating(lambda: self.send([*islice(endless, min(BURST, self.concurrency))]), pause):
             yield
 
 

@@ -12,11 +12,14 @@ from draftline.target.shared import SharedWeights
 
 class StateProvider:
     def __init__(self, job: Job, probe: list[int], shared: SharedWeights, on_activity: Callable[[str], None]) -> None:
-        """Runs the check on the device of `shared`, and writes its result to the status."""
-        self._job, self._clients = job, choose_source(job)(job).clients
+        """Computes the check's reference on the device of `shared`. The servers may still be loading."""
+        self._job, self._shared, self._clients = job, shared, choose_source(job)(job).clients
         self._parity_check = ParityCheck.of(job, probe, shared.head.device, on_activity)
+
+    def check_servers(self) -> None:
+        """Writes the check's result to the status."""
         self._checked = ready_clients(self._clients)
-        job.folder.status.update(proof=self._parity_check.check_servers(self._checked, shared))
+        self._job.folder.status.update(proof=self._parity_check.check_servers(self._checked, self._shared))
 
     def open_pool(self) -> Pool:
         """A server that was not ready for the check joins the pool once it passes the probe."""

@@ -122,6 +122,10 @@ class Job(BaseModel, frozen=True):
     def server_urls(self) -> tuple[str, ...]:
         return self.server.urls or tuple(map(self.own_url, self.ports))
 
+    @property
+    def waiting_for_server(self) -> str:
+        return f"waiting for the server at {', '.join(self.server_urls)} to load {self.target.name}"
+
     def own_url(self, port: int) -> str:
         return local_url(self.server.host, port)
 

@@ -54,8 +54,7 @@ class StageContext:
     def await_server(self, source: StateSource | None = None, or_some: bool = False, tokens: int | None = None) -> None:
         """`tokens` is the length of the longest document, if that is known."""
         source = source or self.source
-        activity = f"waiting for the server at {', '.join(source.job.server_urls)} to load {self.job.target.name}"
-        source.wait_until_ready(lambda: self.report(activity), or_some, tokens)
+        source.wait_until_ready(lambda: self.report(source.job.waiting_for_server), or_some, tokens)
 
     def enter_stage(self, stage: Stage) -> None:
         if self.job.folder.status.read().stage != stage:

@@ -1,7 +1,8 @@
 """Runs the training stage in the launcher. It finds the checkpoint to resume from, and then runs the workers."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -12,6 +13,8 @@ from draftline.data.trained_prompts import record_trained_prompts, trained_promp
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.errors import RunFailed
 from draftline.jobs import resume
+from draftline.jobs.job import Job
+from draftline.jobs.memory import fixed_cache_bytes
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import StageContext
 from draftline.launch.fitting import fit_to_data
@@ -44,8 +47,15 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
     trained_on = data.corpus.grouping.record(plan.schedule.document[plan.schedule.last_step > 0])
     record_trained_prompts(folder, np.union1d(trained_on, plan.known_to_start))
     write_held_out(folder.held_out, (plan.corpus[index] for index in plan.split.comparison[MAIN]))
-    context.await_server(or_some=True, tokens=int(data.corpus.lengths.max()))
-    folder.status.update(state=State.SERVER_READY, activity="starting the workers", step=done, steps=plan.steps)
+    longest = int(data.corpus.lengths.max())
+
+    def await_server(tick: Callable[[], None]) -> None:
+        context.source.wait_until_ready(tick, or_some=True, tokens=longest)
+        folder.status.update(state=State.SERVER_READY)
+
+    if is_server_first := bool(cluster) or _must_start_alone(job):
+        await_server(partial(context.report, job.waiting_for_server))
+    folder.status.update(activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(
         run_dir=folder.path,
         corpus=data.corpus.folder,
@@ -60,12 +70,20 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
             train_in_turns(context, plan, args, gpus)
         elif cluster:
             _run_on_cluster(context, cluster, args, gpus)
-        else:
+        elif is_server_first:
             run_workers(args, gpus, context.tick, display.say)
+        else:
+            run_workers(args, gpus, context.tick, display.say, await_server=await_server)
     if (status := folder.status.read()).phase != Phase.FINISHED:
         raise KeyboardInterrupt  # One worker was signalled, and so they all stopped.
     display.show(status)
     return plan
+
+
+def _must_start_alone(job: Job) -> bool:
+    """vLLM sizes its cache by the memory that is left while it starts, and would count a worker's as its own."""
+    sizes_its_cache = job.server.engine == "vllm" and not fixed_cache_bytes(job)
+    return job.server.take_turns or (sizes_its_cache and job.folder.status.read().shared_device)
 
 
 def _length_notes(plan: DataPlan) -> Iterator[str]:

@@ -27,19 +27,29 @@ def run_workers(
     tick: Callable[[], None],
     say: Callable[[str], None],
     peer_failure: Callable[[], DraftlineError | None] = lambda: None,
+    await_server: Callable[[Callable[[], None]], None] = lambda _: None,
 ) -> None:
     """Runs all the workers, or only the worker of `args.rank` when there are several nodes.
 
     It calls `tick` a few times a second. If `tick` fails, or on an interrupt, the workers save a checkpoint before they
-    stop. They can't do that once a rank on another node has failed, which `peer_failure` tells.
+    stop. They can't do that once a rank on another node has failed, which `peer_failure` tells. The workers load and
+    compile during `await_server`, which must call the function that it is given as often.
     """
-    job, watchdog = args.job, Watchdog(args.job)
-    workers: dict[int, Child] = {}
+    job, workers = args.job, dict[int, Child]()
+
+    def check_start() -> None:
+        _running(workers.values(), job)
+        tick()
+
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
+        ready = Path(scratch, "server-ready")
+        shared = {"rendezvous": args.rendezvous or f"file://{scratch}/rendezvous", "server_ready": ready}
         try:
             for rank in range(job.train.workers) if args.local_rank is None else [args.rank]:
-                rendezvous = args.rendezvous or f"file://{scratch}/rendezvous"
-                workers[rank] = _start(args.model_copy(update={"rank": rank, "rendezvous": rendezvous}), gpus, scratch)
+                workers[rank] = _start(args.model_copy(update=shared | {"rank": rank}), gpus, scratch)
+            await_server(check_start)
+            ready.touch()
+            watchdog = Watchdog(job)
             while _running(workers.values(), job):
                 if watchdog.is_stalled(job.folder.status.read()):
                     cause = watchdog.save_stacks(workers)

@@ -48,6 +48,7 @@ class WorkerArgs(ChildArgs, frozen=True):
     turn: Turn | None = None
     rank: int = 0
     rendezvous: str = ""
+    server_ready: Path | None = None  # The launcher makes this file once the servers have loaded.
     local_rank: int | None = None  # set only in a run on several nodes
 
     @property

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import sys
+import time
 import traceback
 from functools import partial
 
@@ -62,7 +63,7 @@ def assemble(args: WorkerArgs) -> Loop:
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
     provider = None
-    if args.rank == 0 and not args.turn:  # The parity check runs before the drafter is built, while its memory is free.
+    if args.rank == 0 and not args.turn:  # The reference is computed before the drafter takes the memory.
         provider = StateProvider(job, plan.probe, shared, partial(logger.advance, Phase.STARTING))
         torch.cuda.empty_cache()
 
@@ -87,6 +88,13 @@ def assemble(args: WorkerArgs) -> Loop:
     logger.status(precision=precision)
     engine = ZeroEngine(step, train)
     engine.warm_up(blank)
+    while args.server_ready and not args.server_ready.exists():
+        logger.status(activity=job.waiting_for_server)
+        time.sleep(0.2)
+    if provider:
+        logger.advance(Phase.STARTING, "checking the hidden states")
+        provider.check_servers()
+    engine.total(0)  # The others wait here, where a signal still ends them at once.
     loader.cache_on_gpu_if_it_fits()
     if args.done:
         logger.advance(Phase.STARTING, f"loading the checkpoint of step {args.done:,}")
