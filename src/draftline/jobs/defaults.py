@@ -52,6 +52,7 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
     values.choose("target.layers", default_taps(target.layers))
     spec = _choose_drafter(values, target)
     _choose_data(values, config.asked(), target)
+    values.choose("data.cache_dir", cache_dir(config))
     _choose_sampling(values, target, cuda)
     values.choose("bench.max_new_tokens", values.get("data.max_new_tokens", config.data.max_new_tokens))
     _choose_server(values, config, target, cuda)
@@ -95,8 +96,11 @@ def _choose_data(values: Choices, asked: Mapping[str, Any], target: Target) -> N
     values.choose("data.fewest_held_out", FEWEST_CONVERSATIONS * (is_linked and "data.validation_share" not in asked))
     values.choose("data.held_out_for_verdict", ())
     values.choose("data.replay_share", _REPLAY_SHARE if values.choose("data.replay_files", ()) else 0.0)
+
+
+def cache_dir(config: Config) -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    values.choose("data.cache_dir", node.place(caches / "draftline").resolve())
+    return node.place(config.data.cache_dir or caches / "draftline").resolve()
 
 
 def default_sampling(target: Target, cuda: bool) -> dict[str, Any]:

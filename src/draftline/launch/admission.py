@@ -1,5 +1,7 @@
 """Turns a config into a checked job that is ready to start. No model is loaded."""
 
+import os
+
 from draftline.config import Config
 from draftline.data.inputs import Reader
 from draftline.data.length import with_length, with_length_if_here
@@ -7,10 +9,12 @@ from draftline.drafter.formats import format_for
 from draftline.errors import BadInput
 from draftline.hidden_states.sources import LaunchMode, choose_source
 from draftline.jobs import preflight, resume
+from draftline.jobs.defaults import cache_dir
 from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch import cluster
+from draftline.system.storage import make_folder
 
 
 def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> tuple[Job, Placement]:
@@ -21,6 +25,8 @@ def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> 
         config = config.with_values({"train.workers": 1, "train.gpus": None})
     source = choose_source(config, serving)
     placement = source.place(config, serving)
+    if reader and placement.trainer:
+        _keep_kernels(config)
     (checker := reader or Reader(config)).check()
     config = source.check_machine(config, placement)
     preflight.check_trainer_machine(config, placement)
@@ -35,6 +41,13 @@ def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> 
     if checkpoint := job.folder.latest_checkpoint():
         resume.check_settings(job, checkpoint)
     return job, placement
+
+
+def _keep_kernels(config: Config) -> None:
+    """torch keeps compiled kernels in /tmp, which a reboot empties. It sets this variable itself once it is imported."""
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        make_folder(folder := cache_dir(config) / "kernels", "data.cache_dir", private=True)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
 def _for_the_cluster(job: Job, workers: int | None, serving: LaunchMode) -> Job:
