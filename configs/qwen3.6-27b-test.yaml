@@ -10,7 +10,6 @@ drafter:
   init_optional: true  # if it is gated or out of reach, the test starts from scratch
   architecture: dflash2  # This upgrades the published drafter, which is a DFlash.
   layers: 5
-  block_size: 16
   mask_token_id: 248070  # the published drafter's
 data:
   files: [sample:instructions, sample:code, sample:tools]

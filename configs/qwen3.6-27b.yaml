@@ -9,7 +9,6 @@ drafter:
   init: z-lab/Qwen3.6-27B-DFlash  # by Z Lab. null starts from scratch.
   architecture: dflash2  # This upgrades the published drafter, which is a DFlash.
   layers: 5
-  block_size: 16
   mask_token_id: 248070  # the published drafter's
 data:
   files:  # about 910,000 public conversations. For your own: [data/train.jsonl]; docs/data.md has the forms.

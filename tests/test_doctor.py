@@ -131,7 +131,7 @@ def test_the_reference_job_suits_the_reference_node(admitted, capsys):
         ({}, ["server.gpus=[0,1,2]", "server.tensor_parallel=3"], "do not split over 3", "GPUs: 1, 2, 4, 8."),
         ({"gpu": 32 * GIB}, [], "server needs about .* 26.0 GiB of weights", "more GPUs"),
         ({"gpu": 48 * GIB}, ["data.max_tokens=32000"], "GiB of KV cache for data.max_tokens", "lower data.max_tokens"),
-        ({}, ["train.pack_anchors=8192"], "trainer needs about", "Lower train.pack_anchors"),
+        ({}, ["train.pack_anchors=16384"], "trainer needs about", "Lower train.pack_anchors"),
         ({"ram": 64 * GIB}, [], "64.0 GiB of it for states", "Lower handoff.quota"),
         ({"free": {"draftline": GIB}}, [], "for a quota of 64.0 GiB", "on a fast disk"),
         ({"free": {"shm": 2**26}}, [], "NCCL needs", "--shm-size"),
@@ -215,7 +215,7 @@ def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_r
     asked = job.with_values({"server.gpu_memory_utilization": None, "drafter.init": "owner/drafter"})
     warm = fit_to_gpus(asked, set(), placement)
     doctor(warm, placement, verbose=False)
-    assert 0.7 < warm.server.gpu_memory_utilization < 0.8
+    assert 0.7 < warm.server.gpu_memory_utilization < 0.85
     with pytest.raises(BadInput, match=r"(?s)The trainer needs .* server\.take_turns=true"):
         doctor(*admitted("server.gpus=[0]", "server.take_turns=false"), verbose=False)
 

@@ -43,13 +43,13 @@ def test_the_reference_job_gets_a_split_stages_a_cost_and_its_basis(planned, tmp
     assert result["stages"]["regenerate"] > 0 == result["stages"]["compare"]
     assert result["tokens"] == 100_000 * 3300 * 0.99
     assert all(words in str(estimate) for words in ("Measured:", "Modelled:", "A row has 3,300 tokens", "15 GB/s"))
-    assert "  make train SERVER_GPUS=0,1 TRAINER_GPUS=2,3,4,5,6,7\n" in str(estimate)
+    assert "  make train SERVER_GPUS=0,1,2 TRAINER_GPUS=3,4,5,6,7\n" in str(estimate)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize(("flags", "states"), [("[]", 12_400), ("[--quantization=fp8]", 18_500)])
 def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planned, flags, states):
-    estimate = planned("H200", 8, f"server.extra_args={flags}", "train.optimizer=adamw")
+    estimate = planned("H200", 8, f"server.extra_args={flags}", "train.optimizer=adamw", "drafter.block_size=16")
     costs = estimate.best.costs
     assert 1 / costs.served_token == pytest.approx(states, rel=0.005)
     # Five passes take the measured 2.455 s. The first also computes the labels, in the bare step's ratio.
@@ -60,7 +60,7 @@ def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planne
 @pytest.mark.parametrize("card", ["RTX PRO 6000", "H200"])
 def test_the_reference_job_s_large_step_spreads_its_traffic_and_leaves_the_server_room_to_work_ahead(planned, card):
     estimate = planned(card, 8, "train.optimizer=adamw", bandwidth=15)
-    assert estimate.best.forecast.traffic < 0.15
+    assert estimate.best.forecast.traffic < 0.25
     job, lengths = estimate.best.job, np.random.default_rng(0).integers(300, 8192, 20_000)
     sizes = job.train.model_dump(include={"epochs", "passes", "batch_tokens", "window_tokens"})
     schedule = Schedule(np.arange(len(lengths)), lengths, seed=0, **sizes)

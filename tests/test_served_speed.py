@@ -143,7 +143,7 @@ def test_a_drafter_that_would_lose_to_the_mtp_head_is_not_worth_training(planned
     assert estimate.as_json()["serve_args"] is None
     assert "no faster than the target's MTP head" in str(estimate)
     assert '{"method": "mtp", "num_speculative_tokens": 3}' in estimate.serving.line.arguments
-    with pytest.raises(BadInput, match="between 1 and 16"):
+    with pytest.raises(BadInput, match="between 1 and 8"):
         planned("H200", acceptance=0.8)
 
 

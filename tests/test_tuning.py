@@ -18,6 +18,8 @@ from draftline.data.traffic import NewTraffic
 from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput, RetryableError, RunFailed
 from draftline.evaluation.verdict import SetComparison, Verdict
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
 from draftline.launch.tuning import command, loop, watch
 from draftline.launch.tuning.command import parse_duration, tune
 from draftline.launch.tuning.training import round_config, write_request
@@ -185,14 +187,15 @@ def test_only_a_better_drafter_is_swapped_in_and_unlearnt_traffic_is_taken_again
 
 def test_a_bold_round_that_forgets_is_followed_at_once_by_a_cautious_one(world, monkeypatch):
     def train(config):
-        world.on_old = WORSE if config.train.optimizer == "muon" else UNCLEAR
+        world.on_old = UNCLEAR if config.train.optimizer == "adamw" else WORSE
         world.train(config)
 
     monkeypatch.setattr(loop, "train", train)
     world.config = api.load_config(world.config, {"train.optimizer": None, "train.lr": None})
     assert world.tune() == [Outcome.TOO_BOLD, Outcome.KEPT]
-    recipes = [(one.train.lr, one.data.replay_share, one.train.passes, one.drafter.init) for one in world.trained]
-    assert recipes == [(2e-3, 0.8, 2, world.first), (None, None, 2, world.first)]  # The config asks for two passes.
+    jobs = [resolve(config, Placement((), ())) for config in world.trained]
+    recipes = [(job.train.optimizer, job.train.lr, job.data.replay_share, job.drafter.init) for job in jobs]
+    assert recipes == [("muon", 2e-3, 0.8, world.first), ("adamw", 1e-4, 0.25, world.first)]
 
 
 @pytest.mark.parametrize(("new_length", "outcome"), [(1.98, Outcome.KEPT), (1.92, Outcome.ROLLED_BACK)])
@@ -336,7 +339,7 @@ def test_a_rounds_config_keeps_the_served_shape_and_leaves_the_served_port(tmp_p
         number=1, started_at=time.time(), cursor={}, requests=1, previous=start, start=start, sampling=sampling
     )
     config = round_config(small_request(tmp_path, dense, **sections), target, folder, this)
-    shape = {"architecture": "dflash", "windows": (12, None), "causal": (False, False)}
+    shape = {"architecture": "dflash", "block_size": 4, "windows": (12, None), "causal": (False, False)}
     assert config.drafter.model_dump(exclude_unset=True) == {"init": start, **shape}
     assert config.server.port != 8000
     assert (config.data.temperature, config.data.top_k) == (0.7, 5)

@@ -69,7 +69,7 @@ def test_the_shape_is_the_starting_drafter_s_and_a_resumed_run_no_longer_needs_i
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({"drafter": {"block_size": 16}}, "drafter.block_size is 16, and {init} has 4"),
+        ({"drafter": {"layers": 3}}, "drafter.layers is 3, and {init} has 2"),
         ({"target": {"layers": [2, 1]}}, "target.layers is [1, 2], and {init} has [1, 3]"),
     ],
 )
@@ -150,7 +150,7 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_gives_ever
     overrides = [f"target.model={targets.save_reference_config(tmp_path / 'target')}", f"drafter.init={init}"]
     job = resolve(load_config(ROOT / "configs/qwen3.6-27b.yaml", overrides), Placement(("0", "1"), ("2",)))
     assert (job.drafter.windows, job.drafter.causal) == ((2048,) * 5, (True,) * 5)
-    assert format_for(job.spec, job.target) == "speculators"
+    assert (format_for(job.spec, job.target), job.drafter.block_size) == ("speculators", 8)
     train = job.train
     assert (job.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.6e-5, 2.3e-4)
 
@@ -170,6 +170,45 @@ def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_w
     assert recipe("begun", init=init) == ("adamw", 6e-4)
     save_manifest(small_job(tmp_path / "with-muon", dense, train={"optimizer": None, "lr": None}))
     assert recipe("with-muon", {"lr": 1e-3}) == ("muon", 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("data", "train", "expected"),
+    [
+        ({}, {}, ("muon", 2e-3, 10, 0.8)),
+        ({}, {"lr": 1e-3}, ("muon", 1e-3, 10, 0.8)),
+        ({}, {"optimizer": "adamw"}, ("adamw", 1e-4, 6, 0.25)),
+        ({"replay_share": 0.9}, {"passes": 3}, ("muon", 2e-3, 3, 0.9)),
+        ({"replay_share": 0.5}, {}, ("adamw", 1e-4, 6, 0.5)),
+        ({"replay_files": None}, {}, ("adamw", 1e-4, 6, 0)),
+    ],
+)
+def test_a_warm_start_is_bold_only_if_it_replays_enough(tmp_path, dense, init, data, train, expected):
+    data, train = {"replay_files": ["sample:tools"]} | data, dict.fromkeys(("optimizer", "lr", "passes")) | train
+    job = small_job(tmp_path, dense, drafter={"init": init}, data=data, train=train)
+    assert (job.train.optimizer, job.train.lr, job.train.passes, job.data.replay_share) == expected
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "bench", "asked", "expected"),
+    [
+        ("hybrid", {}, None, 8),
+        ("hybrid", {}, 16, 16),
+        ("hybrid", {"concurrency": [1, 8]}, None, 16),
+        ("hybrid", {"speculative_tokens": [3, 15]}, None, 16),
+        ("dense", {}, None, 16),
+        ("dense", {"speculative_tokens": [3, 7]}, None, 8),
+    ],
+)
+def test_the_block_is_short_if_the_serve_line_will_be(tmp_path, request, is_warm, kind, bench, asked, expected):
+    model = request.getfixturevalue(kind)
+    init = save_random_drafter(tmp_path / "init", read_target(str(model)), block_size=16) if is_warm else None
+    job = small_job(tmp_path, model, drafter={"init": init, "block_size": asked}, bench=bench)
+    assert job.drafter.block_size == expected
+    save_manifest(job)
+    resumed = small_job(tmp_path, model, drafter={"init": init, "block_size": asked}, bench={"concurrency": [1]})
+    assert resumed.drafter.block_size == expected
 
 
 def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_or_begun(tmp_path, dense, init):

@@ -36,14 +36,17 @@ LARGEST_DEFAULT_QUOTA = 64 * 2**30
 VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
 
 # A layer that attends further back than its training documents reach decays on long contexts, so every layer has a
-# window that even short documents fill. docs/performance.md has what this one keeps. It has not been swept.
+# window that even short documents fill. docs/performance.md compares this one with wider ones.
 DEFAULT_WINDOW = 256
 
-_ADAMW_LR, _MUON_LR, _WARM_START_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3
+_SHORT_BLOCK = 8  # vLLM's ReplaySSM takes at most 7 drafted tokens.
+_BUSY_LOAD = 32  # requests. From here on, a hybrid's line can't do without ReplaySSM, or a draft as short.
+
+_ADAMW_LR, _MUON_LR, _CAUTIOUS_LR, _BOLD_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3, 2e-3
 _SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
 _MUON_SWEPT_WIDTH = 2048  # Muon's best rate did not fall up to this width. Beyond it, the fall is assumed.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
-_REPLAY_SHARE = 0.25
+_CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
 _HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
 
@@ -58,12 +61,13 @@ def choose_defaults(values: Choices, config: Config, target: Target, placement: 
     _choose_server(values, config, target, cuda)
     _choose_handoff(values, config, target, cuda)
     _choose_step(values, spec, placement, cuda)
-    _choose_optimizer(values, target, is_upgrade)
+    _choose_recipe(values, target, is_upgrade)
 
 
 def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
     for key, size in default_sizes(target).items():
         values.choose(f"drafter.{key}", size)
+    values.choose("drafter.block_size", served_block(values, target, values["drafter.block_size"]))
     values.choose("drafter.rope_scaling", {})  # Only a starting drafter brings one.
     for key in ("rope_theta", "norm_eps", "vocab_size"):
         values.choose(f"drafter.{key}", getattr(target, key))
@@ -78,6 +82,14 @@ def _choose_drafter(values: Choices, target: Target) -> DrafterSpec:
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         raise BadInput(f"drafter.options is not valid for the architecture {name}. {problems}.") from None
     return DrafterSettings(**values.section("drafter")).spec(target, values["target.layers"])
+
+
+def served_block(values: Choices, target: Target, block_size: int) -> int:
+    """Shortens a block whose later slots the serve line will never draft, as they take half of a step's arithmetic."""
+    is_short = target.hybrid and max(values["bench.concurrency"]) >= _BUSY_LOAD
+    if lengths := values["bench.speculative_tokens"]:
+        is_short = max(lengths) < _SHORT_BLOCK
+    return min(block_size, _SHORT_BLOCK) if is_short else block_size
 
 
 def best_architecture(values: Choices, target: Target, vocab_size: int) -> str:
@@ -95,7 +107,6 @@ def _choose_data(values: Choices, asked: Mapping[str, Any], target: Target) -> N
     is_linked = values.choose("data.split", "linked") == "linked"
     values.choose("data.fewest_held_out", FEWEST_CONVERSATIONS * (is_linked and "data.validation_share" not in asked))
     values.choose("data.held_out_for_verdict", ())
-    values.choose("data.replay_share", _REPLAY_SHARE if values.choose("data.replay_files", ()) else 0.0)
 
 
 def cache_dir(config: Config) -> Path:
@@ -174,20 +185,33 @@ def unfit_for_fp8(spec: DrafterSpec) -> dict[str, int]:
     return {name: size for name, size in (sizes | {"the target's width": spec.hidden_size}).items() if size % 16}
 
 
-def _choose_optimizer(values: Choices, target: Target, is_upgrade: bool) -> None:
+def _choose_recipe(values: Choices, target: Target, is_upgrade: bool) -> None:
+    """A warm start learns several times as much with Muon at a high rate, but forgets unless it replays much."""
     is_warm = bool(values["drafter.init"])
-    muon = values.choose("train.optimizer", "adamw" if is_warm else "muon") == "muon"
-    if is_warm:
+    has_old_data = bool(values.choose("data.replay_files", ()))
+    may_be_bold = is_warm and has_old_data and replays_enough(values["data.replay_share"])
+    muon = values.choose("train.optimizer", "muon" if may_be_bold or not is_warm else "adamw") == "muon"
+    if muon and may_be_bold:
+        values.choose("train.lr", _muon_rate(_BOLD_LR, target))
+        values.choose("train.passes", _BOLD_PASSES)
+        values.choose("data.replay_share", _BOLD_REPLAY_SHARE)
+    elif is_warm:
         large_step = max(1, values["train.batch_tokens"] / _LARGE_STEP_TOKENS)
-        values.choose("train.lr", _for_width(_WARM_START_LR * large_step**0.5, target))
+        values.choose("train.lr", _for_width(_CAUTIOUS_LR * large_step**0.5, target))
     elif muon:
         values.choose("train.lr", _muon_rate(_MUON_LR, target))
         values.choose("train.schedule", "linear")
         values.choose("train.weight_decay", 0.1)
     else:
         values.choose("train.lr", _ADAMW_LR)
-    if is_upgrade:  # The new modules are untrained, so they get a higher rate.
-        values.choose("train.upgrade_lr", _for_width(_UPGRADE_LR, target))
+    values.choose("data.replay_share", _CAUTIOUS_REPLAY_SHARE * has_old_data)
+    if is_upgrade:  # The new modules are untrained, so they get a rate that is at least as high.
+        values.choose("train.upgrade_lr", max(values["train.lr"], _for_width(_UPGRADE_LR, target)))
+
+
+def replays_enough(asked_share: float | None) -> bool:
+    """Muon has forgotten with a share of 0.5, and not with 0.74."""
+    return asked_share is None or asked_share >= 0.7
 
 
 def _for_width(lr: float, target: Target, swept_width: int = _SWEPT_WIDTH, power: float = 1) -> float:
@@ -197,9 +221,3 @@ def _for_width(lr: float, target: Target, swept_width: int = _SWEPT_WIDTH, power
 def _muon_rate(lr: float, target: Target) -> float:
     """The norm of Muon's update grows with the root of the width."""
     return _for_width(lr, target, _MUON_SWEPT_WIDTH, power=0.5)
-
-
-def bold_recipe(target: Target) -> dict[str, Any]:
-    """Gains several times as much on new traffic as a warm start's defaults, and needs much replay not to forget."""
-    lr = _muon_rate(2e-3, target)
-    return {"train.optimizer": "muon", "train.lr": lr, "train.passes": 10, "data.replay_share": 0.8}

@@ -12,7 +12,7 @@ from draftline.drafter.architectures.dflash import DFlash
 from draftline.drafter.formats import StoredDrafter
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
-from draftline.jobs.defaults import DEFAULT_WINDOW, best_architecture
+from draftline.jobs.defaults import DEFAULT_WINDOW, best_architecture, served_block
 from draftline.runs.checkpoints import Manifest
 from draftline.runs.drafters import drafter_in, manifest_of, read_drafter
 from draftline.runs.folder import RunFolder
@@ -59,7 +59,9 @@ def warm_start(values: Choices, target: Target, checkpoint: Manifest | None) -> 
     if is_upgrade := stored.architecture == DFlash.name != values["drafter.architecture"]:
         stored = _upgraded(stored, values["drafter.architecture"], values["drafter.options"] or {})
     windowed = _with_windows(stored, values)
-    _adopt_shape(values, windowed, stored.taps, name)
+    # No weight depends on the block's size, and vLLM drafts as many slots as the line says.
+    block_size = values.choose("drafter.block_size", served_block(values, target, stored.block_size))
+    _adopt_shape(values, windowed.model_copy(update={"block_size": block_size}), stored.taps, name)
     attention = _attention_notice(stored, windowed)
     if not (earlier := RunFolder.containing(name)):
         return Start((attention, _follow_data(values, None)), is_upgrade)

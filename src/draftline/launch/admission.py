@@ -44,7 +44,7 @@ def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> 
 
 
 def _keep_kernels(config: Config) -> None:
-    """torch keeps compiled kernels in /tmp, which a reboot empties. It sets this variable itself once it is imported."""
+    """torch keeps compiled kernels in /tmp, which a reboot empties. Call this before torch sets the variable."""
     if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
         make_folder(folder := cache_dir(config) / "kernels", "data.cache_dir", private=True)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

@@ -51,6 +51,7 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
             launch_mode=serving,
         )
         context.display.banner()
+        check_logits(job)
         _report_damage(context)
         data = _prepare(context, placement, inputs, restart.data)
         context.enter_stage(Stage.TRAIN)
@@ -97,7 +98,6 @@ def _prepare(context: StageContext, placement: Placement, inputs: Inputs, data: 
     must_regenerate = inputs.regenerates and not data
     if not must_regenerate:
         source.start()  # The server loads while the data is prepared.
-    check_logits(job)
     if data:
         for report in data.reports:
             context.display.say(report)

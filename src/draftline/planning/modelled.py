@@ -156,8 +156,8 @@ class CostModel:
     def _optimizer_seconds(self) -> float:
         spec = self.job.spec
         seconds = _OPTIMIZER_SECONDS * spec.parameters / _DRAFTER_PARAMETERS * self._memory_slowdown
-        if self.job.train.optimizer == "muon":  # Its iteration takes about 25 products by the width.
-            seconds += 25 * spec.hidden_size * spec.parameters / _PRODUCT_FLOPS["bf16"] * self._compute_slowdown("bf16")
+        if self.job.train.optimizer == "muon":  # Its iteration takes as long as about 12 products by the width.
+            seconds += 12 * spec.hidden_size * spec.parameters / _PRODUCT_FLOPS["bf16"] * self._compute_slowdown("bf16")
         return seconds
 
     def _compute_slowdown(self, precision: str) -> float:

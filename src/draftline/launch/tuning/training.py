@@ -16,7 +16,7 @@ from draftline.config.schema import Source, by_section
 from draftline.data.report import Report
 from draftline.data.sources import local_files
 from draftline.errors import BadInput, RunFailed, Stopped
-from draftline.jobs.defaults import bold_recipe
+from draftline.jobs.defaults import replays_enough
 from draftline.jobs.resolve import placed
 from draftline.jobs.resume import HARMLESS_KEYS
 from draftline.launch.tuning.gpus import on_free_gpus
@@ -30,6 +30,7 @@ from draftline.system.storage import write_atomically
 from draftline.target.config import Target
 
 _NODE_GPUS = ("DRAFTLINE_SERVER_GPUS", "DRAFTLINE_TRAINER_GPUS")
+_OPEN_TO_A_WARM_START = ("architecture", "block_size", "windows", "causal")
 
 
 def round_config(config: Config, target: Target, folder: TuningFolder, this: Round) -> Config:
@@ -39,15 +40,15 @@ def round_config(config: Config, target: Target, folder: TuningFolder, this: Rou
     if this.previous and this.start:  # A swap can change only the weights, so the shape stays and is not upgraded.
         values = {key: value for key, value in values.items() if not key.startswith(("drafter.", "target.layers"))}
         served = read_drafter(this.start, target)
-        values |= {f"drafter.{key}": getattr(served, key) for key in ("architecture", "windows", "causal")}
+        values |= {f"drafter.{key}": getattr(served, key) for key in _OPEN_TO_A_WARM_START}
     if this.speculative_tokens:
         values["bench.speculative_tokens"] = (this.speculative_tokens,)
     if this.start:
         values["drafter.init"] = this.start
     if this.start and not RunFolder.containing(this.start):  # Otherwise the rows that its run has kept are replayed.
         values.setdefault("data.replay_files", _data_here(config) or None)
-    if this.is_bold:
-        values = bold_recipe(target) | values
+    if not this.is_bold and may_be_bold(config, this.start):  # The round before has forgotten old traffic.
+        values["train.optimizer"] = "adamw"
     values |= {
         "run.dir": folder.run(this.number).path,
         "data.files": (str(folder.traffic(this.number)),),
@@ -61,8 +62,9 @@ def round_config(config: Config, target: Target, folder: TuningFolder, this: Rou
 
 
 def may_be_bold(config: Config, start: str | None) -> bool:
-    """The bold recipe needs old data to replay, and is not mixed with a recipe of the user's own."""
-    if not start or config.asked().keys() & {"train.optimizer", "train.lr"} or config.data.replay_share == 0:
+    """Returns whether a round would take the defaults for a warm start that has old data to replay."""
+    has_own_recipe = config.asked().keys() & {"train.optimizer", "train.lr"}
+    if not start or has_own_recipe or not replays_enough(config.data.replay_share):
         return False
     return bool(RunFolder.containing(start) or config.data.replay_files or _data_here(config))
 
