@@ -17,8 +17,9 @@ import pytest
 import torch
 
 import targets
-from commands import draftline, small_config, write_config
+from commands import draftline, small_config, small_job, write_config
 from draftline.config import load_config, parse_config
+from draftline.data.inputs import Reader
 from draftline.drafter.modules import build_drafter
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
@@ -29,6 +30,7 @@ from draftline.launch.admission import admit
 from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
 from draftline.launch.doctor.run import doctor
+from draftline.launch.train import _must_start_alone
 from draftline.launch.tuning.gpus import on_free_gpus
 from draftline.system import machine
 from draftline.system.processes import Child
@@ -218,6 +220,32 @@ def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_r
     assert 0.7 < warm.server.gpu_memory_utilization < 0.85
     with pytest.raises(BadInput, match=r"(?s)The trainer needs .* server\.take_turns=true"):
         doctor(*admitted("server.gpus=[0]", "server.take_turns=false"), verbose=False)
+
+
+@pytest.mark.parametrize("own", [None, "/mine"])
+def test_compiled_kernels_are_kept_in_the_cache_unless_the_user_has_a_folder(node, tmp_path, dense, monkeypatch, own):
+    monkeypatch.setenv(name := "TORCHINDUCTOR_CACHE_DIR", own or "")
+    if not own:
+        monkeypatch.delenv(name)
+    admit(config := parse_config(small_config(tmp_path, dense, run={"device": "cuda"})), "own", Reader(config))
+    assert os.environ[name] == (own or str(tmp_path / "cache/kernels"))
+
+
+@pytest.mark.parametrize(
+    ("server", "status", "expected"),
+    [
+        ({"engine": "vllm"}, {"shared_device": True}, True),
+        ({"engine": "vllm"}, {}, False),
+        ({"engine": "vllm"}, {"launch_mode": "foreign"}, True),
+        ({"engine": "vllm", "extra_args": ["--kv-cache-memory-bytes=4G"]}, {"shared_device": True}, False),
+        ({"engine": "transformers"}, {"shared_device": True}, False),
+        ({"engine": "transformers", "take_turns": True}, {"shared_device": True}, True),
+    ],
+)
+def test_no_worker_starts_while_vllm_sizes_its_cache_on_the_same_gpu(tmp_path, dense, server, status, expected):
+    (job := small_job(tmp_path, dense, server=server)).folder.path.mkdir()
+    job.folder.status.update(**{"launch_mode": "own"} | status)
+    assert _must_start_alone(job) == expected
 
 
 def test_a_small_target_keeps_its_share_of_one_gpu_in_every_stage_if_its_cache_is_fixed(node, tmp_path, dense):

@@ -11,12 +11,16 @@ import pytest
 from safetensors.numpy import save_file
 
 from commands import save_manifest, small_job, small_request, write_rows
+from drafters import save_random_drafter
 from draftline.data.authorship import is_known_as_own
 from draftline.data.prepare import prepare_corpus
 from draftline.data.render import Renderer
 from draftline.errors import BadInput
+from draftline.jobs.placement import Placement
+from draftline.jobs.resolve import resolve
 from draftline.jobs.resume import check_settings
 from draftline.launch import regenerate as launching
+from draftline.launch.continuation import continued_config
 from draftline.planning.workload import estimate_workload
 from draftline.recorded import weights
 from draftline.regeneration.generators import TokenGenerator
@@ -74,6 +78,18 @@ def test_a_run_is_not_resumed_after_the_weights_have_changed(tmp_path, model):
     with pytest.raises(BadInput, match=r"the weights of .*model have changed.*draftline continue"):
         check_settings(small_job(tmp_path, model), checkpoint)
     check_settings(small_job(tmp_path, model), checkpoint.model_copy(update={"target_weights": None}))
+
+
+def test_a_run_is_continued_for_a_new_fine_tune_of_its_target(tmp_path, model):
+    earlier = small_job(tmp_path, model)
+    earlier.folder.path.mkdir()
+    earlier.folder.write_config(earlier.settings, earlier.chosen)
+    drafter = save_random_drafter(earlier.folder.drafter, earlier.target)
+    merge_lora(tuned := shutil.copytree(model, tmp_path / "tuned"))
+    config = continued_config(earlier.folder.path, tmp_path / "next", None, [f"target.model={tuned}"])
+    job = resolve(config, Placement((), ()))
+    assert (job.drafter.init, job.target.name) == (drafter, str(tuned))
+    assert job.target.weights != earlier.target.weights
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import targets
-from commands import draftline, read_status, small_job, write_config
+from commands import draftline, read_status, small_job, started, wait_until, write_config
 from draftline.errors import RunFailed, ServerFault
 from draftline.hidden_states import parity
 from draftline.hidden_states.client import Client
@@ -175,3 +175,19 @@ def test_a_run_against_a_server_with_other_taps_takes_no_step(real):
     assert "In place of layer 2's output it has the output of layer 3" in failed.stderr
     status = read_status(job.folder.path)
     assert (status["state"], status["step"], job.folder.metrics.read()) == ("FAILED", 0, [])
+
+
+@pytest.mark.slow
+def test_the_workers_get_ready_before_the_server_and_a_stop_then_ends_them(tmp_path, dense):
+    config, run, log = write_config(tmp_path, dense, server={"port": free_port()}), tmp_path / "run", tmp_path / "log"
+
+    def is_waiting():
+        return (status := read_status(run)).get("precision") and "waiting for the server" in status["activity"]
+
+    with started("train", config, "train.workers=2", log=log) as trainer:
+        wait_until(is_waiting, trainer, log)
+        assert (read_status(run)["state"], read_status(run)["proof"]) == ("LOADING", None)
+        trainer.terminate()
+        assert trainer.wait(60) == 75
+    assert (read_status(run)["state"], read_status(run)["error"]) == ("STOPPED", None)
+    assert "with a checkpoint" not in log.read_text()

@@ -83,7 +83,9 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
 def _must_start_alone(job: Job) -> bool:
     """vLLM sizes its cache by the memory that is left while it starts, and would count a worker's as its own."""
     sizes_its_cache = job.server.engine == "vllm" and not fixed_cache_bytes(job)
-    return job.server.take_turns or (sizes_its_cache and job.folder.status.read().shared_device)
+    status = job.folder.status.read()  # Where the user has started the server, its GPUs are not known.
+    may_share = status.shared_device or status.launch_mode == "foreign" or bool(job.server.urls)
+    return job.server.take_turns or (sizes_its_cache and may_share)
 
 
 def _length_notes(plan: DataPlan) -> Iterator[str]:

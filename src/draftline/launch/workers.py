@@ -66,7 +66,8 @@ def run_workers(
                     raise
                 time.sleep(0.2)
         except KeyboardInterrupt:
-            say("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
+            if ready.exists():
+                say("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
             _stop_gracefully(workers.values(), job, job.train.stall_seconds)
             # A worker that SIGTERM itself has ended was not yet training, and so there was nothing to save.
             if all(w.exit_status != -signal.SIGTERM for w in workers.values()) and _running(workers.values(), job):
