@@ -19,14 +19,13 @@ import torch
 import targets
 from commands import draftline, small_config, small_job, write_config
 from draftline.config import load_config, parse_config
-from draftline.data.inputs import Reader
 from draftline.drafter.modules import build_drafter
 from draftline.errors import BadInput
 from draftline.extraction import vllm_engine
 from draftline.jobs import memory
 from draftline.jobs.layout import fit_to_gpus, text_layout
 from draftline.jobs.placement import Placement
-from draftline.launch.admission import admit
+from draftline.launch.admission import admit, keep_kernels
 from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
 from draftline.launch.doctor.run import doctor
@@ -227,7 +226,8 @@ def test_compiled_kernels_are_kept_in_the_cache_unless_the_user_has_a_folder(nod
     monkeypatch.setenv(name := "TORCHINDUCTOR_CACHE_DIR", own or "")
     if not own:
         monkeypatch.delenv(name)
-    admit(config := parse_config(small_config(tmp_path, dense, run={"device": "cuda"})), "own", Reader(config))
+    keep_kernels(parse_config(small_config(tmp_path, dense, run={"device": "cuda"})))
+    assert own or (tmp_path / "cache").stat().st_mode & 0o077 == 0
     assert os.environ[name] == (own or str(tmp_path / "cache/kernels"))
 
 

@@ -43,6 +43,7 @@ from draftline.drafter.step import Objective, Step
 from draftline.jobs.memory import trainer_bytes
 from draftline.launch.admission import admit
 from draftline.optimizers.muon import orthogonalize
+from draftline.optimizers.steps import MINIMAX_STEPS
 from draftline.runs.drafters import read_spec
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
@@ -163,7 +164,7 @@ def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_
 @pytest.mark.parametrize("shape", [(576, 576), (200, 1536), (1530, 300), (2048, 8192)])
 def test_muon_s_kernel_orthogonalizes_as_its_plain_twin_does(shape):
     matrices = [torch.randn(shape) / torch.arange(1, shape[1] + 1) for _ in range(2)]
-    plain, fast = orthogonalize(matrices), orthogonalize([matrix.cuda() for matrix in matrices])
+    plain, fast = (orthogonalize([one.to(device) for one in matrices], MINIMAX_STEPS) for device in ("cpu", "cuda"))
     assert relative_error(fast.float().cpu(), plain) < 0.02
 
 

@@ -89,6 +89,7 @@ def test_a_run_is_continued_for_a_new_fine_tune_of_its_target(tmp_path, model):
     config = continued_config(earlier.folder.path, tmp_path / "next", None, [f"target.model={tuned}"])
     job = resolve(config, Placement((), ()))
     assert (job.drafter.init, job.target.name) == (drafter, str(tuned))
+    assert config.drafter.block_size == earlier.drafter.block_size
     assert job.target.weights != earlier.target.weights
 
 

@@ -12,21 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from draftline.optimizers import muon
 from draftline.optimizers.muon import Muon, column_scales, newton_schulz, orthogonalize, plain_product
+from draftline.optimizers.steps import MINIMAX_STEPS
 from draftline.train.partition import Layout
 
 
-def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest(monkeypatch):
-    steps = (3.4445, -4.7750, 2.0315)  # torch's
-    monkeypatch.setattr(muon, "_PAIRS_OF_STEPS", [(steps, steps)] * 2)
+def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest():
+    steps = ((3.4445, -4.7750, 2.0315),) * 5  # torch's
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((48, 16), (48, 16), (16, 32), (90, 16), (16,))]
     ours, theirs = ([weight.clone() for weight in start] for _ in range(2))
     common = {"lr": 0.01, "weight_decay": 0.1}
     optimizers = [
-        Muon([{"params": ours[:3], "is_matrix": True}, {"params": ours[3:], "is_matrix": False}], **common),
-        torch.optim.Muon(theirs[:3], ns_steps=4, adjust_lr_fn="match_rms_adamw", **common),
+        Muon([{"params": ours[:3], "is_matrix": True}, {"params": ours[3:], "is_matrix": False}], steps, **common),
+        torch.optim.Muon(theirs[:3], adjust_lr_fn="match_rms_adamw", **common),
         torch.optim.AdamW(theirs[3:], **common),
     ]
     for _ in range(5):
@@ -38,7 +37,7 @@ def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest(monkeypatch):
     for own, other, first in zip(ours[:3], theirs, start, strict=False):
         assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's iterates in bf16.
     torch.testing.assert_close(ours[3:], theirs[3:], rtol=0, atol=0)
-    assert not orthogonalize([torch.zeros(4, 4)]).any()
+    assert not orthogonalize([torch.zeros(4, 4)], steps).any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -47,7 +46,7 @@ def test_singular_values_over_a_wide_range_come_near_one_and_keep_their_directio
     torch.manual_seed(0)
     left, right = (torch.linalg.qr(torch.randn(size, 64)).Q for size in (rows, columns))
     values = torch.cat([torch.tensor([0.98]), torch.logspace(-1.2, -2.69, 63)])
-    result = newton_schulz((left * values @ right.T)[None].to(dtype), plain_product)[0].float()
+    result = newton_schulz((left * values @ right.T)[None].to(dtype), MINIMAX_STEPS, plain_product)[0].float()
     within = left.T @ result @ right
     assert 0.6 < within.diagonal().min() < within.diagonal().max() < 1.4
     assert (within - within.diagonal().diag()).norm() < 0.1 * within.norm()
@@ -73,7 +72,7 @@ def test_what_muon_learns_from_the_taps_does_not_depend_on_the_sizes_of_their_ch
 
     def change_of_outputs(taps, reads_taps):
         (weight := torch.zeros(8, 64)).grad = output_gradients.T @ taps
-        Muon([{"params": [weight], "is_matrix": True, "reads_taps": reads_taps}]).step()
+        Muon([{"params": [weight], "is_matrix": True, "reads_taps": reads_taps}], MINIMAX_STEPS).step()
         return (change := taps @ weight.T) / change.norm()
 
     assert (change_of_outputs(taps * sizes, True) - change_of_outputs(taps, True)).norm() < 1e-4

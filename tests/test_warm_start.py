@@ -27,6 +27,7 @@ from drafters import FULL, SLIDING, SLIDING_CAUSAL, save_random_drafter, save_tr
 from draftline.config import load_config
 from draftline.data.conversation import Document
 from draftline.data.corpus import REPLAY, Corpus, write_corpus
+from draftline.data.inputs import Reader
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.data.signature import Signature
@@ -189,6 +190,28 @@ def test_a_warm_start_is_bold_only_if_it_replays_enough(tmp_path, dense, init, d
     assert (job.train.optimizer, job.train.lr, job.train.passes, job.data.replay_share) == expected
 
 
+@pytest.mark.parametrize(
+    ("old_rows", "asked", "expected"),
+    [
+        (50, {}, ("muon", 2e-3, 10)),
+        (12, {}, ("adamw", 1e-4, 6)),
+        (12, {"lr": 5e-5, "passes": 3}, ("adamw", 5e-5, 3)),
+        (12, {"optimizer": "muon"}, ("muon", 2e-3, 10)),
+    ],
+)
+def test_too_little_old_data_makes_the_default_cautious(tmp_path, dense, init, old_rows, asked, expected):
+    new, old = (
+        str(write_rows(tmp_path / name, [{"prompt": f"{name} {n}", "response": "A"} for n in range(rows)]))
+        for name, rows in (("new.jsonl", 12), ("old.jsonl", old_rows))
+    )
+    sections = {"drafter": {"init": init}, "data": {"files": [new], "replay_files": [old], "max_samples": None}}
+    config = small_request(tmp_path, dense, **sections, train=dict.fromkeys(("optimizer", "lr", "passes")) | asked)
+    job = Reader(config).read(resolve(config, Placement((), ()))).job
+    assert (job.train.optimizer, job.train.lr, job.train.passes) == expected
+    checkpoint = save_manifest(job)
+    check_settings(resolve(config, Placement((), ())), checkpoint)
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 @pytest.mark.parametrize(
     ("kind", "bench", "asked", "expected"),
@@ -206,6 +229,7 @@ def test_the_block_is_short_if_the_serve_line_will_be(tmp_path, request, is_warm
     init = save_random_drafter(tmp_path / "init", read_target(str(model)), block_size=16) if is_warm else None
     job = small_job(tmp_path, model, drafter={"init": init, "block_size": asked}, bench=bench)
     assert job.drafter.block_size == expected
+    assert ("Only the first 8 slots" in str(job.notice)) == (is_warm and expected == 8)
     save_manifest(job)
     resumed = small_job(tmp_path, model, drafter={"init": init, "block_size": asked}, bench={"concurrency": [1]})
     assert resumed.drafter.block_size == expected

@@ -77,12 +77,13 @@ def continue_run(
 
 def _run(config: "Config", detached: bool) -> None:
     from draftline.data.inputs import Reader
-    from draftline.launch.admission import admit
+    from draftline.launch.admission import admit, keep_kernels
     from draftline.launch.doctor.run import doctor
     from draftline.launch.pipeline import launch
     from draftline.launch.supervisor import detach, supervise
 
     with _stoppable(_RESUMES):
+        keep_kernels(config)
         job, placement = admit(config, "own", reader := Reader(config))
         doctor(job, placement, verbose=job.run.device == "cuda")
         if detached:

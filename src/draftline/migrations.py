@@ -46,6 +46,7 @@ _BEFORE_IT_WAS_STORED: Values = {
     "server.text_extra_args": [],
     "handoff.gpu_cache": False,
     "train.optimizer": "adamw",
+    "train.muon_steps": [[3.4445, -4.775, 2.0315]] * 5,
     "train.upgrade_lr": None,
     "train.schedule": "cosine",
     "train.cuda_graphs": False,

@@ -22,8 +22,9 @@ from draftline.drafter.shape import default_sizes
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
-from draftline.jobs.job import token_bytes
+from draftline.jobs.job import Job, token_bytes
 from draftline.jobs.placement import Placement
+from draftline.optimizers.steps import MINIMAX_STEPS
 from draftline.runs.settings import DrafterSettings
 from draftline.system import machine, node
 from draftline.target.config import Target, default_mask_token
@@ -205,13 +206,25 @@ def _choose_recipe(values: Choices, target: Target, is_upgrade: bool) -> None:
     else:
         values.choose("train.lr", _ADAMW_LR)
     values.choose("data.replay_share", _CAUTIOUS_REPLAY_SHARE * has_old_data)
-    if is_upgrade:  # The new modules are untrained, so they get a rate that is at least as high.
-        values.choose("train.upgrade_lr", max(values["train.lr"], _for_width(_UPGRADE_LR, target)))
+    values.choose("train.muon_steps", MINIMAX_STEPS)
+    if is_upgrade:  # The new modules are untrained, so they have a rate of their own.
+        values.choose("train.upgrade_lr", _for_width(_UPGRADE_LR, target))
 
 
-def replays_enough(asked_share: float | None) -> bool:
+def for_replayed_share(job: Job, share: float) -> Job:
+    """Chooses a warm start's recipe again, once it is known what share of the rows its old data can give."""
+    if replays_enough(share) or "train.optimizer" not in job.defaults:
+        return job
+    recipe = job.defaults & {"train.optimizer", "train.lr", "train.passes"}
+    values = Choices({key: value for key, value in job.settings.values().items() if key not in recipe})
+    values["data.replay_share"] = share
+    _choose_recipe(values, job.target, is_upgrade=False)
+    return job.with_values({key: values[key] for key in recipe})
+
+
+def replays_enough(share: float | None) -> bool:
     """Muon has forgotten with a share of 0.5, and not with 0.74."""
-    return asked_share is None or asked_share >= 0.7
+    return share is None or share >= 0.7
 
 
 def _for_width(lr: float, target: Target, swept_width: int = _SWEPT_WIDTH, power: float = 1) -> float:

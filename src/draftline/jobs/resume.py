@@ -27,7 +27,7 @@ HARMLESS_KEYS = (
 # A later start need not repeat these, even if an earlier one asked for them.
 _RECIPE = (
     "data.deduplicate", "data.replay_files", "data.replay_share", "train.batch_tokens", "train.window_tokens",
-    "train.optimizer", "train.lr", "train.upgrade_lr", "train.schedule", "train.weight_decay",
+    "train.optimizer", "train.lr", "train.upgrade_lr", "train.schedule", "train.weight_decay", "drafter.block_size",
 )  # fmt: skip
 
 

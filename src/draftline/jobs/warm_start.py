@@ -62,12 +62,12 @@ def warm_start(values: Choices, target: Target, checkpoint: Manifest | None) -> 
     # No weight depends on the block's size, and vLLM drafts as many slots as the line says.
     block_size = values.choose("drafter.block_size", served_block(values, target, stored.block_size))
     _adopt_shape(values, windowed.model_copy(update={"block_size": block_size}), stored.taps, name)
-    attention = _attention_notice(stored, windowed)
+    changes = _attention_notice(stored, windowed), _block_notice(stored, block_size)
     if not (earlier := RunFolder.containing(name)):
-        return Start((attention, _follow_data(values, None)), is_upgrade)
+        return Start((*changes, _follow_data(values, None)), is_upgrade)
     warning = f"WARNING: The run in {earlier.path} scored worse than its own start, which may be a better drafter.init."
     is_worse = earlier.status.read().verdict == "worse"
-    return Start((warning if is_worse else None, attention, _follow_data(values, earlier)), is_upgrade)
+    return Start((warning if is_worse else None, *changes, _follow_data(values, earlier)), is_upgrade)
 
 
 def is_local_start(config: Config) -> bool:
@@ -113,6 +113,13 @@ def _attention_notice(stored: StoredDrafter, windowed: StoredDrafter) -> str | N
         f"contexts. The verdict compares with it as it was. To keep those layers, set "
         f"{as_argument('drafter.windows', stored.windows)}."
     )
+
+
+def _block_notice(stored: StoredDrafter, block_size: int) -> str | None:
+    if block_size >= stored.block_size:
+        return None
+    keeping = as_argument("drafter.block_size", stored.block_size)
+    return f"Only the first {block_size} slots of the starting drafter's block are trained. For all, set {keeping}."
 
 
 def _adopt_shape(values: Choices, drafter: StoredDrafter | DrafterSettings, taps: tuple[int, ...], source: str) -> None:

@@ -14,6 +14,7 @@ from draftline.jobs.job import Job
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch import cluster
+from draftline.system import machine
 from draftline.system.storage import make_folder
 
 
@@ -25,8 +26,6 @@ def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> 
         config = config.with_values({"train.workers": 1, "train.gpus": None})
     source = choose_source(config, serving)
     placement = source.place(config, serving)
-    if reader and placement.trainer:
-        _keep_kernels(config)
     (checker := reader or Reader(config)).check()
     config = source.check_machine(config, placement)
     preflight.check_trainer_machine(config, placement)
@@ -43,11 +42,11 @@ def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> 
     return job, placement
 
 
-def _keep_kernels(config: Config) -> None:
+def keep_kernels(config: Config) -> None:
     """torch keeps compiled kernels in /tmp, which a reboot empties. Call this before torch sets the variable."""
-    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
-        make_folder(folder := cache_dir(config) / "kernels", "data.cache_dir", private=True)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    if config.run.device != "cpu" and machine.visible_gpus() and "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        make_folder(folder := cache_dir(config), "data.cache_dir", private=True)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "kernels")
 
 
 def _for_the_cluster(job: Job, workers: int | None, serving: LaunchMode) -> Job:

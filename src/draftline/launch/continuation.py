@@ -35,6 +35,7 @@ def continued_config(run_dir: Path, new_dir: Path, steps: int | None, overrides:
     values |= {
         "run.dir": new_dir,
         "drafter.init": str(earlier.path),
+        "drafter.block_size": old.drafter.block_size,  # A running server takes only a drafter of the same shape.
         "train.min_steps": steps,
         "train.max_steps": steps,
     }

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from textwrap import TextWrapper
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -65,7 +65,8 @@ class Display:
             f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
             f"({target.kind}, {target.layers} layers of width {target.hidden_size})\n"
         )
-        sections = self.job.settings.model_dump(mode="json", exclude={"bench": True, "target": {"template_text"}})
+        hidden: Any = {"bench": True, "target": {"template_text"}, "train": {"muon_steps"}}
+        sections = self.job.settings.model_dump(mode="json", exclude=hidden)
         sections["handoff"]["quota"] = self.job.handoff.quota.human_readable()
         for name, keys in sections.items():
             values = {key: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for key, v in keys.items()}

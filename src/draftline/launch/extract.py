@@ -21,6 +21,7 @@ from draftline.data.length import with_length
 from draftline.errors import BadInput
 from draftline.hidden_states.fetch import fetch
 from draftline.hidden_states.offline import Provenance, states_file
+from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.provider import StateProvider
 from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
@@ -86,7 +87,8 @@ def _fetch_rows(context: StageContext, corpus: Corpus, rows: list[int], folder: 
     context.await_server(tokens=int(corpus.lengths.max()))
     job, probe, done = context.job, choose_probe(corpus, np.arange(len(corpus))), len(corpus) - len(rows)
     cpu = torch.device("cpu")  # The servers have filled the GPUs.
-    pool = StateProvider(job, probe, load_shared(job.target, cpu, torch.float32), context.report).open_pool()
+    parity_check = ParityCheck.of(job, probe, cpu, context.report)
+    pool = StateProvider(parity_check, load_shared(job.target, cpu, torch.float32)).open_pool()
 
     def store(row: int, path: Path) -> None:
         shutil.move(path, states_file(folder, row))  # If this has to copy and is interrupted, the size shows that.

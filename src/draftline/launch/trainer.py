@@ -13,10 +13,11 @@ def train(config: Config, paired: bool) -> None:
     with LivenessLock(volume_dir(config), "trainer").held() if paired else nullcontext():
         from draftline.data.inputs import Reader
         from draftline.hidden_states.sources import LaunchMode
-        from draftline.launch.admission import admit
+        from draftline.launch.admission import admit, keep_kernels
         from draftline.launch.cluster import Cluster
         from draftline.launch.pipeline import launch
 
+        keep_kernels(config)
         if (cluster := Cluster.join()) and cluster.rank > 0:
             cluster.follow()
             return

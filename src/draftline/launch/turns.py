@@ -14,6 +14,7 @@ import torch
 
 from draftline.errors import BadInput
 from draftline.hidden_states.files import StateShape, quantize_file
+from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.pool import Served
 from draftline.hidden_states.prefetch import Prefetcher
 from draftline.hidden_states.provider import StateProvider
@@ -75,7 +76,8 @@ class _TurnStates:
         self._volume = Volume(job.handoff.dir, job.handoff.timeout_seconds)
         self._held: dict[str, tuple[int, int]] = {}  # each file's last step and size, by key
         self._skipped, self.served = 0, Served(0, 0)
-        self._provider = StateProvider(job, plan.probe, load_shared(job.target, _CPU, torch.float32), context.report)
+        parity_check = ParityCheck.of(job, plan.probe, _CPU, context.report)
+        self._provider = StateProvider(parity_check, load_shared(job.target, _CPU, torch.float32))
 
     def fetch(self, done: int, last_step: int) -> None:
         context = self._context

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from draftline.optimizers.steps import Steps
+
 if TYPE_CHECKING:
     import torch
 
@@ -18,6 +20,7 @@ _FP32_BYTES = 4
 class Hyperparameters(NamedTuple):
     lr: float
     weight_decay: float
+    muon_steps: Steps
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def _adamw(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.
 def _muon(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.Optimizer:
     from draftline.optimizers.muon import Muon
 
-    return Muon(groups, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
+    return Muon(groups, given.muon_steps, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
 
 
 # The values of `train.optimizer`.

@@ -5,19 +5,16 @@ As in Moonshot's version, the update is scaled to the size of AdamW's, so that o
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from draftline.optimizers.steps import Steps
+
 _MOMENTUM, _ADAMW_UPDATE_RMS = 0.95, 0.2
 _BATCH_SIZE = 2**27  # elements. Matrices of one shape are orthogonalized together, to fill the GPU.
-# Each triple is a step that takes a singular value s to a s + b s^3 + c s^5. They are minimax fits, by the method of
-# Polar Express (Amsel and others), with a margin of 2% for rounding. The four take [0.002, 1] into [0.63, 1.37].
-_PAIRS_OF_STEPS = (
-    ((8.0510, -21.8253, 15.3367), (3.9607, -2.7280, 0.4871)),
-    ((3.6878, -2.6496, 0.4952), (2.8290, -2.0423, 0.4327)),
-)
 
 
 class Muon(torch.optim.AdamW):
@@ -25,6 +22,10 @@ class Muon(torch.optim.AdamW):
 
     In a group that is also marked `reads_taps`, it evens out the input channels with `column_scales`.
     """
+
+    def __init__(self, groups: list[dict[str, Any]], steps: Steps, **settings: Any) -> None:
+        super().__init__(groups, **settings)
+        self._steps = steps
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -50,9 +51,9 @@ class Muon(torch.optim.AdamW):
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # This is Nesterov's look-ahead.
         if group.get("reads_taps"):
             scales = column_scales(directions := torch.stack(gradients))
-            updates = orthogonalize((directions * scales).unbind()) * scales
+            updates = orthogonalize((directions * scales).unbind(), self._steps) * scales
         else:
-            updates = orthogonalize(gradients)
+            updates = orthogonalize(gradients, self._steps)
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_add_(weights, updates.unbind(), alpha=-lr * _ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5)
 
@@ -69,30 +70,31 @@ def column_scales(gradients: Tensor) -> Tensor:
     return scales / scales.square().mean(2, keepdim=True).sqrt().clamp(min=1e-12)
 
 
-def orthogonalize(matrices: Sequence[Tensor]) -> Tensor:
+def orthogonalize(matrices: Sequence[Tensor], steps: Steps) -> Tensor:
     """Moves the singular values of each matrix close to 1, and stacks the results. On a GPU they are in fp16."""
     like = matrices[0]
     stacked = like.new_empty(len(matrices), *like.shape, dtype=torch.float16 if like.is_cuda else None)
     for matrix, out in zip(matrices, stacked, strict=True):
         torch.div(matrix, matrix.norm().clamp(min=1e-12), out=out)
     if not like.is_cuda:
-        return newton_schulz(stacked, plain_product)
+        return newton_schulz(stacked, steps, plain_product)
     from draftline.optimizers.symmetric_kernel import symmetric_product  # Only a GPU's torch brings Triton.
 
-    return newton_schulz(stacked, symmetric_product)
+    return newton_schulz(stacked, steps, symmetric_product)
 
 
-def newton_schulz(x: Tensor, product: Callable[..., Tensor]) -> Tensor:
+def newton_schulz(x: Tensor, steps: Steps, product: Callable[..., Tensor]) -> Tensor:
     """Takes each pair of steps on the small Gram matrix, and only then multiplies the large one.
 
     Rounding errors would grow too large over more than two steps, or in bf16.
     """
     is_tall = x.shape[1] > x.shape[2]
-    for first, second in _PAIRS_OF_STEPS:
+    for first, second in zip_longest(steps[::2], steps[1::2]):
         gram = product(x.mT, x.mT) if is_tall else product(x, x)
         factor = product(gram, gram, *first)
-        gram = product(product(factor, gram), factor)
-        factor = product(product(gram, gram, *second), factor)
+        if second:
+            gram = product(product(factor, gram), factor)
+            factor = product(product(gram, gram, *second), factor)
         x = x @ factor if is_tall else factor @ x
     return x
 

@@ -16,6 +16,7 @@ from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
+from draftline.optimizers.steps import Steps
 from draftline.target.config import Target
 from draftline.target.serving import SampleMethod, ServingSettings
 
@@ -176,6 +177,7 @@ class TrainSettings(Section, frozen=True):
     decay_gamma: float
     dpace_alpha: float
     optimizer: str
+    muon_steps: Steps
     lr: float
     upgrade_lr: float | None  # no upgrade
     warmup_share: float

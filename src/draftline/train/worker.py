@@ -16,6 +16,7 @@ from draftline.drafter.fp8_check import fp8_fault
 from draftline.drafter.pack import Pack, Packer
 from draftline.drafter.step import Objective, Step
 from draftline.errors import DraftlineError, RunFailed
+from draftline.hidden_states.parity import ParityCheck
 from draftline.hidden_states.provider import StateProvider
 from draftline.hidden_states.volume import Volume
 from draftline.jobs.job import Job
@@ -62,9 +63,9 @@ def assemble(args: WorkerArgs) -> Loop:
     plan, dtype = DataPlan(job, Corpus(args.corpus, args.more_corpora)), torch.bfloat16 if cuda else torch.float32
     logger.advance(Phase.STARTING, "loading the target's embedding and head")
     shared = load_shared(job.target, device, dtype)
-    provider = None
+    parity_check = provider = None
     if args.rank == 0 and not args.turn:  # The reference is computed before the drafter takes the memory.
-        provider = StateProvider(job, plan.probe, shared, partial(logger.advance, Phase.STARTING))
+        parity_check = ParityCheck.of(job, plan.probe, device, partial(logger.advance, Phase.STARTING))
         torch.cuda.empty_cache()
 
     logger.advance(Phase.STARTING, "building the drafter")
@@ -91,9 +92,9 @@ def assemble(args: WorkerArgs) -> Loop:
     while args.server_ready and not args.server_ready.exists():
         logger.status(activity=job.waiting_for_server)
         time.sleep(0.2)
-    if provider:
+    if parity_check:
         logger.advance(Phase.STARTING, "checking the hidden states")
-        provider.check_servers()
+        provider = StateProvider(parity_check, shared)
     engine.total(0)  # The others wait here, where a signal still ends them at once.
     loader.cache_on_gpu_if_it_fits()
     if args.done:
