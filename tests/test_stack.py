@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import load_file, save_file
 
 from commands import read_metrics, read_status, wait_until, write_rows
 from draftline.runs.folder import RunFolder
@@ -243,14 +245,17 @@ def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches
     broken = shutil.copytree(
         yaml.safe_load((stack.folder / "job.yaml").read_text())["target"]["model"], stack.folder / "runs/m"
     )
-    (broken / "model.safetensors").write_bytes(b"cut short")
+    # The workers start beside the server, so the fault is in a weight that only the server reads.
+    weights = {name: weight.clone() for name, weight in load_file(broken / "model.safetensors").items()}
+    weights["model.layers.0.mlp.up_proj.weight"] = torch.zeros(1, 1)
+    save_file(weights, broken / "model.safetensors", {"format": "pt"})
     (broken / "model.safetensors").chmod(0o644)
     owner = 4321 if os.getuid() == 0 else os.getuid()
     for path in (stack.folder / "job.yaml", stack.folder / "runs"):
         os.chown(path, owner, -1)
     settings = {
         "PWD": str(stack.folder),
-        "SET": "target.model=runs/m data.files=[sample:code] data.cache_dir=runs/cache",
+        "SET": "target.model=runs/m data.files=[sample:code] data.cache_dir=runs/cache run.skip_checks=[states]",
     }
     compose = ["docker", "compose", "--file=docker-compose.yml", "--file=docker/compose.cpu.yml"]
     compose += ["--file=docker-compose.override.yml"]
@@ -261,4 +266,4 @@ def test_plain_compose_runs_as_the_config_s_owner_and_the_server_s_cause_reaches
     assert status.stat().st_uid == owner
     assert "The server ended with status" in json.loads(status.read_text())["error"]
     assert "The server ended with status" in stack.make("status").stdout
-    assert "SafetensorError" in json.loads(status.read_text())["error"]
+    assert "mismatch" in json.loads(status.read_text())["error"]
