@@ -43,7 +43,8 @@ def kill_at_a_random_moment(config, run, steps, seed):
     with started("train", config, f"run.dir={run}", log=log) as trainer:
         wait_until(lambda: read_status(run).get("started", 0) > began, trainer, log)
         if seed % 10 == 9:  # while it starts
-            time.sleep(rng.uniform(0, 8))
+            moment = time.time() + rng.uniform(0, 2)
+            wait_until(lambda: time.time() > moment or read_status(run)["state"] == "TRAINING", trainer, log)
         else:
             wait_until(lambda: read_status(run)["state"] == "TRAINING", trainer, log)
             goal = rng.randint(done := read_status(run)["resumed_after"] + 1, max(done, steps - 8))
