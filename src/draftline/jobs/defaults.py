@@ -40,7 +40,8 @@ VOLUME_OVER_DEFAULT_QUOTA = 2  # A run with no quota takes half of its volume.
 # window that even short documents fill. docs/performance.md compares this one with wider ones.
 DEFAULT_WINDOW = 256
 
-_SHORT_BLOCK = 8  # vLLM's ReplaySSM takes at most 7 drafted tokens.
+MOST_REPLAYED_TOKENS = 7  # vLLM's limit for `--use-replayssm`
+_SHORT_BLOCK = 1 + MOST_REPLAYED_TOKENS  # The first slot holds the anchor.
 _BUSY_LOAD = 32  # requests. From here on, a hybrid's line can't do without ReplaySSM, or a draft as short.
 
 _ADAMW_LR, _MUON_LR, _CAUTIOUS_LR, _BOLD_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3, 2e-3

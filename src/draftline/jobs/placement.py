@@ -26,7 +26,7 @@ class Placement:
         A service that runs alone gets every GPU. When both run together, the server gets the first GPUs and the trainer
         gets the rest. If there is only one GPU, they share it.
         """
-        gpus = _usable(config)
+        gpus = usable_gpus(config)
         if not gpus:
             return cls((), ())
         server, trainer = (tuple(map(str, listed or ())) for listed in (config.server.gpus, config.train.gpus))
@@ -40,7 +40,7 @@ class Placement:
     @classmethod
     def in_container(cls, config: Config) -> Self:
         """A container sees only its own service's GPUs, numbered from 0."""
-        gpus = _usable(config)
+        gpus = usable_gpus(config)
         shared = bool(gpus and {*(config.server.gpus or ())} & {*(config.train.gpus or ())})
         return cls(gpus, gpus, shared, machine.gpu_memory(gpus))
 
@@ -53,5 +53,5 @@ def environment(gpus: tuple[str, ...]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def _usable(config: Config) -> tuple[str, ...]:
+def usable_gpus(config: Config) -> tuple[str, ...]:
     return () if config.run.device == "cpu" else machine.visible_gpus()

@@ -11,10 +11,9 @@ from draftline.hidden_states.sources import LaunchMode, choose_source
 from draftline.jobs import preflight, resume
 from draftline.jobs.defaults import cache_dir
 from draftline.jobs.job import Job
-from draftline.jobs.placement import Placement
+from draftline.jobs.placement import Placement, usable_gpus
 from draftline.jobs.resolve import resolve
 from draftline.launch import cluster
-from draftline.system import machine
 from draftline.system.storage import make_folder
 
 
@@ -44,7 +43,7 @@ def admit(config: Config, serving: LaunchMode, reader: Reader | None = None) -> 
 
 def keep_kernels(config: Config) -> None:
     """torch keeps compiled kernels in /tmp, which a reboot empties. Call this before torch sets the variable."""
-    if config.run.device != "cpu" and machine.visible_gpus() and "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+    if usable_gpus(config) and "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
         make_folder(folder := cache_dir(config), "data.cache_dir", private=True)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "kernels")
 

@@ -19,7 +19,7 @@ from draftline.jobs import preflight
 from draftline.jobs.defaults import volume_dir
 from draftline.jobs.job import Job
 from draftline.jobs.layout import text_layout
-from draftline.jobs.placement import Placement, environment
+from draftline.jobs.placement import Placement, environment, usable_gpus
 from draftline.jobs.resolve import resolve
 from draftline.launch.display import Display
 from draftline.runs.folder import RunFolder
@@ -154,7 +154,7 @@ def temporary_context(config: Config, needs_server: bool = True, states: Path | 
 
 def on_every_gpu(config: Config) -> Config:
     """Gives the server the GPUs that are listed for either service, or else all that are visible."""
-    visible = () if config.run.device == "cpu" else machine.visible_gpus()
+    visible = usable_gpus(config)
     if not visible or not choose_source(config).is_local:
         return config
     server, trainer = config.server.gpus, config.train.gpus

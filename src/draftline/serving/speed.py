@@ -12,6 +12,7 @@ from functools import cached_property
 
 from draftline.drafter.spec import DrafterSpec
 from draftline.jobs import memory
+from draftline.jobs.defaults import MOST_REPLAYED_TOKENS
 from draftline.jobs.job import Job
 from draftline.jobs.kv_cache import recurrent_state_bytes
 from draftline.serving.deployment import Deployment
@@ -20,7 +21,6 @@ from draftline.target.config import Target
 from draftline.target.files import tensor_names
 
 ASSUMED_RATE = 0.78  # the chance that a drafted token is accepted after the one before, where nobody has measured it
-MOST_REPLAYED_TOKENS = 7  # vLLM's limit for `--use-replayssm`
 
 # These are fitted to vLLM on one H200.
 _LAYER_SECONDS = 14e-6  # the latency of a layer's kernels

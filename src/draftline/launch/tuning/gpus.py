@@ -9,7 +9,7 @@ from draftline.data.length import with_length
 from draftline.errors import BadInput
 from draftline.jobs.finding import gib
 from draftline.jobs.fit import memory_findings
-from draftline.jobs.placement import Placement, environment
+from draftline.jobs.placement import Placement, environment, usable_gpus
 from draftline.jobs.resolve import resolve
 from draftline.system import machine
 
@@ -25,7 +25,7 @@ class Placed(NamedTuple):
 
 def on_free_gpus(config: Config) -> Placed:
     """The same config often serves too, so the GPUs that it lists for the server may be the served model's."""
-    visible = () if config.run.device == "cpu" else machine.visible_gpus()
+    visible = usable_gpus(config)
     listed = {*map(str, (*config.train.gpus, *(config.server.gpus or ())))} if config.train.gpus else {*visible}
     readings = machine.memory_readings(gpu for gpu in visible if gpu in listed)
     idle = tuple(gpu for gpu, reading in readings.items() if reading.used <= machine.IDLE_GPU_BYTES)
