@@ -212,11 +212,11 @@ def test_the_reference_job_suits_one_two_and_four_gpus(node, admitted, capsys, c
 
 def test_on_one_gpu_the_server_leaves_room_for_the_comparison_and_turns_can_be_refused(node, admitted):
     node.gpus = 1
-    job, placement = admitted("server.gpus=[0]")
+    job, placement = admitted("server.gpus=[0]", "drafter.block_size=16")
     asked = job.with_values({"server.gpu_memory_utilization": None, "drafter.init": "owner/drafter"})
     warm = fit_to_gpus(asked, set(), placement)
     doctor(warm, placement, verbose=False)
-    assert 0.7 < warm.server.gpu_memory_utilization < 0.85
+    assert 0.7 < warm.server.gpu_memory_utilization < 0.8
     with pytest.raises(BadInput, match=r"(?s)The trainer needs .* server\.take_turns=true"):
         doctor(*admitted("server.gpus=[0]", "server.take_turns=false"), verbose=False)
 

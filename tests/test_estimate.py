@@ -60,7 +60,9 @@ def test_on_the_card_that_was_measured_the_model_gives_the_measured_rates(planne
 @pytest.mark.parametrize("card", ["RTX PRO 6000", "H200"])
 def test_the_reference_job_s_large_step_spreads_its_traffic_and_leaves_the_server_room_to_work_ahead(planned, card):
     estimate = planned(card, 8, "train.optimizer=adamw", bandwidth=15)
-    assert estimate.best.forecast.traffic < 0.25
+    assert estimate.best.forecast.traffic < 0.22  # A block of 8 halves a step's arithmetic, and not its traffic.
+    long_block = planned(card, 8, "train.optimizer=adamw", "drafter.block_size=16", bandwidth=15)
+    assert long_block.best.forecast.traffic < 0.15
     job, lengths = estimate.best.job, np.random.default_rng(0).integers(300, 8192, 20_000)
     sizes = job.train.model_dump(include={"epochs", "passes", "batch_tokens", "window_tokens"})
     schedule = Schedule(np.arange(len(lengths)), lengths, seed=0, **sizes)

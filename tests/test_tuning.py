@@ -196,6 +196,7 @@ def test_a_bold_round_that_forgets_is_followed_at_once_by_a_cautious_one(world, 
     jobs = [resolve(config, Placement((), ())) for config in world.trained]
     recipes = [(job.train.optimizer, job.train.lr, job.data.replay_share, job.drafter.init) for job in jobs]
     assert recipes == [("muon", 2e-3, 0.8, world.first), ("adamw", 1e-4, 0.25, world.first)]
+    assert [job.train.passes for job in jobs] == [2, 2]  # The config asks for two passes.
 
 
 @pytest.mark.parametrize(("new_length", "outcome"), [(1.98, Outcome.KEPT), (1.92, Outcome.ROLLED_BACK)])
