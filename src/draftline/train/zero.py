@@ -106,6 +106,10 @@ class ZeroEngine:
         self._updated.record()
         return sums[0] / slots, sums[1]
 
+    def close(self) -> None:
+        """Removes DeepSpeed's hooks, which would keep the optimizer's state alive for as long as the process."""
+        self._engine.destroy()
+
     @property
     def computing_seconds(self) -> float:
         """The time of the last update's forward and backward passes, without the reduction and the optimizer."""
