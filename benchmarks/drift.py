@@ -45,12 +45,13 @@ SCORED = 320  # the most prompts of each kind on which the two drafters are scor
 BURST = 32  # requests
 PLOTTED_ROUNDS = 300  # about the fewest in a point, so that it does not show the end of one response
 Prompts = Sequence[list[int]]
+Reading = tuple[float, int, int]  # the time, and vLLM's rounds and accepted tokens
 
 
 class Scenario:
     def __init__(self, url: str, concurrency: int, new_tokens: int) -> None:
         self.url, self.client, self.concurrency, self.new_tokens = url, Client(url, 600), concurrency, new_tokens
-        self.readings: list[tuple[float, int, int]] = []  # the time, and vLLM's rounds and accepted tokens
+        self.readings: list[Reading] = []
         self.marks: list[tuple[float, str]] = []
         self.answered: list[bool] = []
 
@@ -58,7 +59,7 @@ class Scenario:
         print(f"--- {label}", flush=True)
         self.marks.append((time.time(), label))
 
-    def read(self) -> tuple[float, int, int]:
+    def read(self) -> Reading:
         counters = self.client.counters()
         return time.time(), *(counters[f"vllm:spec_decode_num_{name}_total"] for name in ("drafts", "accepted_tokens"))
 
@@ -120,7 +121,7 @@ def wait_until(condition, process: subprocess.Popen) -> None:
         time.sleep(0.2)
 
 
-def acceptance_length(earlier: tuple[float, int, int], later: tuple[float, int, int]) -> float:
+def acceptance_length(earlier: Reading, later: Reading) -> float:
     return 1 + (later[2] - earlier[2]) / (later[1] - earlier[1])
 
 
@@ -145,17 +146,27 @@ def offer_a_bad_drafter(folder: TuningFolder, url: str, out: Path) -> None:
     folder.write(history)
 
 
-def plot(scenario: Scenario, title: str, path: Path) -> None:
-    began, figure = scenario.readings[0][0], Figure(figsize=(9, 3.8), layout="constrained")
-    steps = list(pairwise(next(alike) for _, alike in groupby(scenario.readings, lambda one: one[1] // PLOTTED_ROUNDS)))
-    axes = figure.subplots()
-    axes.plot([(later[0] - began) / 60 for _, later in steps], [acceptance_length(*step) for step in steps], lw=1.6)
-    for index, (moment, label) in enumerate(sorted(scenario.marks)):
-        axes.axvline(minutes := (moment - began) / 60, color="grey", lw=0.8, ls="--")
-        height = 0.97 - 0.07 * (index % 3)
-        axes.text(minutes, height, f" {label}", transform=axes.get_xaxis_transform(), va="top", fontsize=9)
-    axes.set(xlabel="minutes", ylabel="live acceptance length", title=title, ylim=(1, 1.3 * axes.get_ylim()[1] - 0.3))
-    axes.spines[["top", "right"]].set_visible(False)
+def plot(readings: Sequence[Reading], marks: Sequence[tuple[float, str]], title: str, path: Path) -> None:
+    """The round's training takes most of the time and changes nothing, so the axis has a gap there."""
+    began, figure = readings[0][0], Figure(figsize=(9, 3.6), layout="constrained")
+    steps = list(pairwise(next(alike) for _, alike in groupby(readings, lambda one: one[1] // PLOTTED_ROUNDS)))
+    moments = {label: moment - began for moment, label in sorted(marks)}
+    spans = (-2, moments["draftline tune"] + 22), (moments["swap"] - 12, readings[-1][0] - began + 4)
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=[end - start for start, end in spans])
+    for axes, (start, end) in zip(panels, spans, strict=True):
+        axes.plot([later[0] - began for _, later in steps], [acceptance_length(*step) for step in steps], lw=1.6)
+        for index, (label, moment) in enumerate(moments.items()):
+            if start <= moment <= end:
+                height = 0.98 - 0.08 * (index % 3)
+                axes.axvline(moment, ymax=height - 0.05, color="grey", lw=0.8, ls="--")
+                axes.text(moment, height, label, transform=axes.get_xaxis_transform(), va="top", fontsize=9)
+        axes.set_xlim(start, end)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="live acceptance length", ylim=(1, 1.3 * panels[0].get_ylim()[1] - 0.3))
+    panels[1].spines["left"].set_visible(False)
+    panels[1].tick_params(left=False)
+    figure.supxlabel("seconds, with a gap while the round trains", fontsize="medium")
+    figure.suptitle(title)
     figure.savefig(path, dpi=130)
 
 
@@ -219,7 +230,8 @@ def main() -> None:
         api.swap(first, url)
         untuned = list(map(scenario.score, scored))
 
-    plot(scenario, f"{Path(config.target_name).name}, served by vLLM throughout", out / "drift.png")
+    title = f"{Path(config.target_name).name}, served by vLLM throughout"
+    plot(scenario.readings, scenario.marks, title, out / "drift.png")
     results = {"readings": scenario.readings, "marks": scenario.marks, "untuned": untuned, "tuned": tuned}
     (out / "drift.json").write_text(json.dumps(results))
     print("| by vLLM's counters | prompts | the first drafter | the tuned one | change |\n|---|---|---|---|---|")
