@@ -59,13 +59,14 @@ def top_tokens(logits: Tensor, count: int) -> Tensor:
     """Returns the columns of each row's largest logits, best first.
 
     `topk` would read the logits several times. The winners can only be in the groups of columns with the largest
-    maxima, so one pass finds those groups, and `topk` searches only them.
+    maxima, so one pass finds those groups, and `topk` searches only them. A group's columns are far apart, because
+    a GPU reduces across rows several times faster than along short ones.
     """
-    size = math.gcd(logits.shape[1], 64)
-    groups = logits.unflatten(1, (-1, size))
-    best_groups = groups.amax(-1).topk(min(count, groups.shape[1]), sorted=False).indices
-    within = groups.gather(1, best_groups[..., None].expand(-1, -1, size)).flatten(1).topk(count).indices
-    return best_groups.gather(1, within // size) * size + within % size
+    groups = logits.unflatten(1, (math.gcd(logits.shape[1], 64), -1))  # [rows, members, groups]
+    best = groups.amax(1).topk(min(count, groups.shape[2]), sorted=False).indices
+    members = groups.shape[2] * torch.arange(groups.shape[1], device=logits.device)
+    columns = (best[..., None] + members).flatten(1)
+    return columns.gather(1, logits.gather(1, columns).topk(count).indices)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Computes a pack's loss and its accepted tokens, with either the tuned step or the plain reference step."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,13 @@ from draftline.drafter.model import Drafted, Drafter
 from draftline.drafter.pack import Pack
 from draftline.drafter.rejection import sampled_drafts
 from draftline.target.shared import SharedWeights
+
+_COMPILER_OPTIONS: dict[str, Any] = {
+    # Inductor picks mixed-order reductions by the number of rows, and would recompile as that changes.
+    "triton.mix_order_reduction": False,
+    # torch caches no graph that has an autograd function, unless it is given a key. The layers have only FP8's.
+    "unsafe_marked_cacheable_functions": {"torch.ops.higher_order.autograd_function_apply": inspect.getsource(fp8)},
+}
 
 
 @dataclass(frozen=True)
@@ -122,8 +130,7 @@ class Step(nn.Module):
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function once for packs of every size, by making the counts of rows and tiles symbolic."""
-    # Inductor picks mixed-order reductions by the number of rows, and would recompile as that changes.
-    compiled = torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
+    compiled = torch.compile(function, fullgraph=True, options=_COMPILER_OPTIONS)
 
     def call(*arguments: Any) -> Any:
         for tensor in tree_leaves(arguments):
