@@ -1,6 +1,7 @@
 """Runs the training steps of speculators and SpecForge on the reference workload, each through its own package."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,15 @@ from draftline.drafter.pack import Example
 from draftline.drafter.spec import DrafterSpec
 from reference import DOCUMENTS, TARGET, TOKENS
 
-Contender = tuple[torch.nn.Module, Callable[[], None]]
+RATE = 1e-4
 
 
-def speculators(spec: DrafterSpec, examples: list[Example]) -> Contender:
+class Contender(NamedTuple):
+    run: Callable[[], object]
+    clear: Callable[[], None]  # It drops the gradients, and is not timed.
+
+
+def speculators(spec: DrafterSpec, examples: list[Example], update: bool) -> Contender:
     """Builds speculators' step with its fastest settings.
 
     It is compiled and uses its fused loss, and the time to choose anchors and build masks is not counted.
@@ -22,6 +28,8 @@ def speculators(spec: DrafterSpec, examples: list[Example]) -> Contender:
     from speculators import SpeculatorModel, SpeculatorModelConfig
     from speculators.losses import resolve_loss_config
     from speculators.models.dflash import core
+    from speculators.train.config.schema import OptimizerArgs
+    from speculators.train.optimizers import build_optimizers
 
     config = SpeculatorModelConfig.from_dict(to_config(spec, TARGET, "bfloat16"))
     with torch.device("cuda"):
@@ -53,10 +61,19 @@ def speculators(spec: DrafterSpec, examples: list[Example]) -> Contender:
     settings = {"loss_config": {"ce": (ce, 1.0)}, "max_anchors": len(anchors), "per_position_loss_weight": "dpace"}
     if spec.architecture.name != "dflash":
         settings["tv_loss_fn"] = tv
-    return model, lambda: model(**inputs, **settings)[1].backward()
+    optimizers = build_optimizers(model, OptimizerArgs(lr=RATE, muon_lr=RATE)) if update else []
+
+    def run() -> None:
+        model(**inputs, **settings)[1].backward()
+        if update:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return Contender(run, model.zero_grad)
 
 
-def specforge(spec: DrafterSpec, examples: list[Example]) -> Contender:
+def specforge(spec: DrafterSpec, examples: list[Example], _update: bool) -> Contender:
     """Builds SpecForge's step for DFlash, with its defaults.
 
     It uses the text's own tokens as labels, so it computes none, and it samples its own anchors.
@@ -87,4 +104,4 @@ def specforge(spec: DrafterSpec, examples: list[Example]) -> Contender:
     input_ids = torch.tensor(np.stack([example.input_ids for example in examples])).cuda()
     loss_mask = torch.tensor(np.stack([example.loss_mask for example in examples])).float().cuda()
     taps = torch.stack([example.states[:, :-1].flatten(1) for example in examples]).cuda()
-    return model, lambda: model(input_ids, taps, loss_mask)[0].backward()
+    return Contender(lambda: model(input_ids, taps, loss_mask)[0].backward(), model.zero_grad)

@@ -100,7 +100,10 @@ def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
     flags += ["--target-layer-ids", *to_state_ids(job.taps)]
-    flags += ["--full-attention-indices", *range(job.drafter.layers), "--sliding-window-non-causal"]
+    if job.spec.window:
+        flags += ["--sliding-window", job.spec.window, "--sliding-window-non-causal"]
+    else:
+        flags += ["--full-attention-indices", *range(job.drafter.layers)]
     return list(map(str, flags))
 
 

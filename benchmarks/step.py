@@ -1,19 +1,25 @@
 """Times the training step's forward and backward passes against speculators' and SpecForge's, on one GPU.
 
     pip install --no-deps specforge==0.2.0 torchao==0.18.0
-    python benchmarks/step.py [--anchors 512 2048] [--only speculators fp8] [--architecture dspark] [--profile]
+    python benchmarks/step.py [--anchors 512] [--only speculators fp8] [--architecture dspark] [--profile] [--update]
 
 reference.py has the workload. Every contender starts with its input on the GPU. draftline's steps get the same anchors
 as speculators, and quantize their weights in each step. They compute the labels too, unless their name says "cached".
+
+With --update, each side also clips the gradient and takes a step of its own Muon. speculators' weights stay in bf16,
+which is its cheapest update, and draftline's go through DeepSpeed, with the settings of a warm start.
 """
 
 import argparse
 import gc
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from triton.testing import do_bench
@@ -24,8 +30,11 @@ from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
+from draftline.optimizers import OPTIMIZERS
+from draftline.optimizers.muon_settings import FOR_A_WARM_START
 from draftline.target.shared import SharedWeights
-from peers import Contender, specforge, speculators
+from draftline.train.zero import ZeroEngine, join_workers
+from peers import RATE, Contender, specforge, speculators
 from reference import DOCUMENTS, SPEC, TARGET, TOKENS, card, time_by_kind, workload
 
 KINDS_OF_KERNEL = {
@@ -40,6 +49,7 @@ KINDS_OF_KERNEL = {
 def draftline(
     spec: DrafterSpec,
     examples: list[Example],
+    update: bool,
     in_fp8: bool = False,
     cached: bool = False,
     torchao: bool = False,
@@ -65,10 +75,14 @@ def draftline(
         for pack in packs:
             (step(pack).loss / slots).backward()
 
-    return step, run
+    if update:
+        muon = {"optimizer_spec": OPTIMIZERS["muon"], "muon": FOR_A_WARM_START, "lr": RATE, "upgrade_lr": None}
+        engine = ZeroEngine(step, SimpleNamespace(**muon, weight_decay=0.1, clip_norm=1.0, cuda_graphs=False))
+        return Contender(partial(engine.update, packs, slots, RATE), clear=lambda: None)
+    return Contender(run, step.zero_grad)
 
 
-CONTENDERS: dict[str, Callable[[DrafterSpec, list[Example]], Contender]] = {
+CONTENDERS: dict[str, Callable[[DrafterSpec, list[Example], bool], Contender]] = {
     "speculators": speculators,
     "specforge": specforge,
     "bf16": draftline,
@@ -91,16 +105,16 @@ def card_limits() -> dict[str, float]:
     return {name: 1000 * work / do_bench(run, 500, 1000, return_mode="median") for name, run in products.items()}
 
 
-def measure(name: str, spec: DrafterSpec, anchors: int, repeats: int, profile: bool) -> tuple[list[float], float]:
+def measure(name: str, spec: DrafterSpec, anchors: int, given: argparse.Namespace) -> tuple[list[float], float]:
     """Returns the milliseconds of each step after three warm-up steps, and the peak GiB allocated in those steps."""
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     left_over = torch.cuda.memory_allocated()  # An earlier contender's caches may still hold memory.
-    model, run = CONTENDERS[name](spec, workload(anchors))
+    run, clear = CONTENDERS[name](spec, workload(anchors), given.update)
     times = []
-    for index in range(3 + repeats):
-        model.zero_grad()
+    for index in range(3 + given.repeats):
+        clear()
         if index == 3:
             torch.cuda.reset_peak_memory_stats()
         torch.cuda.synchronize()
@@ -108,8 +122,8 @@ def measure(name: str, spec: DrafterSpec, anchors: int, repeats: int, profile: b
         run()
         torch.cuda.synchronize()
         times.append(1000 * (time.perf_counter() - began))
-    if profile:
-        model.zero_grad()
+    if given.profile:
+        clear()
         print_profile(run)
     return times[3:], (torch.cuda.max_memory_allocated() - left_over) / 2**30
 
@@ -129,7 +143,13 @@ def main() -> None:
     parser.add_argument("--architecture", choices=ARCHITECTURES, default="dflash")
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--update", action="store_true")
     arguments = parser.parse_args()
+    if arguments.update:
+        if len(arguments.only) * len(arguments.anchors) > 2 or "specforge" in arguments.only:
+            parser.error("--update takes speculators and one of draftline's steps, and one number of anchors.")
+        os.environ["LOCAL_RANK"] = "0"
+        join_workers(torch.device("cuda", 0), 0, 1, f"file://{tempfile.mkdtemp()}/meet", 600)
     if arguments.architecture != "dflash" and (unable := {"specforge", "fp8-cached-32k"} & {*arguments.only}):
         parser.error(f"Only DFlash is set up for {' and '.join(sorted(unable))}. Name the other steps in --only.")
     spec, limits = replace(SPEC, architecture=ARCHITECTURES[arguments.architecture]()), card_limits()
@@ -137,7 +157,7 @@ def main() -> None:
     for anchors in arguments.anchors:
         results = []
         for name in arguments.only:
-            times, memory = measure(name, spec, anchors, arguments.repeats, arguments.profile)
+            times, memory = measure(name, spec, anchors, arguments)
             results.append((median := statistics.median(times), memory))
             peer_time, peer_memory = results[0]
             counted = replace(spec, vocab_size=32_000) if name.endswith("32k") else spec
