@@ -79,7 +79,7 @@ def test_a_generation_config_that_vllm_cannot_use_is_named(tmp_path, dense, valu
     [
         ("cuda", {}, {"temperature": 0.7, "top_p": 0.8, "top_k": 20}, "kl", "probabilistic"),
         ("cuda", {"temperature": 1, "top_k": 0}, {"temperature": 1, "top_p": 0.8, "top_k": 0}, "kl", "probabilistic"),
-        ("cuda", {"temperature": 0}, GREEDY, "ce", None),
+        ("cuda", {"temperature": 0}, GREEDY, "kl", None),
         ("cpu", {}, GREEDY, "ce", None),
         ("cpu", {"temperature": 1}, {"temperature": 1, "top_p": 0.8, "top_k": 20}, "kl", None),
     ],

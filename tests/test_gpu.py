@@ -43,7 +43,7 @@ from draftline.drafter.step import Objective, Step
 from draftline.jobs.memory import trainer_bytes
 from draftline.launch.admission import admit
 from draftline.optimizers.muon import orthogonalize
-from draftline.optimizers.steps import MINIMAX_STEPS
+from draftline.optimizers.muon_settings import MINIMAX_STEPS
 from draftline.runs.drafters import read_spec
 from draftline.system.machine import free_port
 from draftline.target.config import read_target

@@ -57,7 +57,7 @@ def test_a_learning_rate_changes_only_the_rate(tmp_path, dense, is_warm):
     default, given = (
         small_job(tmp_path, dense, drafter=drafter, train={"optimizer": None, "lr": lr}) for lr in (None, 7e-4)
     )
-    assert default.train.optimizer == ("adamw" if is_warm else "muon")
+    assert default.train.optimizer == "muon"
     assert differences(default, given) == {"train.lr": 7e-4}
 
 

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from draftline.optimizers import OPTIMIZERS, Hyperparameters
 from draftline.optimizers.muon import Muon, column_scales, newton_schulz, orthogonalize, plain_product
-from draftline.optimizers.steps import MINIMAX_STEPS
+from draftline.optimizers.muon_settings import FROM_SCRATCH, MINIMAX_STEPS, MuonSettings
 from draftline.train.partition import Layout
 
 
@@ -23,9 +24,10 @@ def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest():
     start = [torch.randn(shape) for shape in ((48, 16), (48, 16), (16, 32), (90, 16), (16,))]
     ours, theirs = ([weight.clone() for weight in start] for _ in range(2))
     common = {"lr": 0.01, "weight_decay": 0.1}
+    as_torch = MuonSettings(steps=steps, momentum=0.85, adamw_factor=1, halved_side=None)
     optimizers = [
-        Muon([{"params": ours[:3], "is_matrix": True}, {"params": ours[3:], "is_matrix": False}], steps, **common),
-        torch.optim.Muon(theirs[:3], adjust_lr_fn="match_rms_adamw", **common),
+        Muon([{"params": ours[:3], "is_matrix": True}, {"params": ours[3:], "is_matrix": False}], as_torch, **common),
+        torch.optim.Muon(theirs[:3], momentum=0.85, adjust_lr_fn="match_rms_adamw", **common),
         torch.optim.AdamW(theirs[3:], **common),
     ]
     for _ in range(5):
@@ -52,6 +54,27 @@ def test_singular_values_over_a_wide_range_come_near_one_and_keep_their_directio
     assert (within - within.diagonal().diag()).norm() < 0.1 * within.norm()
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((16, 16), 0), ((16, 40), 0), ((40, 16), 1), ((14, 40), None), ((17, 40), None)]
+)
+def test_a_large_matrix_is_orthogonalized_in_the_halves_of_its_shorter_side(shape, dim):
+    torch.manual_seed(0)
+    weights, gradients = [torch.zeros(shape) for _ in range(3)], torch.randn(3, *shape)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient.clone()
+    Muon([{"params": weights, "is_matrix": True}], FROM_SCRATCH.model_copy(update={"halved_side": 16}), lr=1).step()
+    for weight, gradient in zip(weights, gradients, strict=True):
+        parts = [gradient] if dim is None else gradient.chunk(2, dim)
+        expected = torch.cat([orthogonalize([part], MINIMAX_STEPS)[0] for part in parts], dim or 0)
+        torch.testing.assert_close(weight, -0.2 * max(shape) ** 0.5 * expected, rtol=0, atol=1e-3)
+
+
+def test_from_scratch_the_weights_that_muon_leaves_to_adamw_have_a_higher_rate():
+    groups = [{"params": [torch.ones(2, 2)], "is_matrix": is_matrix, "lr_factor": 2} for is_matrix in (True, False)]
+    optimizer = OPTIMIZERS["muon"].build(groups, Hyperparameters(1e-3, 0, FROM_SCRATCH))
+    assert [group["lr_factor"] for group in optimizer.param_groups] == [2, 10]
+
+
 @pytest.mark.parametrize("architecture", [90, 120])
 def test_the_symmetric_kernel_compiles_for_hopper_and_for_blackwell_workstations(architecture):
     triton = pytest.importorskip("triton", reason="needs Triton")
@@ -72,7 +95,7 @@ def test_what_muon_learns_from_the_taps_does_not_depend_on_the_sizes_of_their_ch
 
     def change_of_outputs(taps, reads_taps):
         (weight := torch.zeros(8, 64)).grad = output_gradients.T @ taps
-        Muon([{"params": [weight], "is_matrix": True, "reads_taps": reads_taps}], MINIMAX_STEPS).step()
+        Muon([{"params": [weight], "is_matrix": True, "reads_taps": reads_taps}], FROM_SCRATCH).step()
         return (change := taps @ weight.T) / change.norm()
 
     assert (change_of_outputs(taps * sizes, True) - change_of_outputs(taps, True)).norm() < 1e-4

@@ -153,7 +153,7 @@ def test_the_reference_job_takes_a_drafter_like_the_published_one_and_gives_ever
     assert (job.drafter.windows, job.drafter.causal) == ((2048,) * 5, (True,) * 5)
     assert (format_for(job.spec, job.target), job.drafter.block_size) == ("speculators", 8)
     train = job.train
-    assert (job.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 3.6e-5, 2.3e-4)
+    assert (job.drafter.architecture, train.lr, train.upgrade_lr) == ("dflash2", 6e-4, 1.3e-3)
 
 
 def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_with(tmp_path, dense, init):
@@ -166,7 +166,8 @@ def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_w
     assert recipe("scratch") == ("muon", 3e-3)
     assert recipe("scratch", {"optimizer": "adamw"}) == ("adamw", 6e-4)
     assert recipe("scratch", {"lr": 5e-4}) == ("muon", 5e-4)
-    assert recipe("warm", init=init) == ("adamw", 1e-4)
+    assert recipe("warm", init=init) == ("muon", 3e-4)
+    assert recipe("warm", {"optimizer": "adamw"}, init=init) == ("adamw", 1e-4)
     save_manifest(small_job(tmp_path / "begun", dense, drafter={"init": init}, train={"lr": 6e-4}))
     assert recipe("begun", init=init) == ("adamw", 6e-4)
     save_manifest(small_job(tmp_path / "with-muon", dense, train={"optimizer": None, "lr": None}))
@@ -180,8 +181,8 @@ def test_a_warm_start_has_its_own_recipe_and_a_run_keeps_the_one_that_it_began_w
         ({}, {"lr": 1e-3}, ("muon", 1e-3, 10, 0.8)),
         ({}, {"optimizer": "adamw"}, ("adamw", 1e-4, 6, 0.25)),
         ({"replay_share": 0.9}, {"passes": 3}, ("muon", 2e-3, 3, 0.9)),
-        ({"replay_share": 0.5}, {}, ("adamw", 1e-4, 6, 0.5)),
-        ({"replay_files": None}, {}, ("adamw", 1e-4, 6, 0)),
+        ({"replay_share": 0.5}, {}, ("muon", 3e-4, 6, 0.5)),
+        ({"replay_files": None}, {}, ("muon", 3e-4, 6, 0)),
     ],
 )
 def test_a_warm_start_is_bold_only_if_it_replays_enough(tmp_path, dense, init, data, train, expected):
@@ -194,12 +195,18 @@ def test_a_warm_start_is_bold_only_if_it_replays_enough(tmp_path, dense, init, d
     ("old_rows", "asked", "expected"),
     [
         (50, {}, ("muon", 2e-3, 10)),
-        (12, {}, ("adamw", 1e-4, 6)),
-        (12, {"lr": 5e-5, "passes": 3}, ("adamw", 5e-5, 3)),
+        (20, {}, ("muon", 2e-3, 10)),
+        (12, {}, ("muon", 3e-4, 6)),
+        (12, {"lr": 5e-5, "passes": 3}, ("muon", 5e-5, 3)),
+        (120, {}, ("muon", 3e-4, 6)),  # 48 are replayed, which is under half.
+        (120, {"optimizer": "muon"}, ("muon", 3e-4, 6)),
+        (120, {"optimizer": "adamw"}, ("adamw", 1e-4, 6)),
         (12, {"optimizer": "muon"}, ("muon", 2e-3, 10)),
     ],
 )
-def test_too_little_old_data_makes_the_default_cautious(tmp_path, dense, init, old_rows, asked, expected):
+def test_the_default_is_cautious_if_the_replay_is_a_small_part_of_the_new_or_the_old_rows(
+    tmp_path, dense, init, old_rows, asked, expected
+):
     new, old = (
         str(write_rows(tmp_path / name, [{"prompt": f"{name} {n}", "response": "A"} for n in range(rows)]))
         for name, rows in (("new.jsonl", 12), ("old.jsonl", old_rows))
@@ -235,6 +242,12 @@ def test_the_block_is_short_if_the_serve_line_will_be(tmp_path, request, is_warm
     assert resumed.drafter.block_size == expected
 
 
+def test_only_a_run_from_scratch_on_a_gpu_distils_greedy_text_and_has_muon_s_faster_settings(tmp_path, dense, init):
+    sections = {"run": {"device": "cuda"}, "data": {"temperature": 0}}
+    scratch, warm = (small_job(tmp_path, dense, drafter={"init": start}, **sections).train for start in (None, init))
+    assert (scratch.loss, scratch.muon.momentum, warm.loss, warm.muon.momentum) == ("kl", 0.85, "ce", 0.95)
+
+
 def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_or_begun(tmp_path, dense, init):
     def recipe(name, drafter=(), **train):
         job = small_job(tmp_path / name, dense, drafter=dict(drafter), train={"optimizer": "muon"} | train)
@@ -249,11 +262,19 @@ def test_muon_from_scratch_has_its_own_schedule_and_decay_unless_they_are_given_
 
 
 @pytest.mark.parametrize(
-    ("init", "width", "rate"),
-    [(None, 2048, 3e-3), (None, 5120, 1.9e-3), ("some", 64, 1e-4), ("some", 576, 1e-4), ("some", 5120, 1.1e-5)],
+    ("optimizer", "init", "width", "rate"),
+    [
+        ("muon", None, 2048, 3e-3),
+        ("muon", None, 5120, 1.9e-3),
+        ("muon", "some", 2048, 3e-4),
+        ("muon", "some", 5120, 1.9e-4),
+        ("adamw", "some", 64, 1e-4),
+        ("adamw", "some", 576, 1e-4),
+        ("adamw", "some", 5120, 1.1e-5),
+    ],
 )
-def test_a_wider_drafter_gets_a_lower_rate(tmp_path, dense, init, width, rate):
-    config, values = small_request(tmp_path, dense), Choices({"drafter.init": init})
+def test_a_wider_drafter_gets_a_lower_rate(tmp_path, dense, optimizer, init, width, rate):
+    config, values = small_request(tmp_path, dense), Choices({"drafter.init": init, "train.optimizer": optimizer})
     choose_defaults(values, config, replace(read_target(str(dense)), hidden_size=width), Placement((), ()), False)
     assert values["train.lr"] == rate
 
@@ -302,6 +323,31 @@ def test_only_a_drafter_that_is_better_is_advised(tmp_path, dense, init, convers
     assert ("An outcome needs 10." in text) == (conversations < 10)
     assert f"Verdict: {outcome}." in text
     assert ("Serve the drafter with" in text, f"Keep {init}" in text) == (outcome == "better", outcome != "better")
+
+
+@pytest.mark.parametrize(
+    ("steps", "trained", "held_out", "replays", "advice"),
+    [  # The losses are those of SmolLM2-1.7B's drafters after 3, 6 and 24 passes.
+        (80, 1.85, 1.98, False, "1.07 times the last steps' loss. More passes would help"),
+        (160, 1.53, 1.97, False, "1.29 times the last steps' loss. More data would help the most"),
+        (638, 0.34, 2.25, False, "6.62 times the last steps' loss. Only more data would help"),
+        (638, 0.34, 2.25, True, None),
+        (20, 1.85, 1.98, False, None),
+    ],
+)
+def test_a_finished_run_says_what_would_help(tmp_path, dense, init, steps, trained, held_out, replays, advice):
+    data = {"replay_files": ["sample:code"] * replays}
+    job, score = small_job(tmp_path, dense, drafter={"init": init}, data=data), Estimate(2.0, None)
+    job.folder.path.mkdir()
+    job.folder.start()
+    job.folder.metrics.append(step=0, acceptance_length=1.0, validation_loss=9.0)
+    for step in range(1, steps + 1):  # A skipped step has no loss.
+        job.folder.metrics.append(step=step, loss=None if step == steps else trained if step > 0.9 * steps else 9.0)
+    job.folder.metrics.append(step=steps, acceptance_length=2.0, validation_loss=held_out)
+    scores = SetComparison(conversations=50, start=score, best=score, ratio=Estimate(1.2, (1.1, 1.3)))
+    verdict = Verdict(outcome="better", step=steps, is_paired=True, held_out=scores, others={})
+    said = [line for line in summary(job, verdict) if line.startswith("The held-out loss is")]
+    assert [advice in line for line in said] == [True] * bool(advice)
 
 
 @pytest.mark.parametrize(

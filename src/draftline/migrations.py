@@ -46,7 +46,7 @@ _BEFORE_IT_WAS_STORED: Values = {
     "server.text_extra_args": [],
     "handoff.gpu_cache": False,
     "train.optimizer": "adamw",
-    "train.muon_steps": [[3.4445, -4.775, 2.0315]] * 5,
+    "train.muon": {"steps": [[3.4445, -4.775, 2.0315]] * 5, "momentum": 0.95, "adamw_factor": 1, "halved_side": None},
     "train.upgrade_lr": None,
     "train.schedule": "cosine",
     "train.cuda_graphs": False,

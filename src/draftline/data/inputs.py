@@ -16,7 +16,7 @@ from draftline.data.sources import local_files
 from draftline.data.split import MOST_HELD_OUT
 from draftline.data.traffic import check_target, is_from
 from draftline.errors import BadInput
-from draftline.jobs.defaults import for_replayed_share
+from draftline.jobs.defaults import for_replay
 from draftline.jobs.job import Job
 from draftline.jobs.resolve import placed
 from draftline.runs.folder import RunFolder
@@ -131,7 +131,7 @@ class Reader:
                 parts[REPLAY] = replay
             elif "data.replay_share" in job.chosen:
                 job = job.with_values({"data.replay_share": 0.0})
-            job = for_replayed_share(job, len(replay) / max(1, len(replay) + len(main)))
+            job = for_replay(job, len(replay), sum(rows.rows for rows in replay.sources), len(main))
         return Inputs(job, parts | {MAIN: main}, self._notice())
 
     def _rows(self, job: Job, sources: Sequence[Source], limit: int | None) -> Snapshot:

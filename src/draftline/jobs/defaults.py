@@ -7,6 +7,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
 from draftline.jobs.job import Job, token_bytes
 from draftline.jobs.placement import Placement
-from draftline.optimizers.steps import MINIMAX_STEPS
+from draftline.optimizers.muon_settings import FOR_A_WARM_START, FROM_SCRATCH
 from draftline.runs.settings import DrafterSettings
 from draftline.system import machine, node
 from draftline.target.config import Target, default_mask_token
@@ -44,11 +45,12 @@ MOST_REPLAYED_TOKENS = 7  # vLLM's limit for `--use-replayssm`
 _SHORT_BLOCK = 1 + MOST_REPLAYED_TOKENS  # The first slot holds the anchor.
 _BUSY_LOAD = 32  # requests. From here on, a hybrid's line can't do without ReplaySSM, or a draft as short.
 
-_ADAMW_LR, _MUON_LR, _CAUTIOUS_LR, _BOLD_LR, _UPGRADE_LR = 6e-4, 3e-3, 1e-4, 2e-3, 2e-3
-_SWEPT_WIDTH = 576  # Adam's best rate falls in proportion to a model's width, so a wider drafter gets a lower one.
-_MUON_SWEPT_WIDTH = 2048  # Muon's best rate did not fall up to this width. Beyond it, the fall is assumed.
+_MUON_LR, _MUON_CAUTIOUS_LR, _BOLD_LR, _UPGRADE_LR = 3e-3, 3e-4, 2e-3, 2e-3
+_ADAMW_LR, _ADAMW_CAUTIOUS_LR = 6e-4, 1e-4
+_MUON_WIDTH, _ADAMW_WIDTH = 2048, 576  # The rates hold up to these widths.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
 _CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
+_LEAST_REPLAY_SHARE, _LEAST_COVERAGE = 0.6, 0.5  # The bold recipe forgets if it replays only a quarter of the old rows.
 _HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
 
@@ -128,7 +130,8 @@ def _choose_sampling(values: Choices, target: Target, cuda: bool) -> None:
         values.choose(f"data.{key}", value)
     temperature = values["data.temperature"] or 0
     # At a temperature, a drafter that has learnt the whole distribution and samples from it is accepted most often.
-    values.choose("train.loss", "kl" if temperature else "ce")
+    # From scratch it also overfits less, which pays for the target's logits where a GPU computes them.
+    values.choose("train.loss", "kl" if temperature or (cuda and not values["drafter.init"]) else "ce")
     values.choose("data.draft_sample_method", "probabilistic" if temperature and cuda else "greedy")
     values.choose("bench.temperature", temperature if cuda else 0)
 
@@ -188,50 +191,49 @@ def unfit_for_fp8(spec: DrafterSpec) -> dict[str, int]:
 
 
 def _choose_recipe(values: Choices, target: Target, is_upgrade: bool) -> None:
-    """A warm start learns several times as much with Muon at a high rate, but forgets unless it replays much."""
-    is_warm = bool(values["drafter.init"])
-    has_old_data = bool(values.choose("data.replay_files", ()))
-    may_be_bold = is_warm and has_old_data and replays_enough(values["data.replay_share"])
-    muon = values.choose("train.optimizer", "muon" if may_be_bold or not is_warm else "adamw") == "muon"
-    if muon and may_be_bold:
-        values.choose("train.lr", _muon_rate(_BOLD_LR, target))
+    """A warm start learns several times as much at Muon's bold rate, but forgets unless it replays much."""
+    is_warm, has_old_data = bool(values["drafter.init"]), bool(values.choose("data.replay_files", ()))
+    muon = values.choose("train.optimizer", "muon") == "muon"
+    for_width = partial(_for_width, target, muon)
+    if is_warm and muon and has_old_data and replays_enough(values["data.replay_share"]):
+        values.choose("train.lr", for_width(_BOLD_LR))
         values.choose("train.passes", _BOLD_PASSES)
         values.choose("data.replay_share", _BOLD_REPLAY_SHARE)
     elif is_warm:
         large_step = max(1, values["train.batch_tokens"] / _LARGE_STEP_TOKENS)
-        values.choose("train.lr", _for_width(_CAUTIOUS_LR * large_step**0.5, target))
+        values.choose("train.lr", for_width((_MUON_CAUTIOUS_LR if muon else _ADAMW_CAUTIOUS_LR) * large_step**0.5))
     elif muon:
-        values.choose("train.lr", _muon_rate(_MUON_LR, target))
+        values.choose("train.lr", for_width(_MUON_LR))
         values.choose("train.schedule", "linear")
         values.choose("train.weight_decay", 0.1)
     else:
         values.choose("train.lr", _ADAMW_LR)
     values.choose("data.replay_share", _CAUTIOUS_REPLAY_SHARE * has_old_data)
-    values.choose("train.muon_steps", MINIMAX_STEPS)
+    values.choose("train.muon", FOR_A_WARM_START if is_warm else FROM_SCRATCH)
     if is_upgrade:  # The new modules are untrained, so they have a rate of their own.
-        values.choose("train.upgrade_lr", _for_width(_UPGRADE_LR, target))
+        values.choose("train.upgrade_lr", for_width(_UPGRADE_LR))
 
 
-def for_replayed_share(job: Job, share: float) -> Job:
-    """Chooses a warm start's recipe again, once it is known what share of the rows its old data can give."""
-    if replays_enough(share) or "train.optimizer" not in job.defaults:
+def for_replay(job: Job, replayed: int, old: int, new: int) -> Job:
+    """Makes a warm start cautious, if it replays too few of its `old` rows for the bold recipe, beside its `new` ones.
+
+    Whoever names the optimizer accepts a small share. `tune` does, because it has a second try.
+    """
+    has_share = replays_enough(replayed / max(1, replayed + new)) or "train.optimizer" not in job.defaults
+    if has_share and replayed >= _LEAST_COVERAGE * old > 0:
         return job
-    recipe = job.defaults & {"train.optimizer", "train.lr", "train.passes"}
+    recipe = job.defaults & {"train.lr", "train.passes"}
     values = Choices({key: value for key, value in job.settings.values().items() if key not in recipe})
-    values["data.replay_share"] = share
+    values["data.replay_share"] = 0.0
     _choose_recipe(values, job.target, is_upgrade=False)
     return job.with_values({key: values[key] for key in recipe})
 
 
 def replays_enough(share: float | None) -> bool:
-    """Muon has forgotten with a share of 0.5, and not with 0.74."""
-    return share is None or share >= 0.7
+    return share is None or share >= _LEAST_REPLAY_SHARE
 
 
-def _for_width(lr: float, target: Target, swept_width: int = _SWEPT_WIDTH, power: float = 1) -> float:
-    return float(f"{lr * min(1, swept_width / target.hidden_size) ** power:.2g}")
-
-
-def _muon_rate(lr: float, target: Target) -> float:
-    """The norm of Muon's update grows with the root of the width."""
-    return _for_width(lr, target, _MUON_SWEPT_WIDTH, power=0.5)
+def _for_width(target: Target, muon: bool, lr: float) -> float:
+    """Muon's best rate falls with the root of the width, and AdamW's with the width."""
+    width, power = (_MUON_WIDTH, 0.5) if muon else (_ADAMW_WIDTH, 1)
+    return float(f"{lr * min(1, width / target.hidden_size) ** power:.2g}")

@@ -65,7 +65,7 @@ class Display:
             f"draftline {__version__}: a drafter of {parameters / 1e6:,.1f}M parameters for {target.name} "
             f"({target.kind}, {target.layers} layers of width {target.hidden_size})\n"
         )
-        hidden: Any = {"bench": True, "target": {"template_text"}, "train": {"muon_steps"}}
+        hidden: Any = {"bench": True, "target": {"template_text"}, "train": {"muon"}}
         sections = self.job.settings.model_dump(mode="json", exclude=hidden)
         sections["handoff"]["quota"] = self.job.handoff.quota.human_readable()
         for name, keys in sections.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.evaluation.verdict import Verdict
 from draftline.jobs.job import Job
+from draftline.runs.overfitting import what_would_help
 from draftline.runs.rates import Rates
 from draftline.runs.tuning import is_round
 from draftline.serving.adviser import advice_on_run
@@ -18,6 +19,10 @@ def summary(job: Job, verdict: Verdict | None) -> Iterator[str]:
         yield f"The bottleneck was the {rates.bottleneck}. The wait for states took {rates.waiting:.0%} of the time."
     if verdict:
         yield from _scores_and_advice(verdict, job.drafter.init)
+    # With replay, the two losses are of different text.
+    is_comparable = verdict and verdict.outcome == "better" and not (job.data.replay_files and job.data.replay_share)
+    if is_comparable and (lever := what_would_help(job.folder.metrics.read())):
+        yield lever
     if drafter := job.folder.exported_drafter:
         yield f"The drafter is in {drafter}."
     if not is_round(job.folder) and (advice := advice_on_run(job.folder)):  # `tune` says what becomes of its drafters.

@@ -5,11 +5,11 @@ The config and the memory model read this table, so torch is imported only when 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from draftline.optimizers.steps import Steps
+from draftline.optimizers.muon_settings import MuonSettings
 
 if TYPE_CHECKING:
     import torch
@@ -20,17 +20,18 @@ _FP32_BYTES = 4
 class Hyperparameters(NamedTuple):
     lr: float
     weight_decay: float
-    muon_steps: Steps
+    muon: MuonSettings
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    # It takes torch's parameter groups, each marked with `is_matrix` and `reads_taps`. A checkpoint stores the tensors
-    # in the optimizer's state under their own names. They must have their weight's shape, and exist after one step.
+    # It takes torch's parameter groups, each marked with `is_matrix` and `reads_taps`, and with the `lr_factor` on its
+    # rate. A checkpoint stores the tensors in the optimizer's state under their own names. They must have their
+    # weight's shape, and exist after one step.
     build: Callable[[list[dict[str, Any]], Hyperparameters], torch.optim.Optimizer]
     state_bytes: float  # the most that its state takes for each element of a weight
     needs_whole_weights: bool = False  # If this is false, a weight may be split between two workers.
-    initial_fc_scale: float = 1  # a factor on the random weights with which a new drafter reads the taps
+    initial_scales: Mapping[str, float] = field(default_factory=dict)  # factors on a new drafter's weights, by name
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -48,13 +49,20 @@ def _adamw(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.
 def _muon(groups: list[dict[str, Any]], given: Hyperparameters) -> torch.optim.Optimizer:
     from draftline.optimizers.muon import Muon
 
-    return Muon(groups, given.muon_steps, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
+    for group in groups:
+        group["lr_factor"] *= 1 if group["is_matrix"] else given.muon.adamw_factor
+    return Muon(groups, given.muon, lr=given.lr, betas=(0.9, 0.95), weight_decay=given.weight_decay, fused=True)
 
 
 # The values of `train.optimizer`.
 OPTIMIZERS = {
     "adamw": OptimizerSpec(_adamw, state_bytes=2 * _FP32_BYTES),
-    # A matrix has half this state. But one worker may own mostly tables, which AdamW updates.
-    # Muon makes only small changes for the taps' largest channels, so `fc` starts with little noise to unlearn.
-    "muon": OptimizerSpec(_muon, state_bytes=2 * _FP32_BYTES, needs_whole_weights=True, initial_fc_scale=0.02),
+    "muon": OptimizerSpec(
+        _muon,
+        state_bytes=2 * _FP32_BYTES,  # A matrix has half this, but a worker may own mostly tables, which AdamW updates.
+        needs_whole_weights=True,
+        # Muon makes only small changes for the taps' largest channels, so `fc` starts with little noise to unlearn.
+        # A small last gain keeps the first logits close together.
+        initial_scales={"fc.weight": 0.02, "norm.weight": 0.3},
+    ),
 }

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftline.optimizers.steps import Steps
+from draftline.optimizers.muon_settings import MuonSettings, Steps
 
-_MOMENTUM, _ADAMW_UPDATE_RMS = 0.95, 0.2
+_ADAMW_UPDATE_RMS = 0.2
 _BATCH_SIZE = 2**27  # elements. Matrices of one shape are orthogonalized together, to fill the GPU.
 
 
@@ -23,9 +23,9 @@ class Muon(torch.optim.AdamW):
     In a group that is also marked `reads_taps`, it evens out the input channels with `column_scales`.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], steps: Steps, **settings: Any) -> None:
-        super().__init__(groups, **settings)
-        self._steps = steps
+    def __init__(self, groups: list[dict[str, Any]], settings: MuonSettings, **for_adamw: Any) -> None:
+        super().__init__(groups, **for_adamw)
+        self._settings = settings
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -47,15 +47,24 @@ class Muon(torch.optim.AdamW):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             weight.grad = None  # AdamW leaves out a weight that has no gradient.
         momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-        torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # This is Nesterov's look-ahead.
+        torch._foreach_lerp_(momenta, gradients, 1 - self._settings.momentum)
+        torch._foreach_lerp_(gradients, momenta, self._settings.momentum)  # This is Nesterov's look-ahead.
         if group.get("reads_taps"):
             scales = column_scales(directions := torch.stack(gradients))
-            updates = orthogonalize((directions * scales).unbind(), self._steps) * scales
+            updates = self._orthogonalize((directions * scales).unbind()) * scales
         else:
-            updates = orthogonalize(gradients, self._steps)
+            updates = self._orthogonalize(gradients)
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_add_(weights, updates.unbind(), alpha=-lr * _ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5)
+
+    def _orthogonalize(self, matrices: Sequence[Tensor]) -> Tensor:
+        """The work grows with the square of the shorter side, so the two halves of a large matrix take half as much."""
+        (rows, columns), steps, halved_side = matrices[0].shape, self._settings.steps, self._settings.halved_side
+        if not halved_side or (side := min(rows, columns)) < halved_side or side % 2:
+            return orthogonalize(matrices, steps)
+        dim = int(rows > columns)
+        halves = orthogonalize([half for matrix in matrices for half in matrix.chunk(2, dim)], steps)
+        return halves.unflatten(0, (-1, 2)).movedim(1, 1 + dim).flatten(1 + dim, 2 + dim)
 
 
 def column_scales(gradients: Tensor) -> Tensor:

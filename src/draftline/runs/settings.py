@@ -16,7 +16,7 @@ from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import BadInput
 from draftline.optimizers import OPTIMIZERS, OptimizerSpec
-from draftline.optimizers.steps import Steps
+from draftline.optimizers.muon_settings import MuonSettings
 from draftline.target.config import Target
 from draftline.target.serving import SampleMethod, ServingSettings
 
@@ -177,7 +177,7 @@ class TrainSettings(Section, frozen=True):
     decay_gamma: float
     dpace_alpha: float
     optimizer: str
-    muon_steps: Steps
+    muon: MuonSettings
     lr: float
     upgrade_lr: float | None  # no upgrade
     warmup_share: float

@@ -22,7 +22,8 @@ def first_drafter(plan: DataPlan, spec: DrafterSpec, shared: SharedWeights, done
         return load_drafter(job.drafter.init, spec, shared, upgrade=job.train.upgrade_lr is not None)
     with shared.head.device:
         drafter = build_drafter(spec)
-    drafter.fc.weight.data *= job.train.optimizer_spec.initial_fc_scale
+    for name, scale in job.train.optimizer_spec.initial_scales.items():
+        drafter.get_parameter(name).data *= scale
     if done:
         return drafter, open_tensors(job.folder.checkpoint(done), "draft_tokens").get("draft_tokens")
     return drafter, None if (tokens := plan.draft_tokens()) is None else torch.from_numpy(tokens)

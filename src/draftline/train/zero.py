@@ -191,7 +191,7 @@ def _build_optimizer(drafter: Drafter, train: TrainSettings, pieces: dict[str, T
         }
         for is_matrix, is_added, reads_taps in product((False, True), repeat=3)
     ]
-    return train.optimizer_spec.build(groups, Hyperparameters(train.lr, train.weight_decay, train.muon_steps))
+    return train.optimizer_spec.build(groups, Hyperparameters(train.lr, train.weight_decay, train.muon))
 
 
 class _Timestamp:

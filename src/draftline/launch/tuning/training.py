@@ -47,7 +47,7 @@ def round_config(config: Config, target: Target, folder: TuningFolder, this: Rou
         values["drafter.init"] = this.start
     if this.start and not RunFolder.containing(this.start):  # Otherwise the rows that its run has kept are replayed.
         values.setdefault("data.replay_files", _data_here(config) or None)
-    if may_be_bold(config, this.start):  # Even with little old data Muon is tried, as AdamW follows if it forgets.
+    if may_be_bold(config, this.start):  # Even with little old data it is bold, as AdamW follows if it forgets.
         values["train.optimizer"] = "muon" if this.is_bold else "adamw"
     values |= {
         "run.dir": folder.run(this.number).path,
@@ -62,7 +62,7 @@ def round_config(config: Config, target: Target, folder: TuningFolder, this: Rou
 
 
 def may_be_bold(config: Config, start: str | None) -> bool:
-    """Muon needs old data to replay, and does not take the place of a recipe of the user's own."""
+    """The bold recipe needs old data to replay, and does not take the place of one of the user's own."""
     has_own_recipe = config.asked().keys() & {"train.optimizer", "train.lr"}
     if not start or has_own_recipe or not replays_enough(config.data.replay_share):
         return False
