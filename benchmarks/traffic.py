@@ -24,6 +24,7 @@ from draftline.drafter.modules import build_drafter
 from draftline.drafter.step import Objective, Step
 from draftline.jobs.traffic import crossings
 from draftline.launch.doctor.rank import measure_bandwidth
+from draftline.optimizers.muon_settings import FOR_A_WARM_START
 from draftline.runs.settings import TrainSettings
 from draftline.target.shared import SharedWeights
 from reference import SPEC
@@ -45,7 +46,7 @@ def work(rendezvous: str, megabytes_a_second: float) -> None:
     shared = SharedWeights(table, table, torch.ones(SMALL.hidden_size), SMALL.norm_eps)
     engine = ZeroEngine(
         Step(build_drafter(SMALL), shared, Objective()),
-        TrainSettings.model_construct(**dict(TrainConfig(optimizer="adamw", lr=1e-3))),
+        TrainSettings.model_construct(**dict(TrainConfig(optimizer="adamw", lr=1e-3)), muon=FOR_A_WARM_START),
     )
 
     def update_seconds() -> float:

@@ -18,6 +18,7 @@ from draftline.data.traffic import NewTraffic
 from draftline.drafter.estimate import Estimate
 from draftline.errors import BadInput, RetryableError, RunFailed
 from draftline.evaluation.verdict import SetComparison, Verdict
+from draftline.jobs.defaults import for_replay
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.launch.tuning import command, loop, watch
@@ -185,17 +186,28 @@ def test_only_a_better_drafter_is_swapped_in_and_unlearnt_traffic_is_taken_again
     assert world.folder.read().rounds[1].requests == 135
 
 
-def test_a_bold_round_that_forgets_is_followed_at_once_by_a_cautious_one(world, monkeypatch):
+def forget_in_the_first_round(world, monkeypatch, old_rows):
     def train(config):
-        world.on_old = UNCLEAR if config.train.optimizer == "adamw" else WORSE
+        world.on_old = UNCLEAR if world.trained else WORSE
+        job = for_replay(resolve(config, Placement((), ())), replayed=400, old=old_rows, new=100)
+        job.folder.write_config(job.settings, job.chosen)
         world.train(config)
 
     monkeypatch.setattr(loop, "train", train)
     world.config = api.load_config(world.config, {"train.optimizer": None, "train.lr": None})
+
+
+def test_a_round_that_was_already_cautious_has_no_second_try(world, monkeypatch):
+    forget_in_the_first_round(world, monkeypatch, old_rows=4000)
+    assert world.tune() == [Outcome.NOT_BETTER]
+
+
+def test_a_bold_round_that_forgets_is_followed_at_once_by_a_cautious_one(world, monkeypatch):
+    forget_in_the_first_round(world, monkeypatch, old_rows=400)
     assert world.tune() == [Outcome.TOO_BOLD, Outcome.KEPT]
     jobs = [resolve(config, Placement((), ())) for config in world.trained]
     recipes = [(job.train.optimizer, job.train.lr, job.data.replay_share, job.drafter.init) for job in jobs]
-    assert recipes == [("muon", 2e-3, 0.8, world.first), ("adamw", 1e-4, 0.25, world.first)]
+    assert recipes == [("muon", 2e-3, 0.8, world.first), ("muon", 3e-4, 0.25, world.first)]
     assert [job.train.passes for job in jobs] == [2, 2]  # The config asks for two passes.
 
 

@@ -219,6 +219,16 @@ def test_the_default_is_cautious_if_the_replay_is_a_small_part_of_the_new_or_the
     check_settings(resolve(config, Placement((), ())), checkpoint)
 
 
+def test_only_the_counted_rows_of_a_replayed_file_are_old_data(tmp_path, dense, init):
+    new, old = (
+        str(write_rows(tmp_path / name, [{"prompt": f"{name} {n}", "response": "A"} for n in range(rows)]))
+        for name, rows in (("new.jsonl", 12), ("old.jsonl", 200))
+    )
+    data = {"files": [new], "replay_files": [{"path": old, "count": 40}], "max_samples": None}
+    config = small_request(tmp_path, dense, drafter={"init": init}, data=data, train={"optimizer": None, "lr": None})
+    assert Reader(config).read(resolve(config, Placement((), ()))).job.train.lr == 2e-3
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 @pytest.mark.parametrize(
     ("kind", "bench", "asked", "expected"),

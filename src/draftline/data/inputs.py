@@ -131,7 +131,8 @@ class Reader:
                 parts[REPLAY] = replay
             elif "data.replay_share" in job.chosen:
                 job = job.with_values({"data.replay_share": 0.0})
-            job = for_replay(job, len(replay), sum(rows.rows for rows in replay.sources), len(main))
+            offered = sum(min(rows.rows, rows.source.count or rows.rows) for rows in replay.sources)
+            job = for_replay(job, len(replay), offered, len(main))
         return Inputs(job, parts | {MAIN: main}, self._notice())
 
     def _rows(self, job: Job, sources: Sequence[Source], limit: int | None) -> Snapshot:

@@ -49,7 +49,7 @@ _MUON_LR, _MUON_CAUTIOUS_LR, _BOLD_LR, _UPGRADE_LR = 3e-3, 3e-4, 2e-3, 2e-3
 _ADAMW_LR, _ADAMW_CAUTIOUS_LR = 6e-4, 1e-4
 _MUON_WIDTH, _ADAMW_WIDTH = 2048, 576  # The rates hold up to these widths.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
-_CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
+CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
 _LEAST_REPLAY_SHARE, _LEAST_COVERAGE = 0.6, 0.5  # The bold recipe forgets if it replays only a quarter of the old rows.
 _HOST_BOUND_FLOPS = 4e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
@@ -196,7 +196,7 @@ def _choose_recipe(values: Choices, target: Target, is_upgrade: bool) -> None:
     muon = values.choose("train.optimizer", "muon") == "muon"
     for_width = partial(_for_width, target, muon)
     if is_warm and muon and has_old_data and replays_enough(values["data.replay_share"]):
-        values.choose("train.lr", for_width(_BOLD_LR))
+        values.choose("train.lr", bold_rate(target))
         values.choose("train.passes", _BOLD_PASSES)
         values.choose("data.replay_share", _BOLD_REPLAY_SHARE)
     elif is_warm:
@@ -208,7 +208,7 @@ def _choose_recipe(values: Choices, target: Target, is_upgrade: bool) -> None:
         values.choose("train.weight_decay", 0.1)
     else:
         values.choose("train.lr", _ADAMW_LR)
-    values.choose("data.replay_share", _CAUTIOUS_REPLAY_SHARE * has_old_data)
+    values.choose("data.replay_share", CAUTIOUS_REPLAY_SHARE * has_old_data)
     values.choose("train.muon", FOR_A_WARM_START if is_warm else FROM_SCRATCH)
     if is_upgrade:  # The new modules are untrained, so they have a rate of their own.
         values.choose("train.upgrade_lr", for_width(_UPGRADE_LR))
@@ -227,6 +227,10 @@ def for_replay(job: Job, replayed: int, old: int, new: int) -> Job:
     values["data.replay_share"] = 0.0
     _choose_recipe(values, job.target, is_upgrade=False)
     return job.with_values({key: values[key] for key in recipe})
+
+
+def bold_rate(target: Target) -> float:
+    return _for_width(target, True, _BOLD_LR)
 
 
 def replays_enough(share: float | None) -> bool:

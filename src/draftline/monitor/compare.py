@@ -20,7 +20,7 @@ from draftline.system import node
 from draftline.system.printable import printable
 from draftline.system.tables import table
 
-_ALWAYS_DIFFERENT = ("run.dir", "handoff.dir", "server.port", "target.template_text")
+_NOT_SHOWN = ("run.dir", "handoff.dir", "server.port", "target.template_text", "train.muon")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Comparison(Ranking[ComparedRun]):
     @property
     def settings(self) -> dict[str, list[Any]]:
         """The settings that differ, each with its value in every run."""
-        keys = [key for key in self.runs[0].settings if key not in _ALWAYS_DIFFERENT]
+        keys = [key for key in self.runs[0].settings if key not in _NOT_SHOWN]
         by_key = {key: [run.settings[key] for run in self.runs] for key in keys}
         return {key: values for key, values in by_key.items() if values.count(values[0]) < len(values)}
 

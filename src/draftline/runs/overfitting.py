@@ -10,7 +10,7 @@ from typing import Any
 _FEWEST_STEPS = 60  # No shorter run has been measured, and its last steps' loss is too noisy.
 _LAST_SHARE = 0.05  # of the steps
 _ADVICE = (
-    (1.2, "More passes would help, and need no new text: raise train.passes. More data would help too."),
+    (1.2, "More passes would help: raise train.passes, and train.max_steps if it is set. More data would help too."),
     (2.0, "More data would help the most. More passes would add only a little."),
     (float("inf"), "Only more data would help. More passes would not."),
 )

@@ -54,7 +54,7 @@ class Round(BaseModel):
     previous_promoted_with: float | None = None
     speculative_tokens: int = 0  # how many the server drafts, which is the length that the verdict scores
     start: str | None = None  # the drafter that it trains further
-    is_bold: bool = False  # whether it asks for Muon, so that a round with AdamW may follow
+    is_bold: bool = False  # whether it asks for the bold recipe, which its run takes if it replays enough
     drafter: str | None = None
     verdict: str | None = None
     swapped_at: float | None = None

@@ -10,6 +10,7 @@ from draftline.data.traffic import copy_new, is_from
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.errors import BadInput, DraftlineError, Stopped
 from draftline.evaluation.verdict import Verdict
+from draftline.jobs.defaults import bold_rate
 from draftline.launch.tuning.training import clear_cache, may_be_bold, round_config, train
 from draftline.launch.tuning.watch import IDLE_SECONDS, recent_tally, watch
 from draftline.runs.folder import RunFolder
@@ -124,7 +125,8 @@ class Loop:
         this.drafter = str(run.trained_drafter())
         this.verdict = verdict.as_status()["verdict_text"] if verdict else None
         clear_cache(self.folder, run)
-        if verdict and verdict.outcome in ("mixed", "worse") and this.is_bold:
+        forgets = verdict and verdict.outcome in ("mixed", "worse")
+        if forgets and this.is_bold and run.read_settings().train.lr == bold_rate(self.target):
             self._close(this, Outcome.TOO_BOLD, f"The next round is more cautious. The verdict: {this.verdict}")
         elif not verdict or verdict.outcome != "better":
             self._close(this, Outcome.NOT_BETTER, f"The server is left as it is. The verdict: {this.verdict}")

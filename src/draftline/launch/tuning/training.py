@@ -16,7 +16,7 @@ from draftline.config.schema import Source, by_section
 from draftline.data.report import Report
 from draftline.data.sources import local_files
 from draftline.errors import BadInput, RunFailed, Stopped
-from draftline.jobs.defaults import replays_enough
+from draftline.jobs.defaults import CAUTIOUS_REPLAY_SHARE, replays_enough
 from draftline.jobs.resolve import placed
 from draftline.jobs.resume import HARMLESS_KEYS
 from draftline.launch.tuning.gpus import on_free_gpus
@@ -47,8 +47,8 @@ def round_config(config: Config, target: Target, folder: TuningFolder, this: Rou
         values["drafter.init"] = this.start
     if this.start and not RunFolder.containing(this.start):  # Otherwise the rows that its run has kept are replayed.
         values.setdefault("data.replay_files", _data_here(config) or None)
-    if may_be_bold(config, this.start):  # Even with little old data it is bold, as AdamW follows if it forgets.
-        values["train.optimizer"] = "muon" if this.is_bold else "adamw"
+    if may_be_bold(config, this.start):  # Even with little old data it is bold, as a cautious round can follow.
+        values |= {"train.optimizer": "muon"} if this.is_bold else {"data.replay_share": CAUTIOUS_REPLAY_SHARE}
     values |= {
         "run.dir": folder.run(this.number).path,
         "data.files": (str(folder.traffic(this.number)),),
