@@ -73,8 +73,9 @@ class States:
                 batch, model.states([ids.tolist() for ids in batch], job.served_layers), strict=True
             ):
                 known[ids.tobytes()] = states, model.next_tokens(states[:, -1]).cpu().numpy()
+        has_labels = job.spec.vocab_size == job.target.vocab_size  # The kept ones are from the whole vocabulary.
         return [
-            Example(d.input_ids, d.loss_mask, states, all_anchors(d.loss_mask), labels)
+            Example(d.input_ids, d.loss_mask, states, all_anchors(d.loss_mask), labels if has_labels else None)
             for d in documents
             for states, labels in [known[d.input_ids.tobytes()]]
         ]
@@ -118,8 +119,6 @@ class Recipe:
         self.engine.warm_up(self.packer.blank(DTYPE, *(train.pack_tokens, train.pack_anchors) * CUDA))
 
         self.examples = states.examples(job, [plan.corpus[index] for index in range(len(plan.corpus))])
-        if draft_tokens is not None:  # The kept labels are from the whole vocabulary.
-            self.examples = [replace(example, labels=None) for example in self.examples]
         self.sets = {
             part: ([self.examples[index] for index in indices], job.serving)
             for part, indices in plan.validation_sets.items()

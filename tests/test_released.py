@@ -318,7 +318,7 @@ def test_a_run_of_the_first_release_keeps_its_held_out_conversation_however_ofte
         draftline("continue", earlier, new, "--steps=2")
         compared = map(json.loads, Path(new, "comparison.jsonl").read_text().splitlines())
         assert [line["document"] for line in compared] == [3]
-        assert (api.status(new).step, optimizer_of(new)) == (2, "adamw")
+        assert (api.status(new).step, optimizer_of(new)) == (2, "muon")  # It could not be asked for another.
 
 
 @pytest.mark.slow
