@@ -99,9 +99,9 @@ def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
         **{"total-seq-len": job.train.batch_tokens, "max-anchors": anchors, "log-freq": 100},
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    flags += ["--target-layer-ids", *to_state_ids(job.taps)]
+    flags += ["--target-layer-ids", *to_state_ids(job.taps), "--sliding-window-non-causal"]
     if job.spec.window:
-        flags += ["--sliding-window", job.spec.window, "--sliding-window-non-causal"]
+        flags += ["--sliding-window", job.spec.window]
     else:
         flags += ["--full-attention-indices", *range(job.drafter.layers)]
     return list(map(str, flags))

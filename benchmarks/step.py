@@ -19,19 +19,19 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 from triton.testing import do_bench
 
+from draftline.config.schema import TrainConfig
 from draftline.drafter import fp8
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.modules import build_drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
-from draftline.optimizers import OPTIMIZERS
 from draftline.optimizers.muon_settings import FOR_A_WARM_START
+from draftline.runs.settings import TrainSettings
 from draftline.target.shared import SharedWeights
 from draftline.train.zero import ZeroEngine, join_workers
 from peers import RATE, Contender, specforge, speculators
@@ -76,8 +76,8 @@ def draftline(
             (step(pack).loss / slots).backward()
 
     if update:
-        muon = {"optimizer_spec": OPTIMIZERS["muon"], "muon": FOR_A_WARM_START, "lr": RATE, "upgrade_lr": None}
-        engine = ZeroEngine(step, SimpleNamespace(**muon, weight_decay=0.1, clip_norm=1.0, cuda_graphs=False))
+        train = TrainConfig(optimizer="muon", lr=RATE, weight_decay=0.1, cuda_graphs=False)
+        engine = ZeroEngine(step, TrainSettings.model_construct(**dict(train), muon=FOR_A_WARM_START))
         return Contender(partial(engine.update, packs, slots, RATE), clear=lambda: None)
     return Contender(run, step.zero_grad)
 

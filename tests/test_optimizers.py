@@ -18,16 +18,17 @@ from draftline.optimizers.muon_settings import FROM_SCRATCH, MINIMAX_STEPS, Muon
 from draftline.train.partition import Layout
 
 
-def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest():
+@pytest.mark.parametrize("momentum", [0.85, 0.95])
+def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest(momentum):
     steps = ((3.4445, -4.7750, 2.0315),) * 5  # torch's
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((48, 16), (48, 16), (16, 32), (90, 16), (16,))]
     ours, theirs = ([weight.clone() for weight in start] for _ in range(2))
     common = {"lr": 0.01, "weight_decay": 0.1}
-    as_torch = MuonSettings(steps=steps, momentum=0.85, adamw_factor=1, halved_side=None)
+    as_torch = MuonSettings(steps=steps, momentum=momentum, adamw_factor=1, halved_side=None)
     optimizers = [
         Muon([{"params": ours[:3], "is_matrix": True}, {"params": ours[3:], "is_matrix": False}], as_torch, **common),
-        torch.optim.Muon(theirs[:3], momentum=0.85, adjust_lr_fn="match_rms_adamw", **common),
+        torch.optim.Muon(theirs[:3], momentum=momentum, adjust_lr_fn="match_rms_adamw", **common),
         torch.optim.AdamW(theirs[3:], **common),
     ]
     for _ in range(5):

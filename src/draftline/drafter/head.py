@@ -59,8 +59,8 @@ def top_tokens(logits: Tensor, count: int) -> Tensor:
     """Returns the columns of each row's largest logits, best first.
 
     `topk` would read the logits several times. The winners can only be in the groups of columns with the largest
-    maxima, so one pass finds those groups, and `topk` searches only them. A group's columns are far apart, because
-    a GPU reduces across rows several times faster than along short ones.
+    maxima, so one pass finds those groups, and `topk` searches only them. A group's columns are far apart, so that
+    the pass reads long runs of memory.
     """
     groups = logits.unflatten(1, (math.gcd(logits.shape[1], 64), -1))  # [rows, members, groups]
     best = groups.amax(1).topk(min(count, groups.shape[2]), sorted=False).indices
