@@ -14,6 +14,7 @@ from draftline.drafter.shape import LayerAttention
 from draftline.drafter.spec import DrafterSpec
 from draftline.drafter.step import Objective, Step
 from draftline.drafter.store import Contents, save_drafter, write_drafter
+from draftline.optimizers.muon import Muon
 from draftline.target.model import TargetModel
 from draftline.target.serving import Sampling
 from draftline.target.shared import load_shared
@@ -102,3 +103,21 @@ def save_trained_drafter(folder, target, prompts, new_tokens, steps=60, **change
         adamw.step()
     save_drafter(folder, step, target)
     return str(folder)
+
+
+def muon_s_weights(shapes, settings, device):
+    """Returns small weights after three steps of Muon, two of each shape. The last one reads taps."""
+    random = torch.Generator().manual_seed(0)
+    weights = [torch.randn(shape, generator=random).to(device) / 100 for shape in shapes * 2]
+    groups = [
+        {"params": weights[:-1], "is_matrix": True},
+        {"params": weights[-1:], "is_matrix": True, "reads_taps": True},
+    ]
+    optimizer = Muon(groups, settings, lr=0.1, weight_decay=1)
+    for _ in range(3):
+        for weight in weights:
+            weight.grad = (torch.randn(weight.shape, generator=random) / torch.arange(1, weight.shape[1] + 1)).to(
+                device
+            )
+        optimizer.step()
+    return [weight.cpu() for weight in weights]

@@ -23,6 +23,7 @@ from drafters import (
     FULL,
     SLIDING_CAUSAL,
     loss_and_gradients,
+    muon_s_weights,
     random_drafter,
     random_examples,
     relative_error,
@@ -42,8 +43,7 @@ from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
 from draftline.jobs.memory import trainer_bytes
 from draftline.launch.admission import admit
-from draftline.optimizers.muon import orthogonalize
-from draftline.optimizers.muon_settings import MINIMAX_STEPS
+from draftline.optimizers.muon_settings import FROM_SCRATCH
 from draftline.runs.drafters import read_spec
 from draftline.system.machine import free_port
 from draftline.target.config import read_target
@@ -161,11 +161,10 @@ def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_
     assert relative_error(*(torch.cat([g.flatten() for g in side.values()]) for side in (replayed, exact))) < 0.6
 
 
-@pytest.mark.parametrize("shape", [(576, 576), (200, 1536), (1530, 300), (2048, 8192)])
-def test_muon_s_kernel_orthogonalizes_as_its_plain_twin_does(shape):
-    matrices = [torch.randn(shape) / torch.arange(1, shape[1] + 1) for _ in range(2)]
-    plain, fast = (orthogonalize([one.to(device) for one in matrices], MINIMAX_STEPS) for device in ("cpu", "cuda"))
-    assert relative_error(fast.float().cpu(), plain) < 0.02
+@pytest.mark.parametrize("shape", [(576, 576), (200, 1536), (1530, 300), (2048, 2500), (2500, 2048)])
+def test_muon_s_kernels_follow_their_plain_twins(shape):
+    plain, fast = (muon_s_weights([shape], FROM_SCRATCH, device) for device in ("cpu", "cuda"))
+    assert max(map(relative_error, fast, plain)) < 0.02
 
 
 def test_the_cast_kernel_equals_torch_s_cast_in_both_layouts():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from draftline.optimizers import OPTIMIZERS, Hyperparameters
-from draftline.optimizers.muon import Muon, column_scales, newton_schulz, orthogonalize, plain_product
+from draftline.optimizers.muon import Muon, newton_schulz
 from draftline.optimizers.muon_settings import FROM_SCRATCH, MINIMAX_STEPS, MuonSettings
 from draftline.train.partition import Layout
 
@@ -40,7 +40,13 @@ def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest(momentum):
     for own, other, first in zip(ours[:3], theirs, start, strict=False):
         assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's iterates in bf16.
     torch.testing.assert_close(ours[3:], theirs[3:], rtol=0, atol=0)
-    assert not orthogonalize([torch.zeros(4, 4)], steps).any()
+
+
+def test_a_gradient_of_zero_moves_nothing():
+    for reads_taps in (False, True):
+        (weight := torch.zeros(4, 4)).grad = torch.zeros(4, 4)
+        Muon([{"params": [weight], "is_matrix": True, "reads_taps": reads_taps}], FROM_SCRATCH).step()
+        assert not weight.any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -49,7 +55,7 @@ def test_singular_values_over_a_wide_range_come_near_one_and_keep_their_directio
     torch.manual_seed(0)
     left, right = (torch.linalg.qr(torch.randn(size, 64)).Q for size in (rows, columns))
     values = torch.cat([torch.tensor([0.98]), torch.logspace(-1.2, -2.69, 63)])
-    result = newton_schulz((left * values @ right.T)[None].to(dtype), MINIMAX_STEPS, plain_product)[0].float()
+    result = newton_schulz((left * values @ right.T)[None].to(dtype), MINIMAX_STEPS)[0].float()
     within = left.T @ result @ right
     assert 0.6 < within.diagonal().min() < within.diagonal().max() < 1.4
     assert (within - within.diagonal().diag()).norm() < 0.1 * within.norm()
@@ -66,7 +72,7 @@ def test_a_large_matrix_is_orthogonalized_in_the_halves_of_its_shorter_side(shap
     Muon([{"params": weights, "is_matrix": True}], FROM_SCRATCH.model_copy(update={"halved_side": 16}), lr=1).step()
     for weight, gradient in zip(weights, gradients, strict=True):
         parts = [gradient] if dim is None else gradient.chunk(2, dim)
-        expected = torch.cat([orthogonalize([part], MINIMAX_STEPS)[0] for part in parts], dim or 0)
+        expected = torch.cat([newton_schulz(part[None] / part.norm(), MINIMAX_STEPS)[0] for part in parts], dim or 0)
         torch.testing.assert_close(weight, -0.2 * max(shape) ** 0.5 * expected, rtol=0, atol=1e-3)
 
 
@@ -79,7 +85,7 @@ def test_from_scratch_the_weights_that_muon_leaves_to_adamw_have_a_higher_rate()
 @pytest.mark.parametrize("architecture", [90, 120])
 def test_the_symmetric_kernel_compiles_for_hopper_and_for_blackwell_workstations(architecture):
     triton = pytest.importorskip("triton", reason="needs Triton")
-    from draftline.optimizers.symmetric_kernel import OPTIONS, SIZES, product_tile
+    from draftline.optimizers.muon_kernels import OPTIONS, SIZES, product_tile
 
     types = ["*fp16"] * 3 + ["i32"] * 3 + ["constexpr"] + ["fp32"] * 3 + ["constexpr"] * 2
     signature = dict(zip(product_tile.arg_names, types, strict=True))
@@ -88,6 +94,26 @@ def test_the_symmetric_kernel_compiles_for_hopper_and_for_blackwell_workstations
     kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", architecture, 32), OPTIONS)
     assert kernel.asm["cubin"]
     assert kernel.metadata.shared <= 99 * 1024  # what a block may have on sm_120
+
+
+INTERPRETED = """
+import torch
+from drafters import muon_s_weights
+from draftline.optimizers import muon, muon_kernels, muon_settings
+
+shapes = [(8, 8), (6, 1100), (10, 1100), (24, 8)]
+settings = muon_settings.FROM_SCRATCH.model_copy(update={"halved_side": 8})
+plain = muon_s_weights(shapes, settings, "cpu")
+muon._kernels = lambda _: muon_kernels
+torch.testing.assert_close(muon_s_weights(shapes, settings, "cpu"), plain, rtol=0, atol=1e-4)
+"""
+
+
+@pytest.mark.slow
+def test_muon_s_kernels_in_triton_s_interpreter_follow_their_plain_twins():
+    pytest.importorskip("triton", reason="needs Triton")
+    variables = os.environ | {"TRITON_INTERPRET": "1"}  # Triton reads it as it is imported.
+    assert not subprocess.call([sys.executable, "-c", INTERPRETED], cwd=Path(__file__).parent, env=variables)
 
 
 def test_what_muon_learns_from_the_taps_does_not_depend_on_the_sizes_of_their_channels():
@@ -101,7 +127,6 @@ def test_what_muon_learns_from_the_taps_does_not_depend_on_the_sizes_of_their_ch
 
     assert (change_of_outputs(taps * sizes, True) - change_of_outputs(taps, True)).norm() < 1e-4
     assert (change_of_outputs(taps * sizes, False) - change_of_outputs(taps, False)).norm() > 0.3
-    assert not column_scales(torch.zeros(1, 4, 4)).any()
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

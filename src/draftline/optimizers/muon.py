@@ -4,13 +4,14 @@ As in Moonshot's version, the update is scaled to the size of AdamW's, so that o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from draftline.optimizers import muon_plain
 from draftline.optimizers.muon_settings import MuonSettings, Steps
 
 _ADAMW_UPDATE_RMS = 0.2
@@ -40,64 +41,63 @@ class Muon(torch.optim.AdamW):
         super().step()
 
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        lr, weight_decay = group["lr"], group["weight_decay"]
+        like, kernels, lr = weights[0], _kernels(weights[0]), group["lr"]
         gradients: list[Any] = [weight.grad for weight in weights]
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             weight.grad = None  # AdamW leaves out a weight that has no gradient.
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, gradients, 1 - self._settings.momentum)
-        torch._foreach_lerp_(gradients, momenta, self._settings.momentum)  # This is Nesterov's look-ahead.
+        directions = [self._parts(gradient) for gradient in gradients]
+        squares = [
+            kernels.look_ahead(direction, self._parts(self.state[weight]["momentum"]), self._settings.momentum)
+            for weight, direction in zip(weights, directions, strict=True)
+        ]
         if group.get("reads_taps"):
-            scales = column_scales(directions := torch.stack(gradients))
-            updates = self._orthogonalize((directions * scales).unbind()) * scales
+            scales = torch.stack([self._parts(column_scales(gradient).expand_as(like)) for gradient in gradients])
+            evened = torch.stack(directions) * scales
+            updates = self._orthogonalize(evened.unbind(), evened.norm(dim=3).square()) * scales
         else:
-            updates = self._orthogonalize(gradients)
-        torch._foreach_mul_(weights, 1 - lr * weight_decay)
-        torch._foreach_add_(weights, updates.unbind(), alpha=-lr * _ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5)
+            updates = self._orthogonalize(directions, torch.stack(squares))
+        rates = like.new_full(updates.shape[1:2], -lr * _ADAMW_UPDATE_RMS * max(like.shape) ** 0.5)
+        for weight, update in zip(weights, updates, strict=True):
+            kernels.blend(self._parts(weight), 1 - lr * group["weight_decay"], update, rates)
 
-    def _orthogonalize(self, matrices: Sequence[Tensor]) -> Tensor:
+    def _orthogonalize(self, directions: Sequence[Tensor], squares: Tensor) -> Tensor:
+        """Returns [matrices, parts, rows, columns], in fp16 on a GPU. `squares` has each row's sum of squares."""
+        like, inverse_norms = directions[0], squares.sum(2).clamp(min=1e-24).rsqrt()
+        stacked = like.new_empty(len(directions), *like.shape, dtype=torch.float16 if like.is_cuda else None)
+        for out, direction, factors in zip(stacked, directions, inverse_norms, strict=True):
+            _kernels(like).blend(out, 0, direction, factors)
+        return newton_schulz(stacked.flatten(0, 1), self._settings.steps).view_as(stacked)
+
+    def _parts(self, matrix: Tensor) -> Tensor:
         """The work grows with the square of the shorter side, so the two halves of a large matrix take half as much."""
-        (rows, columns), steps, halved_side = matrices[0].shape, self._settings.steps, self._settings.halved_side
+        (rows, columns), halved_side = matrix.shape, self._settings.halved_side
         if not halved_side or (side := min(rows, columns)) < halved_side or side % 2:
-            return orthogonalize(matrices, steps)
+            return matrix[None]
         dim = int(rows > columns)
-        halves = orthogonalize([half for matrix in matrices for half in matrix.chunk(2, dim)], steps)
-        return halves.unflatten(0, (-1, 2)).movedim(1, 1 + dim).flatten(1 + dim, 2 + dim)
+        return matrix.unflatten(dim, (2, -1)).movedim(dim, 0)
 
 
-def column_scales(gradients: Tensor) -> Tensor:
-    """Returns the factor that evens out each input channel of a batch of matrices. Their root mean square is 1.
+def column_scales(gradient: Tensor) -> Tensor:
+    """Returns the factor that evens out each input channel of a matrix. Their root mean square is 1.
 
     The channels of a target's hidden states differ in size by hundreds of times, so the largest would dominate what
     a plain update does. A column's gradient grows with its channel. Scaling both the gradient and the update by these
     factors therefore learns as if the channels were equally large, and needs no change to the model.
     """
-    norms = gradients.norm(dim=1, keepdim=True)
-    scales = torch.where(norms > 0, norms.amax(2, keepdim=True) / norms, 0)
-    return scales / scales.square().mean(2, keepdim=True).sqrt().clamp(min=1e-12)
+    norms = gradient.norm(dim=0)
+    scales = torch.where(norms > 0, norms.max() / norms, 0)
+    return scales / scales.square().mean().sqrt().clamp(min=1e-12)
 
 
-def orthogonalize(matrices: Sequence[Tensor], steps: Steps) -> Tensor:
-    """Moves the singular values of each matrix close to 1, and stacks the results. On a GPU they are in fp16."""
-    like = matrices[0]
-    stacked = like.new_empty(len(matrices), *like.shape, dtype=torch.float16 if like.is_cuda else None)
-    for matrix, out in zip(matrices, stacked, strict=True):
-        torch.div(matrix, matrix.norm().clamp(min=1e-12), out=out)
-    if not like.is_cuda:
-        return newton_schulz(stacked, steps, plain_product)
-    from draftline.optimizers.symmetric_kernel import symmetric_product  # Only a GPU's torch brings Triton.
+def newton_schulz(x: Tensor, steps: Steps) -> Tensor:
+    """Moves the singular values of each matrix of a batch close to 1. They must be at most 1 to begin with.
 
-    return newton_schulz(stacked, steps, symmetric_product)
-
-
-def newton_schulz(x: Tensor, steps: Steps, product: Callable[..., Tensor]) -> Tensor:
-    """Takes each pair of steps on the small Gram matrix, and only then multiplies the large one.
-
-    Rounding errors would grow too large over more than two steps, or in bf16.
+    It takes each pair of steps on the small Gram matrix, and only then multiplies the large one. Rounding errors would
+    grow too large over more than two steps, or in bf16.
     """
-    is_tall = x.shape[1] > x.shape[2]
+    product, is_tall = _kernels(x).symmetric_product, x.shape[1] > x.shape[2]
     for first, second in zip_longest(steps[::2], steps[1::2]):
         gram = product(x.mT, x.mT) if is_tall else product(x, x)
         factor = product(gram, gram, *first)
@@ -108,8 +108,9 @@ def newton_schulz(x: Tensor, steps: Steps, product: Callable[..., Tensor]) -> Te
     return x
 
 
-def plain_product(left: Tensor, right: Tensor, a: float = 0, b: float = 0, c: float = 1) -> Tensor:
-    """Returns `a I + b left + c left right^T` for each matrix of a batch."""
-    result = torch.baddbmm(left, left, right.mT, beta=b, alpha=c) if b else c * (left @ right.mT)
-    result.diagonal(dim1=1, dim2=2).add_(a)
-    return result
+def _kernels(like: Tensor) -> Any:
+    if not like.is_cuda:
+        return muon_plain
+    from draftline.optimizers import muon_kernels  # Only a GPU's torch brings Triton.
+
+    return muon_kernels

@@ -5,15 +5,18 @@ backward pass. So it is given a few flat chunks instead. Choosing the layout als
 worker, so that Muon adds no traffic between the workers.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.nn.utils import get_total_norm
 
 _ALIGNMENT = 64  # elements. Fast kernels need every weight's address to be aligned.
-_CHUNK_SIZE = 2**26  # DeepSpeed takes a chunk's norm on a copy in fp64.
+_CHUNK_SIZE = 2**26  # DeepSpeed makes a copy of each chunk's gradient in fp32.
+_SUMMED_AT_ONCE = 2**22  # On a CPU, the norm of a longer tensor is not accurate.
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ class Layout:
 
 
 class PartitionOptimizer(torch.optim.Optimizer):
-    """Takes the flat fp32 partition that ZeRO gives it, and has an ordinary optimizer update the weights within it."""
+    """Takes the flat fp32 partition that ZeRO gives it, and has an ordinary optimizer update the weights within it.
+
+    It first clips the whole gradient's norm. If that is not finite, every worker skips the update.
+    """
 
     def __init__(
         self,
@@ -66,9 +72,11 @@ class PartitionOptimizer(torch.optim.Optimizer):
         layout: Layout,
         rank: int,
         build: Callable[[dict[str, Tensor]], torch.optim.Optimizer],
+        clip_norm: float,
     ) -> None:
         super().__init__(chunks, {"lr": 0.0})
         self._layout, self._build, self._places = layout, build, list(layout.pieces(rank))
+        self._clip_norm, self.gradient_norm = clip_norm, math.nan
 
     def attach(self) -> None:
         """Builds the real optimizer. Call it once DeepSpeed has replaced the chunks with this worker's partition."""
@@ -80,8 +88,15 @@ class PartitionOptimizer(torch.optim.Optimizer):
         self.inner = self._build(self.pieces)
 
     def step(self, closure: Any = None) -> Any:
+        gradient = self._partition.grad
+        distributed.all_reduce(squares := get_total_norm(gradient.split(_SUMMED_AT_ONCE)).square())
+        self.gradient_norm = math.sqrt(squares.item())
+        if not math.isfinite(self.gradient_norm):
+            return
+        if self.gradient_norm > self._clip_norm:
+            gradient *= self._clip_norm / self.gradient_norm
         for (_, place, _), piece in zip(self._places, self.pieces.values(), strict=True):
-            piece.grad = self._partition.grad[place].view_as(piece)
+            piece.grad = gradient[place].view_as(piece)
         self.inner.step()
         self.inner.zero_grad()
 

@@ -62,9 +62,9 @@ class ZeroEngine:
             weight.data = layout.view(flat, name).copy_(weight.data)
         self._chunks = nn.ParameterList(layout.chunks(flat))
         build = partial(_build_optimizer, step.drafter, train)
-        self._optimizer = PartitionOptimizer(list(self._chunks), layout, self.group.rank, build)
+        self._optimizer = PartitionOptimizer(list(self._chunks), layout, self.group.rank, build, train.clip_norm)
         self._engine, *_ = deepspeed.initialize(
-            model=self._chunks, optimizer=self._optimizer, config=_settings(train, flat.dtype)
+            model=self._chunks, optimizer=self._optimizer, config=_settings(flat.dtype)
         )
         self._optimizer.attach()
 
@@ -123,7 +123,7 @@ class ZeroEngine:
     @property
     def gradient_norm(self) -> float:
         """The last update's gradient norm, before clipping. If it is not finite, every worker skipped that update."""
-        return float(self._engine.get_global_grad_norm())
+        return self._optimizer.gradient_norm
 
     @property
     def peak_gpu_bytes(self) -> int:
@@ -161,16 +161,16 @@ class ZeroEngine:
         self._optimizer.set_update_count(updates)
 
 
-def _settings(train: TrainSettings, dtype: torch.dtype) -> dict[str, Any]:
+def _settings(dtype: torch.dtype) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": train.clip_norm,
-        # With this check, an update whose gradient is not finite is skipped. In fp32 that is the default.
-        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "gradient_clipping": 0,  # PartitionOptimizer clips, in a quarter of the time.
+        "bf16": {"enabled": dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
         "zero_optimization": {
             "stage": 2,
+            "compute_grad_norm": False,
             "overlap_comm": False,  # Overlapping has produced NaNs.
             # Each chunk is reduced to its owner alone. The default is an all-reduce, which moves twice the bytes.
             "use_multi_rank_bucket_allreduce": False,
