@@ -29,7 +29,7 @@ from draftline.launch.admission import admit, keep_kernels
 from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
 from draftline.launch.doctor.run import doctor
-from draftline.launch.train import _must_start_alone
+from draftline.launch.train import must_start_alone
 from draftline.launch.tuning.gpus import on_free_gpus
 from draftline.system import machine
 from draftline.system.processes import Child
@@ -245,7 +245,7 @@ def test_compiled_kernels_are_kept_in_the_cache_unless_the_user_has_a_folder(nod
 def test_no_worker_starts_while_vllm_sizes_its_cache_on_the_same_gpu(tmp_path, dense, server, status, expected):
     (job := small_job(tmp_path, dense, server=server)).folder.path.mkdir()
     job.folder.status.update(**{"launch_mode": "own"} | status)
-    assert _must_start_alone(job) == expected
+    assert must_start_alone(job) == expected
 
 
 def test_a_small_target_keeps_its_share_of_one_gpu_in_every_stage_if_its_cache_is_fixed(node, tmp_path, dense):

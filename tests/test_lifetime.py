@@ -238,3 +238,14 @@ def test_the_watchdog_takes_arriving_documents_for_progress_and_waits_longer_for
     assert [is_stalled(at, fetched_documents=4) for at in (4000, 4200)] == [False, True]
     assert [is_stalled(at, phase="stepping", progress=1, updated=5000) for at in (5000, 5290)] == [False, False]
     assert is_stalled(5310, phase="stepping", progress=1, activity="saving, by its words alone")
+
+
+@pytest.mark.slow
+def test_a_worker_starts_while_the_data_is_prepared_and_ends_if_that_fails(tmp_path, dense):
+    config, log = write_config(tmp_path, dense, data={"max_tokens": 8, "max_bad_share": 0}), tmp_path / "log"
+    with started("run", config, log=log) as command:
+        workers = []
+        wait_until(lambda: workers.append(child_of(command, "worker-0")) or workers[-1], command, log)
+        assert command.wait(60) == 2, log.read_text()
+    assert "documents to train on" not in log.read_text()
+    assert not alive(workers[-1:])

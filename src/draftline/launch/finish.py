@@ -79,7 +79,8 @@ def _compare(context: StageContext, plan: DataPlan, gpus: tuple[str, ...], step:
             documents=missing,
             total=len(wanted),
         )
-        command = arguments.command("draftline.train.comparison", folder.path / ".comparison-args.json")
+        arguments.write(args_file := folder.path / ".comparison-args.json")
+        command = ["draftline.train.comparison", str(args_file)]
         context.run_child("compare", command, gpus)
     lines = _compared(folder, step)
     scored = {name: {i: lines[i] for i in indices if i in lines} for name, indices in documents.items()}

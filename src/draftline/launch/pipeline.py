@@ -1,6 +1,7 @@
 """Runs the stages of a run in order."""
 
 import sys
+from contextlib import nullcontext
 
 from draftline.config import Config
 from draftline.data.inputs import Inputs, Reader
@@ -22,7 +23,8 @@ from draftline.launch.prepare import PreparedData, keep_data, prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.launch.restart import Restart, finished_notice
 from draftline.launch.summary import summary
-from draftline.launch.train import train
+from draftline.launch.train import must_start_alone, train
+from draftline.launch.workers import on_standby
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
 from draftline.runs.status import Stage, State
@@ -51,12 +53,14 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
             launch_mode=serving,
         )
         context.display.banner()
-        check_logits(job)
-        _report_damage(context)
-        data = _prepare(context, placement, inputs, restart.data)
-        context.enter_stage(Stage.TRAIN)
-        with recovering_from_divergence(job):
-            plan = train(context, data, placement.trainer, cluster)
+        trains_soon = not (cluster or must_start_alone(job) or (inputs.regenerates and not restart.data))
+        with on_standby(job, placement.trainer) if trains_soon else nullcontext() as standby:
+            check_logits(job)
+            _report_damage(context)
+            data = _prepare(context, placement, inputs, restart.data)
+            context.enter_stage(Stage.TRAIN)
+            with recovering_from_divergence(job):
+                plan = train(context, data, placement.trainer, cluster, standby)
         folder.diverged.unlink(missing_ok=True)
         if plan.has_compare_stage and Stage.COMPARE not in stages:
             folder.status.update(stages=(*stages[:-1], Stage.COMPARE, Stage.EXPORT))

@@ -20,7 +20,7 @@ from draftline.launch.context import StageContext
 from draftline.launch.fitting import fit_to_data
 from draftline.launch.prepare import PreparedData
 from draftline.launch.trackers import trackers
-from draftline.launch.workers import run_workers
+from draftline.launch.workers import Standby, run_workers
 from draftline.runs.folder import RunFolder
 from draftline.runs.metrics import by_other_set, estimate_in
 from draftline.runs.status import Phase, State
@@ -29,7 +29,9 @@ from draftline.train.args import WorkerArgs
 from draftline.train.plan import DataPlan
 
 
-def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], cluster: Cluster | None = None) -> DataPlan:
+def train(
+    context: StageContext, data: PreparedData, gpus: tuple[str, ...], cluster: Cluster | None, standby: Standby | None
+) -> DataPlan:
     plan = _plan(context, data.corpus)
     job, folder, display = context.job, context.job.folder, context.display
     done = _rewind_to_checkpoint(context, data.fingerprint)
@@ -53,7 +55,7 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         context.source.wait_until_ready(tick, or_some=True, tokens=longest)
         folder.status.update(state=State.SERVER_READY)
 
-    if is_server_first := bool(cluster) or _must_start_alone(job):
+    if is_server_first := bool(cluster) or must_start_alone(job):
         await_server(partial(context.report, job.waiting_for_server))
     folder.status.update(activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(
@@ -73,14 +75,14 @@ def train(context: StageContext, data: PreparedData, gpus: tuple[str, ...], clus
         elif is_server_first:
             run_workers(args, gpus, context.tick, display.say)
         else:
-            run_workers(args, gpus, context.tick, display.say, await_server=await_server)
+            run_workers(args, gpus, context.tick, display.say, await_server=await_server, standby=standby)
     if (status := folder.status.read()).phase != Phase.FINISHED:
         raise KeyboardInterrupt  # One worker was signalled, and so they all stopped.
     display.show(status)
     return plan
 
 
-def _must_start_alone(job: Job) -> bool:
+def must_start_alone(job: Job) -> bool:
     """vLLM sizes its cache by the memory that is left while it starts, and would count a worker's as its own."""
     sizes_its_cache = job.server.engine == "vllm" and not fixed_cache_bytes(job)
     status = job.folder.status.read()  # Where the user has started the server, its GPUs are not known.

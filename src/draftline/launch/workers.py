@@ -8,8 +8,10 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from draftline.errors import DraftlineError, RunFailed
 from draftline.jobs import placement
@@ -21,6 +23,36 @@ from draftline.system.processes import Child
 from draftline.train.args import WorkerArgs
 
 
+class Standby(NamedTuple):
+    """Workers that are importing their libraries, which takes many seconds, or waiting for their arguments."""
+
+    workers: dict[int, Child]  # by rank
+    scratch: Path
+
+    def args_file(self, rank: int) -> Path:
+        return self.scratch / f"worker-{rank}.json"
+
+    def stop(self) -> None:
+        while self.workers:
+            self.workers.popitem()[1].stop(grace_seconds=0)
+
+
+@contextmanager
+def on_standby(job: Job, gpus: tuple[str, ...], local_ranks: Mapping[int, int] | None = None) -> Iterator[Standby]:
+    """Starts all the workers, or only those whose ranks are keys of `local_ranks`."""
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
+        standby = Standby({}, Path(scratch))
+        try:
+            for rank in local_ranks or range(job.train.workers):
+                local_rank = {"LOCAL_RANK": str(local_ranks[rank])} if local_ranks else {}
+                environment, log = worker_environment(job, rank, gpus) | local_rank, job.folder.log(f"worker-{rank}")
+                command = ["draftline.train.worker", str(standby.args_file(rank))]
+                standby.workers[rank] = Child(f"Worker {rank}", command, environment, log)
+            yield standby
+        finally:
+            standby.stop()
+
+
 def run_workers(
     args: WorkerArgs,
     gpus: tuple[str, ...],
@@ -28,6 +60,7 @@ def run_workers(
     say: Callable[[str], None],
     peer_failure: Callable[[], DraftlineError | None] = lambda: None,
     await_server: Callable[[Callable[[], None]], None] = lambda _: None,
+    standby: Standby | None = None,
 ) -> None:
     """Runs all the workers, or only the worker of `args.rank` when there are several nodes.
 
@@ -35,18 +68,18 @@ def run_workers(
     stop. They can't do that once a rank on another node has failed, which `peer_failure` tells. The workers load and
     compile during `await_server`, which must call the function that it is given as often.
     """
-    job, workers = args.job, dict[int, Child]()
+    job, local_ranks = args.job, None if args.local_rank is None else {args.rank: args.local_rank}
 
     def check_start() -> None:
         _running(workers.values(), job)
         tick()
 
-    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
-        ready = Path(scratch, "server-ready")
-        shared = {"rendezvous": args.rendezvous or f"file://{scratch}/rendezvous", "server_ready": ready}
+    with nullcontext(standby) if standby else on_standby(job, gpus, local_ranks) as started:
+        workers, ready = started.workers, started.scratch / "server-ready"
+        shared = {"rendezvous": args.rendezvous or f"file://{started.scratch}/rendezvous", "server_ready": ready}
         try:
-            for rank in range(job.train.workers) if args.local_rank is None else [args.rank]:
-                workers[rank] = _start(args.model_copy(update=shared | {"rank": rank}), gpus, scratch)
+            for rank in workers:
+                args.model_copy(update=shared | {"rank": rank}).write(started.args_file(rank))
             await_server(check_start)
             ready.touch()
             watchdog = Watchdog(job)
@@ -74,15 +107,7 @@ def run_workers(
                 raise RunFailed("The workers saved no checkpoint in time, and were killed.") from None
             raise
         finally:
-            for worker in workers.values():
-                worker.stop(grace_seconds=0)
-
-
-def _start(args: WorkerArgs, gpus: tuple[str, ...], scratch: str) -> Child:
-    environment = worker_environment(args.job, args.rank, gpus) | {"LOCAL_RANK": str(args.gpu)}
-    log = args.job.folder.log(f"worker-{args.rank}")
-    command = args.command("draftline.train.worker", Path(scratch, f"worker-{args.rank}.json"))
-    return Child(f"Worker {args.rank}", command, environment, log)
+            started.stop()
 
 
 def _stop_gracefully(workers: Collection[Child], job: Job, seconds: float) -> None:

@@ -33,9 +33,8 @@ class ChildArgs(BaseModel, frozen=True):
     def read(cls, path: str) -> Self:
         return cls.model_validate_json(Path(path).read_bytes())
 
-    def command(self, module: str, file: Path) -> list[str]:
+    def write(self, file: Path) -> None:
         write_atomically(file, self.model_dump_json(), sync=False)
-        return [module, str(file)]
 
     @cached_property
     def job(self) -> Job:

@@ -7,6 +7,8 @@ import sys
 import time
 import traceback
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import torch
 from torch import distributed
@@ -122,9 +124,20 @@ def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -
     return f"{fallback}, as FP8 failed its start-up check: {fault}"
 
 
+def await_args(file: str) -> WorkerArgs:
+    """The launcher may still be preparing the data. Until it has, the worker imports what it will need later."""
+    later = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "pandas"]
+    later += ["torch._inductor.compile_fx"] * (os.environ["DS_ACCELERATOR"] == "cuda")
+    while not Path(file).exists():
+        if later:
+            import_module(later.pop(0))
+        time.sleep(0.02)
+    return WorkerArgs.read(file)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    args = WorkerArgs.read(sys.argv[1])
+    args = await_args(sys.argv[1])
     exit_status = 1
     try:
         work(args)
