@@ -1,23 +1,23 @@
-"""Races draftline against speculators on one GPU, and then scores both drafters in vLLM.
+"""Races draftline against speculators on one GPU, and then scores all the drafters in vLLM.
 
-    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dflash2 --lr 3e-3' --trial 15
-    python benchmarks/race.py benchmarks/race.yaml --out race --peer='--speculator-type dflash2 --lr 3e-3'
+    python benchmarks/race.py benchmarks/middle.yaml --out race
 
 vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
-training documents and the same drafter shape, and speculators trains for `--seconds`. Each one's clock counts its
-steps, with any wait for data, and leaves out starting, compiling, validating and saving. The same code scores both
-curves, on the same held-out documents. A stage whose results are in the folder is not repeated.
+training documents and the same drafter shape. speculators first has a short trial with each of several settings, and
+then trains for `--seconds` with the best. draftline has its defaults, and runs once for each number of `--passes`.
 
-It also gives each side's wall clock, from the command to a drafter that can be served. Both are charged the same time
-for the data. speculators' time includes its six saves.
+Each one's clock counts its steps, with any wait for data, and leaves out starting, compiling, validating and saving.
+The same code scores both, on the same held-out documents. The wall clock runs from the command to a drafter that can
+be served. It charges both the same time for the data, and charges speculators nothing for its trials.
 
-Use `--trial` to find speculators' best settings. A small target's speed in vLLM depends on the host's CPU, and drifts,
-so the servers are measured in turn, in several rounds.
+A stage whose results are in the folder is not repeated. A small target's speed in vLLM depends on the host's CPU, and
+drifts, so the servers are measured in turn, in several rounds.
 """
 
 import argparse
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -26,6 +26,7 @@ from collections import Counter
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import datasets
 import torch
@@ -50,36 +51,38 @@ from draftline.target.taps import to_state_ids
 from draftline.train.plan import DataPlan
 
 Curve = list[tuple[float, float]]  # seconds, and the held-out acceptance length
-SERVED_ROUNDS = 3
+DRAFTLINE = ("-m", "draftline")
+POINTS = 3  # on each curve, after its start
+_DPACE = "--per-position-loss-weight dpace --loss-fn ce"
+_AS_OURS = "--muon-lr 3e-3 --lr 1.5e-2 --muon-momentum 0.85"
+TRIALS = [
+    "--lr 3e-3",
+    f"{_AS_OURS} --dflash-decay-gamma 7",
+    *(f"{rates} {_DPACE}" for rates in ("--lr 1.5e-3", "--lr 3e-3", "--lr 6e-3", _AS_OURS)),
+]
 
 
-def timed(out: Path, stage: str, *arguments: str | Path) -> None:
-    """Runs Python, and notes its seconds. A stage that is resumed has several lines."""
+class Result(NamedTuple):
+    trainer: str
+    seed: int
+    curve: Curve
+    folder: Path
+    drafter: Path
+
+
+def timed(folder: Path, *arguments: str | Path) -> None:
+    """Runs Python, and notes its seconds under the name of what it makes. A stage that is resumed has several lines."""
     began = time.monotonic()
     try:
         subprocess.run([sys.executable, *arguments], check=True)
     finally:
-        with (out / "wall.jsonl").open("a") as clock:
-            print(json.dumps({stage: time.monotonic() - began}), file=clock)
-
-
-def draftline(out: Path, command: str, *arguments: str) -> None:
-    timed(out, command, "-m", "draftline", command, *arguments)
-
-
-def wall_clock(out: Path) -> str:
-    seconds = sum((Counter(json.loads(line)) for line in (out / "wall.jsonl").open()), Counter())
-    data = seconds["regenerate"] + seconds["extract"]
-    return (
-        f"From the command to a drafter, draftline took {data + seconds['run']:.0f} s and speculators "
-        f"{data + seconds['speculators']:.0f} s. Regenerating took {seconds['regenerate']:.0f} s of each, and "
-        f"extracting {seconds['extract']:.0f} s."
-    )
+        with (folder.parent / "wall.jsonl").open("a") as clock:
+            print(json.dumps({folder.name: time.monotonic() - began}), file=clock)
 
 
 def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
     """Returns the flags that give speculators draftline's job. It writes a data set of the training documents."""
-    job, rows, data = plan.job, plan.split.training, folder / "data"
+    job, rows, data = plan.job, plan.split.training, folder.with_name("training-data")
     if not data.exists():
         datasets.load_from_disk(str(states)).select(rows).save_to_disk(str(data))
         states_file(data, 0).parent.mkdir()
@@ -93,6 +96,8 @@ def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
             "data-path": data,
             "save-path": folder,
             "on-missing": "raise",
+            "speculator-type": job.drafter.architecture,
+            "seed": job.run.seed,
         },
         **{"num-layers": job.drafter.layers, "block-size": job.drafter.block_size},
         **{"mask-token-id": job.drafter.mask_token_id, "train-data-ratio": 1 - 1 / len(rows)},
@@ -131,10 +136,12 @@ def own_curve(plan: DataPlan) -> Curve:
     return [(clock[step], line["acceptance_length"]) for step, line in metrics.validations().items()]
 
 
-def plot(curves: dict[str, Curve], path: Path) -> None:
+def plot(results: list[Result], path: Path) -> None:
     axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
-    for name, curve in curves.items():
-        axes.plot(*zip(*curve, strict=True), marker=".", label=name)
+    trainers = list(dict.fromkeys(result.trainer for result in results))
+    for trainer, seed, curve, *_ in results:
+        style = {"label": trainer} if seed == results[0].seed else {"linestyle": ":"}
+        axes.plot(*zip(*curve, strict=True), marker=".", color=f"C{trainers.index(trainer)}", **style)
     axes.set(xlabel="Seconds of training on one GPU", ylabel="Held-out acceptance length", xlim=0, ylim=1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
@@ -142,7 +149,19 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
+def report(theirs: Result, ours: list[Result]) -> None:
+    wall = sum((Counter(json.loads(line)) for line in theirs.folder.with_name("wall.jsonl").open()), Counter())
+    text, states = wall["regenerated.jsonl"], wall["states"]
+    print(f"Seed {theirs.seed}. Regenerating took {text:.0f} s, and extracting {states:.0f} s.")
+    for result in (theirs, *ours):
+        (seconds, length), whole = result.curve[-1], text + states + wall[result.folder.name]
+        print(f"  {result.trainer}: {length:.2f} after {seconds:.1f} s of steps, and {whole:.0f} s from the command")
+    their_seconds, goal = theirs.curve[-1]
+    if passed := [seconds for result in ours for seconds, length in result.curve if length >= goal]:
+        print(f"  draftline had passed speculators' final score in {min(passed) / their_seconds:.2f} of its time.")
+
+
+def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path, rounds: int) -> None:
     """Starts a vLLM for each arm side by side, and prints each one's speed in every round."""
     arms = {"no speculation": Arm("none")}
     arms |= {name: Arm("dflash", setup.drafters[path].speculative_tokens, path) for name, path in drafters.items()}
@@ -151,7 +170,7 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
         servers = {n: stack.enter_context(serving(setup, arm, trace, folder / f"{n}.log")) for n, arm in arms.items()}
         for measure_at in servers.values():  # No server may still be compiling while another is timed.
             measure_at(1)
-        for concurrency in setup.job.bench.concurrency * SERVED_ROUNDS:
+        for concurrency in setup.job.bench.concurrency * rounds:
             results = {name: measure_at(concurrency) for name, measure_at in servers.items()}
             alone = results.pop("no speculation").tokens_per_second
             print(f"{concurrency} at a time: {alone:,.0f} tokens/s with no speculation")
@@ -159,11 +178,29 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path) -> None:
                 print(f"  {name}: {result.tokens_per_second / alone:.2f}x, acceptance {result.acceptance_length:.2f}")
 
 
-def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str) -> Curve:
-    states, script = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py")
-    if not (folder / "clock.jsonl").exists():
-        timed(folder.parent, folder.name, script, str(seconds), *peer_flags(plan, states, folder), *shlex.split(flags))
-    return peer_curve(plan, states, folder)
+def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str, points: int) -> Result:
+    states, script, last = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py"), folder / str(points - 1)
+    if not (scores := folder / "curve.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        timed(folder, script, str(seconds), str(points), *peer_flags(plan, states, folder), *shlex.split(flags))
+        scores.write_text(json.dumps([(0, 1), *peer_curve(plan, states, folder)]))
+    return Result("speculators 0.9.0", plan.job.run.seed, json.loads(scores.read_text()), folder, last)
+
+
+def best_flags(plan: DataPlan, out: Path, candidates: list[str], seconds: float) -> str:
+    def trial(flags: str) -> float:
+        _, length = train_peer(plan, out / f"trial-{zlib.crc32(flags.encode()):08x}", seconds, flags, 1).curve[-1]
+        print(f"speculators reached {length:.2f} in {seconds:g} s with {flags}", flush=True)
+        return length
+
+    return max(candidates, key=trial) if len(candidates) > 1 else candidates[0]
+
+
+def train_ours(config: str, settings: list[str], folder: Path, passes: int) -> Result:
+    plan = plan_of(config, settings := [*settings, f"run.dir={folder}", f"train.passes={passes}"])
+    if not (drafter := plan.job.folder.drafter).exists():
+        timed(folder, *DRAFTLINE, "run", config, *settings, f"train.validate_every={-(-plan.steps // POINTS)}")
+    return Result(f"draftline, {passes} passes", plan.job.run.seed, own_curve(plan), folder, drafter)
 
 
 def plan_of(config: str, settings: list[str]) -> DataPlan:
@@ -176,38 +213,33 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--out", type=Path, required=True, help="with room for all the hidden states")
-    parser.add_argument("--peer", default="", help="further flags for speculators' trainer")
-    parser.add_argument("--seconds", type=float, default=90, help="for speculators")
-    parser.add_argument("--trial", type=float, metavar="SECONDS", help="only train speculators, and print its curve")
-    parser.add_argument("--until", choices=("states", "curves"), help="stop after this stage")
+    parser.add_argument("--peer", action="append", metavar="FLAGS", help="settings for speculators, in place of ours")
+    parser.add_argument("--trial", type=float, default=30, metavar="SECONDS", help="for each of those")
+    parser.add_argument("--seconds", type=float, default=81, help="for speculators")
+    parser.add_argument("--passes", type=int, nargs="+", default=[3, 10], help="for draftline")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--rounds", type=int, default=3, help="in vLLM; 0 for none")
     given = parser.parse_intermixed_args()
     (out := given.out.resolve()).mkdir(parents=True, exist_ok=True)
-    text, states, peer = out / "regenerated.jsonl", out / "states", out / "speculators"
-    settings = [*given.overrides, f"run.dir={out}/draftline", f"handoff.offline={states}", f"data.files=[{text}]"]
+    config, text, states = given.config, out / "regenerated.jsonl", out / "states"
+    settings = [*given.overrides, f"run.dir={out}/run", f"handoff.offline={states}", f"data.files=[{text}]"]
     settings.append("data.regenerate=false")  # Both trainers get the same text.
     if not (states / "draftline.json").exists() or (states / ".incoming").exists():
-        draftline(out, "regenerate", given.config, *given.overrides, f"--out={text}")
-        draftline(out, "extract", given.config, *settings)
-    if given.trial:
-        folder = out / f"trial-{zlib.crc32(given.peer.encode()):08x}"
-        print(given.peer, train_peer(plan_of(given.config, settings), folder, given.trial, given.peer))
-    if given.trial or given.until == "states":
-        return
+        timed(text, *DRAFTLINE, "regenerate", config, *given.overrides, f"--out={text}")
+        timed(states, *DRAFTLINE, "extract", config, *settings)
 
-    if not (plan := plan_of(given.config, settings)).job.folder.drafter.exists():
-        draftline(out, "run", given.config, *settings)
-    ours = own_curve(plan)
-    theirs = train_peer(plan, peer, given.seconds, given.peer)
-    plot(curves := {"draftline": ours, "speculators 0.9.0": [(0, 1), *theirs]}, out / "race.png")
-    print(json.dumps(curves), wall_clock(out), sep="\n", flush=True)
-    if caught_up := next((seconds for seconds, length in ours if length >= theirs[-1][1]), None):
-        print(
-            f"draftline passed speculators' final {theirs[-1][1]:.2f} in {caught_up / theirs[-1][0]:.2f} of its time."
-        )
-    if not given.until:
-        drafters = {"draftline": str(plan.job.folder.drafter), "speculators": str(peer / str(len(theirs) - 1))}
-        config = load_config(given.config, settings).with_values({"bench.drafters": tuple(drafters.values())})
-        serve_in_turn(Setup.of(config), drafters, out)
+    flags, results = best_flags(plan_of(config, settings), out, given.peer or TRIALS, given.trial), []
+    for seed in given.seeds:
+        seeded = [*settings, f"run.seed={seed}"]
+        ours = [train_ours(config, seeded, out / f"draftline-{passes}-seed-{seed}", passes) for passes in given.passes]
+        theirs = train_peer(plan_of(config, seeded), out / f"speculators-seed-{seed}", given.seconds, flags, POINTS)
+        report(theirs, ours)
+        results += [*ours, theirs]
+    plot(results, out / "race.png")
+    if given.rounds:
+        drafters = {result.folder.name: str(result.drafter) for result in results}
+        served = load_config(config, settings).with_values({"bench.drafters": tuple(drafters.values())})
+        serve_in_turn(Setup.of(served), drafters, out, given.rounds)
 
 
 if __name__ == "__main__":

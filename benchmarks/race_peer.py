@@ -1,4 +1,4 @@
-"""Runs speculators' own trainer for race.py: `race_peer.py SECONDS FLAGS...`, with that trainer's own flags.
+"""Runs speculators' own trainer for race.py: `race_peer.py SECONDS SAVES FLAGS...`, with that trainer's own flags.
 
 It trains for that many seconds, with its linear schedule spread over them, and saves the drafter at even intervals.
 Its clock counts only its steps. It is charged nothing for its first steps, which compile, nor for its attention masks.
@@ -20,7 +20,7 @@ from speculators.train.config import TrainConfig
 from speculators.train.trainer import Trainer
 from torch.optim.lr_scheduler import LambdaLR
 
-FREE_STEPS, SAVES, WARMUP_SHARE = 5, 6, 0.04  # The warm-up is as long as draftline's.
+FREE_STEPS, WARMUP_SHARE = 5, 0.04  # The warm-up is as long as draftline's.
 mask_events: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
 
@@ -34,6 +34,7 @@ def timed_block_mask(*arguments, **keywords):
 
 class TimedTrainer(Trainer):
     allowed_seconds: float
+    all_saves: int
 
     def run_training(self) -> None:
         self.seconds, self.saves = 0.0, 0
@@ -50,11 +51,11 @@ class TimedTrainer(Trainer):
             self.restart_clock()
             return
         self.read_clock()
-        if self.seconds >= self.allowed_seconds * (self.saves + 1) / SAVES:
+        if self.seconds >= self.allowed_seconds * (self.saves + 1) / self.all_saves:
             torch.cuda.synchronize()
             self.read_clock()
             self.save()
-            if self.saves == SAVES:
+            if self.saves == self.all_saves:
                 sys.exit()
             self.restart_clock()
 
@@ -80,7 +81,7 @@ class TimedTrainer(Trainer):
 
 
 def main() -> None:
-    TimedTrainer.allowed_seconds = float(sys.argv.pop(1))
+    TimedTrainer.allowed_seconds, TimedTrainer.all_saves = float(sys.argv.pop(1)), int(sys.argv.pop(1))
     core._compiled_create_block_mask, cli.Trainer = timed_block_mask, TimedTrainer
     for name, loss in losses._FUSED_LOSS_FN_MAP.items():  # Their Triton kernels fail inside torch.compile.
         losses._FUSED_LOSS_FN_MAP[name] = torch.compiler.disable(loss)
