@@ -199,7 +199,8 @@ def best_flags(plan: DataPlan, out: Path, candidates: list[str], seconds: float)
 def train_ours(config: str, settings: list[str], folder: Path, passes: int) -> Result:
     plan = plan_of(config, settings := [*settings, f"run.dir={folder}", f"train.passes={passes}"])
     if not (drafter := plan.job.folder.drafter).exists():
-        timed(folder, *DRAFTLINE, "run", config, *settings, f"train.validate_every={-(-plan.steps // POINTS)}")
+        pauses = f"train.validate_every={plan.steps}", f"train.checkpoint_every={plan.steps}"
+        timed(folder, *DRAFTLINE, "run", config, *settings, *pauses)
     return Result(f"draftline, {passes} passes", plan.job.run.seed, own_curve(plan), folder, drafter)
 
 
@@ -216,7 +217,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", metavar="FLAGS", help="settings for speculators, in place of ours")
     parser.add_argument("--trial", type=float, default=30, metavar="SECONDS", help="for each of those")
     parser.add_argument("--seconds", type=float, default=81, help="for speculators")
-    parser.add_argument("--passes", type=int, nargs="+", default=[3, 10], help="for draftline")
+    parser.add_argument("--passes", type=int, nargs="+", default=[3, 9], help="for draftline")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rounds", type=int, default=3, help="in vLLM; 0 for none")
     given = parser.parse_intermixed_args()

@@ -6,6 +6,7 @@ Compiling the function that builds those takes minutes on torch 2.11, so it runs
 """
 
 import json
+import os
 import sys
 import time
 from collections import deque
@@ -56,7 +57,7 @@ class TimedTrainer(Trainer):
             self.read_clock()
             self.save()
             if self.saves == self.all_saves:
-                sys.exit()
+                os._exit(0)  # Its data loader would take a minute to end in the middle of an epoch.
             self.restart_clock()
 
     def read_clock(self) -> None:

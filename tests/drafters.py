@@ -113,8 +113,10 @@ def muon_s_weights(shapes, settings, device):
         {"params": weights[:-1], "is_matrix": True},
         {"params": weights[-1:], "is_matrix": True, "reads_taps": True},
     ]
-    optimizer = Muon(groups, settings, lr=0.1, weight_decay=1)
-    for _ in range(3):
+    optimizer = Muon(groups, settings, lr=0.1, weight_decay=1, fused=True)
+    for scale in (1, 5, torch.nan, 2):
+        optimizer.grad_scale = torch.tensor(float(scale), device=device)
+        optimizer.found_inf = optimizer.grad_scale.isnan().float()
         for weight in weights:
             weight.grad = (torch.randn(weight.shape, generator=random) / torch.arange(1, weight.shape[1] + 1)).to(
                 device

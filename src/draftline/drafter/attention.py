@@ -15,8 +15,11 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from draftline.drafter.shape import LayerAttention
 
 TILE = 128  # FlexAttention skips or computes a square of this many slots and keys at a time.
-# Packs are padded to whole tiles, but the compiler can't infer that from symbolic sizes.
-_WHOLE_TILES: Any = {"IS_DIVISIBLE": True}
+_KERNEL_OPTIONS: Any = {
+    "IS_DIVISIBLE": True,  # Packs are padded to whole tiles, but the compiler can't infer that from symbolic sizes.
+    # With heads of 64, the default forward kernel takes four times as long as this one.
+    **{"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4, "fwd_num_stages": 2},
+}
 
 
 class AttentionMask(NamedTuple):
@@ -82,7 +85,7 @@ def attend(
     q, k, v = (x.transpose(0, 1)[None].contiguous() for x in (query, key, value))
     if mask.tiles:
         tiles = BlockMask((slots, keys), *mask.tiles, BLOCK_SIZE=(TILE, TILE), mask_mod=mask_mod)  # type: ignore[misc, arg-type]
-        output = flex_attention(q, k, v, block_mask=tiles, enable_gqa=True, kernel_options=_WHOLE_TILES)
+        output = flex_attention(q, k, v, block_mask=tiles, enable_gqa=True, kernel_options=_KERNEL_OPTIONS)
     else:
         dense = mask_mod(None, None, torch.arange(slots, device=q.device)[:, None], torch.arange(keys, device=q.device))
         output = F.scaled_dot_product_attention(q, k, v, dense, enable_gqa=True)

@@ -24,6 +24,9 @@ class Muon(torch.optim.AdamW):
     In a group that is also marked `reads_taps`, it evens out the input channels with `column_scales`.
     """
 
+    grad_scale: Tensor | None = None  # As for a fused AdamW, the gradient is divided by this,
+    found_inf: Tensor | None = None  # and a step changes nothing if this is 1.
+
     def __init__(self, groups: list[dict[str, Any]], settings: MuonSettings, **for_adamw: Any) -> None:
         super().__init__(groups, **for_adamw)
         self._settings = settings
@@ -34,7 +37,8 @@ class Muon(torch.optim.AdamW):
             by_shape = defaultdict(list)
             for weight in group["params"] if group["is_matrix"] else ():
                 by_shape[weight.shape].append(weight)
-            for shape, weights in by_shape.items():
+            # The host launches the small matrices' kernels while the GPU is busy with the large ones.
+            for shape, weights in sorted(by_shape.items(), key=lambda item: -item[0].numel()):
                 count = max(1, _BATCH_SIZE // shape.numel())
                 for first in range(0, len(weights), count):
                     self._update(weights[first : first + count], group)
@@ -48,10 +52,11 @@ class Muon(torch.optim.AdamW):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             weight.grad = None  # AdamW leaves out a weight that has no gradient.
         directions = [self._parts(gradient) for gradient in gradients]
-        squares = [
-            kernels.look_ahead(direction, self._parts(self.state[weight]["momentum"]), self._settings.momentum)
-            for weight, direction in zip(weights, directions, strict=True)
-        ]
+        momenta, beta = [self._parts(self.state[weight]["momentum"]) for weight in weights], self._settings.momentum
+        factor = like.new_ones(())  # on the gradient. It is 0 if the step is to be skipped.
+        if self.grad_scale is not None and self.found_inf is not None:
+            factor = torch.where(self.found_inf == 0, 1 / self.grad_scale, 0)
+        squares = [kernels.look_ahead(*pair, beta, factor) for pair in zip(directions, momenta, strict=True)]
         if group.get("reads_taps"):
             scales = torch.stack([self._parts(column_scales(gradient).expand_as(like)) for gradient in gradients])
             evened = torch.stack(directions) * scales
@@ -59,15 +64,17 @@ class Muon(torch.optim.AdamW):
         else:
             updates = self._orthogonalize(directions, torch.stack(squares))
         rates = like.new_full(updates.shape[1:2], -lr * _ADAMW_UPDATE_RMS * max(like.shape) ** 0.5)
+        kept = 1 - lr * group["weight_decay"] * factor.sign()
         for weight, update in zip(weights, updates, strict=True):
-            kernels.blend(self._parts(weight), 1 - lr * group["weight_decay"], update, rates)
+            kernels.blend(self._parts(weight), kept, update, rates)
 
     def _orthogonalize(self, directions: Sequence[Tensor], squares: Tensor) -> Tensor:
         """Returns [matrices, parts, rows, columns], in fp16 on a GPU. `squares` has each row's sum of squares."""
         like, inverse_norms = directions[0], squares.sum(2).clamp(min=1e-24).rsqrt()
         stacked = like.new_empty(len(directions), *like.shape, dtype=torch.float16 if like.is_cuda else None)
+        nothing = like.new_zeros(())
         for out, direction, factors in zip(stacked, directions, inverse_norms, strict=True):
-            _kernels(like).blend(out, 0, direction, factors)
+            _kernels(like).blend(out, nothing, direction, factors)
         return newton_schulz(stacked.flatten(0, 1), self._settings.steps).view_as(stacked)
 
     def _parts(self, matrix: Tensor) -> Tensor:

@@ -52,26 +52,27 @@ def symmetric_product(left: Tensor, right: Tensor, a: float = 0, b: float = 0, c
 
 @triton.jit
 def look_ahead_row(  # type: ignore[no-untyped-def]
-    gradient, momentum, squares, beta, columns, part_stride, row_stride, RUN: tl.constexpr
+    gradient, momentum, squares, beta, factor, columns, part_stride, row_stride, RUN: tl.constexpr
 ):
     row, part = tl.program_id(0), tl.program_id(1)
-    total = tl.zeros((RUN,), tl.float32)
+    total, scale = tl.zeros((RUN,), tl.float32), tl.load(factor)
     for start in range(0, columns, RUN):
         column = start + tl.arange(0, RUN)
         place, inside = part * part_stride + row * row_stride + column, column < columns
-        new = (1 - beta) * tl.load(gradient + place, inside, 0)
-        average = new + beta * tl.load(momentum + place, inside, 0)
+        counts = column < tl.where(scale != 0, columns, 0)
+        new = (1 - beta) * scale * tl.load(gradient + place, counts, 0)
+        average = new + beta * tl.load(momentum + place, counts, 0)
         ahead = new + beta * average
-        tl.store(momentum + place, average, inside)
+        tl.store(momentum + place, average, counts)
         tl.store(gradient + place, ahead, inside)
         total += ahead * ahead
     tl.store(squares + part * tl.num_programs(0) + row, tl.sum(total))
 
 
-def look_ahead(gradient: Tensor, momentum: Tensor, beta: float) -> Tensor:
+def look_ahead(gradient: Tensor, momentum: Tensor, beta: float, factor: Tensor) -> Tensor:
     parts, rows, columns = gradient.shape
     squares = gradient.new_empty(parts, rows)
-    look_ahead_row[rows, parts](gradient, momentum, squares, float(beta), columns, *gradient.stride()[:2], RUN)
+    look_ahead_row[rows, parts](gradient, momentum, squares, float(beta), factor, columns, *gradient.stride()[:2], RUN)
     return squares
 
 
@@ -81,15 +82,15 @@ def blend_row(  # type: ignore[no-untyped-def]
 ):
     row, part = tl.program_id(0), tl.program_id(1)
     out, source = out + part * out_part + row * out_row, source + part * source_part + row * source_row
-    factor = tl.load(factors + part)
+    factor, share = tl.load(factors + part), tl.load(kept)
     for start in range(0, columns, RUN):
         column = start + tl.arange(0, RUN)
         total = factor * tl.load(source + column, column < columns).to(tl.float32)
-        if kept != 0:
-            total += kept * tl.load(out + column, column < columns).to(tl.float32)
+        if share != 0:
+            total += share * tl.load(out + column, column < columns).to(tl.float32)
         tl.store(out + column, total.to(out.dtype.element_ty), column < columns)
 
 
-def blend(out: Tensor, kept: float, source: Tensor, factors: Tensor) -> None:
+def blend(out: Tensor, kept: Tensor, source: Tensor, factors: Tensor) -> None:
     parts, rows, columns = out.shape
-    blend_row[rows, parts](out, source, factors, float(kept), columns, *out.stride()[:2], *source.stride()[:2], RUN)
+    blend_row[rows, parts](out, source, factors, kept, columns, *out.stride()[:2], *source.stride()[:2], RUN)

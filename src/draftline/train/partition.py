@@ -5,7 +5,6 @@ backward pass. So it is given a few flat chunks instead. Choosing the layout als
 worker, so that Muon adds no traffic between the workers.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -76,7 +75,7 @@ class PartitionOptimizer(torch.optim.Optimizer):
     ) -> None:
         super().__init__(chunks, {"lr": 0.0})
         self._layout, self._build, self._places = layout, build, list(layout.pieces(rank))
-        self._clip_norm, self.gradient_norm = clip_norm, math.nan
+        self._clip_norm, self.gradient_norm = clip_norm, torch.zeros(())
 
     def attach(self) -> None:
         """Builds the real optimizer. Call it once DeepSpeed has replaced the chunks with this worker's partition."""
@@ -90,11 +89,14 @@ class PartitionOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         gradient = self._partition.grad
         distributed.all_reduce(squares := get_total_norm(gradient.split(_SUMMED_AT_ONCE)).square())
-        self.gradient_norm = math.sqrt(squares.item())
-        if not math.isfinite(self.gradient_norm):
+        self.gradient_norm = norm = squares.sqrt()
+        excess, is_bad = (norm / self._clip_norm).clamp(min=1), ~norm.isfinite()
+        if getattr(self.inner, "_step_supports_amp_scaling", False):  # torch's protocol, which never waits for the GPU
+            vars(self.inner).update(grad_scale=excess, found_inf=is_bad.float())
+        elif is_bad:
             return
-        if self.gradient_norm > self._clip_norm:
-            gradient *= self._clip_norm / self.gradient_norm
+        else:
+            gradient /= excess
         for (_, place, _), piece in zip(self._places, self.pieces.values(), strict=True):
             piece.grad = gradient[place].view_as(piece)
         self.inner.step()

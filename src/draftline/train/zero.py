@@ -123,7 +123,7 @@ class ZeroEngine:
     @property
     def gradient_norm(self) -> float:
         """The last update's gradient norm, before clipping. If it is not finite, every worker skipped that update."""
-        return self._optimizer.gradient_norm
+        return self._optimizer.gradient_norm.item()
 
     @property
     def peak_gpu_bytes(self) -> int:
@@ -165,7 +165,7 @@ def _settings(dtype: torch.dtype) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0,  # PartitionOptimizer clips, in a quarter of the time.
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": False},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
         "zero_optimization": {
