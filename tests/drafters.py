@@ -105,21 +105,19 @@ def save_trained_drafter(folder, target, prompts, new_tokens, steps=60, **change
     return str(folder)
 
 
-def muon_s_weights(shapes, settings, device):
-    """Returns small weights after three steps of Muon, two of each shape. The last one reads taps."""
+def muon_s_weights(shapes, settings, device, scales=(1, 5, torch.nan, 2)):
+    """Returns two weights of each shape after some steps of Muon. The last one reads taps.
+
+    Each step's gradient is multiplied by a scale, which Muon is told of. The step with a NaN is to be skipped.
+    """
     random = torch.Generator().manual_seed(0)
     weights = [torch.randn(shape, generator=random).to(device) / 100 for shape in shapes * 2]
-    groups = [
-        {"params": weights[:-1], "is_matrix": True},
-        {"params": weights[-1:], "is_matrix": True, "reads_taps": True},
-    ]
-    optimizer = Muon(groups, settings, lr=0.1, weight_decay=1, fused=True)
-    for scale in (1, 5, torch.nan, 2):
-        optimizer.grad_scale = torch.tensor(float(scale), device=device)
-        optimizer.found_inf = optimizer.grad_scale.isnan().float()
+    groups = [{"params": weights[:-1]}, {"params": weights[-1:], "reads_taps": True}]
+    optimizer = Muon([group | {"is_matrix": True} for group in groups], settings, lr=0.1, weight_decay=1, fused=True)
+    for scale in torch.tensor(scales, dtype=torch.float32, device=device):
+        optimizer.grad_scale, optimizer.found_inf = scale, scale.isnan().float()
         for weight in weights:
-            weight.grad = (torch.randn(weight.shape, generator=random) / torch.arange(1, weight.shape[1] + 1)).to(
-                device
-            )
+            noise = torch.ones(weight.shape) if scale.isnan() else torch.randn(weight.shape, generator=random)
+            weight.grad = scale * (noise / torch.arange(1, weight.shape[1] + 1)).to(device)
         optimizer.step()
     return [weight.cpu() for weight in weights]

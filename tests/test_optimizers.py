@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from drafters import muon_s_weights
 from draftline.optimizers import OPTIMIZERS, Hyperparameters
 from draftline.optimizers.muon import Muon, newton_schulz
 from draftline.optimizers.muon_settings import FROM_SCRATCH, MINIMAX_STEPS, MuonSettings
-from draftline.train.partition import Layout
+from draftline.train.partition import Layout, PartitionOptimizer
 
 
 @pytest.mark.parametrize("momentum", [0.85, 0.95])
@@ -40,6 +42,37 @@ def test_muon_follows_torch_s_on_matrices_and_adamw_on_the_rest(momentum):
     for own, other, first in zip(ours[:3], theirs, start, strict=False):
         assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's iterates in bf16.
     torch.testing.assert_close(ours[3:], theirs[3:], rtol=0, atol=0)
+
+
+def test_muon_divides_out_a_gradient_s_scale_and_keeps_no_trace_of_a_skipped_step():
+    plain = muon_s_weights([(8, 12)], FROM_SCRATCH, "cpu", scales=(1, 1, 1))
+    scaled = muon_s_weights([(8, 12)], FROM_SCRATCH, "cpu", scales=(1, 16, torch.nan, 2))
+    torch.testing.assert_close(scaled, plain, rtol=0, atol=0)
+
+
+@pytest.fixture
+def alone(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_partition_s_gradient_is_clipped_as_torch_clips_it_and_skipped_if_it_is_not_finite(alone, fused):
+    torch.manual_seed(0)
+    layout, ours, theirs = Layout.of({"a": torch.Size([64])}, 1, True), torch.ones(64), torch.ones(64)
+    build = partial(torch.optim.AdamW, lr=0.1, fused=fused)
+    optimizer, plain = PartitionOptimizer([ours], layout, 0, lambda own: build(own.values()), 2), build([theirs])
+    optimizer.attach()
+    for size in (0.1, 30, torch.nan, torch.inf, 3):
+        theirs.grad = size * torch.randn(64)
+        ours.grad = theirs.grad.clone()
+        optimizer.step()
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 2)
+        torch.testing.assert_close(optimizer.gradient_norm, norm, equal_nan=True)
+        if norm.isfinite():
+            plain.step()
+        torch.testing.assert_close(ours, theirs)
 
 
 def test_a_gradient_of_zero_moves_nothing():

@@ -51,6 +51,7 @@ _MUON_WIDTH, _ADAMW_WIDTH = 2048, 576  # The rates hold up to these widths.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
 CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
 _LEAST_REPLAY_SHARE, _LEAST_COVERAGE = 0.6, 0.5  # The bold recipe forgets if it replays only a quarter of the old rows.
+_SMALL_PACK_FLOPS = 4e13
 _HOST_BOUND_FLOPS = 6e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
 
@@ -176,7 +177,7 @@ def _choose_step(values: Choices, spec: DrafterSpec, placement: Placement, cuda:
     values.choose("train.batch_tokens", 32768 if cuda else 1024)
     values.choose("train.decay_gamma", min(7.0, spec.block_size / 2))  # The paper has 4 for 8 slots, and 7 for 16.
     tuned = values.choose("train.step", "tuned" if cuda else "plain") == "tuned"
-    if tuned and spec.flops(1024, 12288) < _HOST_BOUND_FLOPS:  # A small drafter takes a small step in one pack.
+    if tuned and spec.flops(1024, 12288) < _SMALL_PACK_FLOPS:  # A small drafter takes a small step in one pack.
         values.choose("train.pack_anchors", 1024)
         values.choose("train.pack_tokens", 12288)
     pack_flops = spec.flops(values["train.pack_anchors"], values.choose("train.pack_tokens", 8192 if cuda else 512))

@@ -24,8 +24,9 @@ class Muon(torch.optim.AdamW):
     In a group that is also marked `reads_taps`, it evens out the input channels with `column_scales`.
     """
 
-    grad_scale: Tensor | None = None  # As for a fused AdamW, the gradient is divided by this,
-    found_inf: Tensor | None = None  # and a step changes nothing if this is 1.
+    # As in a fused AdamW, a step divides the gradient by `grad_scale`, and changes nothing if `found_inf` is 1.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
 
     def __init__(self, groups: list[dict[str, Any]], settings: MuonSettings, **for_adamw: Any) -> None:
         super().__init__(groups, **for_adamw)
@@ -52,10 +53,8 @@ class Muon(torch.optim.AdamW):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             weight.grad = None  # AdamW leaves out a weight that has no gradient.
         directions = [self._parts(gradient) for gradient in gradients]
-        momenta, beta = [self._parts(self.state[weight]["momentum"]) for weight in weights], self._settings.momentum
-        factor = like.new_ones(())  # on the gradient. It is 0 if the step is to be skipped.
-        if self.grad_scale is not None and self.found_inf is not None:
-            factor = torch.where(self.found_inf == 0, 1 / self.grad_scale, 0)
+        momenta = [self._parts(self.state[weight]["momentum"]) for weight in weights]
+        beta, factor = self._settings.momentum, self._gradient_factor(like)
         squares = [kernels.look_ahead(*pair, beta, factor) for pair in zip(directions, momenta, strict=True)]
         if group.get("reads_taps"):
             scales = torch.stack([self._parts(column_scales(gradient).expand_as(like)) for gradient in gradients])
@@ -67,6 +66,12 @@ class Muon(torch.optim.AdamW):
         kept = 1 - lr * group["weight_decay"] * factor.sign()
         for weight, update in zip(weights, updates, strict=True):
             kernels.blend(self._parts(weight), kept, update, rates)
+
+    def _gradient_factor(self, like: Tensor) -> Tensor:
+        """It is 0 if the step is to be skipped."""
+        if self.grad_scale is None or self.found_inf is None:
+            return like.new_ones(())
+        return torch.where(self.found_inf == 0, 1 / self.grad_scale, 0)
 
     def _orthogonalize(self, directions: Sequence[Tensor], squares: Tensor) -> Tensor:
         """Returns [matrices, parts, rows, columns], in fp16 on a GPU. `squares` has each row's sum of squares."""

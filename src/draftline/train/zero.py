@@ -164,7 +164,7 @@ class ZeroEngine:
 def _settings(dtype: torch.dtype) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 0,  # PartitionOptimizer clips, in a quarter of the time.
+        "gradient_clipping": 0,  # PartitionOptimizer clips and skips, without making the host wait for the GPU.
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": False},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_allow_untested_optimizer": True,  # DeepSpeed would refuse any that is not on its own list.
