@@ -4,11 +4,12 @@
 
 vLLM regenerates the data and extracts its hidden states, and both trainers read those from disk. They get the same
 training documents and the same drafter shape. speculators first has a short trial with each of several settings, and
-then trains for `--seconds` with the best. draftline has its defaults, and runs once for each number of `--passes`.
+then trains for `--seconds` with the best. draftline has its defaults, and runs once for each number of `--steps`.
 
 Each one's clock counts its steps, with any wait for data, and leaves out starting, compiling, validating and saving.
-The same code scores both, on the same held-out documents. The wall clock runs from the command to a drafter that can
-be served. It charges both the same time for the data, and charges speculators nothing for its trials.
+draftline goes on fetching states during its first validation. The same code scores both, on the same held-out
+documents. The wall clock runs from the command to a drafter that can be served. It charges both the same time for the
+data, and charges speculators nothing for its trials.
 
 A stage whose results are in the folder is not repeated. A small target's speed in vLLM depends on the host's CPU, and
 drifts, so the servers are measured in turn, in several rounds.
@@ -24,7 +25,7 @@ import time
 import zlib
 from collections import Counter
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ from draftline.train.plan import DataPlan
 
 Curve = list[tuple[float, float]]  # seconds, and the held-out acceptance length
 DRAFTLINE = ("-m", "draftline")
-POINTS = 3  # on each curve, after its start
+PEER_SAVES = 3
 _DPACE = "--per-position-loss-weight dpace --loss-fn ce"
 _AS_OURS = "--muon-lr 3e-3 --lr 1.5e-2 --muon-momentum 0.85"
 TRIALS = [
@@ -130,18 +131,13 @@ def peer_curve(plan: DataPlan, states: Path, folder: Path) -> Curve:
     return curve
 
 
-def own_curve(plan: DataPlan) -> Curve:
-    metrics = plan.job.folder.metrics
-    clock = [0.0, *accumulate(line["seconds"] for line in metrics.read() if "seconds" in line)]
-    return [(clock[step], line["acceptance_length"]) for step, line in metrics.validations().items()]
-
-
 def plot(results: list[Result], path: Path) -> None:
+    """Each of draftline's points is the end of a run. The later seeds are dotted."""
     axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
-    trainers = list(dict.fromkeys(result.trainer for result in results))
-    for trainer, seed, curve, *_ in results:
+    for (trainer, seed), runs in groupby(results, lambda result: (result.trainer, result.seed)):
+        points = [(0, 1), *(point for run in runs for point in run.curve)]
         style = {"label": trainer} if seed == results[0].seed else {"linestyle": ":"}
-        axes.plot(*zip(*curve, strict=True), marker=".", color=f"C{trainers.index(trainer)}", **style)
+        axes.plot(*zip(*points, strict=True), marker="o", color="C0" if trainer == "draftline" else "C1", **style)
     axes.set(xlabel="Seconds of training on one GPU", ylabel="Held-out acceptance length", xlim=0, ylim=1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
@@ -155,7 +151,7 @@ def report(theirs: Result, ours: list[Result]) -> None:
     print(f"Seed {theirs.seed}. Regenerating took {text:.0f} s, and extracting {states:.0f} s.")
     for result in (theirs, *ours):
         (seconds, length), whole = result.curve[-1], text + states + wall[result.folder.name]
-        print(f"  {result.trainer}: {length:.2f} after {seconds:.1f} s of steps, and {whole:.0f} s from the command")
+        print(f"  {result.folder.name}: {length:.2f} after {seconds:.1f} s of steps, and {whole:.0f} s in all")
     their_seconds, goal = theirs.curve[-1]
     if passed := [seconds for result in ours for seconds, length in result.curve if length >= goal]:
         print(f"  draftline had passed speculators' final score in {min(passed) / their_seconds:.2f} of its time.")
@@ -178,12 +174,12 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path, rounds: 
                 print(f"  {name}: {result.tokens_per_second / alone:.2f}x, acceptance {result.acceptance_length:.2f}")
 
 
-def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str, points: int) -> Result:
-    states, script, last = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py"), folder / str(points - 1)
+def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str, saves: int) -> Result:
+    states, script, last = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py"), folder / str(saves - 1)
     if not (scores := folder / "curve.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        timed(folder, script, str(seconds), str(points), *peer_flags(plan, states, folder), *shlex.split(flags))
-        scores.write_text(json.dumps([(0, 1), *peer_curve(plan, states, folder)]))
+        timed(folder, script, str(seconds), str(saves), *peer_flags(plan, states, folder), *shlex.split(flags))
+        scores.write_text(json.dumps(peer_curve(plan, states, folder)))
     return Result("speculators 0.9.0", plan.job.run.seed, json.loads(scores.read_text()), folder, last)
 
 
@@ -196,12 +192,15 @@ def best_flags(plan: DataPlan, out: Path, candidates: list[str], seconds: float)
     return max(candidates, key=trial) if len(candidates) > 1 else candidates[0]
 
 
-def train_ours(config: str, settings: list[str], folder: Path, passes: int) -> Result:
-    plan = plan_of(config, settings := [*settings, f"run.dir={folder}", f"train.passes={passes}"])
-    if not (drafter := plan.job.folder.drafter).exists():
-        pauses = f"train.validate_every={plan.steps}", f"train.checkpoint_every={plan.steps}"
-        timed(folder, *DRAFTLINE, "run", config, *settings, *pauses)
-    return Result(f"draftline, {passes} passes", plan.job.run.seed, own_curve(plan), folder, drafter)
+def train_ours(config: str, settings: list[str], folder: Path, steps: int) -> Result:
+    """The run makes as many passes as its steps need, and pauses only at its end."""
+    lengths = [f"train.{key}={steps}" for key in ("min_steps", "max_steps", "validate_every", "checkpoint_every")]
+    job = plan_of(config, settings := [*settings, f"run.dir={folder}", "train.passes=1", *lengths]).job
+    if not job.folder.drafter.exists():
+        timed(folder, *DRAFTLINE, "run", config, *settings)
+    seconds = sum(line.get("seconds", 0) for line in job.folder.metrics.read())
+    length = job.folder.metrics.validations()[steps]["acceptance_length"]
+    return Result("draftline", job.run.seed, [(seconds, length)], folder, job.folder.drafter)
 
 
 def plan_of(config: str, settings: list[str]) -> DataPlan:
@@ -215,9 +214,9 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--out", type=Path, required=True, help="with room for all the hidden states")
     parser.add_argument("--peer", action="append", metavar="FLAGS", help="settings for speculators, in place of ours")
-    parser.add_argument("--trial", type=float, default=30, metavar="SECONDS", help="for each of those")
+    parser.add_argument("--trial", type=float, default=20, metavar="SECONDS", help="for each of those")
     parser.add_argument("--seconds", type=float, default=81, help="for speculators")
-    parser.add_argument("--passes", type=int, nargs="+", default=[3, 9], help="for draftline")
+    parser.add_argument("--steps", type=int, nargs="+", default=[260, 920], help="for draftline")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rounds", type=int, default=3, help="in vLLM; 0 for none")
     given = parser.parse_intermixed_args()
@@ -232,8 +231,8 @@ def main() -> None:
     flags, results = best_flags(plan_of(config, settings), out, given.peer or TRIALS, given.trial), []
     for seed in given.seeds:
         seeded = [*settings, f"run.seed={seed}"]
-        ours = [train_ours(config, seeded, out / f"draftline-{passes}-seed-{seed}", passes) for passes in given.passes]
-        theirs = train_peer(plan_of(config, seeded), out / f"speculators-seed-{seed}", given.seconds, flags, POINTS)
+        ours = [train_ours(config, seeded, out / f"draftline-{steps}-seed-{seed}", steps) for steps in given.steps]
+        theirs = train_peer(plan_of(config, seeded), out / f"speculators-seed-{seed}", given.seconds, flags, PEER_SAVES)
         report(theirs, ours)
         results += [*ours, theirs]
     plot(results, out / "race.png")

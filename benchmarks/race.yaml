@@ -1,4 +1,4 @@
-# The job of race.py. The files are GSM8K's training and test questions, by Cobbe and others at OpenAI.
+# A smaller job than middle.yaml's. The files are GSM8K's training and test questions, by Cobbe and others at OpenAI.
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
