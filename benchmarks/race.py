@@ -23,7 +23,6 @@ import subprocess
 import sys
 import time
 import zlib
-from collections import Counter
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -72,13 +71,17 @@ class Result(NamedTuple):
 
 
 def timed(folder: Path, *arguments: str | Path) -> None:
-    """Runs Python, and notes its seconds under the name of what it makes. A stage that is resumed has several lines."""
+    """Runs Python, and notes its seconds beside what it makes. A stage that is resumed has several lines."""
     began = time.monotonic()
     try:
         subprocess.run([sys.executable, *arguments], check=True)
     finally:
-        with (folder.parent / "wall.jsonl").open("a") as clock:
-            print(json.dumps({folder.name: time.monotonic() - began}), file=clock)
+        with folder.with_suffix(".seconds").open("a") as clock:
+            print(time.monotonic() - began, file=clock)
+
+
+def wall_seconds(folder: Path) -> float:
+    return sum(map(float, folder.with_suffix(".seconds").read_text().split()))
 
 
 def peer_flags(plan: DataPlan, states: Path, folder: Path) -> list[str]:
@@ -146,11 +149,10 @@ def plot(results: list[Result], path: Path) -> None:
 
 
 def report(theirs: Result, ours: list[Result]) -> None:
-    wall = sum((Counter(json.loads(line)) for line in theirs.folder.with_name("wall.jsonl").open()), Counter())
-    text, states = wall["regenerated.jsonl"], wall["states"]
+    text, states = (wall_seconds(theirs.folder.with_name(name)) for name in ("regenerated", "states"))
     print(f"Seed {theirs.seed}. Regenerating took {text:.0f} s, and extracting {states:.0f} s.")
     for result in (theirs, *ours):
-        (seconds, length), whole = result.curve[-1], text + states + wall[result.folder.name]
+        (seconds, length), whole = result.curve[-1], text + states + wall_seconds(result.folder)
         print(f"  {result.folder.name}: {length:.2f} after {seconds:.1f} s of steps, and {whole:.0f} s in all")
     their_seconds, goal = theirs.curve[-1]
     if passed := [seconds for result in ours for seconds, length in result.curve if length >= goal]:
@@ -174,10 +176,12 @@ def serve_in_turn(setup: Setup, drafters: dict[str, str], folder: Path, rounds: 
                 print(f"  {name}: {result.tokens_per_second / alone:.2f}x, acceptance {result.acceptance_length:.2f}")
 
 
-def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str, saves: int) -> Result:
+def train_peer(plan: DataPlan, out: Path, seconds: float, flags: str, saves: int) -> Result:
+    folder = out / f"speculators-{zlib.crc32(f'{seconds} {saves} {flags}'.encode()):08x}-seed-{plan.job.run.seed}"
     states, script, last = plan.job.handoff.offline, Path(__file__).with_name("race_peer.py"), folder / str(saves - 1)
     if not (scores := folder / "curve.json").exists():
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)  # It can't resume, so it is not charged for an earlier try.
+        folder.with_suffix(".seconds").unlink(missing_ok=True)
         timed(folder, script, str(seconds), str(saves), *peer_flags(plan, states, folder), *shlex.split(flags))
         scores.write_text(json.dumps(peer_curve(plan, states, folder)))
     return Result("speculators 0.9.0", plan.job.run.seed, json.loads(scores.read_text()), folder, last)
@@ -185,7 +189,7 @@ def train_peer(plan: DataPlan, folder: Path, seconds: float, flags: str, saves: 
 
 def best_flags(plan: DataPlan, out: Path, candidates: list[str], seconds: float) -> str:
     def trial(flags: str) -> float:
-        _, length = train_peer(plan, out / f"trial-{zlib.crc32(flags.encode()):08x}", seconds, flags, 1).curve[-1]
+        _, length = train_peer(plan, out, seconds, flags, 1).curve[-1]
         print(f"speculators reached {length:.2f} in {seconds:g} s with {flags}", flush=True)
         return length
 
@@ -224,20 +228,21 @@ def main() -> None:
     config, text, states = given.config, out / "regenerated.jsonl", out / "states"
     settings = [*given.overrides, f"run.dir={out}/run", f"handoff.offline={states}", f"data.files=[{text}]"]
     settings.append("data.regenerate=false")  # Both trainers get the same text.
-    if not (states / "draftline.json").exists() or (states / ".incoming").exists():
+    if not (is_begun := (states / "draftline.json").exists()):
         timed(text, *DRAFTLINE, "regenerate", config, *given.overrides, f"--out={text}")
+    if not is_begun or (states / ".incoming").exists():
         timed(states, *DRAFTLINE, "extract", config, *settings)
 
     flags, results = best_flags(plan_of(config, settings), out, given.peer or TRIALS, given.trial), []
     for seed in given.seeds:
         seeded = [*settings, f"run.seed={seed}"]
         ours = [train_ours(config, seeded, out / f"draftline-{steps}-seed-{seed}", steps) for steps in given.steps]
-        theirs = train_peer(plan_of(config, seeded), out / f"speculators-seed-{seed}", given.seconds, flags, PEER_SAVES)
+        theirs = train_peer(plan_of(config, seeded), out, given.seconds, flags, PEER_SAVES)
         report(theirs, ours)
         results += [*ours, theirs]
     plot(results, out / "race.png")
-    if given.rounds:
-        drafters = {result.folder.name: str(result.drafter) for result in results}
+    for seed in given.seeds if given.rounds else ():  # All the seeds' servers would not fit on one GPU.
+        drafters = {result.folder.name: str(result.drafter) for result in results if result.seed == seed}
         served = load_config(config, settings).with_values({"bench.drafters": tuple(drafters.values())})
         serve_in_turn(Setup.of(served), drafters, out, given.rounds)
 

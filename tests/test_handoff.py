@@ -77,23 +77,12 @@ def test_the_fetcher_fills_the_quota_in_order_and_never_exceeds_it(tmp_path, den
     assert names(volume) == []
 
 
-@pytest.mark.parametrize(("is_offline", "expected"), [(False, 8), (True, 4)])
-def test_few_threads_copy_offline_states(tmp_path, dense, volume, is_offline, expected):
-    job = small_job(tmp_path, dense, handoff={"requests": 8})
-    writer, seen = Writer(job.with_values({"handoff.offline": tmp_path} if is_offline else {})), set()
-    write, together = writer.request_states, threading.Barrier(expected, timeout=30)
+def test_few_threads_copy_offline_states_unless_more_are_asked_for(tmp_path, dense):
+    def requests(**handoff):
+        return small_job(tmp_path, dense, handoff=handoff).handoff.requests
 
-    def request_states(ids, _excerpt):
-        seen.add(threading.get_ident())
-        if ids[0]:  # The first request goes alone.
-            together.wait()
-        return write(ids)
-
-    writer.request_states = request_states
-    with writer.prefetching((StateRequest(str(n), [n], 1, last_step=0) for n in range(17)), 100):
-        for number in range(17):
-            volume.wait_for(str(number))
-    assert len(seen) == expected
+    folder = str(tmp_path / "offline")
+    assert (requests(), requests(offline=folder), requests(offline=folder, requests=32)) == (32, 4, 32)
 
 
 def test_a_file_s_room_in_transit_is_free_again_once_it_is_rewritten(tmp_path, dense, volume):

@@ -15,8 +15,6 @@ from draftline.hidden_states.volume import StateRequest
 _SWEEP_SECONDS = 2
 # Long documents get fewer requests in flight, so that the last of them does not time out in the server's queue.
 _TOKENS_A_REQUEST = 8192
-# Threads that copy offline states never wait for a server, so many of them would starve the training thread of the GIL.
-_OFFLINE_THREADS = 4
 
 
 class Prefetcher:
@@ -38,8 +36,7 @@ class Prefetcher:
         self._reservation_lock = threading.Lock()  # The thread that reserves the next request holds it.
         self._space_changed = threading.Condition()  # It guards _free, _held and the counts.
         self._deleter = ThreadPoolExecutor(1, "deleter")
-        threads = min(pool.concurrency, _OFFLINE_THREADS) if pool.job.handoff.offline else pool.concurrency
-        for work in (self._keep_sweeping, *[self._keep_fetching] * threads):
+        for work in (self._keep_sweeping, *[self._keep_fetching] * pool.concurrency):
             threading.Thread(target=self._run_and_report_failure, args=[work], name="fetcher", daemon=True).start()
 
     def release(self, step: int) -> None:

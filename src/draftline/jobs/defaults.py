@@ -160,6 +160,8 @@ def _choose_server(values: Choices, config: Config, target: Target, cuda: bool) 
 def _choose_handoff(values: Choices, config: Config, target: Target, cuda: bool) -> None:
     room = min(machine.capacity(values.choose("handoff.dir", volume_dir(config))), machine.ram())
     quota = values.choose("handoff.quota", min(LARGEST_DEFAULT_QUOTA, room // VOLUME_OVER_DEFAULT_QUOTA))
+    if values["handoff.offline"]:  # Many threads that copy files would starve the training thread of the GIL.
+        values.choose("handoff.requests", 4)
     values.choose("handoff.recovery_seconds", 900.0 if cuda else 120.0)  # A server must load the target again.
     held = token_bytes(target, values["target.layers"], values["server.dtype"], values["handoff.fp8"])
     values.choose("train.window_tokens", max(1, quota * 3 // 4 // held))  # Validation and prefetching take the rest.

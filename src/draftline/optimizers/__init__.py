@@ -27,7 +27,8 @@ class Hyperparameters(NamedTuple):
 class OptimizerSpec:
     # It takes torch's parameter groups, each marked with `is_matrix` and `reads_taps`, and with the `lr_factor` on its
     # rate. A checkpoint stores the tensors in the optimizer's state under their own names. They must have their
-    # weight's shape, and exist after one step.
+    # weight's shape, and exist after one step. A subclass of a fused optimizer must itself honour `grad_scale` and
+    # `found_inf`, as Muon does. Any other gets a gradient that is already clipped and finite.
     build: Callable[[list[dict[str, Any]], Hyperparameters], torch.optim.Optimizer]
     state_bytes: float  # the most that its state takes for each element of a weight
     needs_whole_weights: bool = False  # If this is false, a weight may be split between two workers.
