@@ -53,7 +53,8 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
             launch_mode=serving,
         )
         context.display.banner()
-        trains_soon = not (cluster or must_start_alone(job) or (inputs.regenerates and not restart.data))
+        must_wait = cluster or must_start_alone(job) or (inputs.regenerates and not restart.data)
+        trains_soon = not (must_wait or folder.drafter.exists())  # A run that has its drafter may need no workers.
         with on_standby(job, placement.trainer) if trains_soon else nullcontext() as standby:
             check_logits(job)
             _report_damage(context)
