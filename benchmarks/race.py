@@ -43,6 +43,7 @@ from draftline.hidden_states.offline import states_file
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
 from draftline.runs.drafters import read_spec
+from draftline.runs.folder import RunFolder
 from draftline.serving.arms import Setup
 from draftline.serving.bench import choose_trace, serving
 from draftline.serving.options import Arm
@@ -196,15 +197,15 @@ def best_flags(plan: DataPlan, out: Path, candidates: list[str], seconds: float)
     return max(candidates, key=trial) if len(candidates) > 1 else candidates[0]
 
 
-def train_ours(config: str, settings: list[str], folder: Path, steps: int) -> Result:
+def train_ours(config: str, settings: list[str], out: Path, seed: int, steps: int) -> Result:
     """The run makes as many passes as its steps need, and pauses only at its end."""
     lengths = [f"train.{key}={steps}" for key in ("min_steps", "max_steps", "validate_every", "checkpoint_every")]
-    job = plan_of(config, settings := [*settings, f"run.dir={folder}", "train.passes=1", *lengths]).job
-    if not job.folder.drafter.exists():
-        timed(folder, *DRAFTLINE, "run", config, *settings)
-    seconds = sum(line.get("seconds", 0) for line in job.folder.metrics.read())
-    length = job.folder.metrics.validations()[steps]["acceptance_length"]
-    return Result("draftline", job.run.seed, [(seconds, length)], folder, job.folder.drafter)
+    run = RunFolder(out / f"draftline-{steps}-seed-{seed}")
+    if not run.drafter.exists():
+        timed(run.path, *DRAFTLINE, "run", config, *settings, f"run.dir={run.path}", "train.passes=1", *lengths)
+    seconds = sum(line.get("seconds", 0) for line in run.metrics.read())
+    length = run.metrics.validations()[steps]["acceptance_length"]
+    return Result("draftline", seed, [(seconds, length)], run.path, run.drafter)
 
 
 def plan_of(config: str, settings: list[str]) -> DataPlan:
@@ -236,7 +237,7 @@ def main() -> None:
     flags, results = best_flags(plan_of(config, settings), out, given.peer or TRIALS, given.trial), []
     for seed in given.seeds:
         seeded = [*settings, f"run.seed={seed}"]
-        ours = [train_ours(config, seeded, out / f"draftline-{steps}-seed-{seed}", steps) for steps in given.steps]
+        ours = [train_ours(config, seeded, out, seed, steps) for steps in given.steps]
         theirs = train_peer(plan_of(config, seeded), out, given.seconds, flags, PEER_SAVES)
         report(theirs, ours)
         results += [*ours, theirs]

@@ -18,7 +18,10 @@ TILE = 128  # FlexAttention skips or computes a square of this many slots and ke
 _KERNEL_OPTIONS: Any = {
     "IS_DIVISIBLE": True,  # Packs are padded to whole tiles, but the compiler can't infer that from symbolic sizes.
     # With heads of 64, the default forward kernel takes four times as long as this one.
-    **{"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4, "fwd_num_stages": 2},
+    "fwd_BLOCK_M": 64,
+    "fwd_BLOCK_N": 64,
+    "fwd_num_warps": 4,
+    "fwd_num_stages": 2,
 }
 
 

@@ -51,7 +51,7 @@ _MUON_WIDTH, _ADAMW_WIDTH = 2048, 576  # The rates hold up to these widths.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
 CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
 _LEAST_REPLAY_SHARE, _LEAST_COVERAGE = 0.6, 0.5  # The bold recipe forgets if it replays only a quarter of the old rows.
-_SMALL_PACK_FLOPS = 4e13
+_SMALL_PACK_FLOPS = 4e13  # A larger drafter keeps the smaller pack, which needs half the memory for activations.
 _HOST_BOUND_FLOPS = 6e13  # A larger pack keeps the GPU busy for longer than its kernels take to launch.
 
 

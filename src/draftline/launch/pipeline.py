@@ -53,12 +53,13 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
             launch_mode=serving,
         )
         context.display.banner()
-        must_wait = cluster or must_start_alone(job) or (inputs.regenerates and not restart.data)
+        must_regenerate = inputs.regenerates and not restart.data
+        must_wait = must_regenerate or cluster or must_start_alone(job)
         trains_soon = not (must_wait or folder.drafter.exists())  # A run that has its drafter may need no workers.
         with on_standby(job, placement.trainer) if trains_soon else nullcontext() as standby:
             check_logits(job)
             _report_damage(context)
-            data = _prepare(context, placement, inputs, restart.data)
+            data = _prepare(context, placement, inputs, restart.data, must_regenerate)
             context.enter_stage(Stage.TRAIN)
             with recovering_from_divergence(job):
                 plan = train(context, data, placement.trainer, cluster, standby)
@@ -94,13 +95,14 @@ def _report_damage(context: StageContext) -> None:
         context.display.say(f"WARNING: {problem} It will be written again from its checkpoint.")
 
 
-def _prepare(context: StageContext, placement: Placement, inputs: Inputs, data: PreparedData | None) -> PreparedData:
+def _prepare(
+    context: StageContext, placement: Placement, inputs: Inputs, data: PreparedData | None, must_regenerate: bool
+) -> PreparedData:
     job, source = context.job, context.source
     if not job.folder.checkpoints():
         inputs.keep(job.folder.rows)
     if inputs.notice:
         context.display.say(inputs.notice)
-    must_regenerate = inputs.regenerates and not data
     if not must_regenerate:
         source.start()  # The server loads while the data is prepared.
     if data:
