@@ -161,7 +161,7 @@ def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_
     assert relative_error(*(torch.cat([g.flatten() for g in side.values()]) for side in (replayed, exact))) < 0.6
 
 
-@pytest.mark.parametrize("shape", [(576, 576), (200, 1536), (1530, 300), (2048, 2500), (2500, 2048)])
+@pytest.mark.parametrize("shape", [(576, 576), (200, 1536), (1530, 300), (2048, 8192), (2048, 2500), (2500, 2048)])
 def test_muon_s_kernels_follow_their_plain_twins(shape):
     plain, fast = (muon_s_weights([shape], FROM_SCRATCH, device) for device in ("cpu", "cuda"))
     assert max(map(relative_error, fast, plain)) < 0.02

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from drafters import muon_s_weights
 from draftline.optimizers import OPTIMIZERS, Hyperparameters
-from draftline.optimizers.muon import Muon, newton_schulz
+from draftline.optimizers.muon import Muon, column_scales, newton_schulz
 from draftline.optimizers.muon_settings import FROM_SCRATCH, MINIMAX_STEPS, MuonSettings
 from draftline.train.partition import Layout, PartitionOptimizer
 
@@ -160,6 +160,7 @@ def test_what_muon_learns_from_the_taps_does_not_depend_on_the_sizes_of_their_ch
 
     assert (change_of_outputs(taps * sizes, True) - change_of_outputs(taps, True)).norm() < 1e-4
     assert (change_of_outputs(taps * sizes, False) - change_of_outputs(taps, False)).norm() > 0.3
+    assert not column_scales(torch.zeros(4, 4)).any()
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
