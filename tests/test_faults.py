@@ -97,7 +97,8 @@ def test_faults_that_pass_heal_and_change_no_bit(tmp_path, rig, undisturbed):
 
     said = rig.train(tmp_path, choose).stdout
     assert (due, left_behind) == ({}, [])
-    assert all(words in said for words in ("answered 500", "gave no answer in 4 s", "has passed the probe"))
+    for words in ("answered 500", "gave no answer in 4 s", "has passed the probe"):
+        assert words in said
     assert_same_bits(tmp_path, undisturbed)
     assert not list(rig.volume.iterdir())
 

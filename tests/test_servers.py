@@ -82,6 +82,19 @@ def test_a_retry_goes_to_another_server_and_a_closed_pool_stops_probing(tmp_path
     assert not probing.is_alive()
 
 
+def test_a_fault_of_a_server_that_is_already_quarantined_is_reported_too_and_its_repeats_are_not(tmp_path, dense):
+    server, mended, job = Mock(url="It"), threading.Event(), small_job(tmp_path, dense)
+    (log := job.folder.log("faults")).parent.mkdir(parents=True)
+    pool = Pool(job, [server], probe=lambda _: mended.wait(20))
+    for cause in ("Crashed.", "Stalled.", "Crashed.", "Stalled."):
+        pool.quarantine(server, cause)
+    mended.set()
+    pool.send(lambda _: None, 1)
+    pool.close()
+    pool.quarantine(server, "Stalled.")
+    assert [line.split()[0] for line in log.open()] == ["Crashed.", "Stalled.", "It", "Stalled."]
+
+
 @pytest.fixture
 def laid_out(tmp_path, dense, monkeypatch):
     monkeypatch.setattr(machine, "visible_gpus", lambda: tuple("01234567"))

@@ -37,7 +37,7 @@ class _Server:
     client: StateClient
     load: int = 0  # tokens in flight
     warm: bool = False  # whether it has answered at least once
-    quarantined: bool = False  # If so, it gets no requests until it passes the probe.
+    faults: set[str] = field(default_factory=set)  # since it last passed the probe. With any, it is quarantined.
     lost: str | None = None  # why the run has stopped waiting for it to recover
     busy_seconds: float = 0
     changed: float = field(default_factory=time.monotonic)
@@ -83,11 +83,14 @@ class Pool:
         return self._retrying(self._send_once, request, tokens, first_goes_alone, conversation)
 
     def quarantine(self, client: StateClient, cause: str) -> None:
+        """The requests that are in flight may fail after the first, so each new cause is reported, and only once."""
         server = self._servers[client]
         with self._change:
-            in_use, server.quarantined = not server.quarantined, True
-        if in_use:
+            in_use, is_new = not server.faults, cause not in server.faults
+            server.faults.add(cause)
+        if is_new:
             self.job.folder.report_fault(f"{cause} It gets no requests until it passes the probe.")
+        if in_use:
             threading.Thread(target=self._await_recovery, args=[server, cause], name="recovery", daemon=True).start()
 
     def served(self) -> Served:
@@ -98,7 +101,7 @@ class Pool:
 
     def awaited(self) -> list[str]:
         """Returns the URLs of the quarantined servers that still have time to recover."""
-        return [server.client.url for server in self._servers.values() if server.quarantined and not server.lost]
+        return [server.client.url for server in self._servers.values() if server.faults and not server.lost]
 
     def close(self) -> None:
         """Stops probing the quarantined servers."""
@@ -125,7 +128,7 @@ class Pool:
             servers = self._servers.values()
             if all(server.lost for server in servers):
                 raise ServerFault("\n".join(str(server.lost) for server in servers))
-            return [s for s in servers if not s.quarantined and (s.warm or not (s.load and first_goes_alone))]
+            return [s for s in servers if not s.faults and (s.warm or not (s.load and first_goes_alone))]
 
         with self._change:
             servers = self._change.wait_for(available_servers)
@@ -138,7 +141,7 @@ class Pool:
         finally:
             with self._change:
                 server.add_load(-tokens)
-                if server.warm and not server.quarantined:
+                if server.warm and not server.faults:
                     self._tokens += tokens
                 server.warm = True
                 self._change.notify_all()
@@ -172,7 +175,7 @@ class Pool:
         self.cleanup.sweep()  # The server has now answered every request that was sent before the probe.
         self.job.folder.report_fault(f"{server.client.url} has passed the probe, after {seconds:.0f} s.")
         with self._change:
-            server.quarantined, server.lost = False, None
+            server.faults, server.lost = set(), None
             self._change.notify_all()
 
     def _give_up(self, server: _Server, cause: str) -> None:
