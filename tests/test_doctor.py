@@ -29,7 +29,7 @@ from draftline.launch.admission import admit, keep_kernels
 from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
 from draftline.launch.doctor.run import doctor
-from draftline.launch.train import must_start_alone
+from draftline.launch.pipeline import must_start_alone
 from draftline.launch.tuning.gpus import on_free_gpus
 from draftline.system import machine
 from draftline.system.processes import Child

@@ -25,6 +25,7 @@ from draftline.errors import BadInput
 from draftline.jobs.choices import Choices
 from draftline.jobs.job import Job, token_bytes
 from draftline.jobs.placement import Placement
+from draftline.optimizers import OPTIMIZERS
 from draftline.optimizers.muon_settings import FOR_A_WARM_START, FROM_SCRATCH
 from draftline.runs.settings import DrafterSettings
 from draftline.system import machine, node
@@ -47,7 +48,6 @@ _BUSY_LOAD = 32  # requests. From here on, a hybrid's line can't do without Repl
 
 _MUON_LR, _MUON_CAUTIOUS_LR, _BOLD_LR, _UPGRADE_LR = 3e-3, 3e-4, 2e-3, 2e-3
 _ADAMW_LR, _ADAMW_CAUTIOUS_LR = 6e-4, 1e-4
-_MUON_WIDTH, _ADAMW_WIDTH = 2048, 576  # The rates hold up to these widths.
 _LARGE_STEP_TOKENS = 49_152  # Above this, a warm start's rate grows with the square root of a step's size.
 CAUTIOUS_REPLAY_SHARE, _BOLD_REPLAY_SHARE, _BOLD_PASSES = 0.25, 0.8, 10
 _LEAST_REPLAY_SHARE, _LEAST_COVERAGE = 0.6, 0.5  # The bold recipe forgets if it replays only a quarter of the old rows.
@@ -197,7 +197,7 @@ def _choose_recipe(values: Choices, target: Target, is_upgrade: bool) -> None:
     """A warm start learns several times as much at Muon's bold rate, but forgets unless it replays much."""
     is_warm, has_old_data = bool(values["drafter.init"]), bool(values.choose("data.replay_files", ()))
     muon = values.choose("train.optimizer", "muon") == "muon"
-    for_width = partial(_for_width, target, muon)
+    for_width = partial(OPTIMIZERS[values["train.optimizer"]].rate_for, target.hidden_size)
     if is_warm and muon and has_old_data and replays_enough(values["data.replay_share"]):
         values.choose("train.lr", bold_rate(target))
         values.choose("train.passes", _BOLD_PASSES)
@@ -233,14 +233,8 @@ def for_replay(job: Job, replayed: int, old: int, new: int) -> Job:
 
 
 def bold_rate(target: Target) -> float:
-    return _for_width(target, True, _BOLD_LR)
+    return OPTIMIZERS["muon"].rate_for(target.hidden_size, _BOLD_LR)
 
 
 def replays_enough(share: float | None) -> bool:
     return share is None or share >= _LEAST_REPLAY_SHARE
-
-
-def _for_width(target: Target, muon: bool, lr: float) -> float:
-    """Muon's best rate falls with the root of the width, and AdamW's with the width."""
-    width, power = (_MUON_WIDTH, 0.5) if muon else (_ADAMW_WIDTH, 1)
-    return float(f"{lr * min(1, width / target.hidden_size) ** power:.2g}")

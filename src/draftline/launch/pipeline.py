@@ -11,6 +11,7 @@ from draftline.hidden_states.sources import LaunchMode, StateSource, choose_sour
 from draftline.jobs.defaults import regenerates
 from draftline.jobs.job import Job
 from draftline.jobs.layout import text_layout
+from draftline.jobs.memory import fixed_cache_bytes
 from draftline.jobs.placement import Placement
 from draftline.jobs.preflight import check_logits
 from draftline.jobs.resolve import resolve
@@ -23,7 +24,7 @@ from draftline.launch.prepare import PreparedData, keep_data, prepare_data
 from draftline.launch.regenerate import Regenerator
 from draftline.launch.restart import Restart, finished_notice
 from draftline.launch.summary import summary
-from draftline.launch.train import must_start_alone, train
+from draftline.launch.train import train
 from draftline.launch.workers import on_standby
 from draftline.runs.folder import RunFolder
 from draftline.runs.heartbeat import gpu_labels, heartbeat
@@ -54,15 +55,16 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
         )
         context.display.banner()
         must_regenerate = inputs.regenerates and not restart.data
-        must_wait = must_regenerate or cluster or must_start_alone(job)
-        trains_soon = not (must_wait or folder.drafter.exists())  # A run that has its drafter may need no workers.
+        is_server_first = bool(cluster) or must_start_alone(job)
+        # A run that has its drafter may need no workers.
+        trains_soon = not (must_regenerate or is_server_first or folder.drafter.exists())
         with on_standby(job, placement.trainer) if trains_soon else nullcontext() as standby:
             check_logits(job)
             _report_damage(context)
             data = _prepare(context, placement, inputs, restart.data, must_regenerate)
             context.enter_stage(Stage.TRAIN)
             with recovering_from_divergence(job):
-                plan = train(context, data, placement.trainer, cluster, standby)
+                plan = train(context, data, placement.trainer, cluster, is_server_first, standby)
         folder.diverged.unlink(missing_ok=True)
         if plan.has_compare_stage and Stage.COMPARE not in stages:
             folder.status.update(stages=(*stages[:-1], Stage.COMPARE, Stage.EXPORT))
@@ -77,6 +79,14 @@ def launch(inputs: Inputs, placement: Placement, serving: LaunchMode, cluster: C
         advise(job, str(folder.trained_drafter()), deployment).write(folder)
         folder.status.update(state=State.DONE, activity="done", **verdict.as_status() if verdict else {})
         context.display.result(verdict)
+
+
+def must_start_alone(job: Job) -> bool:
+    """vLLM sizes its cache by the memory that is left while it starts, and would count a worker's as its own."""
+    sizes_its_cache = job.server.engine == "vllm" and not fixed_cache_bytes(job)
+    status = job.folder.status.read()  # Where the user has started the server, its GPUs are not known.
+    may_share = status.shared_device or status.launch_mode == "foreign" or bool(job.server.urls)
+    return job.server.take_turns or (sizes_its_cache and may_share)
 
 
 def _report_finished(job: Job, notice: str | None) -> None:

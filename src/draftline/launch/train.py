@@ -13,8 +13,6 @@ from draftline.data.trained_prompts import record_trained_prompts, trained_promp
 from draftline.drafter.estimate import FEWEST_CONVERSATIONS
 from draftline.errors import RunFailed
 from draftline.jobs import resume
-from draftline.jobs.job import Job
-from draftline.jobs.memory import fixed_cache_bytes
 from draftline.launch.cluster import Cluster
 from draftline.launch.context import StageContext
 from draftline.launch.fitting import fit_to_data
@@ -30,7 +28,12 @@ from draftline.train.plan import DataPlan
 
 
 def train(
-    context: StageContext, data: PreparedData, gpus: tuple[str, ...], cluster: Cluster | None, standby: Standby | None
+    context: StageContext,
+    data: PreparedData,
+    gpus: tuple[str, ...],
+    cluster: Cluster | None,
+    is_server_first: bool,  # whether the workers may start only once the server is ready
+    standby: Standby | None,
 ) -> DataPlan:
     plan = _plan(context, data.corpus)
     job, folder, display = context.job, context.job.folder, context.display
@@ -55,7 +58,7 @@ def train(
         context.source.wait_until_ready(tick, or_some=True, tokens=longest)
         folder.status.update(state=State.SERVER_READY)
 
-    if is_server_first := bool(cluster) or must_start_alone(job):
+    if is_server_first:
         await_server(partial(context.report, job.waiting_for_server))
     folder.status.update(activity="starting the workers", step=done, steps=plan.steps)
     args = WorkerArgs(
@@ -80,14 +83,6 @@ def train(
         raise KeyboardInterrupt  # One worker was signalled, and so they all stopped.
     display.show(status)
     return plan
-
-
-def must_start_alone(job: Job) -> bool:
-    """vLLM sizes its cache by the memory that is left while it starts, and would count a worker's as its own."""
-    sizes_its_cache = job.server.engine == "vllm" and not fixed_cache_bytes(job)
-    status = job.folder.status.read()  # Where the user has started the server, its GPUs are not known.
-    may_share = status.shared_device or status.launch_mode == "foreign" or bool(job.server.urls)
-    return job.server.take_turns or (sizes_its_cache and may_share)
 
 
 def _length_notes(plan: DataPlan) -> Iterator[str]:

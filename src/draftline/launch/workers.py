@@ -8,7 +8,7 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -38,13 +38,13 @@ class Standby(NamedTuple):
 
 
 @contextmanager
-def on_standby(job: Job, gpus: tuple[str, ...], local_ranks: Mapping[int, int] | None = None) -> Iterator[Standby]:
-    """Starts all the workers, or only those whose ranks are keys of `local_ranks`."""
+def on_standby(job: Job, gpus: tuple[str, ...], only: WorkerArgs | None = None) -> Iterator[Standby]:
+    """Starts all the workers. In a run on several nodes, each launcher starts `only` its own."""
     with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
         standby = Standby({}, Path(scratch))
         try:
-            for rank in local_ranks or range(job.train.workers):
-                local_rank = {"LOCAL_RANK": str(local_ranks[rank])} if local_ranks else {}
+            for rank in [only.rank] if only else range(job.train.workers):
+                local_rank = {"LOCAL_RANK": str(only.local_rank)} if only else {}
                 environment, log = worker_environment(job, rank, gpus) | local_rank, job.folder.log(f"worker-{rank}")
                 command = ["draftline.train.worker", str(standby.args_file(rank))]
                 standby.workers[rank] = Child(f"Worker {rank}", command, environment, log)
@@ -68,13 +68,13 @@ def run_workers(
     stop. They can't do that once a rank on another node has failed, which `peer_failure` tells. The workers load and
     compile during `await_server`, which must call the function that it is given as often.
     """
-    job, local_ranks = args.job, None if args.local_rank is None else {args.rank: args.local_rank}
+    job, only = args.job, None if args.local_rank is None else args
 
     def check_start() -> None:
         _running(workers.values(), job)
         tick()
 
-    with nullcontext(standby) if standby else on_standby(job, gpus, local_ranks) as started:
+    with nullcontext(standby) if standby else on_standby(job, gpus, only) as started:
         workers, ready = started.workers, started.scratch / "server-ready"
         shared = {"rendezvous": args.rendezvous or f"file://{started.scratch}/rendezvous", "server_ready": ready}
         try:

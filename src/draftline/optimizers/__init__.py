@@ -33,6 +33,12 @@ class OptimizerSpec:
     state_bytes: float  # the most that its state takes for each element of a weight
     needs_whole_weights: bool = False  # If this is false, a weight may be split between two workers.
     initial_scales: Mapping[str, float] = field(default_factory=dict)  # factors on a new drafter's weights, by name
+    # A default rate holds up to this width of the target, and then falls with this power of it. These are AdamW's.
+    rate_width: int = 576
+    rate_power: float = 1
+
+    def rate_for(self, hidden_size: int, lr: float) -> float:
+        return float(f"{lr * min(1, self.rate_width / hidden_size) ** self.rate_power:.2g}")
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -65,5 +71,7 @@ OPTIMIZERS = {
         # Muon makes only small changes for the taps' largest channels, so `fc` starts with little noise to unlearn.
         # A small last gain keeps the first logits close together.
         initial_scales={"fc.weight": 0.02, "norm.weight": 0.3},
+        rate_width=2048,
+        rate_power=0.5,
     ),
 }
