@@ -51,6 +51,7 @@ from draftline.target.model import TargetModel
 from draftline.target.shared import load_shared
 from draftline.train.loop import learning_rate
 from draftline.train.plan import DataPlan
+from draftline.train.worker import objective_of
 
 pytestmark = pytest.mark.gpu
 
@@ -196,7 +197,7 @@ def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path
     model, spec = TargetModel(target, cpu, torch.float32), job.spec
     torch.manual_seed(0)
     with torch.device("cuda"):
-        step = Step(Drafter(spec), load_shared(target, torch.device("cuda"), torch.float32), Objective())
+        step = Step(Drafter(spec), load_shared(target, torch.device("cuda"), torch.float32), objective_of(job))
     adamw, losses = torch.optim.AdamW(step.parameters(), betas=(0.9, 0.95)), []
     for number in range(1, plan.steps + 1):
         tasks = plan.training_tasks(number)
@@ -309,7 +310,9 @@ def test_a_warm_start_is_killed_and_resumed_skips_a_bad_step_and_exports(tmp_pat
         time.sleep(3)
         assert "Resuming after step" in draftline("train", config, f"run.dir={killed}").stdout
         saboteur.spoil_steps(tmp_path, monkeypatch, rank=0, passes=(30,))
-        assert "0 documents and 1 steps were skipped" in draftline("train", config, f"run.dir={spoilt}").stdout
+        # The saboteur hooks the forward pass, and a replayed graph calls no hooks.
+        said = draftline("train", config, f"run.dir={spoilt}", "train.cuda_graphs=false").stdout
+        assert "0 documents and 1 steps were skipped" in said
 
     ours, theirs = (read_metrics(run) for run in (killed, whole))
     weights = [
