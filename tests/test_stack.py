@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 PROJECT = "draftline-test"
 SECRET = "hf_" + "hush" * 8
 FOR_EVER = "SET=train.epochs=5000 run.skip_checks=states"  # The test run checks the states, which takes seconds.
+MAKE_AT_A_TERMINAL = ["env", "--default-signal=HUP", "make"]  # Under nohup, it would inherit an ignored SIGHUP.
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Stack:
         """Starts `make` in a session of its own, as under a terminal."""
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "start_new_session": True}
-            return subprocess.Popen(["make", *arguments], cwd=self.folder, env=self.env, **options)
+            return subprocess.Popen([*MAKE_AT_A_TERMINAL, *arguments], cwd=self.folder, env=self.env, **options)
 
     def docker(self, *arguments):
         return must("docker", *arguments, env=self.env, cwd=self.folder)
@@ -106,7 +107,9 @@ def _taken_down(stack):
 def test_a_test_run_leaves_only_its_results_whether_it_ends_or_its_terminal_closes(stack):
     stack.docker("volume", "create", "someone-elses")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
-    with subprocess.Popen(["make", "test-run", FOR_EVER], cwd=stack.folder, env=stack.env, **pipes) as make:
+    with subprocess.Popen(
+        [*MAKE_AT_A_TERMINAL, "test-run", FOR_EVER], cwd=stack.folder, env=stack.env, **pipes
+    ) as make:
         assert any(b"a drafter of" in line for line in make.stdout)
         make.stdout.close()
         os.killpg(make.pid, signal.SIGHUP)
