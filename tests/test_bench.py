@@ -148,20 +148,15 @@ def test_a_running_server_is_timed_with_its_key_and_only_fair_hits_in_its_cache(
 
 
 @pytest.mark.long
-def test_a_hybrid_is_benched_with_its_mtp_head_and_then_served_with_its_drafter(tmp_path, hybrid):
+def test_a_hybrid_is_served_with_a_named_drafter_and_benched_with_its_mtp_head(tmp_path, hybrid):
+    """Serving comes first, because a drafter that `bench` has found slower is not served."""
     model, port = targets.add_mtp_head(shutil.copytree(hybrid, tmp_path / "target")), free_port()
     drafter = train(tmp_path, model, (SLIDING, SLIDING))
     config = write_config(
         tmp_path, model, server={"port": port}, bench=LOAD | {"mtp_tokens": [2], "max_new_tokens": 32}
     )
-    print(draftline("bench", config).stdout)
-    accepted = {row["arm"]: row["acceptance_length"] for row in rows_of(tmp_path) if row["arm"] != "the serve line"}
-    assert list(accepted) == ["no speculation", "the target's MTP head", drafter]
-    assert accepted["the target's MTP head"] >= 1
-    assert accepted[drafter] > 1.05
-
     client, log = Client(f"http://127.0.0.1:{port}", 60), tmp_path / "log"
-    with started("serve-drafter", config, log=log) as server:
+    with started("serve-drafter", config, f"bench.drafters=[{drafter}]", log=log) as server:
         wait_until(client.is_ready, server, log)
         chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
         httpx.post(f"{client.url}/v1/chat/completions", json=chat, timeout=60).raise_for_status()
@@ -170,3 +165,9 @@ def test_a_hybrid_is_benched_with_its_mtp_head_and_then_served_with_its_drafter(
         server.terminate()
         assert server.wait(60) == 0
     assert not [p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+
+    print(draftline("bench", config).stdout)
+    accepted = {row["arm"]: row["acceptance_length"] for row in rows_of(tmp_path) if row["arm"] != "the serve line"}
+    assert list(accepted) == ["no speculation", "the target's MTP head", drafter]
+    assert accepted["the target's MTP head"] >= 1
+    assert accepted[drafter] > 1.05

@@ -13,11 +13,13 @@ import torch
 import targets
 from commands import draftline, read_metrics, started, wait_until, write_config, write_rows
 from drafters import FULL, save_trained_drafter
+from draftline.config import load_config
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.evaluation.evaluate import evaluate
 from draftline.evaluation.results import Options
 from draftline.hidden_states.client import Client
+from draftline.serving.serve_drafter import plan_serving
 from draftline.system.machine import free_port
 from draftline.system.node import data_path
 from draftline.target.config import read_target
@@ -78,8 +80,10 @@ def test_vllm_serves_the_drafter_as_evaluate_predicts(request, monkeypatch, tmp_
     questions = [json.loads(line)["prompt"] for line in data_path("sample:code").read_text().splitlines()]
     file = write_rows(tmp_path / "prompts.jsonl", [{"prompt": question} for question in questions[:12]])
     prompts = [prompt for _, prompt in read_prompts([str(file)], Renderer(str(target)), 999, None)]
-    texts, served = serve_and_count(tmp_path, printed, dtype, prompts)
     drafter = tmp_path / "run" / "drafter"
+    if model == "hybrid":  # Its drafter is too weak to pay, so it gets a line only when it is named.
+        printed = str(plan_serving(load_config(config, [f"bench.drafters=[{drafter}]"]))[1])
+    texts, served = serve_and_count(tmp_path, printed, dtype, prompts)
     if dtype == "float32":
         alone = TargetModel(read_target(str(target)), torch.device("cpu"), torch.float32)
         assert texts == alone.generate(prompts, [NEW_TOKENS] * len(prompts), Sampling())

@@ -1,5 +1,6 @@
 """20,000 documents through a faulty server, with the volume, the memory and the open files watched."""
 
+import json
 import random
 import shutil
 import threading
@@ -75,6 +76,8 @@ def test_nothing_grows(tmp_path, dense):
     assert QUOTA / 2 < max(used) <= QUOTA
     assert (late[:, 0] < 1.05 * early[:, 0]).all()
     assert (late[:, 1] <= early[:, 1] + 4).all()
-    assert status["skipped_documents"] == len(poisoned) - 1  # One is held out, and is never requested.
+    scored = {tuple(json.loads(row)["input_ids"]) for row in (run / "held_out.jsonl").read_text().splitlines()}
+    assert status["skipped_documents"] == len(poisoned - scored) > 0
+    assert json.loads((run / "verdict.json").read_text())["skipped"] == len(poisoned & scored) > 0
     assert len(counts) == len(faults) + 1
     assert [line["step"] for line in lines] == list(range(1, status["steps"] + 1))
