@@ -43,10 +43,10 @@ def serve_and_count(tmp_path, printed, dtype, prompts):
         wait_until(client.is_ready, vllm, log)
         texts = [client.generate(prompt, NEW_TOKENS, Sampling())[0] for prompt in prompts]
         metrics = httpx.get(f"{client.url}/metrics").text
-        chat = {"messages": [{"role": "user", "content": "Hello"}], "return_token_ids": True}
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32, "return_token_ids": True}
         plain = httpx.post(f"{client.url}/v1/chat/completions", json=chat, timeout=120).raise_for_status().json()
         greedy = client.generate(plain["prompt_token_ids"], 32, Sampling())[0]
-        assert plain["choices"][0]["token_ids"][:32] == greedy
+        assert plain["choices"][0]["token_ids"] == greedy
     accepted, rounds = (
         float(re.search(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics, re.M)[1])
         for name in ("accepted_tokens", "drafts")
