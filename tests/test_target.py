@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -7,10 +8,11 @@ from transformers import AutoModelForCausalLM
 
 import targets
 from draftline.errors import BadInput
+from draftline.target import files
 from draftline.target.config import default_mask_token, read_target
 from draftline.target.model import TargetModel
 from draftline.target.serving import Sampling
-from draftline.target.shared import load_shared
+from draftline.target.shared import Tensors, load_shared
 from draftline.target.taps import default_taps, from_state_ids, served_layers, to_state_ids
 
 CPU = torch.device("cpu")
@@ -47,6 +49,16 @@ def test_the_shared_weights_turn_the_last_state_into_the_target_s_logits(tmp_pat
     (states,) = TargetModel(target, CPU, torch.float32).states([ids.tolist()], [target.layers - 1])
     torch.testing.assert_close(shared.embedding[ids], reference.hidden_states[0][0])
     torch.testing.assert_close(shared.final_norm(states[:, 0]) @ shared.head.T, reference.logits[0])
+
+
+def test_a_shard_is_looked_up_once_however_many_tensors_are_read(dense, monkeypatch):
+    """For a model on the Hub, each search is a request, and a large target has a thousand tensors."""
+    target, find, searches = read_target(str(dense)), files.find, Counter()
+    monkeypatch.setattr(files, "find", lambda model, name: searches.update([name]) or find(model, name))
+    tensors = Tensors(target)
+    for layer in range(target.layers):
+        tensors.read(f"layers.{layer}.input_layernorm.weight")
+    assert set(searches.values()) == {1}
 
 
 def test_the_trainer_needs_only_the_shards_that_hold_the_shared_weights(tmp_path):

@@ -1,6 +1,7 @@
 """Reads a target's tensors, including the three that a drafter needs: the embedding, the final norm and the head."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -39,8 +40,9 @@ class Tensors:
     """Reads a target's tensors by their names within its decoder. Only the shards that are read are downloaded."""
 
     def __init__(self, target: Target) -> None:
-        self._model, self._shards = target.locator, _shard_of_each_tensor(target.locator)
-        self._quantization = target.quantization
+        self._model, self._quantization = target.locator, target.quantization
+        self._find = cache(partial(files.find, self._model))  # Each search is a request to the Hub.
+        self._shards = self._shard_of_each_tensor()
 
     def __contains__(self, name: str) -> bool:
         return any(prefix + name in self._shards for prefix in _PREFIXES)
@@ -49,7 +51,7 @@ class Tensors:
         key = next((prefix + name for prefix in _PREFIXES if prefix + name in self._shards), None)
         if key is None:
             raise BadInput(f"The weights of {self._model} have no {name}.")
-        with _open(self._model, self._shards[key]) as shard:
+        with self._open(self._shards[key]) as shard:
             return shard.get_tensor(key)
 
     def read_weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -61,6 +63,20 @@ class Tensors:
         if not (scale_name and tensor.is_floating_point() and self._quantization and self._quantization.is_fp8):
             raise BadInput(f"{name} of {self._model} is quantised, and not as FP8. Use a 16-bit or an FP8 checkpoint.")
         return _dequantize(tensor, self.read(scale_name).to(device), self._quantization.block).to(dtype)
+
+    def _shard_of_each_tensor(self) -> dict[str, str]:
+        if index := files.read_json(self._model, "model.safetensors.index.json"):
+            return index["weight_map"]
+        with self._open("model.safetensors") as shard:
+            return dict.fromkeys(shard.keys(), "model.safetensors")
+
+    def _open(self, name: str) -> safe_open:
+        if (path := self._find(name)) is None:
+            raise BadInput(f"{self._model} has no {name}. Only safetensors weights are loaded.")
+        try:
+            return safe_open(path, "pt")
+        except SafetensorError as error:
+            raise BadInput(f"{path} is damaged or incomplete ({error}). Download it again.") from error
 
 
 def _dequantize(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
@@ -78,20 +94,3 @@ def load_shared(target: Target, device: torch.device, dtype: torch.dtype) -> Sha
     head = embedding if target.tied_head else tensors.read_weight("lm_head.weight", device, dtype)
     gain = tensors.read_weight(f"{output.norm_name}.weight", device, torch.float32) + output.gain_offset
     return SharedWeights(embedding, head, gain * output.scale, target.norm_eps, output.centres, output.cap)
-
-
-def _shard_of_each_tensor(model: str) -> dict[str, str]:
-    if index := files.read_json(model, "model.safetensors.index.json"):
-        return index["weight_map"]
-    with _open(model, "model.safetensors") as shard:
-        return dict.fromkeys(shard.keys(), "model.safetensors")
-
-
-def _open(model: str, name: str) -> safe_open:
-    path = files.find(model, name)
-    if path is None:
-        raise BadInput(f"{model} has no {name}. Only safetensors weights are loaded.")
-    try:
-        return safe_open(path, "pt")
-    except SafetensorError as error:
-        raise BadInput(f"{path} is damaged or incomplete ({error}). Download it again.") from error
