@@ -28,7 +28,7 @@ from draftline.jobs.placement import Placement
 from draftline.launch.admission import admit, keep_kernels
 from draftline.launch.doctor import gpus, host
 from draftline.launch.doctor.all_reduce import Probe, check_all_reduce, traffic_finding
-from draftline.launch.doctor.run import doctor
+from draftline.launch.doctor.run import _CHECKS, doctor
 from draftline.launch.pipeline import must_start_alone
 from draftline.launch.tuning.gpus import on_free_gpus
 from draftline.system import machine
@@ -168,6 +168,17 @@ def test_both_groups_of_gpus_are_probed_and_leave_nothing_behind(admitted, tmp_p
         f"An all-reduce on GPU {gpu} failed" for gpu in (98, 99)
     ]
     assert not list(tmp_path.glob("draftline-*"))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "starts_next", "is_probed"), [("[1]", True, False), ("[1]", False, True), ("[1,2]", True, True)]
+)
+def test_a_start_waits_for_an_all_reduce_only_if_it_has_links(admitted, monkeypatch, trainer, starts_next, is_probed):
+    probed = []
+    monkeypatch.setitem(_CHECKS, "all_reduce", lambda *_: probed.append(True) or [])
+    gpus = ["server.gpus=[0]", "server.tensor_parallel=1", f"train.gpus={trainer}", "train.workers=null"]
+    doctor(*admitted(*gpus, "run.skip_checks=gpu_memory"), verbose=False, starts_next=starts_next)
+    assert bool(probed) == is_probed
 
 
 def test_the_transformers_engine_is_a_way_out_on_the_reference_node(admitted):

@@ -85,7 +85,7 @@ def _run(config: "Config", detached: bool) -> None:
     with _stoppable(_RESUMES):
         keep_kernels(config)
         job, placement = admit(config, "own", reader := Reader(config))
-        doctor(job, placement, verbose=job.run.device == "cuda")
+        doctor(job, placement, verbose=job.run.device == "cuda", starts_next=True)
         if detached:
             detach(job.folder)
         supervise(job.folder)

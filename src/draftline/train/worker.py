@@ -1,6 +1,7 @@
 """Runs one worker process. The launcher starts it as `python -m draftline.train.worker ARGS_FILE`."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -125,12 +126,15 @@ def choose_precision(step: Step, packer: Packer, largest: Pack, try_fp8: bool) -
 
 
 def await_args(file: str) -> WorkerArgs:
-    """The launcher may still be preparing the data. Until it has, the worker imports what it will need later."""
+    """The launcher may still be preparing the data. Meanwhile, the worker imports what it will need later."""
     later = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "pandas"]
     later += ["torch._inductor.compile_fx"] * (os.environ["DS_ACCELERATOR"] == "cuda")
+    gc.disable()  # Modules live as long as the process, and searching them for garbage takes a second.
+    for name in later:
+        import_module(name)
+    gc.freeze()
+    gc.enable()
     while not Path(file).exists():
-        if later:
-            import_module(later.pop(0))
         time.sleep(0.02)
     return WorkerArgs.read(file)
 

@@ -28,11 +28,11 @@ _GPU_CHECKS = ("gpus", "driver", "gpu_memory", "all_reduce")
 _LOCAL_SERVER_CHECKS = ("heads", "port")
 
 
-def doctor(job: Job, placement: Placement, verbose: bool) -> None:
+def doctor(job: Job, placement: Placement, verbose: bool, starts_next: bool = False) -> None:
     """Prints the warnings, and with `verbose` also the checks that pass. Raises one error with all fatal findings."""
     job.folder.check_free()  # Otherwise a live run's own GPUs and port would be reported as busy.
     failures = []
-    for name, finding in _examine(job, placement):
+    for name, finding in _examine(job, placement, starts_next):
         line = f"{finding.verdict:5}{name:15}{finding.text}" + (f"\n{'':20}{finding.fix}" if finding.fix else "")
         if finding.is_failure:
             failures.append((name, line))
@@ -46,10 +46,12 @@ def doctor(job: Job, placement: Placement, verbose: bool) -> None:
         )
 
 
-def _examine(job: Job, placement: Placement) -> Iterator[tuple[str, Finding]]:
+def _examine(job: Job, placement: Placement, starts_next: bool) -> Iterator[tuple[str, Finding]]:
     needless = set(_GPU_CHECKS) if job.run.device == "cpu" else set()
     if not choose_source(job).is_local:
         needless.update(_LOCAL_SERVER_CHECKS)
+    if starts_next and len(placement.server) <= 1 and len(placement.trainer) <= 1:
+        needless.add("all_reduce")  # A single GPU has no links, and the job will show as soon that torch can use it.
     for name, check in _CHECKS.items():
         if name in job.run.skip_checks:
             yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
