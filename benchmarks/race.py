@@ -42,6 +42,7 @@ from draftline.hidden_states.files import read_unchecked
 from draftline.hidden_states.offline import states_file
 from draftline.jobs.placement import Placement
 from draftline.jobs.resolve import resolve
+from draftline.launch.admission import keep_kernels
 from draftline.runs.drafters import read_spec
 from draftline.runs.folder import RunFolder
 from draftline.serving.arms import Setup
@@ -185,6 +186,7 @@ def train_peer(plan: DataPlan, out: Path, seconds: float, flags: str, saves: int
         folder.with_suffix(".seconds").unlink(missing_ok=True)
         timed(folder, script, str(seconds), str(saves), *peer_flags(plan, states, folder), *shlex.split(flags))
         scores.write_text(json.dumps(peer_curve(plan, states, folder)))
+        torch.cuda.empty_cache()
     return Result("speculators 0.9.0", plan.job.run.seed, json.loads(scores.read_text()), folder, last)
 
 
@@ -227,8 +229,10 @@ def main() -> None:
     given = parser.parse_intermixed_args()
     (out := given.out.resolve()).mkdir(parents=True, exist_ok=True)
     config, text, states = given.config, out / "regenerated.jsonl", out / "states"
-    settings = [*given.overrides, f"run.dir={out}/run", f"handoff.offline={states}", f"data.files=[{text}]"]
+    settings = ["run.skip_checks=[gpus]", *given.overrides]  # This process scores speculators' drafters on the GPU.
+    settings += [f"run.dir={out}/run", f"handoff.offline={states}", f"data.files=[{text}]"]
     settings.append("data.regenerate=false")  # Both trainers get the same text.
+    keep_kernels(load_config(config, settings))  # Otherwise scoring would give the later runs another, empty cache.
     if not (is_begun := (states / "draftline.json").exists()):
         timed(text, *DRAFTLINE, "regenerate", config, *given.overrides, f"--out={text}")
     if not is_begun or (states / ".incoming").exists():
