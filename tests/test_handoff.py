@@ -165,6 +165,16 @@ def test_labels_are_worked_out_once_a_document_whichever_worker_has_it(tmp_path,
     assert names(volume) == []
 
 
+def test_the_gpu_s_cache_gives_the_same_packs_and_ends_empty(tmp_path, dense):
+    plan, spec, volume, step = with_all_states(small_job(tmp_path, dense, train={"passes": 6}))
+    plain, caching = (BatchLoader(plan, volume, Packer(spec, 300, 16), 0, step) for _ in range(2))
+    caching._cache = {}  # Only a GPU turns it on.
+    for expected, batch in zip(batches_of(plain), batches_of(caching), strict=True):
+        for theirs, ours in zip(expected.packs, batch.packs, strict=True):
+            torch.testing.assert_close(ours.tensors(), theirs.tensors(), rtol=0, atol=0)
+    assert not caching._cache
+
+
 def test_a_failed_request_reaches_whoever_waits(tmp_path, dense, volume):
     writer = Writer(small_job(tmp_path, dense, handoff={"requests": 1}), fail_on=1)
     state_requests = (StateRequest(str(n), [n], 1, n) for n in range(3))

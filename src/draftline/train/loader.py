@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -59,6 +58,9 @@ class BatchLoader:
         job = self.plan.job
         if self._copy_stream and job.handoff.gpu_cache and job.train.workers == 1 and self.plan.passes > 1:
             self._cache = {} if self.plan.window_bytes < torch.cuda.mem_get_info(self._device)[0] / 2 else None
+        if self._cache is not None:  # torch keeps this memory. Mapping it piece by piece would hold up the steps.
+            with torch.cuda.stream(self._copy_stream):
+                torch.empty(self.plan.window_bytes, dtype=torch.uint8, device=self._device)
 
     def batches(self, done: int, poll_seconds: float) -> Iterator[Batch | None]:
         """Yields the batches after step `done`, and None whenever `poll_seconds` pass with no batch."""
@@ -126,7 +128,7 @@ class BatchLoader:
             packs = list(islice(rest, _PACKS_AHEAD))
         else:
             with torch.cuda.stream(self._copy_stream):
-                rest = self.packer.packs(map(partial(self._read_cached, self._cache), self._share(tasks)))
+                rest = self.packer.packs(self._read_cached(self._cache, self._share(tasks)))
                 packs = list(rest)
         # A worker with no documents must still join in the reduction of the gradients.
         first, *others = packs or [self.packer.blank(self.shape.dtype)]
@@ -174,14 +176,18 @@ class BatchLoader:
         states = read_rows(path, ids) if self._is_quantized else read_states(path, ids, self.shape, seen_before=True)
         return Example(ids, task.document.loss_mask, states, task.anchors, origin=task.origin)
 
-    def _read_cached(self, cache: dict[str, Example], task: Task) -> Example:
-        if (example := cache.pop(task.key, None)) is None:
-            example = self._read(task)
-            example = replace(example, states=example.states.to(self._device))
-            example = replace(example, labels=self._labels(example))
-        if not task.is_last_visit:
-            cache[task.key] = example
-        return replace(example, anchors=task.anchors)
+    def _read_cached(self, cache: dict[str, Example], tasks: list[Task]) -> list[Example]:
+        """Labels a step's new documents together, because each wait for the GPU is long while it trains."""
+        if new := {task.key: self._on_device(self._read(task)) for task in tasks if task.key not in cache}:
+            for (key, example), labels in zip(new.items(), self._labels(*new.values()), strict=True):
+                cache[key] = replace(example, labels=labels)
+        examples = [replace(cache[task.key], anchors=task.anchors) for task in tasks]
+        for key in [task.key for task in tasks if task.is_last_visit]:
+            del cache[key]
+        return examples
+
+    def _on_device(self, example: Example) -> Example:
+        return replace(example, states=example.states.to(self._device))
 
     def _read_labelled(self, task: Task) -> Example:
         """Reads an example with its labels, which are cached if there are several passes.
@@ -192,15 +198,17 @@ class BatchLoader:
         example = self._read(task)
         if labels is None and self.plan.passes > 1:
             with self._on_side_stream():
-                labels = self._labels(example)
+                (labels,) = self._labels(example)
             write_labels(self.volume.labels(task.key), labels)
         return replace(example, labels=labels)
 
-    def _labels(self, example: Example) -> np.ndarray:
-        labels, rows = np.zeros(len(example.input_ids), np.int32), np.flatnonzero(example.loss_mask[1:])
-        last_layer = last_layer_of(example.states, self.shape.hidden_size)[rows]
-        labels[rows] = self._step.labels(last_layer.to(self._device)).cpu().numpy()
-        return labels
+    def _labels(self, *examples: Example) -> list[np.ndarray]:
+        predicts = np.concatenate([np.append(example.loss_mask[1:], False) for example in examples])
+        labels, rows = np.zeros(len(predicts), np.int32), np.flatnonzero(predicts)
+        last_layer = torch.cat([last_layer_of(example.states, self.shape.hidden_size) for example in examples])[rows]
+        parts = last_layer.to(self._device).split(self.packer.max_tokens)
+        labels[rows] = torch.cat(list(map(self._step.labels, parts))).cpu().numpy()
+        return np.split(labels, np.cumsum([len(example.input_ids) for example in examples[:-1]], dtype=int))
 
     def _dequantized(self, states: Tensor) -> Tensor:
         return dequantize(states, self.shape.hidden_size) if states.dtype == torch.uint8 else states
