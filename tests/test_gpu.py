@@ -38,6 +38,7 @@ from draftline.drafter import fp8, head
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
+from draftline.drafter.modules.dflash2 import DFlash2Drafter
 from draftline.drafter.pack import Example, Packer
 from draftline.drafter.shape import LayerAttention
 from draftline.drafter.step import Objective, Step
@@ -130,6 +131,19 @@ def test_fp8_follows_bf16_s_gradients_and_is_off_while_scoring(target, spec, los
     assert scores[1] == pytest.approx(scores[0], rel=1e-6)
 
 
+@pytest.fixture
+def fixed_candidates(monkeypatch):
+    """A random drafter's candidates hold the label in a few slots, which outweigh the rest. Rounding decides which."""
+    extra_loss = DFlash2Drafter.extra_loss
+
+    def among_fixed_tokens(self, pack, drafted, labels, acceptance):
+        candidates = torch.arange(100, 100 + self.top_k, device=labels.device).repeat(len(labels), 1)
+        return extra_loss(self, pack, drafted._replace(candidates=candidates), labels, acceptance)
+
+    monkeypatch.setattr(DFlash2Drafter, "extra_loss", among_fixed_tokens)
+
+
+@pytest.mark.usefixtures("fixed_candidates")
 @pytest.mark.parametrize(("architecture", "loss"), [("dflash2", "lk"), ("dspark", "ce")])
 def test_each_architecture_s_graphs_replay_its_fp8_step_which_follows_the_plain_one(target, spec, architecture, loss):
     torch.compiler.reset()
@@ -197,7 +211,8 @@ def test_a_default_run_on_a_hybrid_is_in_fp8_and_follows_the_plain_step(tmp_path
     model, spec = TargetModel(target, cpu, torch.float32), job.spec
     torch.manual_seed(0)
     with torch.device("cuda"):
-        step = Step(Drafter(spec), load_shared(target, torch.device("cuda"), torch.float32), objective_of(job))
+        drafter = Drafter(spec)
+    step = Step(drafter, load_shared(target, torch.device("cuda"), torch.float32), objective_of(job))
     adamw, losses = torch.optim.AdamW(step.parameters(), betas=(0.9, 0.95)), []
     for number in range(1, plan.steps + 1):
         tasks = plan.training_tasks(number)
