@@ -223,7 +223,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", metavar="FLAGS", help="settings for speculators, in place of ours")
     parser.add_argument("--trial", type=float, default=20, metavar="SECONDS", help="for each of those")
     parser.add_argument("--seconds", type=float, default=81, help="for speculators")
-    parser.add_argument("--steps", type=int, nargs="+", default=[260, 920], help="for draftline")
+    parser.add_argument("--steps", type=int, nargs="+", default=[250, 880], help="for draftline")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rounds", type=int, default=3, help="in vLLM; 0 for none")
     given = parser.parse_intermixed_args()
