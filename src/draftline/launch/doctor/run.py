@@ -29,7 +29,10 @@ _LOCAL_SERVER_CHECKS = ("heads", "port")
 
 
 def doctor(job: Job, placement: Placement, verbose: bool, starts_next: bool = False) -> None:
-    """Prints the warnings, and with `verbose` also the checks that pass. Raises one error with all fatal findings."""
+    """Prints the warnings, and with `verbose` also the checks that pass. Raises one error with all fatal findings.
+
+    If the job `starts_next`, it will itself show whether torch can use a single GPU, so that takes no all-reduce.
+    """
     job.folder.check_free()  # Otherwise a live run's own GPUs and port would be reported as busy.
     failures = []
     for name, finding in _examine(job, placement, starts_next):
@@ -51,7 +54,7 @@ def _examine(job: Job, placement: Placement, starts_next: bool) -> Iterator[tupl
     if not choose_source(job).is_local:
         needless.update(_LOCAL_SERVER_CHECKS)
     if starts_next and len(placement.server) <= 1 and len(placement.trainer) <= 1:
-        needless.add("all_reduce")  # A single GPU has no links, and the job will show as soon that torch can use it.
+        needless.add("all_reduce")
     for name, check in _CHECKS.items():
         if name in job.run.skip_checks:
             yield name, Finding("Not checked.", "It is in run.skip_checks.", fatal=False)
