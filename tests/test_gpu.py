@@ -35,6 +35,7 @@ from draftline.data.prepare import prepare_corpus
 from draftline.data.prompts import read_prompts
 from draftline.data.render import Renderer
 from draftline.drafter import fp8, head
+from draftline.drafter.acceptance import measure
 from draftline.drafter.architectures import ARCHITECTURES
 from draftline.drafter.graphs import GraphedStep, forward_backward
 from draftline.drafter.model import Drafter
@@ -80,7 +81,8 @@ def test_packs_of_any_size_need_no_recompiling(target, spec, monkeypatch, in_fp8
     torch.compiler.reset()
     step = make_step(target, random_drafter(spec), torch.bfloat16, tuned=True, in_fp8=in_fp8)
     packer = Packer(spec, 8192, 512, sparse=True, pinned=True)
-    loss_and_gradients(step, [packer.blank(torch.bfloat16, 8192, 512)])
+    loss_and_gradients(step, [largest := packer.blank(torch.bfloat16, 8192, 512)])
+    step.warm_up_scoring(largest)
     rng, shapes = np.random.default_rng(0), set()
     with torch.compiler.set_stance("fail_on_recompile"):
         for seed in range(60):
@@ -89,6 +91,7 @@ def test_packs_of_any_size_need_no_recompiling(target, spec, monkeypatch, in_fp8
             packs = [*packer.packs(examples), packer.blank(torch.bfloat16)]
             shapes |= {(len(pack.states), len(pack.tokens)) for pack in packs}
             assert math.isfinite(loss_and_gradients(step, packs)[0])
+            assert math.isfinite(measure(step, packer, examples).loss)
     assert len(shapes) > 30
 
 

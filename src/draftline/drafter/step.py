@@ -83,6 +83,12 @@ class Step(nn.Module):
             kernel = _compiled(loss_kernel(self._loss, in_fp8=True, teacher_cap=self._cap))
             self._training_head = FusedHead(self.head, self._loss, kernel, fp8.Head(self.head))
 
+    @torch.no_grad()
+    def warm_up_scoring(self, blank: Pack) -> None:
+        """Scoring has compiled kernels of its own, as it keeps no gradients and uses no FP8."""
+        self.eval()(blank.to(self.head.device))
+        self.train()
+
     def labels(self, last_layer: Tensor) -> Tensor:
         """Returns the target's greedy choice after each token, as a row of `head`.
 
