@@ -3,6 +3,8 @@
 A small drafter's kernels finish sooner than the host can launch them. A graph launches all of them at once.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,13 @@ class _Graph(NamedTuple):
     inputs: list[Tensor]
     result: Tensor
 
+    @classmethod
+    def capture(cls, inputs: list[Tensor], run: Callable[[], Tensor], pool: Any) -> "_Graph":
+        # The loader's thread goes on using the GPU during the capture.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
+            result = run()
+        return cls(graph, inputs, result)
+
     def replay(self, tensors: list[Tensor]) -> Tensor:
         for static, tensor in zip(self.inputs, tensors, strict=True):
             static.copy_(tensor)
@@ -40,7 +49,7 @@ class GraphedStep:
         self._seen: set[Any] = set()
         self._graphs: dict[Any, _Graph] = {}
         # Only one graph runs at a time, so all of them share their working memory, and inputs of the same shape.
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         self._inputs: dict[Any, Tensor] = {}
 
     def __call__(self, step: Step, pack: Pack, scale: Tensor) -> Tensor:
@@ -62,14 +71,4 @@ class GraphedStep:
             inputs.append(self._inputs.setdefault((len(inputs), tensor.shape, tensor.dtype), tensor.clone()))
             return inputs[-1]
 
-        pack, graph = pack.map(static), torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        # A capture can't use cached memory. `torch.cuda.graph` always frees it, and the next steps must map it again.
-        if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved():
-            torch.cuda.empty_cache()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # The loader goes on using the GPU.
-            try:
-                return _Graph(graph, inputs, forward_backward(step, pack, scale))
-            finally:
-                graph.capture_end()
+        return _Graph.capture(inputs, partial(forward_backward, step, pack.map(static), scale), self._pool)

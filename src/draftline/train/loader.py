@@ -58,9 +58,6 @@ class BatchLoader:
         job = self.plan.job
         if self._copy_stream and job.handoff.gpu_cache and job.train.workers == 1 and self.plan.passes > 1:
             self._cache = {} if self.plan.window_bytes < torch.cuda.mem_get_info(self._device)[0] / 2 else None
-        if self._cache is not None:  # torch keeps this memory. Mapping it piece by piece would hold up the steps.
-            with torch.cuda.stream(self._copy_stream):
-                torch.empty(self.plan.window_bytes, dtype=torch.uint8, device=self._device)
 
     def batches(self, done: int, poll_seconds: float) -> Iterator[Batch | None]:
         """Yields the batches after step `done`, and None whenever `poll_seconds` pass with no batch."""
