@@ -54,9 +54,6 @@ class WorkerArgs(ChildArgs, frozen=True):
     def gpu(self) -> int:
         return self.rank if self.local_rank is None else self.local_rank
 
-    def is_server_ready(self) -> bool:
-        return self.server_ready is None or self.server_ready.exists()
-
 
 class ComparisonArgs(ChildArgs, frozen=True):
     """Holds the arguments of the process that compares a checkpoint with the starting drafter."""

@@ -92,9 +92,9 @@ def assemble(args: WorkerArgs) -> Loop:
     logger.status(precision=precision)
     engine = ZeroEngine(step, train)
     engine.warm_up(blank)
-    if tuned and not args.is_server_ready():  # Otherwise the first validation compiles, while states are fetched.
+    if tuned:
         step.warm_up_scoring(blank)
-    while not args.is_server_ready():
+    while args.server_ready and not args.server_ready.exists():
         logger.status(activity=job.waiting_for_server)
         time.sleep(0.2)
     if parity_check:
